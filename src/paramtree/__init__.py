@@ -1,0 +1,111 @@
+"""paramtree: the parameter layer for JAX programs."""
+
+from paramtree import initializers, layers, optim, sharding
+from paramtree._model.gradients import probe, value_and_grad
+from paramtree._model.materialize import materialize
+from paramtree._model.result import Result
+from paramtree._model.running import apply, init, run, specs
+from paramtree._model.scope import Scope
+from paramtree._storage.loading import load
+from paramtree._storage.saving import save
+from paramtree._train.optimizer import Optimizer
+from paramtree._train.state import TrainState
+from paramtree._tree.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    DonationError,
+    FileAccessError,
+    FileFormatError,
+    MissingExtraError,
+    MissingFileError,
+    NonFiniteError,
+    ParamtreeError,
+    PathError,
+    PlacementError,
+    ScopeError,
+    SelectorError,
+    StructureError,
+    WaitTimeoutError,
+)
+from paramtree._tree.leafwise import map, stack, unstack
+from paramtree._tree.packed import Packed
+from paramtree._tree.params import Params, merge
+from paramtree._tree.selectors import Selector, match, tagged
+from paramtree._tree.spec import Spec
+from paramtree._update.average import MovingAverage
+from paramtree._update.bounds import project, violations
+from paramtree._update.delayed import Delayed
+from paramtree._update.packing import pack, unpack
+from paramtree._update.store import Store
+from paramtree._update.targets import clone, copy, polyak
+from paramtree._update.vectors import ravel, ravel_index, unravel
+from paramtree._view.difference import Diff, diff
+from paramtree._view.statistics import Stats, check_finite, stats
+from paramtree._view.summary import Summary, summary
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "Delayed",
+    "Diff",
+    "DonationError",
+    "FileAccessError",
+    "FileFormatError",
+    "MissingExtraError",
+    "MissingFileError",
+    "MovingAverage",
+    "NonFiniteError",
+    "Optimizer",
+    "Packed",
+    "Params",
+    "ParamtreeError",
+    "PathError",
+    "PlacementError",
+    "Result",
+    "Scope",
+    "ScopeError",
+    "Selector",
+    "SelectorError",
+    "Spec",
+    "Stats",
+    "Store",
+    "StructureError",
+    "Summary",
+    "TrainState",
+    "WaitTimeoutError",
+    "apply",
+    "check_finite",
+    "clone",
+    "copy",
+    "diff",
+    "init",
+    "initializers",
+    "layers",
+    "load",
+    "map",
+    "match",
+    "materialize",
+    "merge",
+    "optim",
+    "pack",
+    "polyak",
+    "probe",
+    "project",
+    "ravel",
+    "ravel_index",
+    "run",
+    "save",
+    "sharding",
+    "specs",
+    "stack",
+    "stats",
+    "summary",
+    "tagged",
+    "unpack",
+    "unravel",
+    "unstack",
+    "value_and_grad",
+    "violations",
+]

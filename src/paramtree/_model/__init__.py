@@ -1,0 +1,1 @@
+"""Models as functions of a `Scope`: creating their variables, running and differentiating them."""

@@ -1,0 +1,92 @@
+"""Initializers run after the model has returned. This keeps each as it was at its `s.param`."""
+
+from types import CellType, FunctionType
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+from paramtree._tree.devices import is_tracer
+from paramtree._tree.dtypes import NUMBERS
+from paramtree._tree.errors import ArgumentTypeError, printable, shorten
+from paramtree._tree.mapping import same_leaf
+from paramtree._tree.spec import Spec
+
+
+class TracedInitializerError(ArgumentTypeError):
+    """An initializer holds a tracer of the pass that records the specs."""
+
+
+def is_plain(init: Any) -> bool:
+    """Whether `init` is ours or JAX's, and holds no array, tracer or other object."""
+    module = getattr(init, "__module__", None) or ""
+    if isinstance(init, FunctionType):
+        values = held(init) if module.startswith("jax.") else [init]
+    else:
+        values = init.args if module == "paramtree.initializers" else [init]
+    return all(isinstance(x, (*NUMBERS, str, type, np.dtype)) for x in jax.tree.leaves(values))
+
+
+def held(fn: FunctionType) -> list[Any]:
+    """The values that `fn` closes over, and its defaults."""
+    cells = [cell.cell_contents for cell in fn.__closure__ or ()]
+    return [*cells, *(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
+
+
+class Deferred:
+    """An initializer, checked to still work after the trace that made it has ended."""
+
+    def __init__(self, path: str, init: Any, spec: Spec) -> None:
+        if not callable(init):
+            raise ArgumentTypeError(
+                f"'{shorten(path)}': init is a function (key, shape, dtype) -> array, not a "
+                f"{type(init).__name__}. For a fixed value use pt.initializers.constant(value)."
+            )
+        if isinstance(init, FunctionType) and init.__module__ == "paramtree.initializers":
+            raise ArgumentTypeError(
+                f"'{shorten(path)}': call it first, as in pt.initializers.{init.__name__}()."
+            )
+        plain = is_plain(init)
+        self._path, self._spec, self.init = path, spec, init if plain else _detached(init)
+        self._first = None if plain else self._computation()
+
+    def check_unchanged(self) -> None:
+        if self._first is None:
+            return
+        now = self._computation()
+        if len(now) != len(self._first) or not all(map(same_leaf, now, self._first)):
+            raise ArgumentTypeError(
+                f"The initializer of '{shorten(self._path)}' computes something else on a second "
+                "call: it reads a value that has changed since s.param, or draws without its key. "
+                "Bind such values with functools.partial, and draw with jax.random."
+            )
+
+    def _computation(self) -> list[Any]:
+        """The names of its operations, and the constants that go into them."""
+        try:
+            draw = jax.make_jaxpr(lambda key: self.init(key, self._spec.shape, self._spec.dtype))
+            traced = draw(jax.eval_shape(jax.random.key, 0))
+        except Exception as error:
+            error.add_note(f"While initializing '{printable(self._path)}'.")
+            raise
+        if any(map(is_tracer, traced.consts)):
+            raise TracedInitializerError(
+                f"The initializer of '{shorten(self._path)}' depends on the model's inputs or "
+                "variables, which have no values during init. Give it a constant, and set the "
+                "value afterwards with p.set."
+            )
+        operands = [*(x for eqn in traced.eqns for x in eqn.invars), *traced.jaxpr.outvars]
+        constants = [*traced.consts, *(x.val for x in operands if isinstance(x, Literal))]
+        arrays = [x if isinstance(x, jax.Array) else np.asarray(x) for x in constants]
+        return [*(eqn.primitive.name for eqn in traced.eqns), *arrays]
+
+
+def _detached(init: Any) -> Any:
+    """`init` with the values that it closes over now, such as the variable of a loop."""
+    if not isinstance(init, FunctionType) or not init.__closure__:
+        return init
+    cells = tuple(c if c == CellType() else CellType(c.cell_contents) for c in init.__closure__)
+    copy = FunctionType(init.__code__, init.__globals__, init.__name__, init.__defaults__, cells)
+    copy.__kwdefaults__ = init.__kwdefaults__
+    return copy

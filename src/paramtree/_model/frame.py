@@ -1,0 +1,133 @@
+"""The state of one call of a model, which all scopes of that call share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from paramtree._model.deferred import Deferred
+from paramtree._tree.devices import current_trace
+from paramtree._tree.dtypes import Shape, is_key
+from paramtree._tree.errors import ScopeError, StructureError, shorten
+from paramtree._tree.layout import STATE
+from paramtree._tree.params import Params
+from paramtree._tree.spec import Spec
+
+# A watched path, and the number of `stack` axes around it.
+Tap = tuple[str, int]
+
+
+@dataclass(eq=False)
+class Recorder:
+    """What an abstract pass finds. It holds no tracer, so any inner transform may add to it.
+
+    It compares by identity. That keeps a `jit` inside the model from reusing an earlier pass's
+    trace, in which nothing would be recorded.
+    """
+
+    specs: dict[str, Spec] = field(default_factory=dict)
+    deferred: list[Deferred] = field(default_factory=list)
+    taps: dict[Tap, jax.ShapeDtypeStruct] = field(default_factory=dict)
+    # An abstract zero, for the length of a pass in which operations on constants are computed.
+    zero: Any = None
+
+    def declare(self, path: str, spec: Spec) -> None:
+        first = self.specs.setdefault(path, spec)
+        if (first.shape, first.dtype, STATE in first.tags) != (
+            spec.shape,
+            spec.dtype,
+            STATE in spec.tags,
+        ):
+            a, b = (
+                f"{'state' if STATE in s.tags else 'a parameter'} of {s.dtype} {s.shape}"
+                for s in (first, spec)
+            )
+            raise StructureError(
+                f"'{shorten(path)}' was created as {a}, and is now asked for as {b}.\n"
+                "The same path is the same variable: give each layer a scope of its own, s / "
+                "'name'."
+            )
+
+    def placeholder(self, shape: Shape, dtype: Any) -> jax.Array:
+        if self.zero is None or is_key(dtype):
+            return jnp.zeros(shape, dtype)
+        return jnp.broadcast_to(self.zero.astype(dtype), shape)
+
+
+@dataclass(frozen=True)
+class Mode:
+    """What kind of call this is. Inner runs inherit it, and it is a scope's static data."""
+
+    writes: bool = True  # False under `apply`.
+    init: Recorder | None = None
+    probe: Recorder | bool = False  # A recorder in the pass that finds the watched shapes.
+    batch_axes: frozenset[Any] = frozenset()  # The Explicit mesh axes that split the arguments.
+
+
+class Frame:
+    """The variables that a call reads, and what it has written so far.
+
+    A frame that is not `live` is a read-only snapshot, as inside a scope that JAX has rebuilt.
+    """
+
+    def __init__(
+        self, mode: Mode, params: Params, taps: Mapping[Tap, Any], live: bool, clock: int = 0
+    ) -> None:
+        self.mode, self.params, self.taps = mode, params, taps
+        self.trace = current_trace() if live else None
+        self.bound: frozenset[str] = frozenset()  # The paths that `with_state` was given.
+        self.state: dict[str, Any] = {}
+        self.losses: dict[str, Any] = {}
+        self.watched: dict[str, Any] = {}
+        # The clock counts writes, so that `absorb` can tell those that an inner run did not see.
+        self.started = self.clock = clock
+        self.written_at: dict[str, int] = {}
+        self.carried_at: int | None = None  # The time of the last `current_state`.
+
+    def read(self, path: str) -> Any:
+        return self.state[path] if path in self.state else self.params[path]
+
+    def write(self, path: str, value: Any) -> None:
+        self.clock += self.mode.writes
+        self.state[path], self.written_at[path] = value, self.clock
+
+    def current(self) -> Params:
+        if not self.state:
+            return self.params
+        leaves = zip(self.params, self.params._buffers, strict=True)
+        return self.params._with(self.state.get(path, leaf) for path, leaf in leaves)
+
+    def lend(self, prefix: str) -> Params:
+        """The current variables below `prefix`, for an inner run."""
+        span, n = self.params._layout.under(prefix), len(self.params)
+        return self.current()._masked(bytes(span.start) + b"\1" * len(span) + bytes(n - span.stop))
+
+    def check_writable(self, verb: str, path: str) -> None:
+        if self.trace is not None and self.trace == current_trace():
+            return
+        cause = (
+            "the scope was rebuilt by a JAX transform or by with_state, or its call has returned"
+            if self.trace is None
+            else "it is inside an inner JAX transform"
+        )
+        raise ScopeError(
+            f"{verb} at '{shorten(path or '/')}' would be lost: {cause}.\n"
+            "Call pt.run(fn, scope, ...) inside, pass its Result out through the transform, and "
+            "give that to s.absorb(result)."
+        )
+
+    def add_loss(self, path: str, value: Any) -> None:
+        self.losses[path] = self.losses[path] + value if path in self.losses else value
+
+    def add_watched(self, path: str, value: Any) -> None:
+        if path in self.watched:
+            raise ScopeError(
+                f"probe: '{shorten(path)}' is watched twice. Give each watch its own name."
+            )
+        self.watched[path] = value
+
+
+def is_below(path: str, prefix: str) -> bool:
+    return not prefix or path.startswith(prefix + "/")

@@ -1,0 +1,139 @@
+"""Gradients of a model: by its parameters, and at the values that it watches."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from paramtree._model.frame import Recorder
+from paramtree._model.result import Result
+from paramtree._model.running import call, enter, packed_like, root
+from paramtree._model.scope import Scope
+from paramtree._tree.dtypes import ARRAYS
+from paramtree._tree.errors import ArgumentTypeError, StructureError
+from paramtree._tree.flat import flatten
+from paramtree._tree.layout import Buffers, Layout, subset
+from paramtree._tree.packed import Packed, tree_of
+from paramtree._tree.params import Params
+from paramtree._tree.regroup import Source, regroup
+from paramtree._tree.selectors import IS_TRAINABLE, Where, require_some, resolve
+
+
+def value_and_grad(
+    fn: Callable[..., Any],
+    where: "Where | None" = IS_TRAINABLE,
+    *,
+    has_aux: bool = False,
+    fill: bool = False,
+) -> Callable[..., tuple[Result, Any]]:
+    """A function `(params, *args, **kw) -> (Result, grads)` for the loss `fn(scope, *args, **kw)`.
+
+    The gradient is that of `Result.loss`, so it includes the added losses.
+
+    Args:
+        fn: Returns a scalar, or with `has_aux` a pair of a scalar and anything.
+        where: The leaves to differentiate by. Only floating ones count.
+        has_aux: Put the second result of `fn` into `Result.aux`.
+        fill: Give `grads` the structure of `params`, with zeros for the other leaves. Otherwise
+            it holds only the selected ones.
+
+    Examples:
+        >>> def loss(s):
+        ...     return s.param("w", (), pt.initializers.ones()) ** 2
+        >>> result, grads = pt.value_and_grad(loss)(pt.Params({"w": 3.0}))
+        >>> float(result.loss), float(grads["w"])
+        (9.0, 6.0)
+    """
+
+    def evaluate(params: Any, /, *args: Any, **kw: Any) -> tuple[Result, Any]:
+        if isinstance(params, Scope):
+            raise ArgumentTypeError(
+                "value_and_grad takes a tree. Inside a model, use jax.grad on the scope."
+            )
+        flat = flatten(params).on_device()
+        mask = flat.layout.floating(flat.buffers, resolve(flat.layout, where, "value_and_grad"))
+        require_some(flat.layout, mask, "value_and_grad", "floating leaf")
+        result, grads = differentiate(fn, flat.source, subset(flat.layout, mask), has_aux, args, kw)
+        if not fill:
+            return packed_like(params, result), tree_of(*grads, packed=isinstance(params, Packed))
+        zeros = (flat.layout, [jnp.zeros_like(x) for x in flat.buffers])
+        return packed_like(params, result), flat.rebuild(regroup(flat.layout, grads, zeros))
+
+    return evaluate
+
+
+def differentiate(
+    fn: Callable[..., Any], params: Source, chosen: Layout, has_aux: bool, args: Any, kw: Any
+) -> tuple[Result, tuple[Layout, Buffers]]:
+    """The result of `fn`, and the gradient of its loss in the buffers of `chosen`."""
+    everything = params[0].unpacked()
+
+    def loss(buffers: Buffers) -> tuple[Any, Result]:
+        tree = Params._of(everything, regroup(everything, (chosen, buffers), params))
+        result = call(fn, enter(tree, args, kw), args, kw)
+        if has_aux:
+            if not isinstance(result.out, (tuple, list)) or len(result.out) != 2:
+                raise StructureError(
+                    "With has_aux=True, the function must return a pair (loss, aux)."
+                )
+            result = replace(result, out=result.out[0], aux=result.out[1])
+        if not _is_loss(result.out):
+            got = (
+                jax.typeof(result.out)
+                if isinstance(result.out, ARRAYS)
+                else type(result.out).__name__
+            )
+            raise StructureError(
+                f"A loss is one real floating scalar, but the function returned {got}.\n"
+                "Reduce it with jnp.mean or jnp.sum. To return more, pass has_aux=True."
+            )
+        return result.loss, result
+
+    try:
+        grads, result = jax.grad(loss, has_aux=True)(regroup(chosen, params))
+    except Exception as error:
+        # JAX does not export this class.
+        if type(error).__name__ == "ShardingTypeError":
+            error.add_note(
+                "On Explicit mesh axes the parameters must be on the mesh too: see "
+                "pt.sharding.place. Your own contractions over a split axis need out_sharding=."
+            )
+        raise
+    return result, (chosen, grads)
+
+
+def probe(
+    fn: Callable[..., Any], params: Any, /, *args: Any, **kw: Any
+) -> tuple[dict[str, jax.Array], dict[str, jax.Array] | None]:
+    """The value at every `s.watch` of `fn(scope, *args, **kw)`, and the loss's gradient there.
+
+    The gradients are `None` where `fn` returns no scalar, and leave out values that are not
+    floating. Inside a scan or a `vmap` they are per slice under `s.stack`, and otherwise summed
+    over the steps or the batch. State writes are dropped.
+
+    Examples:
+        >>> values, grads = pt.probe(lambda s, x: s.watch("h", 2 * x) ** 2, {}, 3.0)
+        >>> float(values["h"]), float(grads["h"])
+        (6.0, 12.0)
+    """
+    frame, survey = enter(params, args, kw)._frame, Recorder()
+
+    def run(probe: Recorder | bool, taps: Any) -> tuple[Any, dict[str, jax.Array]]:
+        result = call(fn, root(frame.params, replace(frame.mode, probe=probe), taps), args, kw)
+        return result.loss if _is_loss(result.out) else None, result.watched
+
+    loss, _ = jax.eval_shape(lambda: run(survey, None))
+    taps = {tap: jnp.zeros(x.shape, x.dtype) for tap, x in survey.taps.items()}
+    if loss is None:
+        return run(True, taps)[1], None
+    grads, values = jax.grad(lambda taps: run(True, taps), has_aux=True)(taps)
+    return values, {path: grad for (path, _), grad in grads.items()}
+
+
+def _is_loss(x: Any) -> bool:
+    is_array = isinstance(x, ARRAYS)
+    return isinstance(x, float) or (
+        is_array and not x.shape and jnp.issubdtype(x.dtype, jnp.floating)
+    )

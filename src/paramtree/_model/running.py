@@ -1,0 +1,151 @@
+"""Calling a model: `specs`, `init`, `apply` and `run`."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from paramtree._model.deferred import TracedInitializerError
+from paramtree._model.frame import Frame, Mode, Recorder, Tap, is_below
+from paramtree._model.materialize import materialize
+from paramtree._model.result import Result
+from paramtree._model.scope import Scope
+from paramtree._tree.devices import axis_names, explicit_spec
+from paramtree._tree.dtypes import typed_key
+from paramtree._tree.errors import ArgumentTypeError
+from paramtree._tree.flat import flatten
+from paramtree._tree.layout import subset
+from paramtree._tree.node import Node
+from paramtree._tree.packed import Packed
+from paramtree._tree.params import Params
+from paramtree._tree.paths import path_order
+from paramtree._tree.regroup import regroup
+from paramtree._tree.selectors import IS_STATE, resolve
+from paramtree._tree.spec import Spec
+from paramtree._tree.statics import split_static
+
+T = TypeVar("T")
+
+
+def specs(fn: Callable[..., Any], /, *args: Any, **kw: Any) -> dict[str, Spec]:
+    """The variables of `fn(scope, *args, **kw)`, in path order, with nothing allocated.
+
+    Arrays among the arguments count only by shape and dtype, so `jax.ShapeDtypeStruct` will do.
+    Python bools, numbers and strings stay as they are.
+    """
+    try:
+        found = _record(fn, args, kw, fold_constants=False)
+    except TracedInitializerError:
+        # As in `normal(1 / jnp.sqrt(d))`. Computing the constants is slower, so it comes second.
+        found = None
+    if found is None:
+        found = _record(fn, args, kw, fold_constants=True)
+    paths = list(found)
+    return {paths[i]: found[paths[i]] for i in path_order(paths, "init")}
+
+
+def _record(fn: Any, args: Any, kw: Any, fold_constants: bool) -> dict[str, Spec]:
+    recorder = Recorder()
+    arrays, rest = split_static(
+        (args, kw), lambda x: isinstance(x, (jax.Array, np.ndarray, jax.ShapeDtypeStruct))
+    )
+
+    def trace(arrays: list[Any], zero: Any) -> None:
+        recorder.zero = zero if fold_constants else None
+        try:
+            with jax.ensure_compile_time_eval() if fold_constants else nullcontext():
+                call(fn, root(Params(), Mode(init=recorder)), *rest.fill(arrays))
+                for deferred in recorder.deferred:
+                    deferred.check_unchanged()
+        finally:
+            recorder.zero = None
+
+    jax.eval_shape(trace, arrays, 0.0)
+    return recorder.specs
+
+
+def init(fn: Callable[..., Any], key: jax.Array, /, *args: Any, **kw: Any) -> Params:
+    """The first variables of `fn(scope, *args, **kw)`: `specs`, then `materialize`."""
+    key = typed_key(key, "init")
+    return materialize(specs(fn, *args, **kw), key)
+
+
+def apply(fn: Callable[..., T], params: Any, /, *args: Any, **kw: Any) -> T:
+    """The output of `fn(scope, *args, **kw)`. It raises if `fn` assigns: use `run` for that.
+
+    `params` is `Params`, a `Packed`, any other tree with the model's paths, or a `Scope`.
+    """
+    scope = enter(params, args, kw)
+    scope._frame.mode = replace(scope._frame.mode, writes=False, probe=False)
+    out: T = call(fn, scope, args, kw).out
+    return out
+
+
+def run(fn: Callable[..., Any], params: Any, /, *args: Any, **kw: Any) -> Result:
+    """The output of `fn(scope, *args, **kw)`, with its state and losses.
+
+    Inside a model `params` may be a `Scope`, whose `absorb` then takes the result.
+
+    Examples:
+        >>> def count(s):
+        ...     s.assign("n", s.state("n", (), pt.initializers.zeros()) + 1)
+        >>> params = pt.init(count, jax.random.key(0))
+        >>> float(params.set(pt.run(count, params).state)["n"])
+        1.0
+    """
+    return packed_like(params, call(fn, enter(params, args, kw), args, kw))
+
+
+def root(params: Params, mode: Mode, taps: Mapping[Tap, Any] | None = None) -> Scope:
+    return Scope(Frame(mode, params, taps or {}, live=True))
+
+
+def enter(params: Any, args: Any, kw: Any) -> Scope:
+    """A scope with a new frame, over a tree or over what an outer scope sees now."""
+    if not isinstance(params, Scope):
+        flat = flatten(params).on_device()
+        return root(
+            Params._of(flat.layout.unpacked(), flat.leaves()),
+            Mode(batch_axes=_split_axes(args, kw)),
+        )
+    outer = params._frame
+    frame = Frame(outer.mode, outer.current(), outer.taps, live=True, clock=outer.clock)
+    frame.bound = outer.bound
+    return replace(params, _frame=frame)
+
+
+def call(fn: Callable[..., Any], scope: Scope, args: Any, kw: Any) -> Result:
+    if not callable(fn):
+        raise ArgumentTypeError(
+            f"The first argument is the model, a function of a Scope, not a {type(fn).__name__}."
+        )
+    frame = scope._frame
+    try:
+        out = fn(scope, *args, **kw)
+    finally:
+        frame.trace = None
+    state = frame.current()
+    if not frame.mode.init:
+        state = state.select(IS_STATE)
+        state = state._masked(
+            bytes(is_below(path, scope.path) or path in frame.bound for path in state)
+        )
+    return Result(out, state, frame.losses, frame.watched, _started=frame.started)
+
+
+def packed_like(params: Any, result: Result) -> Result:
+    """`result` with its state in the buffers that `params` has it in."""
+    if not isinstance(params, Packed):
+        return result
+    layout = subset(params._layout, resolve(params._layout, IS_STATE, "run"))
+    return replace(result, state=Packed._of(layout, regroup(layout, flatten(result.state).source)))
+
+
+def _split_axes(args: Any, kw: Any) -> frozenset[Any]:
+    """The Explicit mesh axes that split the data. A target's parameters are no data."""
+    leaves = jax.tree.leaves((args, kw), is_leaf=lambda x: isinstance(x, (Node, Scope)))
+    specs = [explicit_spec(x) for x in leaves if isinstance(x, jax.Array)]
+    return frozenset(name for spec in specs for entry in spec for name in axis_names(entry))

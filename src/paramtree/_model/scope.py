@@ -1,0 +1,316 @@
+"""`Scope`: the first argument of a model."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from paramtree._model.deferred import Deferred
+from paramtree._model.frame import Frame, Recorder, is_below
+from paramtree._model.materialize import Stacked
+from paramtree._model.result import Result
+from paramtree._tree.devices import gather_along, split_like
+from paramtree._tree.dtypes import (
+    NUMBERS,
+    Shape,
+    canonical,
+    cast,
+    castable,
+    holds,
+    is_floating,
+    is_key,
+    shape_of,
+)
+from paramtree._tree.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    PathError,
+    ScopeError,
+    StructureError,
+    shorten,
+    some,
+    suggest,
+)
+from paramtree._tree.flat import ROOT, flatten
+from paramtree._tree.layout import STATE, TRAINABLE, Tags, tag_set
+from paramtree._tree.params import Params
+from paramtree._tree.paths import checked, join
+from paramtree._tree.selectors import IS_STATE
+from paramtree._tree.spec import Initializer, Spec, as_shape
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scope:
+    """A model's view of its variables, below one path. `init`, `apply` and `run` make the first.
+
+    A scope is a pytree of the leaves below it, so it can be an argument of any JAX transform.
+    Reads work anywhere. A write from inside an inner transform raises: see `absorb`.
+
+    Examples:
+        >>> def model(s, x):
+        ...     return x @ (s / "fc").param("w", (3, 2), pt.initializers.ones())
+        >>> list(pt.init(model, jax.random.key(0), jnp.ones(3)))
+        ['fc/w']
+    """
+
+    _frame: Frame
+    _prefix: str = ""
+    _frozen: bool = False
+    _stack: Shape = ()
+    # An array whose shape is the stack axes that no transform has mapped over yet. It also gives
+    # `scan` and `vmap` a length during init, when there are no other leaves.
+    _marker: Any = None
+
+    @property
+    def path(self) -> str:
+        """This scope's full path. It is empty at the root."""
+        return self._prefix
+
+    def __repr__(self) -> str:
+        return f"Scope('{shorten(self._prefix)}')"
+
+    def __truediv__(self, name: str) -> "Scope":
+        """The child scope `name`."""
+        return replace(self, _prefix=self._path(name))
+
+    def frozen(self) -> "Scope":
+        """This scope, with its variables created untrainable and read without gradient."""
+        return replace(self, _frozen=True)
+
+    def stack(self, name: str, n: int) -> "Scope":
+        """The child scope `name`, whose variables have a leading axis of `n`.
+
+        Give it to `lax.scan` for layers, or to `jax.vmap` for an ensemble. Each slice is
+        initialized as a variable of its own.
+        """
+        if not isinstance(n, (int, np.integer)) or n < 1:
+            raise ArgumentError(
+                f"stack at '{shorten(self._path(name))}': n is an int of 1 or more, not {n!r}."
+            )
+        marker = np.zeros((*shape_of(self._marker), n), np.float32)
+        return replace(self / name, _stack=(*self._stack, int(n)), _marker=marker)
+
+    def param(
+        self,
+        name: str,
+        shape: int | Iterable[int],
+        init: Initializer,
+        *,
+        dtype: DTypeLike = jnp.float32,
+        trainable: bool = True,
+        tags: str | Iterable[str] = (),
+    ) -> jax.Array:
+        """Get or create a parameter. The same path is the same variable.
+
+        The first call gives the initializer and the tags. Once the variable exists, its stored
+        dtype and tags rule, so a cast or frozen tree still runs.
+        """
+        own = tag_set(tags) - {TRAINABLE}
+        if trainable and not self._frozen and is_floating(canonical(dtype)) and STATE not in own:
+            own |= {TRAINABLE}
+        return self._variable(name, shape, init, dtype, own)
+
+    def state(
+        self,
+        name: str,
+        shape: int | Iterable[int],
+        init: Initializer,
+        *,
+        dtype: DTypeLike = jnp.float32,
+    ) -> jax.Array:
+        """Get or create a variable that `assign` writes, and no optimizer trains."""
+        return self._variable(name, shape, init, dtype, frozenset([STATE]))
+
+    def assign(self, name: str, value: ArrayLike) -> None:
+        """Write a `state` variable. Later reads see the value, and no gradient passes."""
+        path, frame = self._path(name), self._frame
+        if not frame.mode.writes:
+            raise ScopeError(
+                f"assign at '{shorten(path)}' would be lost, because pt.apply returns only the "
+                "output.\n"
+                "Use pt.run and params.set(result.state), or a mode that writes nothing, like "
+                "'eval'."
+            )
+        frame.check_writable("assign", path)
+        self._write(path, value, "assign", "A state variable keeps its shape and kind of dtype.")
+
+    def add_loss(self, name: str, scalar: ArrayLike) -> None:
+        """Add to the loss. A repeated name adds up, and `apply` ignores it."""
+        path = self._path(name)
+        if jnp.shape(scalar):
+            raise StructureError(
+                f"add_loss at '{shorten(path)}' has shape {jnp.shape(scalar)}, and a loss is a "
+                "scalar. Reduce it with jnp.mean or jnp.sum."
+            )
+        if self._frame.mode.writes:
+            self._frame.check_writable("add_loss", path)
+            self._frame.add_loss(path, jnp.asarray(scalar))
+
+    def watch(self, name: str, x: T) -> T:
+        """Return `x`, an array or a tree. `probe` collects it, and the gradient at it."""
+        path, frame = self._path(name), self._frame
+        if not frame.mode.probe:
+            return x
+        frame.check_writable("watch", path)
+        flat = flatten(x).on_device()
+        names = (
+            [path]
+            if flat.layout.paths == (ROOT,)
+            else [join(path, n) for n in flat.layout.buffer_names]
+        )
+        result: T = flat.rebuild(map(self._tap, names, flat.buffers))
+        return result
+
+    def current_state(self) -> Params:
+        """The `state` leaves below this scope, by full path, to start a `scan` carry with."""
+        frame = self._frame
+        frame.carried_at = frame.clock
+        return Params() if frame.mode.init else frame.lend(self._prefix).select(IS_STATE)
+
+    def with_state(self, state: Mapping[str, Any]) -> "Scope":
+        """This scope with `state` as its current state, for `pt.run` inside a `scan`."""
+        frame, given = self._frame, Params(state)
+        params = given if frame.mode.init else frame.current().set(given)
+        clock = frame.clock if frame.carried_at is None else frame.carried_at
+        snapshot = Frame(frame.mode, params, frame.taps, live=False, clock=clock)
+        snapshot.bound = frozenset(given)
+        return replace(self, _frame=snapshot)
+
+    def absorb(self, result: Result, *, state: Mapping[str, Any] | None = None) -> None:
+        """Take over the state, losses and watched values of an inner `pt.run`.
+
+        Args:
+            result: What `pt.run(fn, scope, ...)` returned inside a transform. Stacked losses are
+                summed.
+            state: Use this instead of `result.state`: the final carry of a scan over time.
+        """
+        if not isinstance(result, Result):
+            raise ArgumentTypeError(
+                f"absorb takes the Result of pt.run, not a {type(result).__name__}."
+            )
+        frame = self._frame
+        if frame.mode.writes:
+            frame.check_writable("absorb", self._prefix)
+            for path, value in result.losses.items():
+                frame.add_loss(path, jnp.sum(value))
+            for path, value in result.watched.items():
+                frame.add_watched(path, value)
+        if frame.mode.init:
+            return
+        for path, value in Params(result.state if state is None else state).items():
+            if frame.written_at.get(path, 0) > result._started:
+                raise ScopeError(
+                    f"absorb would undo a write at '{shorten(path)}' that the inner run did not "
+                    "see.\n"
+                    "Absorb each result before the next write, or give each run a scope of its own."
+                )
+            remedy = (
+                "State that is shared over time goes in the carry: start from s.current_state(), "
+                "bind it with s.with_state(state), and end with s.absorb(results, state=final)."
+            )
+            self._write(path, value, "absorb", remedy)
+
+    def _flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        frame, prefix = self._frame, self._prefix
+        taps = {
+            (path, depth): tap
+            for (path, depth), tap in frame.taps.items()
+            if is_below(path, prefix) and depth >= len(self._stack)
+        }
+        static = frame.mode, frame.clock, prefix, self._frozen, self._stack
+        return (frame.lend(prefix), taps, self._marker), static
+
+    @classmethod
+    def _unflatten(cls, static: tuple[Any, ...], children: Any) -> "Scope":
+        (mode, clock, prefix, frozen, stack), (params, taps, marker) = static, children
+        return cls(
+            Frame(mode, params, taps, live=False, clock=clock), prefix, frozen, stack, marker
+        )
+
+    def _path(self, name: str) -> str:
+        return checked(join(self._prefix, checked(name)))
+
+    def _variable(
+        self, name: str, shape: Any, init: Initializer, dtype: Any, tags: Tags
+    ) -> jax.Array:
+        path, frame = self._path(name), self._frame
+        shape, recorder = as_shape(shape, path), frame.mode.init
+        visible = shape_of(self._marker) + shape
+        if recorder:
+            if path not in recorder.specs:
+                recorder.deferred.append(Deferred(path, init, Spec(shape, dtype)))
+                init = recorder.deferred[-1].init
+            stacked = Stacked(init, len(self._stack)) if self._stack else init
+            recorder.declare(path, Spec(self._stack + shape, dtype, stacked, tags))
+            return recorder.placeholder(visible, recorder.specs[path].dtype)
+        self._require(path, frame.params)
+        value: jax.Array = gather_along(frame.read(path), frame.mode.batch_axes)
+        if value.shape != visible:
+            raise StructureError(
+                f"'{shorten(path)}' has shape {value.shape} in the tree, but the model asks for "
+                f"{visible}.\n"
+                "Check the input's shape, or call pt.init again. Map over stacked trees with "
+                "jax.vmap."
+            )
+        return lax.stop_gradient(value) if self._frozen else value
+
+    @staticmethod
+    def _require(path: str, known: Mapping[str, Any]) -> None:
+        if path not in known:
+            raise PathError(
+                f"The model uses '{shorten(path)}', which does not exist{suggest(path, known)}.\n"
+                f"There is: {some(list(known))}.\n"
+                "Create it with s.param or s.state, and pass the whole tree that pt.init gives."
+            )
+
+    def _write(self, path: str, value: Any, verb: str, remedy: str) -> None:
+        frame = self._frame
+        if recorder := frame.mode.init:
+            self._require(path, recorder.specs)
+            spec = recorder.specs[path]
+            visible = shape_of(self._marker) + spec.shape[len(self._stack) :]
+            old, tags = recorder.placeholder(visible, spec.dtype), spec.tags
+        else:
+            self._require(path, frame.params)
+            old, tags = frame.read(path), frame.params.tags(path)
+        if STATE not in tags:
+            raise ScopeError(
+                f"{verb} at '{shorten(path)}': only state can be written, and this has no 'state' "
+                "tag.\n"
+                "Create it with s.state. In a tree that came without tags, use p.tag(where, "
+                "'state').freeze(where), or pt.load(file, like=...)."
+            )
+        fits = type(value) in NUMBERS and holds(old.dtype, value)
+        value = jnp.asarray(value, old.dtype if fits else None)
+        if value.shape != old.shape or not castable(value.dtype, old.dtype):
+            raise StructureError(
+                f"{verb} at '{shorten(path)}': the variable is {old.dtype} {old.shape}, but the "
+                f"value is {value.dtype} {value.shape}.\n"
+                f"{remedy}"
+            )
+        if not recorder:
+            value = value if is_key(old.dtype) else lax.stop_gradient(cast(value, old.dtype))
+            frame.write(path, split_like(value, old))
+
+    def _tap(self, path: str, x: Any) -> Any:
+        """`x` plus a zero that `probe` differentiates by."""
+        frame, depth = self._frame, len(self._stack) - len(shape_of(self._marker))
+        frame.add_watched(path, x)
+        if not is_floating(x.dtype):
+            return x
+        if isinstance(frame.mode.probe, Recorder):
+            frame.mode.probe.taps[path, depth] = jax.ShapeDtypeStruct(
+                self._stack[:depth] + x.shape, x.dtype
+            )
+            return x
+        return x + frame.taps[path, depth]
+
+
+jax.tree_util.register_pytree_node(Scope, Scope._flatten, Scope._unflatten)

@@ -1,0 +1,1 @@
+"""Saving and loading trees, as safetensors files and Orbax directories."""

@@ -1,0 +1,117 @@
+"""One safetensors file, with our manifest in its metadata."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from io import BufferedReader
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from paramtree._storage.archive import (
+    NATIVE,
+    Archive,
+    Entry,
+    as_bytes,
+    foreign_entry,
+    read_manifest,
+    refusal,
+    write_manifest,
+)
+from paramtree._storage.atomic import replacing
+from paramtree._tree.devices import to_numpy
+from paramtree._tree.errors import shorten
+
+RESERVED = "__metadata__"
+# On the CPU, JAX takes over memory with this alignment instead of copying it.
+_ALIGNMENT = 64
+
+
+def write(target: Path, entries: Mapping[str, Entry], leaves: Sequence[Any]) -> None:
+    together = not all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves)
+    lead = not together or jax.process_index() == 0
+    data, tensors = [], {}
+    for entry, leaf in zip(entries.values(), leaves, strict=True):
+        raw, (shape, dtype) = as_bytes(to_numpy(entry.encode(leaf))), entry.stored()
+        if lead:
+            data.append(raw)  # A TensorSpec holds only the address.
+            tensors[entry.name] = safetensors.TensorSpec(
+                dtype=dtype.name, shape=shape, data_ptr=raw.ctypes.data, data_len=raw.nbytes
+            )
+    manifest = json.dumps(write_manifest(entries), separators=(",", ":"))
+    with replacing(target, together=together, lead=lead) as new:
+        if lead:
+            safetensors.serialize_file(tensors, new, {"paramtree": manifest})
+
+
+def read(file: Path, stream: BufferedReader) -> Archive:
+    """The library checks the file, and the data is read here.
+
+    Its own NumPy reader lacks float8, and would leave a second copy of each tensor in memory.
+    """
+    size, length = stream.seek(0, 2), _header_length(stream)
+    if 8 + length > size:
+        raise refusal(
+            file,
+            f"its header claims {length:,} bytes, but the file holds {size:,}. It is truncated or "
+            "damaged: get it again.",
+        )
+    try:
+        with safetensors.safe_open(file, "numpy"):
+            header = json.loads(stream.read(length))
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise refusal(
+            file,
+            f"it is truncated or damaged, for its header does not describe its {size:,} bytes "
+            f"({shorten(error, 200)}). Get it again.",
+        ) from None
+    metadata, stored = header.pop(RESERVED, None) or {}, {}
+    for name, tensor in header.items():
+        if tensor["dtype"] not in NATIVE:
+            raise refusal(
+                file, f"'{shorten(name)}' has the dtype {tensor['dtype']}, which is not supported."
+            )
+        stored[name] = tuple(tensor["shape"]), jnp.dtype(NATIVE[tensor["dtype"]])
+    if "paramtree" not in metadata:
+        entries = [foreign_entry(name, *described) for name, described in stored.items()]
+    else:
+        entries = read_manifest(file, _json_or_none(metadata["paramtree"]))
+        if {entry.name: entry.stored() for _, entry in entries} != stored:
+            raise refusal(
+                file,
+                "its tensors are not those that its paramtree metadata lists, so another program "
+                "has changed it. Write it again without the 'paramtree' key in its metadata.",
+            )
+    names = {path: entry.name for path, entry in entries}
+
+    def tensors(wanted: Mapping[str, Any]) -> Iterator[Any]:
+        for name in map(names.__getitem__, wanted):
+            shape, dtype = stored[name]
+            raw = _aligned(math.prod(shape) * dtype.itemsize)
+            stream.seek(8 + length + header[name]["data_offsets"][0])
+            if stream.readinto(raw) != raw.size:
+                raise refusal(file, f"it was truncated while '{shorten(name)}' was read.")
+            yield raw.view(dtype).reshape(shape)
+
+    return Archive(file, entries, tensors)
+
+
+def _header_length(stream: BufferedReader) -> int:
+    stream.seek(0)
+    return int.from_bytes(stream.read(8), "little")
+
+
+def _json_or_none(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return None
+
+
+def _aligned(size: int) -> Any:
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:size]

@@ -1,0 +1,77 @@
+"""`save`: any tree, by path, in the format that the file name asks for."""
+
+from collections import Counter
+from typing import Any
+
+import jax
+import numpy as np
+
+from paramtree._storage import orbax_directory, safetensors_file
+from paramtree._storage.archive import own_entry
+from paramtree._storage.opening import PathLike, full_path
+from paramtree._tree.devices import is_concrete
+from paramtree._tree.dtypes import HOST_ARRAYS, NUMBERS, is_numeric
+from paramtree._tree.errors import ArgumentError, ArgumentTypeError, Row, listing, printable
+from paramtree._tree.flat import flatten
+
+_OTHER_FORMATS = (".safetensor", ".npz", ".npy", ".pt", ".pth", ".bin", ".pkl")
+
+
+def save(path: PathLike, tree: Any, *, sep: str = "/") -> None:
+    """Write the arrays and the numbers of `tree`, with their tags.
+
+    What stood at `path` is replaced only once the new file is whole. Packing and devices leave no
+    trace. With several processes, each of them makes this call.
+
+    Args:
+        path: One that ends in `.safetensors` gives a file that any safetensors reader opens. Any
+            other gives an Orbax directory, in which each process writes its own shards.
+        tree: Any pytree. Strings and functions in it are not saved.
+        sep: What joins the segments of a name in a safetensors file. PyTorch uses `"."`.
+    """
+    target, flat = full_path(path, "save"), flatten(tree, numbers=True)
+    single = target.name.lower().endswith(".safetensors")
+    if target.suffix.lower() in _OTHER_FORMATS:
+        raise ArgumentError(
+            f"save: '{printable(target)}' would be a directory, and no {target.suffix} file. End "
+            "the name in .safetensors for one file, or leave the suffix out."
+        )
+    if not isinstance(sep, str) or not sep or not (single or sep == "/"):
+        raise ArgumentError(
+            f"save: sep={sep!r} must be a non-empty string, and needs a .safetensors path."
+        )
+    buffers = tuple(
+        np.asarray(x) if isinstance(x, (*NUMBERS, *HOST_ARRAYS)) else x for x in flat.buffers
+    )
+    rows: list[Row] = [
+        (n, why)
+        for n, x in zip(flat.layout.buffer_names, buffers, strict=True)
+        if (why := _unfit(x))
+    ]
+    if rows:
+        remedy = "Save arrays that hold values, outside jit and before a call donates them."
+        raise ArgumentTypeError(listing("save: these leaves have no values to save.", rows, remedy))
+    paths, leaves = flat.layout.paths, flat.holding(buffers).leaves()
+    names = [p.replace("/", sep) if single else orbax_directory.stored_name(p) for p in paths]
+    taken = Counter([*names, *[safetensors_file.RESERVED] * single])
+    rows = [
+        (p, f"would be named {name!r}")
+        for p, name in zip(paths, names, strict=True)
+        if taken[name] > 1
+    ]
+    if rows:
+        raise ArgumentError(
+            listing(
+                "save: names collide in the file.", rows, "Rename the leaves, or use another sep=."
+            )
+        )
+    entries = dict(zip(paths, map(own_entry, names, leaves, flat.layout.tags), strict=True))
+    (safetensors_file if single else orbax_directory).write(target, entries, leaves)
+
+
+def _unfit(leaf: Any) -> str:
+    if isinstance(leaf, np.ndarray):
+        return "" if is_numeric(leaf.dtype) else f"holds {leaf.dtype} data"
+    if not is_concrete(leaf):
+        return "is a tracer" if isinstance(leaf, jax.Array) else f"is a {type(leaf).__name__}"
+    return "was deleted" if leaf.is_deleted() else ""

@@ -1,0 +1,1 @@
+"""Training: optax transformations over the trainable leaves of a tree."""

@@ -1,0 +1,77 @@
+"""Resolving an optimizer's rule table against a tree, with every leaf and rule accounted for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from paramtree._train.recipe import Recipe
+from paramtree._tree.errors import SelectorError, listing, shorten
+from paramtree._tree.layout import Layout, Mask, bits, subset
+from paramtree._tree.selectors import Selector, first_matches, is_optional, require_some, resolve
+from paramtree._update.bounds import Bound
+
+# How many structures of parameters one optimizer keeps programs for.
+TREES = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Rules:
+    within: Selector
+    selectors: tuple[Selector, ...]
+    transforms: tuple[Any, ...]
+    clip_norm: Any
+    bounded: tuple[Selector, ...]
+    bounds: tuple[Bound, ...]
+    skip_nonfinite: bool
+
+    def recipe(
+        self, layout: Layout, within: Mask, matches: tuple[Mask, ...], bounded: tuple[Mask, ...]
+    ) -> Recipe:
+        require_some(layout, within, "Optimizer", "trainable leaf")
+        *masks, left = ((bits(mask) & bits(within)).tobytes() for mask in matches)
+        if 1 in left:
+            rows = [(path, "") for path in subset(layout, left).paths]
+            remedy = "End the table with '**': a transformation, or None to freeze the rest."
+            raise SelectorError(
+                listing("Optimizer: these trainable leaves have no rule.", rows, remedy)
+            )
+        for selector, mask in zip(self.selectors, masks, strict=True):
+            if 1 not in mask and not is_optional(selector):
+                raise SelectorError(
+                    f"Optimizer: the rule for {shorten(repr(selector))} gets no leaf: whatever it "
+                    "matches is frozen, outside where=, or taken by an earlier rule.\n"
+                    "Move it up or remove it, or allow this with pt.match(..., optional=True)."
+                )
+        transforms = tuple(
+            tx if 1 in mask else None for tx, mask in zip(self.transforms, masks, strict=True)
+        )
+        if all(tx is None for tx in transforms):
+            raise SelectorError(
+                "Optimizer: every rule is None, so nothing is trained. Give one a transformation."
+            )
+        return Recipe(
+            layout,
+            transforms,
+            tuple(masks),
+            self.clip_norm,
+            self.bounds,
+            bounded,
+            self.skip_nonfinite,
+        )
+
+
+def recipes(rules: Rules) -> Callable[[Layout], Recipe]:
+    """A function that gives one and the same recipe for each resolved selection."""
+    resolved = lru_cache(TREES)(rules.recipe)
+
+    def find(layout: Layout) -> Recipe:
+        return resolved(
+            layout,
+            resolve(layout, rules.within, "Optimizer"),
+            first_matches(layout, rules.selectors, "Optimizer"),
+            first_matches(layout, rules.bounded, "Optimizer: constraints=")[:-1],
+        )
+
+    fixed = all(s._cacheable for s in (rules.within, *rules.selectors, *rules.bounded))
+    return lru_cache(TREES)(find) if fixed else find

@@ -1,0 +1,50 @@
+"""What training carries from step to step. The field names are paths in saved files."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Generic, NamedTuple, Self, TypeVar
+
+import jax
+
+from paramtree._tree.node import Holder
+from paramtree._tree.packed import Packed
+from paramtree._tree.params import Params
+
+T = TypeVar("T")
+
+
+class OptState(NamedTuple):
+    rules: tuple[Any, ...]  # optax's state for each rule, in the order of the table.
+    residual: Params | Packed | None  # What rounding took from the 16-bit parameters.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainState(Holder, Generic[T]):
+    """Parameters with their optimizer state. It is a pytree, and `Optimizer.init` makes it.
+
+    Attributes:
+        params: The only copy of the parameters. To change them, use `replace`.
+        opt_state: optax's state for each rule in `.rules`, and the rounding residual of 16-bit
+            parameters in `.residual`.
+        step: The number of steps so far, skipped ones included.
+    """
+
+    __slots__ = ("_rest",)  # A step may leave `(opt_state, step)` here, flattened for the next.
+
+    params: T
+    opt_state: Any
+    step: jax.Array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.params, self.opt_state, self.step)
+
+    def replace(self, **changes: Any) -> Self:
+        """This state with some of its fields replaced."""
+        return dataclasses.replace(self, **changes)
+
+    def _parameters(self) -> Any:
+        return self.params
+
+    def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
+        return type(self)(on_parameters(self.params), on_rest(self.opt_state), on_rest(self.step))

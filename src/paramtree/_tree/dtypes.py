@@ -1,0 +1,144 @@
+"""Kinds of leaves and of dtypes, and how a host value becomes a device array."""
+
+from collections.abc import Iterable
+from functools import cache, reduce
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
+
+from paramtree._tree.errors import ArgumentError, ArgumentTypeError, shorten
+
+Shape = tuple[int, ...]
+HOST_ARRAYS = (np.ndarray, np.number, np.bool_, jnp.dtype(jnp.bfloat16).type)
+ARRAYS = (jax.Array, *HOST_ARRAYS)
+NUMBERS = (bool, int, float, complex)
+# XLA indexes one axis with 32-bit integers.
+MAX_ELEMENTS = 2**31 - 1
+
+
+@cache
+def is_floating(dtype: Any) -> bool:
+    """Complex types count as floating: they are trained, blended and raveled."""
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def is_complex(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.complexfloating))
+
+
+def is_key(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
+
+
+def is_narrow(dtype: Any) -> bool:
+    """Whether `dtype` is a float of 16 bits or fewer, in which small steps are lost."""
+    return is_floating(dtype) and jnp.dtype(dtype).itemsize < 4
+
+
+def wide(dtype: Any) -> Any:
+    """The dtype to compute in: float32 for narrow floats, otherwise `dtype` itself."""
+    return jnp.dtype(jnp.float32) if is_narrow(dtype) else dtype
+
+
+def widest(dtypes: Iterable[Any]) -> Any:
+    """A dtype that holds every value of each of `dtypes`."""
+    distinct = set(dtypes)
+    return distinct.pop() if len(distinct) == 1 else reduce(np.promote_types, map(wide, distinct))
+
+
+def canonical(dtype: Any) -> Any:
+    """The dtype that JAX gives an array of `dtype`: 32 bits for 64 unless x64 mode is on."""
+    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+
+
+def floating_dtype(dtype: Any, what: str) -> Any:
+    """The `dtype=` argument of `what`, checked."""
+    if not is_floating(dtype):
+        raise ArgumentTypeError(f"{what}: dtype must be floating, like jnp.float32, not {dtype}.")
+    return canonical(dtype)
+
+
+def castable(source: Any, target: Any) -> bool:
+    """Whether `source` may go where `target` is: float to float, complex to complex, or equal."""
+    if is_floating(source) and is_floating(target):
+        return is_complex(source) == is_complex(target)
+    return bool(canonical(source) == canonical(target))
+
+
+def holds(dtype: Any, number: complex) -> bool:
+    """Whether a Python number can take `dtype`: rounded if that is floating, otherwise exactly."""
+    if isinstance(number, bool):
+        return bool(dtype == np.bool_)
+    if is_floating(dtype):
+        return not isinstance(number, complex) or is_complex(dtype)
+    is_integer = isinstance(number, int) and jnp.issubdtype(dtype, jnp.integer)
+    return bool(is_integer and jnp.iinfo(dtype).min <= number.real <= jnp.iinfo(dtype).max)
+
+
+def cast(x: Any, dtype: Any) -> Any:
+    """`x` as `dtype`, no longer weakly typed. Keys pass through."""
+    return x if is_key(dtype) else x.astype(dtype)
+
+
+def is_raw_key(x: Any) -> bool:
+    """Whether `x` looks like the result of `jax.random.PRNGKey`."""
+    return isinstance(x, ARRAYS) and x.dtype == np.uint32 and x.shape == (2,)
+
+
+def typed_key(key: Any, what: str) -> Any:
+    """The `key` argument of `what`, checked to be one random key."""
+    if is_raw_key(key):
+        return jax.random.wrap_key_data(key)
+    if not isinstance(key, jax.Array) or not is_key(key.dtype) or key.shape:
+        raise ArgumentTypeError(
+            f"{what}: key must be one random key, like jax.random.key(0), not "
+            f"{shorten(jax.typeof(key) if isinstance(key, ARRAYS) else repr(key))}. "
+            "For several keys, use jax.vmap."
+        )
+    return key
+
+
+def shape_of(leaf: Any) -> Shape:
+    return tuple(getattr(leaf, "shape", ()))
+
+
+def is_numeric(dtype: Any) -> bool:
+    """Whether a NumPy dtype is one of numbers or bools."""
+    return dtype.kind not in "OUSMm" and dtype.type is not np.void
+
+
+def to_host(path: str, value: Any, dtype: Any = None, *, copy: bool = True) -> Any:
+    """`value` as a NumPy array of `dtype`, by default JAX's for it. No value may overflow."""
+    host = np.asarray(value)
+    if not is_numeric(host.dtype):
+        raise ArgumentTypeError(
+            f"'{shorten(path)}' holds {host.dtype} data. A leaf is an array of numbers or bools."
+        )
+    own = host.dtype if host.dtype.isnative else host.dtype.newbyteorder("=")
+    dtype = canonical(own) if dtype is None else dtype
+    with np.errstate(over="ignore"):
+        result = host.astype(dtype, order="C", copy=copy)
+    if dtype != own:
+        lost = np.isfinite(host) != np.isfinite(result) if is_floating(dtype) else host != result
+        if lost.any():
+            x64 = "turn on 64 bits: jax.config.update('jax_enable_x64', True)"
+            raise ArgumentError(
+                f"'{shorten(path)}' holds the {own} value {host[lost][0]}, which {dtype} cannot. "
+                f"To keep it, {x64 if dtype == canonical(own) else 'use a wider dtype'}."
+            )
+    return result
+
+
+def to_device(path: str, value: Any, sharding: Sharding | None = None) -> Any:
+    """`value` as a JAX array. On the CPU `device_put` shares NumPy's memory, hence the copy."""
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, (*HOST_ARRAYS, *NUMBERS)):
+        return jax.device_put(to_host(path, value), sharding)
+    raise ArgumentTypeError(
+        f"'{shorten(path)}' is a {type(value).__name__}, where an array is needed. "
+        "Give it a value or leave it out; pt.materialize makes arrays from specs."
+    )

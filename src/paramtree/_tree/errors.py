@@ -1,0 +1,134 @@
+"""The error types, and the one way in which they list paths."""
+
+import difflib
+import importlib
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from types import ModuleType
+
+MAX_ROWS = 12
+_MAX_NAME = 100
+_NEIGHBOURS = 500
+
+
+class ParamtreeError(Exception):
+    """The base of every paramtree error. Each also derives from the fitting built-in."""
+
+    def __str__(self) -> str:
+        # KeyError would show the repr of its message, with the line breaks escaped.
+        return str(self.args[0]) if self.args else ""
+
+
+class PathError(ParamtreeError, KeyError):
+    """A path is not in the tree."""
+
+
+class StructureError(ParamtreeError, ValueError):
+    """Paths, shapes or dtypes do not fit together."""
+
+
+class SelectorError(ParamtreeError, ValueError):
+    """A selector is malformed or matches nothing, or a rule table leaves a gap."""
+
+
+class ArgumentError(ParamtreeError, ValueError):
+    """An argument has a value that cannot work."""
+
+
+class ArgumentTypeError(ParamtreeError, TypeError):
+    """An argument or a leaf has a type or dtype that cannot work."""
+
+
+class DonationError(ParamtreeError, ValueError):
+    """A buffer cannot be donated, or is gone because an earlier call was given it."""
+
+
+class ScopeError(ParamtreeError, ValueError):
+    """A model makes a write that would be lost."""
+
+
+class PlacementError(ParamtreeError, ValueError):
+    """A device, a mesh axis or a split is not available."""
+
+
+class NonFiniteError(ParamtreeError, ValueError):
+    """A tree holds NaN or infinity."""
+
+
+class WaitTimeoutError(ParamtreeError, TimeoutError):
+    """A `Store` did not reach the version in time."""
+
+
+class FileFormatError(ParamtreeError, ValueError):
+    """A file is damaged, unsafe, too new, or of a kind that is not read."""
+
+
+class FileAccessError(ParamtreeError, OSError):
+    """A file cannot be read or written."""
+
+
+class MissingFileError(FileAccessError, FileNotFoundError):
+    """There is no such file."""
+
+
+class MissingExtraError(ParamtreeError, ImportError):
+    """A feature needs a package that is not installed."""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtraError(
+            f"{purpose} needs {module}, which could not be imported ({error}).\n"
+            f'In a clone of paramtree, run: pip install ".[{extra}]"'
+        ) from error
+
+
+def printable(text: object) -> str:
+    """`text` with its control characters escaped, so that it stays text in a terminal."""
+    text = str(text)
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def shorten(text: object, limit: int = _MAX_NAME) -> str:
+    """`text`, printable, with its middle cut out where it is longer than `limit`."""
+    text = printable(text)
+    keep = (limit - 3) // 2
+    return text if len(text) <= limit else f"{text[:keep]}...{text[-keep:]}"
+
+
+def count(n: int, noun: str, plural: str = "") -> str:
+    return f"{n:,} {noun if n == 1 else plural or noun + 's'}"
+
+
+Row = tuple[str, str | Callable[[], str]]
+
+
+def listing(headline: str, rows: Sequence[Row], remedy: str, limit: int = MAX_ROWS) -> str:
+    """A message of at most one screen. A row's text is a function where it is costly to make."""
+    shown = [(shorten(path), text() if callable(text) else text) for path, text in rows[:limit]]
+    width = max((len(path) for path, _ in shown), default=0)
+    lines = [f"  {path:<{width}}  {text}".rstrip() for path, text in shown]
+    if len(rows) > limit:
+        lines.append(f"  ... and {len(rows) - limit:,} more")
+    return "\n".join(filter(None, [headline, *lines, remedy]))
+
+
+def suggest(name: str, candidates: Iterable[str]) -> str:
+    """` (did you mean ...?)`, or an empty string where nothing is near."""
+    pool = sorted(candidates)
+    at = bisect_left(pool, name)
+    pool = pool[max(0, at - _NEIGHBOURS) : at + _NEIGHBOURS]
+    near = difflib.get_close_matches(name[: 4 * _MAX_NAME], pool, n=3)
+    near = near or [path for path in pool if path.endswith("/" + name)][:3]
+    return f" (did you mean {' or '.join(repr(shorten(n)) for n in near)}?)" if near else ""
+
+
+def some(names: Sequence[str], limit: int = 6) -> str:
+    """The first few of `names`, on one line."""
+    more = f", ... ({len(names):,} in all)" if len(names) > limit else ""
+    return ", ".join(shorten(name, 60) for name in names[:limit]) + more if names else "nothing"

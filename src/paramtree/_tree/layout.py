@@ -1,0 +1,228 @@
+"""The static half of a tree: its paths, its tags, and which paths share a buffer."""
+
+import math
+import threading
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, lru_cache, partial
+from itertools import compress
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+import numpy.typing as npt
+
+from paramtree._tree.dtypes import MAX_ELEMENTS, Shape, is_floating, shape_of
+from paramtree._tree.errors import ArgumentError, ArgumentTypeError, StructureError, shorten
+from paramtree._tree.paths import segments
+
+# The bound of every cache of plans and programs.
+CACHE_SIZE = 128
+
+Tags = frozenset[str]
+Buffers = tuple[Any, ...]
+# One byte per path, 0 or 1. Bytes remember their hash, so a mask is a cheap cache key.
+Mask = bytes
+
+TRAINABLE, STATE = "trainable", "state"
+_DEFAULT_TAGS = {True: frozenset([TRAINABLE]), False: frozenset[str]()}
+
+
+def default_tags(dtype: Any) -> Tags:
+    return _DEFAULT_TAGS[is_floating(dtype)]
+
+
+def tag_set(tags: str | Iterable[str]) -> Tags:
+    names = [tags] if isinstance(tags, str) else list(tags)
+    if not all(isinstance(name, str) and name for name in names):
+        raise ArgumentTypeError(f"A tag is a non-empty string, but got {shorten(repr(names))}.")
+    return frozenset(names)
+
+
+def bits(mask: Mask) -> npt.NDArray[np.bool_]:
+    return np.frombuffer(mask, np.bool_)
+
+
+def union(masks: Sequence[Mask]) -> Mask:
+    return bytes(np.any([bits(mask) for mask in masks], axis=0).tobytes())
+
+
+class Shared(NamedTuple):
+    """Several parameters, flattened and joined along the last axis of one buffer."""
+
+    members: tuple[int, ...]
+    shapes: tuple[Shape, ...]
+
+
+class Layout:
+    """Paths in path order, with their tags and their grouping into buffers.
+
+    A parameter that shares no buffer is its own buffer, in its own shape, and buffers stand in
+    the order of their first members. So `Params` is the case where `shared` is empty.
+    Layouts are interned: equal ones are one object, and compare and hash in constant time.
+    """
+
+    paths: tuple[str, ...]
+    tags: tuple[Tags, ...]
+    shared: tuple[Shared, ...]
+    _interned: ClassVar["WeakValueDictionary[Any, Layout]"] = WeakValueDictionary()
+    _lock = threading.Lock()
+
+    def __new__(
+        cls, paths: Iterable[str], tags: Iterable[Tags], shared: Iterable[Shared] = ()
+    ) -> "Layout":
+        key = (tuple(paths), tuple(tags), tuple(sorted(s for s in shared if len(s.members) > 1)))
+        for group in key[2]:
+            check_size(sum(map(math.prod, group.shapes)), key[0][group.members[0]])
+        new = super().__new__(cls)
+        new.paths, new.tags, new.shared = key
+        with cls._lock:
+            return cls._interned.setdefault(key, new)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.paths, self.tags, self.shared)
+
+    def __repr__(self) -> str:
+        # JAX prints this when two trees differ, and their tags may be the only difference.
+        shown = [
+            f"{shorten(path, 60)}[{shorten(','.join(sorted(tags)))}]"
+            for path, tags in zip(self.paths[:12], self.tags, strict=False)
+        ]
+        return f"({', '.join(shown)}{', ...' if len(self.paths) > 12 else ''})"
+
+    @cached_property
+    def index(self) -> dict[str, int]:
+        return {path: i for i, path in enumerate(self.paths)}
+
+    @cached_property
+    def everything(self) -> Mask:
+        return b"\1" * len(self.paths)
+
+    @cached_property
+    def groups(self) -> tuple[tuple[int, ...], ...]:
+        """The members of each buffer."""
+        alone = [(i,) for i in range(len(self.paths)) if i not in self.packed_shapes]
+        return tuple(sorted(alone + [group.members for group in self.shared]))
+
+    @cached_property
+    def packed_shapes(self) -> dict[int, Shape]:
+        """The shape, without leading axes, of each parameter that shares a buffer."""
+        return {i: s for group in self.shared for i, s in zip(*group, strict=True)}
+
+    @cached_property
+    def places(self) -> tuple[tuple[int, int, int], ...]:
+        """For each path its buffer, and where it starts and stops in it (0, 0 if it is alone)."""
+        places = [(0, 0, 0)] * len(self.paths)
+        for buffer, members in enumerate(self.groups):
+            stop = 0
+            for i in members:
+                start, stop = stop, stop + math.prod(self.packed_shapes.get(i, (0,)))
+                places[i] = (buffer, start, stop)
+        return tuple(places)
+
+    @cached_property
+    def buffer_names(self) -> tuple[str, ...]:
+        return tuple(
+            self.paths[g[0]] + (f" (packed with {len(g) - 1} more)" if len(g) > 1 else "")
+            for g in self.groups
+        )
+
+    def unpacked(self) -> "Layout":
+        return _unpacked(self) if self.shared else self
+
+    def under(self, prefix: str) -> range:
+        """The positions of the paths below the scope `prefix`."""
+        if not prefix:
+            return range(len(self.paths))
+        start, stop = segments(prefix + "/"), segments(prefix + "\0")
+        return range(*(bisect_left(self.paths, key, key=segments) for key in (start, stop)))
+
+    def describe(self, buffers: Sequence[Any]) -> list[tuple[Shape, Any]]:
+        """The shape and dtype of each parameter, leading axes included."""
+        if not self.shared:
+            return [(shape_of(x), getattr(x, "dtype", None)) for x in buffers]
+        self.check_buffers(buffers)
+        described = []
+        for i, (buffer, _, _) in enumerate(self.places):
+            x, own = buffers[buffer], self.packed_shapes.get(i)
+            described.append((shape_of(x) if own is None else x.shape[:-1] + own, x.dtype))
+        return described
+
+    def check_buffers(self, buffers: Sequence[Any]) -> None:
+        for members, _ in self.shared:
+            buffer, _, size = self.places[members[-1]]
+            if shape_of(buffers[buffer])[-1:] != (size,):
+                raise StructureError(
+                    f"The buffer of '{shorten(self.buffer_names[buffer])}' has shape "
+                    f"{shape_of(buffers[buffer])}, but its last axis must hold {size} elements. "
+                    "jax.tree.map sees the buffers of a Packed: for per-leaf work, pt.unpack first."
+                )
+
+    def floating(self, buffers: Sequence[Any], mask: Mask) -> Mask:
+        """`mask` without the leaves that are not floating."""
+        described = zip(mask, self.describe(buffers), strict=True)
+        return bytes(chosen and is_floating(dtype) for chosen, (_, dtype) in described)
+
+
+def check_size(size: int, path: str) -> None:
+    if size > MAX_ELEMENTS:
+        raise ArgumentError(
+            f"The flat buffer that starts with '{shorten(path)}' would hold {size:,} elements, and "
+            f"the limit is {MAX_ELEMENTS:,}. Select less, or pack with a lower max_size= or by=."
+        )
+
+
+@lru_cache(CACHE_SIZE)
+def _unpacked(layout: Layout) -> Layout:
+    return Layout(layout.paths, layout.tags)
+
+
+def grouped(layout: Layout, keys: Sequence[Any], shapes: Sequence[Shape]) -> Layout:
+    """`layout` with one buffer for each key. A leaf whose key is `None` stays alone."""
+    groups: dict[Any, list[int]] = {}
+    for i, key in enumerate(keys):
+        if key is not None:
+            groups.setdefault(key, []).append(i)
+    shared = [Shared(tuple(g), tuple(shapes[i] for i in g)) for g in groups.values()]
+    return Layout(layout.paths, layout.tags, shared)
+
+
+@lru_cache(CACHE_SIZE)
+def subset(layout: Layout, *masks: Mask) -> Layout:
+    """The paths of the disjoint `masks`, with buffers cut wherever two masks meet."""
+    kept = list(compress(range(len(layout.paths)), union(masks)))
+    part = Layout((layout.paths[i] for i in kept), (layout.tags[i] for i in kept))
+    if not layout.shared:
+        return part
+    keys = [(layout.places[i][0], *(mask[i] for mask in masks)) for i in kept]
+    return grouped(part, keys, [layout.packed_shapes.get(i, ()) for i in kept])
+
+
+class Cover:
+    """The whole buffers of a tree that a selection touches."""
+
+    def __init__(self, layout: Layout, mask: Mask) -> None:
+        touched = [any(mask[i] for i in group) for group in layout.groups]
+        self.layout = subset(layout, bytes(touched[b] for b, _, _ in layout.places))
+        self.whole, self._picks = all(touched), list(compress(range(len(touched)), touched))
+        # `tuple` returns a tuple as it is, and without a Python call.
+        self.pick: Callable[[Buffers], Buffers] = (
+            tuple if self.whole else partial(_pick, self._picks)
+        )
+
+    def put(self, buffers: Buffers, new: Buffers) -> Buffers:
+        if self.whole:
+            return new
+        result = list(buffers)
+        for i, buffer in zip(self._picks, new, strict=True):
+            result[i] = buffer
+        return tuple(result)
+
+
+def _pick(picks: list[int], buffers: Buffers) -> Buffers:
+    return tuple([buffers[i] for i in picks])
+
+
+def partners(layout: Layout, other: Layout) -> Mask:
+    """The paths of `layout` that `other` has too."""
+    return bytes(path in other.index for path in layout.paths)

@@ -1,0 +1,112 @@
+"""Work on trees leaf by leaf: `map`, `stack` and `unstack`."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+
+from paramtree._tree.dtypes import ARRAYS, shape_of
+from paramtree._tree.errors import ArgumentError, Row, StructureError, listing, printable
+from paramtree._tree.flat import flatten
+from paramtree._tree.pairing import check_pair, described
+from paramtree._tree.regroup import regroup
+from paramtree._tree.selectors import Where, resolve
+
+T = TypeVar("T")
+
+
+def map(fn: Callable[..., Any], tree: T, *others: Any, where: "Where | None" = None) -> T:
+    """Apply `fn` to each selected leaf of `tree` and to its partners in `others`.
+
+    Trees are paired by path, whatever their types and tags. A partner has the leaf's shape or is
+    a scalar, as in a mask. The result has the type and the tags of `tree`.
+
+    Args:
+        fn: Takes one leaf from each tree.
+        tree: Any pytree.
+        *others: Trees with the same paths. With `where` they need only the selected ones.
+        where: The leaves to change. The rest stay.
+
+    Examples:
+        >>> total = pt.map(jnp.add, {"a": {"w": 1.0}}, pt.Params({"a/w": 2.0}))
+        >>> float(total["a"]["w"])
+        3.0
+    """
+    flat = flatten(tree)
+    layout, mask = flat.layout, resolve(flat.layout, where, "map")
+    ours, partners = described(*flat.source, mask), []
+    for n, other in enumerate(others, 2):
+        theirs = flatten(other)
+        check_pair(
+            "map",
+            ("tree 1", ours),
+            (f"tree {n}", described(*theirs.source)),
+            "To map over only part of the first tree, pass where=.",
+            fits=lambda a, b: b[0] in (a[0], ()),
+            allow_extra=where is not None,
+        )
+        # `fn` may return its argument, and `Params` must not share NumPy's memory.
+        own = (x.copy() if isinstance(x, np.ndarray) else x for x in theirs.buffers)
+        theirs = theirs if flat.foreign else theirs.holding(tuple(own))
+        partners.append(dict(zip(theirs.layout.paths, theirs.leaves(), strict=True)))
+    leaves = list(flat.leaves())
+    for i, path in enumerate(layout.paths):
+        try:
+            if mask[i]:
+                leaves[i] = fn(leaves[i], *(partner[path] for partner in partners))
+        except Exception as error:
+            error.add_note(f"In pt.map, at '{printable(path)}'.")
+            raise
+    changed: list[Row] = [
+        (layout.paths[i], "no longer fits the buffer that it shares")
+        for members, _ in layout.shared
+        for i in members
+        if not isinstance(leaves[i], ARRAYS)
+        or leaves[i].dtype != leaves[members[0]].dtype
+        or leaves[i].shape != flat.buffers[layout.places[i][0]].shape[:-1] + layout.packed_shapes[i]
+    ]
+    if changed:
+        headline = "map: fn changes the shapes in a Packed, or only some dtypes."
+        raise StructureError(listing(headline, changed, "Call pt.unpack first."))
+    result: T = flat.rebuild(regroup(layout, (layout.unpacked(), leaves)))
+    return result
+
+
+def stack(trees: Iterable[T]) -> T:
+    """One tree like the first, whose leaves have a leading axis over `trees`."""
+    flats = [flatten(tree).on_device() for tree in trees]
+    if not flats:
+        raise ArgumentError("stack needs at least one tree.")
+    first, columns = flats[0], []
+    ours, dtypes = described(*first.source), [x.dtype for x in first.buffers]
+    for n, flat in enumerate(flats):
+        theirs = (f"tree {n}", described(*flat.source))
+        check_pair("stack", ("tree 0", ours), theirs, "All trees need the same paths and shapes.")
+        columns.append(regroup(first.layout, flat.source, dtypes=dtypes))
+    result: T = first.rebuild(jnp.stack(row) for row in zip(*columns, strict=True))
+    return result
+
+
+def unstack(tree: T) -> list[T]:
+    """The trees along the leading axis of `tree`: the inverse of `stack`."""
+    flat = flatten(tree).on_device()
+    layout, shapes = flat.layout, [shape for shape, _ in flat.describe()]
+    if not shapes:
+        raise ArgumentError("unstack: the tree has no arrays, so it has no leading axis.")
+    rows: list[Row] = [
+        (path, f"has shape {shape}")
+        for path, shape in zip(layout.paths, shapes, strict=True)
+        if not shape or shape[0:1] != shapes[0][0:1]
+    ]
+    if rows:
+        headline = (
+            f"unstack: leaves need the leading axis of the first, whose shape is {shapes[0]}."
+        )
+        raise StructureError(listing(headline, rows, "Select the stacked leaves first."))
+    if any(len(shape_of(flat.buffers[layout.places[m[0]][0]])) < 2 for m, _ in layout.shared):
+        raise StructureError(
+            "unstack: the leading axis lies inside the packed buffers. Call pt.unpack first, or "
+            "stack packed trees instead of packing a stack."
+        )
+    return [flat.rebuild(row) for row in zip(*(list(x) for x in flat.buffers), strict=True)]

@@ -1,0 +1,61 @@
+"""The two kinds of pytree node that the rest of the package recognizes inside any tree."""
+
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import Any, Self
+
+import jax
+
+from paramtree._tree.layout import Buffers, Layout
+
+
+class Node:
+    """A layout and its buffers: the storage and the pytree protocol of `Params` and `Packed`."""
+
+    __slots__ = ("__weakref__", "_buffers", "_layout")
+    _layout: Layout
+    _buffers: Buffers
+
+    @classmethod
+    def _of(cls, layout: Layout, buffers: Iterable[Any]) -> Self:
+        # JAX rebuilds trees around placeholders, so nothing may be checked here.
+        node = object.__new__(cls)
+        node._layout, node._buffers = layout, tuple(buffers)
+        return node
+
+    def _with(self, buffers: Iterable[Any]) -> Self:
+        node = object.__new__(type(self))
+        node._layout, node._buffers = self._layout, tuple(buffers)
+        return node
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._of, (self._layout, self._buffers)
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_with_keys(cls, _flatten_with_keys, cls._of, _flatten)
+
+
+# JAX calls this for every argument of every compiled call, and this way no Python code runs.
+_flatten = attrgetter("_buffers", "_layout")
+
+
+def _flatten_with_keys(node: Any) -> tuple[list[tuple[Any, Any]], Layout]:
+    keys = map(jax.tree_util.DictKey, node._layout.buffer_names)
+    return list(zip(keys, node._buffers, strict=True)), node._layout
+
+
+def is_node(x: object) -> bool:
+    return isinstance(x, Node)
+
+
+class Holder:
+    """A pytree that keeps parameters beside state that follows them, as `TrainState` does.
+
+    Placement rules name the parameters' own paths, and reach the rest through these methods.
+    """
+
+    def _parameters(self) -> Any:
+        raise NotImplementedError
+
+    def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
+        raise NotImplementedError

@@ -1,0 +1,31 @@
+"""`Packed`: the same mapping as `Params`, held in a few flat buffers."""
+
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from paramtree._tree.errors import ArgumentTypeError
+from paramtree._tree.layout import Layout
+from paramtree._tree.mapping import PathMapping
+from paramtree._tree.params import Params
+
+
+class Packed(PathMapping):
+    """A read-only mapping like `Params`, whose pytree leaves are a few flat buffers.
+
+    JAX pays for every leaf on every call, so this is the fast form of a tree with many small
+    leaves. Make one with `pack`. To rename, tag or select, `unpack` first.
+    """
+
+    __slots__ = ()
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Packed":
+        raise ArgumentTypeError("Make a Packed with pt.pack(params).")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        per_leaf = not name.startswith("_") and hasattr(Params, name)
+        remedy = f": use pt.unpack(packed).{name}(...), and pack the result" if per_leaf else ""
+        raise AttributeError(f"A Packed has no attribute {name!r}{remedy}.")
+
+
+def tree_of(layout: Layout, buffers: Iterable[Any], packed: bool = False) -> Params | Packed:
+    return (Packed if packed or layout.shared else Params)._of(layout, buffers)

@@ -1,0 +1,56 @@
+"""Pairing two trees by path, with one error for everything that differs."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from paramtree._tree.dtypes import Shape, castable
+from paramtree._tree.errors import Row, StructureError, count, listing, suggest
+from paramtree._tree.layout import Layout, Mask
+
+Described = Mapping[str, tuple[Shape, Any]]
+Fits = Callable[[tuple[Shape, Any], tuple[Shape, Any]], bool]
+
+
+def described(
+    layout: Layout, buffers: Any, mask: Mask | None = None
+) -> dict[str, tuple[Shape, Any]]:
+    """The shape and dtype at each path of `mask`."""
+    rows = zip(layout.paths, layout.describe(buffers), mask or layout.everything, strict=True)
+    return {path: description for path, description, chosen in rows if chosen}
+
+
+def takes_values(ours: tuple[Shape, Any], theirs: tuple[Shape, Any]) -> bool:
+    return ours[0] == theirs[0] and castable(theirs[1], ours[1])
+
+
+def check_pair(
+    what: str,
+    ours: tuple[str, Described],
+    theirs: tuple[str, Described],
+    remedy: str,
+    *,
+    fits: Fits = takes_values,
+    allow_missing: bool = False,
+    allow_extra: bool = False,
+) -> None:
+    """Raise unless each of our paths has a partner among theirs that `fits`, and the reverse."""
+    (our_name, a), (their_name, b) = ours, theirs
+    missing = [path for path in a if path not in b]
+    extra = [path for path in b if path not in a]
+    rows: list[Row] = []
+    for path, mine in a.items():
+        if path in b and not fits(mine, b[path]):
+            part = 0 if mine[0] != b[path][0] else 1
+            rows.append((path, f"{our_name} {mine[part]}, {their_name} {b[path][part]}"))
+    if not allow_missing:
+        rows += [(path, partial(_absent, path, their_name, extra)) for path in missing]
+    if not allow_extra:
+        rows += [(path, partial(_absent, path, our_name, missing)) for path in extra]
+    if rows:
+        headline = f"{what}: {our_name} and {their_name} differ at {count(len(rows), 'path')}."
+        raise StructureError(listing(headline, rows, remedy))
+
+
+def _absent(path: str, side: str, unpaired: list[str]) -> str:
+    return f"not in {side}{suggest(path, unpaired)}"

@@ -1,0 +1,78 @@
+"""What a path is, and the order of paths."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+from paramtree._tree.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    Row,
+    StructureError,
+    listing,
+    shorten,
+)
+
+MAX_DEPTH = 128
+
+
+def segments(path: str) -> list[str]:
+    """Also the sort key: paths compare segment by segment, as JAX flattens nested dicts."""
+    return path.split("/")
+
+
+def checked(path: object) -> str:
+    if not isinstance(path, str):
+        raise ArgumentTypeError(
+            f"A path is a string, not {shorten(repr(path))}. For a number, write f'layer{{i}}'."
+        )
+    parts = segments(path)
+    if "" in parts:
+        raise ArgumentError(
+            f"'{shorten(path)}' has an empty segment. A path is non-empty names joined by single "
+            "slashes, like 'fc1/w'."
+        )
+    if len(parts) > MAX_DEPTH:
+        raise ArgumentError(
+            f"'{shorten(path)}' is {len(parts)} segments deep, and the limit is {MAX_DEPTH}. "
+            "Number the layers side by side instead of nesting them."
+        )
+    return path
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}/{name}" if prefix and name else prefix or name
+
+
+def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for path, leaf in flat.items():
+        *above, name = segments(path)
+        level = nested
+        for scope in above:
+            level = level.setdefault(scope, {})
+        level[name] = leaf
+    return nested
+
+
+def scopes(paths: Iterable[str]) -> set[str]:
+    """Every scope above any of `paths`."""
+    found: set[str] = set()
+    for path in paths:
+        while (path := path.rpartition("/")[0]) and path not in found:
+            found.add(path)
+    return found
+
+
+def path_order(paths: Sequence[str], what: str) -> list[int]:
+    """The positions of `paths` in path order. Raises unless they can stand in one tree."""
+    order = sorted(range(len(paths)), key=lambda i: segments(checked(paths[i])))
+    clashes: list[Row] = [
+        (a, "occurs more than once" if a == b else f"is a leaf, and the scope of '{shorten(b)}'")
+        for a, b in pairwise(paths[i] for i in order)
+        if a == b or b.startswith(a + "/")
+    ]
+    if clashes:
+        remedy = "Each leaf needs a path of its own: rename, prefix or drop one of them."
+        raise StructureError(listing(f"{what}: paths collide.", clashes, remedy))
+    return order

@@ -1,0 +1,201 @@
+"""The one selector language, behind every `where` and every rule table."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Generic, TypeAlias, TypeVar
+
+import numpy as np
+
+from paramtree._tree.errors import ArgumentTypeError, SelectorError, shorten, some, suggest
+from paramtree._tree.globs import compile_glob
+from paramtree._tree.layout import CACHE_SIZE, STATE, TRAINABLE, Layout, Mask, bits, tag_set
+from paramtree._tree.paths import scopes, segments
+
+V = TypeVar("V")
+Where: TypeAlias = "str | re.Pattern[str] | Selector | Callable[[str], object] | Sequence[Where]"
+
+
+@dataclass(frozen=True, repr=False)
+class Selector:
+    """A choice of paths that `&`, `|` and `~` combine. Make one with `match` or `tagged`."""
+
+    _kind: str
+    _args: tuple[Any, ...]
+    # A function may change its answer or hold arrays, so its matches are never cached.
+    _cacheable: bool = field(default=True, compare=False)
+
+    def __and__(self, other: Where) -> "Selector":
+        return _combine("&", self, other)
+
+    def __rand__(self, other: Where) -> "Selector":
+        return _combine("&", other, self)
+
+    def __or__(self, other: Where) -> "Selector":
+        return _combine("|", self, other)
+
+    def __ror__(self, other: Where) -> "Selector":
+        return _combine("|", other, self)
+
+    def __invert__(self) -> "Selector":
+        return _combine("~", self)
+
+    def __bool__(self) -> bool:
+        raise ArgumentTypeError("Combine selectors with &, | and ~, not with and, or and not.")
+
+    def __repr__(self) -> str:
+        args = [repr(arg) for arg in self._args]
+        if self._kind in "&|":
+            return f"({f' {self._kind} '.join(args)})"
+        forms = {"~": "~{}", "tags": "tagged({})", "optional": "match({}, optional=True)"}
+        return forms.get(self._kind, "match({})").format(", ".join(args))
+
+
+def match(selector: Where, *, optional: bool = False) -> Selector:
+    """Wrap a glob, a regex, a function of the path or a list of them, so that they combine.
+
+    Args:
+        selector: In a glob, `*` stands for anything within one segment and `**` for any number
+            of segments. A glob also selects everything below what it matches.
+        optional: Let a glob or a regex match nothing. Otherwise that is an error.
+
+    Examples:
+        >>> p = pt.Params({"fc/w": 1.0, "fc/b": 0.0, "head/w": 2.0})
+        >>> list(p.select(pt.match("**/w") & ~pt.match("head")))
+        ['fc/w']
+    """
+    if isinstance(selector, Selector):
+        result = selector
+    elif isinstance(selector, str):
+        result = Selector("glob", (selector,))
+    elif isinstance(selector, re.Pattern):
+        result = Selector("regex", (selector,))
+    elif isinstance(selector, (tuple, list)):
+        result = _combine("|", *selector)
+    elif callable(selector):
+        result = Selector("function", (selector,), False)
+    else:
+        raise ArgumentTypeError(
+            f"{shorten(repr(selector))} is no selector. Pass a glob, a compiled regex, "
+            "pt.tagged(...), a function of the path, or a list of those."
+        )
+    return _combine("optional", result) if optional else result
+
+
+def tagged(tag: str, *more: str) -> Selector:
+    """Select the leaves that carry all of these tags."""
+    return Selector("tags", tuple(sorted(tag_set([tag, *more]))))
+
+
+IS_TRAINABLE, IS_STATE = tagged(TRAINABLE), tagged(STATE)
+
+
+def is_selector(x: object) -> bool:
+    if isinstance(x, (tuple, list)):
+        return all(map(is_selector, x))
+    return isinstance(x, (Selector, str, re.Pattern)) or callable(x)
+
+
+def is_optional(selector: Selector) -> bool:
+    return selector._kind == "optional"
+
+
+def _combine(kind: str, *parts: Where) -> Selector:
+    selectors = tuple(map(match, parts))
+    return Selector(kind, selectors, all(s._cacheable for s in selectors))
+
+
+def resolve(layout: Layout, where: "Where | None", what: str) -> Mask:
+    """The paths that `where` selects. `None` selects all."""
+    if where is None:
+        return layout.everything
+    selector = match(where)
+    return (_cached if selector._cacheable else _evaluate)(layout, selector, what, False)
+
+
+def _evaluate(layout: Layout, selector: Selector, what: str, optional: bool) -> Mask:
+    kind, args = selector._kind, selector._args
+    if kind == "optional":
+        return _evaluate(layout, args[0], what, True)
+    if kind in "&|~":
+        parts = [bits(_evaluate(layout, arg, what, optional)) for arg in args]
+        rows = np.array(parts, bool).reshape(len(args), len(layout.paths))
+        return bytes((rows.any(0) if kind == "|" else rows.all(0) ^ (kind == "~")).tobytes())
+    if kind == "tags":
+        return bytes(tags.issuperset(args) for tags in layout.tags)
+    test, text = args[0], ""
+    if kind == "glob":
+        test, text = compile_glob(args[0]), args[0]
+        if "" in segments(text):
+            raise SelectorError(
+                f"{what}: the glob '{shorten(text)}' has an empty segment. Write it without a "
+                "leading, trailing or double slash; '**' selects everything."
+            )
+    elif kind == "regex":
+        test, text = args[0].fullmatch, args[0].pattern
+    mask = bytes(bool(test(path)) for path in layout.paths)
+    if kind != "function" and not optional and not any(mask):
+        hint = suggest(text, [*layout.paths, *scopes(layout.paths)])
+        raise SelectorError(
+            f"{what}: '{shorten(text)}' matches no path{hint}.\n"
+            f"The tree has: {some(layout.paths)}.\n"
+            "A pattern matches whole segments from the root, so start with '**/' for any depth. "
+            "To allow no match, pass pt.match(..., optional=True)."
+        )
+    return mask
+
+
+_cached = lru_cache(4 * CACHE_SIZE)(_evaluate)
+
+
+class Planner(Generic[V]):
+    """`plan(*args)`, cached unless a selector among `args` holds a function or is a list.
+
+    Between two dispatches Python runs on cold caches, so a repeated call is one lookup.
+    """
+
+    def __init__(self, plan: Callable[..., V]) -> None:
+        self.always, self.cached = plan, lru_cache(CACHE_SIZE)(plan)
+
+    def given(self, where: Any, other: Any = None) -> Callable[..., V]:
+        for selector in (where, other):
+            if (
+                selector is not None
+                and type(selector) is not str
+                and not getattr(selector, "_cacheable", False)
+            ):
+                return self.always
+        return self.cached
+
+
+def require_some(layout: Layout, mask: Mask, what: str, kind: str = "leaf") -> None:
+    if 1 not in mask:
+        raise SelectorError(
+            f"{what}: no {kind} is selected.\nThe tree has: {some(layout.paths)}.\n"
+            "Check where= and the tags (p.tags(path)); p.unfreeze(...) makes leaves trainable."
+        )
+
+
+def first_matches(layout: Layout, wheres: Sequence[Any], what: str) -> tuple[Mask, ...]:
+    """For each selector the paths that it is the first to match, and then the rest."""
+    return _exclusive(layout.everything, *(resolve(layout, where, what) for where in wheres))
+
+
+@lru_cache(CACHE_SIZE)
+def _exclusive(left: Mask, *masks: Mask) -> tuple[Mask, ...]:
+    parts, rest = [], bits(left)
+    for mask in masks:
+        parts.append((rest & bits(mask)).tobytes())
+        rest = rest & ~bits(mask)
+    return (*parts, rest.tobytes())
+
+
+def rule_table(rules: Mapping[Any, V], what: str) -> tuple[tuple[Selector, ...], tuple[V, ...]]:
+    """A private copy of a rule table: its selectors and its values."""
+    if not isinstance(rules, Mapping):
+        raise ArgumentTypeError(
+            f"{what}: rules are a dict from selector to value, not a {type(rules).__name__}. "
+            "For one value everywhere, write {'**': value}."
+        )
+    return tuple(map(match, rules)), tuple(rules.values())

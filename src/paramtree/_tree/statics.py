@@ -1,0 +1,26 @@
+"""Splitting a call's arguments into the part that is traced and the part that is not."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+_TRACED = object()
+
+
+class Static(NamedTuple):
+    """A pytree with holes where its traced leaves were."""
+
+    treedef: Any
+    leaves: tuple[Any, ...]
+
+    def fill(self, traced: Sequence[Any]) -> Any:
+        values = iter(traced)
+        return self.treedef.unflatten([next(values) if x is _TRACED else x for x in self.leaves])
+
+
+def split_static(tree: Any, is_traced: Callable[[Any], bool]) -> tuple[list[Any], Static]:
+    leaves, treedef = jax.tree.flatten(tree)
+    holes = tuple([_TRACED if is_traced(x) else x for x in leaves])
+    traced = [x for x, hole in zip(leaves, holes, strict=True) if hole is _TRACED]
+    return traced, Static(treedef, holes)

@@ -1,0 +1,1 @@
+"""Whole-tree updates: copy, Polyak, averages, staleness, flat vectors, packing and bounds."""

@@ -1,0 +1,132 @@
+"""`MovingAverage`: an exponential or plain mean of a tree over time."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any, Generic, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from paramtree._tree.devices import counter, is_tracer
+from paramtree._tree.dispatch import fresh
+from paramtree._tree.dtypes import cast, is_floating, wide
+from paramtree._tree.errors import ArgumentError
+from paramtree._tree.flat import flatten
+from paramtree._tree.layout import CACHE_SIZE, Mask, bits
+from paramtree._tree.node import Holder
+from paramtree._tree.selectors import Where, require_some, resolve
+from paramtree._update.rewrite import Update, plan
+from paramtree._update.targets import BLEND, blend
+from paramtree.sharding._placement import Placement, place
+
+T = TypeVar("T")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class MovingAverage(Holder, Generic[T]):
+    """A running mean of a tree, and itself a pytree. Make one with `of`.
+
+    Attributes:
+        value: The average, in the type of the tree. Floating leaves are float32 or wider.
+        count: The number of updates so far.
+
+    Examples:
+        >>> average = pt.MovingAverage.of({"loss": 0.0}, decay=None)
+        >>> float(average.update({"loss": 1.0}).update({"loss": 3.0}).value["loss"])
+        2.0
+    """
+
+    value: T
+    count: jax.Array
+    _update: "_Average" = field(metadata={"static": True}, repr=False)
+    _mask: Mask = field(metadata={"static": True}, repr=False)
+
+    @classmethod
+    def of(
+        cls,
+        tree: T,
+        decay: float | None,
+        *,
+        debias: bool = True,
+        where: "Where | None" = None,
+        placement: Placement | None = None,
+    ) -> "MovingAverage[T]":
+        """An average with no update in it yet.
+
+        Args:
+            tree: Any pytree.
+            decay: The share `d` that the past keeps, in [0, 1). `None` gives the plain mean.
+            debias: Update `t` moves `(1 - d) / (1 - d**t)` of the distance, so the first one is a
+                copy and a constant stays exact. Otherwise the average starts from zero.
+            where: The leaves to average. The rest, and all that are not floating, are copied.
+            placement: The layout of the average. By default, that of `tree`.
+        """
+        if decay is not None and (is_tracer(decay) or not 0 <= decay < 1):
+            raise ArgumentError(
+                f"MovingAverage: decay must be a plain number in [0, 1), like 0.999, or None for "
+                f"the mean of all updates, not {decay}."
+            )
+        flat = flatten(tree).on_device()
+        mask = resolve(flat.layout, where, "MovingAverage")
+        require_some(flat.layout, mask, "MovingAverage")
+        flat = flat.holding(fresh(flat.buffers, [wide(x.dtype) for x in flat.buffers]))
+        buffers = (
+            flat.buffers
+            if debias
+            else plan(_ZERO, flat.layout, flat.layout, (mask,), True)(flat, flat)[0]
+        )
+        update = _Average("MovingAverage.update", None if decay is None else float(decay), debias)
+        average = cls(flat.rebuild(buffers), counter(0, buffers), update, mask)
+        return average if placement is None else place(average, placement)
+
+    def update(self, tree: Any, *, donate: bool = False) -> Self:
+        """The average with `tree` folded in. `donate` reuses, and uses up, this one's memory."""
+        flat, given = flatten(self.value), flatten(tree)
+        update = plan(self._update, flat.layout, given.layout, _with_rest(self._mask), False)
+        new, count = update(flat, given, (self.count,), donate)
+        return type(self)(flat.rebuild(new), count, self._update, self._mask)
+
+    def _parameters(self) -> Any:
+        return self.value
+
+    def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
+        return replace(self, value=on_parameters(self.value), count=on_rest(self.count))
+
+
+@dataclass(frozen=True)
+class _Average(Update):
+    decay: float | None
+    debias: bool
+    sides = ("average", "tree")
+    remedy = "Pass a tree with the paths and shapes that MovingAverage.of was given."
+
+    def prepare(self, *extra: Any) -> tuple[tuple[Any, ...], Any]:
+        count = extra[0] + (extra[0] < jnp.iinfo(extra[0].dtype).max)
+        t = count.astype(float)
+        if self.decay is None:
+            return (1 / t,), count
+        if not self.debias or self.decay == 0:
+            return (1 - self.decay,), count
+        # 1 - d**t loses most of its digits in float32 while d**t is near 1.
+        weight = (1 - self.decay) / -jnp.expm1(t * math.log(self.decay))
+        return (jnp.where(count == 1, 1, weight),), count
+
+    def __call__(self, mode: int, old: Any, new: Any, position: Any, *values: Any) -> Any:
+        averaged = mode == BLEND and is_floating(old.dtype)
+        return cast(blend(old, new, values[0]) if averaged else new.copy(), old.dtype)
+
+
+class _Zero(Update):
+    def __call__(self, mode: int, old: Any, new: Any, position: Any, *values: Any) -> Any:
+        return jnp.where(True, 0, old) if is_floating(old.dtype) else old
+
+
+_ZERO = _Zero("MovingAverage.of")
+
+
+@lru_cache(CACHE_SIZE)
+def _with_rest(mask: Mask) -> tuple[Mask, Mask]:
+    return mask, (~bits(mask)).tobytes()

@@ -1,0 +1,100 @@
+"""To and from `Packed`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeVar, overload
+
+import jax
+
+from paramtree._tree.dispatch import fresh
+from paramtree._tree.dtypes import is_key
+from paramtree._tree.errors import ArgumentError, ArgumentTypeError
+from paramtree._tree.flat import Flat, flatten
+from paramtree._tree.layout import Buffers, Layout, grouped
+from paramtree._tree.node import Holder, is_node
+from paramtree._tree.packed import Packed
+from paramtree._tree.params import Params
+from paramtree._tree.regroup import regroup
+from paramtree._tree.selectors import Where, resolve
+from paramtree.sharding._placement import Placement, checked_placement, is_split, place
+
+T = TypeVar("T")
+
+
+def pack(
+    params: Any,
+    *,
+    by: "Where | Sequence[Where]" = (),
+    max_size: int | None = 2**18,
+    placement: Placement | None = None,
+) -> Packed:
+    """`params` in a few new flat buffers: one for each dtype, set of tags and `by` selector.
+
+    Args:
+        params: `Params`, or any tree, which is then read by path.
+        by: Selectors that later calls will use. Work on whole buffers is the fastest.
+        max_size: A leaf with more elements keeps a buffer of its own, in its own shape: packing it
+            would save no time and cost a copy at every use. `None` is no limit.
+        placement: Lay the result out by this. Leaves that it splits keep their own buffers.
+
+    Examples:
+        >>> packed = pt.pack(pt.Params({"a": jnp.ones((2, 2)), "b": jnp.zeros(3)}))
+        >>> [buffer.shape for buffer in jax.tree.leaves(packed)], packed["a"].shape
+        ([(7,)], (2, 2))
+    """
+    if isinstance(params, Holder):
+        raise ArgumentTypeError(
+            f"pack takes parameters, not a {type(params).__name__}. Pack them first and build it "
+            "from them; pt.copy(packed_state, source=state) then carries the values over."
+        )
+    if max_size is not None and max_size < 0:
+        raise ArgumentError(
+            f"pack: max_size must be 0 or more, or None for no limit, not {max_size}."
+        )
+    flat = flatten(Params(params) if isinstance(params, dict) else params).on_device()
+    layout, rows = flat.layout, flat.describe()
+    shapes = [shape for shape, _ in rows]
+    masks = [
+        resolve(layout, where, "pack") for where in (by if isinstance(by, (tuple, list)) else [by])
+    ]
+    keys: list[Any] = [
+        None
+        if is_key(dtype) or (max_size is not None and math.prod(shape) > max_size)
+        else (dtype, layout.tags[i], *(mask[i] for mask in masks))
+        for i, (shape, dtype) in enumerate(rows)
+    ]
+    if placement is None:
+        layout = grouped(layout, keys, shapes)
+        return Packed._of(layout, _regrouped_anew(layout, flat))
+    shardings = checked_placement(placement, "pack")._of_paths(layout, shapes)
+    keys = [None if is_split(s) else key for key, s in zip(keys, shardings, strict=True)]
+    layout = grouped(layout, keys, shapes)
+    return place(Packed._of(layout, regroup(layout, flat.source)), placement)
+
+
+@overload
+def unpack(packed: Packed) -> Params: ...
+@overload
+def unpack(packed: T) -> T: ...
+def unpack(packed: Any) -> Any:
+    """A `Packed` as `Params`, in new buffers.
+
+    In any other tree, such as a `TrainState`, every `Packed` is unpacked and the rest stays.
+    """
+
+    def one(node: Any) -> Any:
+        if not isinstance(node, Packed):
+            return node
+        layout = node._layout.unpacked()
+        return Params._of(layout, _regrouped_anew(layout, flatten(node).on_device()))
+
+    return jax.tree.map(one, packed, is_leaf=is_node)
+
+
+def _regrouped_anew(layout: Layout, flat: Flat) -> Buffers:
+    """Buffers that pass through are copied too, or donating would delete just some of `flat`."""
+    buffers, old = list(regroup(layout, flat.source)), set(map(id, flat.buffers))
+    kept = [i for i, buffer in enumerate(buffers) if id(buffer) in old]
+    for i, buffer in zip(kept, fresh([buffers[i] for i in kept]), strict=True):
+        buffers[i] = buffer
+    return tuple(buffers)

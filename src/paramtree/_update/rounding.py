@@ -1,0 +1,75 @@
+"""Rounding float32 values to the grid of a narrower float.
+
+The results stay float32, and are computed from the bits. XLA may remove a cast down and up again,
+which would make every rounding error look like zero.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from paramtree._tree.devices import split_like
+
+_BIAS, _MANTISSA = 127, 23
+
+
+def spacing(x: Any, dtype: Any) -> Any:
+    """The unit in the last place of `dtype` at the float32 values `x`."""
+    info = jnp.finfo(dtype)
+    exponent = (lax.bitcast_convert_type(lax.stop_gradient(x), jnp.int32) >> _MANTISSA) & 0xFF
+    # The lower bound covers subnormals, and keeps the spacing itself a normal float32.
+    exponent = jnp.maximum(exponent, max(info.minexp + _BIAS, info.nmant + 1)) - info.nmant
+    return lax.bitcast_convert_type(exponent << _MANTISSA, jnp.float32)
+
+
+def round_to(x: Any, dtype: Any, direction: Callable[[Any], Any] = jnp.round) -> Any:
+    unit = spacing(x, dtype)
+    return _with_gradient_of(x, direction(x * _reciprocal(unit)) * unit)
+
+
+@partial(jax.jit, static_argnums=1)  # Traced once for each shape, and not for each buffer.
+def round_stochastic(x: Any, dtype: Any, seed: Any, position: Any) -> Any:
+    """One of the two neighbours of `x` in `dtype`, chosen so that the mean is `x`."""
+    unit = spacing(x, dtype)
+    steps = x * _reciprocal(unit)
+    below = jnp.floor(steps)
+    up = split_like(_uniform(x.shape, seed, position), x) < steps - below
+    return _with_gradient_of(x, (below + up.astype(x.dtype)) * unit)
+
+
+def _reciprocal(power_of_two: Any) -> Any:
+    """Exact, and unlike a division it is cheap enough for XLA to fuse into one pass."""
+    word = (2 * _BIAS << _MANTISSA) - lax.bitcast_convert_type(power_of_two, jnp.int32)
+    return lax.bitcast_convert_type(word, jnp.float32)
+
+
+def _with_gradient_of(x: Any, rounded: Any) -> Any:
+    finite = jnp.where(jnp.isfinite(x), x, 0)
+    return lax.stop_gradient(rounded) + (finite - lax.stop_gradient(finite))
+
+
+def _uniform(shape: tuple[int, ...], seed: Any, position: Any) -> Any:
+    """Noise in [0, 1) from two random words, by hashing each element's index.
+
+    A draw for each leaf takes minutes to compile and a pass over memory to run; this fuses with
+    the update. The hash is a bijection of `seed[0]`, so each element's noise is exactly uniform.
+    """
+    index, stride = jnp.zeros(shape, jnp.uint32), 1
+    for axis in reversed(range(len(shape))):
+        index += lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(stride % 2**32)
+        stride *= shape[axis]
+    stream = _mix(seed[1] + jnp.uint32(position))
+    word = _mix((index * np.uint32(0x9E3779B9) ^ stream) + seed[0])
+    return (word >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+
+
+def _mix(word: Any) -> Any:
+    """The 32-bit finalizer of MurmurHash3."""
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
+    return word ^ (word >> 16)

@@ -1,0 +1,259 @@
+"""Target networks: `clone`, `copy` and `polyak`."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from paramtree._tree.devices import is_tracer
+from paramtree._tree.dispatch import fresh, resident
+from paramtree._tree.dtypes import (
+    cast,
+    floating_dtype,
+    is_complex,
+    is_floating,
+    is_narrow,
+    typed_key,
+    wide,
+    widest,
+)
+from paramtree._tree.errors import ArgumentError, ArgumentTypeError, Row, listing, shorten
+from paramtree._tree.flat import flatten
+from paramtree._tree.layout import Buffers, Layout, bits
+from paramtree._tree.selectors import Planner, Where, require_some, resolve
+from paramtree._update.rewrite import Rewrite, Update, plan
+from paramtree._update.rounding import round_stochastic
+
+T = TypeVar("T")
+BLEND = 0  # The mode of the first mask. The leaves of the second are copied.
+
+
+def clone(tree: T, *, dtype: DTypeLike | None = None) -> T:
+    """`tree` in new buffers, on the same devices.
+
+    Args:
+        tree: Any pytree.
+        dtype: Cast the floating leaves to this. Complex leaves change only for a complex dtype.
+    """
+    flat, dtypes = flatten(tree).on_device(), None
+    if dtype is not None:
+        new = floating_dtype(dtype, "clone")
+        dtypes = [
+            new if is_floating(x.dtype) and is_complex(new) >= is_complex(x.dtype) else None
+            for x in flat.buffers
+        ]
+    result: T = flat.rebuild(fresh(flat.buffers, dtypes))
+    return result
+
+
+def copy(
+    target: T,
+    *,
+    source: Any,
+    where: "Where | None" = None,
+    step: ArrayLike | None = None,
+    every: int = 1,
+    donate: bool = False,
+) -> T:
+    """`target` with the values of `source`, in the target's dtypes, tags and devices.
+
+    Args:
+        target: Any pytree.
+        source: A tree of any type with the same paths and shapes.
+        where: The leaves of `target` to write. The rest stay, and need no partner.
+        step: With it, the copy happens only where `step % every == 0`. It may be traced.
+        every: The period.
+        donate: Reuse the memory of the leaves that are written. `target` is then used up.
+
+    Examples:
+        >>> p = pt.Params({"QNet/w": 1.0, "QNetT/w": 0.0})
+        >>> p = pt.copy(p, source=p.scope("QNet").prefixed("QNetT"), where="QNetT")
+        >>> float(p["QNetT/w"])
+        1.0
+    """
+    flat, given = flatten(target), flatten(source)
+    phase = None if step is None and every == 1 else _phase(step, every, "copy")
+    new, _ = _plan_copy.given(where)(flat.layout, given.layout, where, every)(
+        flat, given, (phase,), donate
+    )
+    result: T = flat.rebuild(new)
+    return result
+
+
+def polyak(
+    target: T,
+    *,
+    source: Any,
+    tau: ArrayLike,
+    where: "Where | None" = None,
+    hard: "Where | None" = None,
+    step: ArrayLike | None = None,
+    every: int = 1,
+    key: jax.Array | None = None,
+    donate: bool = False,
+) -> T:
+    """`target + tau * (source - target)`, leaf by leaf. Leaves that are not floating are copied.
+
+    Args:
+        target: Any pytree. The result has its type, dtypes, tags and devices.
+        source: A tree of any type with the same paths and shapes.
+        tau: From 0, which changes no bit of a blended leaf, to 1, which is an exact copy. It may
+            be traced.
+        where: The leaves of `target` to write. The rest stay, and need no partner.
+        hard: Those of them to copy instead of blending, such as `pt.tagged("state")`.
+        step: With it, the update happens only where `step % every == 0`. It may be traced.
+        every: The period.
+        key: A new random key for each call, to round 16-bit targets without bias. They stall
+            otherwise, so blending them without it raises.
+        donate: Reuse the memory of the leaves that are written. `target` is then used up.
+
+    Examples:
+        >>> float(pt.polyak({"w": 0.0}, source={"w": 8.0}, tau=0.25)["w"])
+        2.0
+    """
+    flat, given, narrow = flatten(target), flatten(source), key is not None
+    phase = None if step is None and every == 1 else _phase(step, every, "polyak")
+    if type(tau) is not float or not 0 < tau < 1:
+        tau = _checked_tau(tau)
+        # Nothing is rounded at 0 or 1. Other trees keep their one program for every `tau`.
+        narrow = narrow or (
+            type(tau) is float and tau in (0, 1) and any(is_narrow(x.dtype) for x in flat.buffers)
+        )
+    update = _plan_polyak.given(where, hard)(flat.layout, given.layout, where, hard, every, narrow)
+    new, _ = update(flat, given, (phase, resident(tau) if type(tau) is float else tau, key), donate)
+    result: T = flat.rebuild(new)
+    return result
+
+
+def overwrite(held: T, tree: Any, what: str, donate: bool = False) -> T:
+    """The next version of a tree that `Delayed` or `Store` holds: a copy of all of `tree`."""
+    flat, source = flatten(held), flatten(tree)
+    update = plan(_Overwrite(what, 1), flat.layout, source.layout, (flat.layout.everything,), False)
+    new, _ = update(flat, source, (None,), donate)
+    # Where the structures agree, the leaves that are no arrays are the new tree's too.
+    same = source.layout is flat.layout and operator.eq(*map(jax.tree.structure, (tree, held)))
+    result: T = (source if same else flat).rebuild(new)
+    return result
+
+
+def blend(old: Any, new: Any, weight: Any) -> Any:
+    """`old + weight * (new - old)`, in float32 or wider."""
+    dtype = widest([wide(old.dtype), wide(new.dtype)])
+    old, new = old.astype(dtype), new.astype(dtype)
+    # Clamped, because inf - inf would make a NaN in an attention mask.
+    limit = jnp.finfo(dtype).max
+    finite = old if is_complex(dtype) else jax.lax.clamp(-limit, old, limit)
+    # Select, don't blend: 0 * NaN would keep a NaN that a weight of 1 must replace.
+    return jnp.where(weight == 1, new, old + jnp.asarray(weight, dtype) * (new - finite))
+
+
+@dataclass(frozen=True)
+class _Copy(Update):
+    every: int
+
+    def prepare(self, *extra: Any) -> tuple[tuple[Any, ...], Any]:
+        return (None if extra[0] is None else extra[0] % self.every == 0,), None
+
+    def __call__(self, mode: int, old: Any, new: Any, position: Any, *values: Any) -> Any:
+        new, due = cast(new, old.dtype), values[0]
+        return new.copy() if due is None else jnp.where(due, new, old)
+
+
+class _Overwrite(_Copy):
+    sides = ("the held tree", "the new tree")
+    remedy = "Every version needs the paths and shapes of the first."
+
+
+@dataclass(frozen=True)
+class _Polyak(_Copy):
+    allow_narrow: bool
+
+    def check(self, layout: Layout, modes: list[int], old: Buffers) -> None:
+        rows: list[Row] = [
+            (layout.paths[i], str(x.dtype))
+            for group, mode, x in zip(layout.groups, modes, old, strict=True)
+            for i in group
+            if mode == BLEND and is_narrow(x.dtype) and not self.allow_narrow
+        ]
+        if rows:
+            headline = (
+                "polyak: a target of 16 bits or fewer stalls, because small steps round to nothing."
+            )
+            remedy = (
+                "Keep a float32 target, pt.clone(params, dtype=jnp.float32), or pass key= for "
+                "stochastic rounding."
+            )
+            raise ArgumentTypeError(listing(headline, rows, remedy))
+
+    def prepare(self, *extra: Any) -> tuple[tuple[Any, ...], Any]:
+        step, tau, key = extra
+        seed = None if key is None else jax.random.bits(typed_key(key, "polyak"), (2,), jnp.uint32)
+        return (True if step is None else step % self.every == 0, tau, seed), None
+
+    def __call__(self, mode: int, old: Any, new: Any, position: Any, *values: Any) -> Any:
+        due, tau, seed = values
+        if mode == BLEND and is_floating(old.dtype):
+            mixed = blend(old, new, tau)
+            if seed is not None and is_narrow(old.dtype):
+                noisy = round_stochastic(mixed.astype(jnp.float32), old.dtype, seed, position)
+                mixed = jnp.where(tau == 1, mixed, noisy)
+            new, due = mixed, due & (tau != 0)
+        return jnp.where(due, cast(new, old.dtype), old)
+
+
+@Planner
+def _plan_copy(target: Layout, source: Layout, where: Any, every: int) -> Rewrite:
+    mask = resolve(target, where, "copy")
+    require_some(target, mask, "copy")
+    return plan(_Copy("copy", every), target, source, (mask,), where is not None)
+
+
+@Planner
+def _plan_polyak(
+    target: Layout, source: Layout, where: Any, hard: Any, every: int, narrow: bool
+) -> Rewrite:
+    mask = resolve(target, where, "polyak")
+    require_some(target, mask, "polyak")
+    copied = bits(mask) & bits(resolve(target, () if hard is None else hard, "polyak: hard="))
+    masks = (bits(mask) & ~copied).tobytes(), copied.tobytes()
+    return plan(_Polyak("polyak", every, narrow), target, source, masks, where is not None)
+
+
+def _checked_tau(tau: Any) -> Any:
+    """A tracer or a Python float: every concrete `tau` then runs the same program."""
+    if type(tau) is not float:
+        dtype = getattr(tau, "dtype", None) or np.asarray(tau).dtype
+        real = jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
+        if not real or np.ndim(tau):
+            raise ArgumentTypeError(f"polyak: tau is one real number, not {shorten(repr(tau))}.")
+        if is_tracer(tau):
+            return tau
+        tau = float(tau)
+    if not 0 <= tau <= 1:
+        raise ArgumentError(
+            f"polyak: tau must be from 0 to 1, not {tau}. It is the share of the source, like "
+            "0.005."
+        )
+    return tau
+
+
+def _phase(step: Any, every: int, what: str) -> Any:
+    if not isinstance(every, (int, np.integer)) or every < 1:
+        raise ArgumentError(f"{what}: every must be a Python int of 1 or more, not {every!r}.")
+    if step is None:
+        if every != 1:
+            raise ArgumentError(f"{what}: every={every} needs to know the step. Pass step= too.")
+        return None
+    if isinstance(step, jax.Array) and not step.ndim and jnp.issubdtype(step.dtype, jnp.integer):
+        return step.astype(step.dtype) if step.weak_type else step
+    try:
+        # Reduced on the host, so that a step beyond 32 bits works.
+        return resident(np.int32(operator.index(step) % every != 0))
+    except TypeError:
+        raise ArgumentTypeError(
+            f"{what}: step is one integer, not {shorten(repr(step))}."
+        ) from None

@@ -1,0 +1,1 @@
+"""Looking at trees: summaries, statistics, differences and the command line."""

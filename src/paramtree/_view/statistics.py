@@ -1,0 +1,92 @@
+"""Numbers about each leaf: `stats` and `check_finite`."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from paramtree._tree.devices import tracing
+from paramtree._tree.dtypes import is_complex, is_floating, is_key, wide
+from paramtree._tree.errors import ArgumentError, NonFiniteError, Row, count, listing
+from paramtree._tree.flat import flatten
+from paramtree._tree.layout import subset
+from paramtree._tree.regroup import regroup
+
+
+class Stats(NamedTuple):
+    """Scalars about one leaf, in float32 or wider. A NaN in the leaf makes the first four NaN.
+
+    Attributes:
+        norm: The Euclidean norm of all its elements.
+        mean: Their mean.
+        min: The least, or for a complex leaf the least magnitude.
+        max: The greatest, or the greatest magnitude.
+        nonfinite: How many are NaN or infinite.
+    """
+
+    norm: jax.Array
+    mean: jax.Array
+    min: jax.Array
+    max: jax.Array
+    nonfinite: jax.Array
+
+
+def stats(tree: Any) -> dict[str, Stats]:
+    """The `Stats` of each leaf but the random keys, by path. It works inside `jit`.
+
+    Examples:
+        >>> float(pt.stats({"w": jnp.array([3.0, 4.0])})["w"].norm)
+        5.0
+    """
+    flat = flatten(tree).on_device()
+    return {
+        path: _stats(x)
+        for path, x in zip(flat.layout.paths, flat.leaves(), strict=True)
+        if not is_key(x.dtype)
+    }
+
+
+@jax.jit
+def _stats(x: jax.Array) -> Stats:
+    x = x.astype(wide(x.dtype) if is_floating(x.dtype) else float)
+    size = jnp.abs(x)
+    ordered = size if is_complex(x.dtype) else x
+    # Scaled, so that the squares of exploding gradients do not overflow.
+    peak = jnp.max(size, initial=0)
+    scale = jnp.where((peak > 0) & jnp.isfinite(peak), jnp.minimum(peak, 2.0**120), 1)
+    norm = scale * jnp.sqrt(jnp.sum((size / scale) ** 2))
+    extremes = jnp.min(ordered, initial=jnp.inf), jnp.max(ordered, initial=-jnp.inf)
+    return Stats(norm, jnp.mean(x), *extremes, jnp.sum(~jnp.isfinite(x)))
+
+
+def check_finite(tree: Any) -> None:
+    """Raise `NonFiniteError`, with the paths, if `tree` holds NaN or infinity. This blocks."""
+    if tracing():
+        raise ArgumentError(
+            "check_finite needs values, and inside a JAX transform there are none. Return "
+            "pt.stats(tree) from it and look at .nonfinite, or use Optimizer(skip_nonfinite=True)."
+        )
+    flat = flatten(tree).on_device()
+    layout = flat.layout
+    # Whole buffers first: a `Packed` is taken apart only where something is wrong.
+    counts = jax.device_get([_count(x) if is_floating(x.dtype) else (0, 0) for x in flat.buffers])
+    suspects = subset(layout.unpacked(), bytes(any(counts[place[0]]) for place in layout.places))
+    leaves = regroup(suspects, flat.source)
+    rows: list[Row] = [
+        (path, f"{nan:,} NaN and {inf:,} infinite, of {x.size:,}")
+        for path, x, (nan, inf) in zip(
+            suspects.paths, leaves, jax.device_get(list(map(_count, leaves))), strict=True
+        )
+        if nan or inf
+    ]
+    if rows:
+        headline = f"check_finite: NaN or infinity in {count(len(rows), 'leaf', 'leaves')}."
+        remedy = (
+            "pt.probe shows where in a model they arise, and skip_nonfinite=True skips such steps."
+        )
+        raise NonFiniteError(listing(headline, rows, remedy))
+
+
+@jax.jit
+def _count(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jnp.isnan(x).sum(), jnp.isinf(x).sum()

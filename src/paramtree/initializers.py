@@ -1,0 +1,249 @@
+"""Pure initializers: functions `(key, shape, dtype) -> array` that compare by value.
+
+Variables with equal initializers, shapes and dtypes share one compiled program. Floats of 16 bits
+or fewer are drawn in float32 and then rounded.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.nn import initializers as nn
+from jax.typing import ArrayLike, DTypeLike
+
+from paramtree._tree.devices import is_tracer
+from paramtree._tree.dtypes import Shape, canonical, is_complex, is_floating, wide
+from paramtree._tree.errors import ArgumentError, ArgumentTypeError, StructureError, shorten
+from paramtree._tree.spec import Initializer, as_shape
+
+__all__ = [
+    "Initializer",
+    "constant",
+    "glorot_normal",
+    "glorot_uniform",
+    "he_normal",
+    "he_uniform",
+    "identity",
+    "lecun_normal",
+    "lecun_uniform",
+    "normal",
+    "ones",
+    "orthogonal",
+    "truncated_normal",
+    "uniform",
+    "variance_scaling",
+    "zeros",
+]
+
+_Axes = int | Sequence[int]
+
+
+@dataclass(frozen=True, repr=False)
+class _Initializer:
+    draw: Callable[..., Any]
+    identity: tuple[Any, ...]
+    args: tuple[Any, ...] = field(compare=False)
+
+    def __call__(
+        self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
+    ) -> jax.Array:
+        dtype = canonical(dtype)
+        if self.draw not in (_constant, _uniform, _identity) and not is_floating(dtype):
+            raise ArgumentTypeError(
+                f"{self!r} draws floats, not {dtype}. For integers use uniform."
+            )
+        result: jax.Array = self.draw(key, as_shape(shape, repr(self)), dtype, *self.args)
+        return result.astype(dtype)
+
+    def __repr__(self) -> str:
+        shown = [f"array{list(a.shape)}" if getattr(a, "ndim", 0) else repr(a) for a in self.args]
+        return f"{self.draw.__name__[1:]}({', '.join(shown)})"
+
+
+def _make(draw: Callable[..., Any], *args: Any) -> Initializer:
+    plain = tuple(map(_plain, args))
+    return _Initializer(draw, tuple(map(_identify, plain)), plain)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (jax.Array, np.ndarray, np.generic)) and not is_tracer(value):
+        return np.array(value) if value.ndim else value.item()
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _identify(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype, value.tobytes()
+    return id(value) if is_tracer(value) else repr(value)
+
+
+def zeros() -> Initializer:
+    """All zeros."""
+    return constant(0)
+
+
+def ones() -> Initializer:
+    """All ones."""
+    return constant(1)
+
+
+def constant(scalar_or_array: ArrayLike | Sequence[Any]) -> Initializer:
+    """One value everywhere, or an array of exactly the variable's shape."""
+    value = scalar_or_array
+    return _make(_constant, value if isinstance(value, jax.Array) else np.asarray(value))
+
+
+def uniform(minval: float = 0.0, maxval: float = 1.0) -> Initializer:
+    """Uniform from `minval` up to, and without, `maxval`. It draws integers too."""
+    if not is_tracer(minval) and not is_tracer(maxval) and not minval < maxval:
+        raise ArgumentError(f"uniform: minval must be below maxval, but got {minval} and {maxval}.")
+    return _make(_uniform, minval, maxval)
+
+
+def normal(stddev: float = 0.01, mean: float = 0.0) -> Initializer:
+    """A normal distribution."""
+    return _make(_normal, stddev, mean)
+
+
+def truncated_normal(
+    stddev: float = 0.01, mean: float = 0.0, *, lower: float = -2.0, upper: float = 2.0
+) -> Initializer:
+    """A normal distribution, cut at `lower` and `upper` times `stddev` from the mean.
+
+    As in JAX, `stddev` is that of the distribution before the cut.
+    """
+    return _make(_truncated_normal, stddev, mean, lower, upper)
+
+
+def variance_scaling(
+    scale: float = 1.0,
+    mode: Literal["fan_in", "fan_out", "fan_avg", "fan_geo_avg"] = "fan_in",
+    distribution: Literal["truncated_normal", "normal", "uniform"] = "truncated_normal",
+    in_axis: _Axes = -2,
+    out_axis: _Axes = -1,
+) -> Initializer:
+    """A distribution with mean 0 and variance `scale / fan`.
+
+    The fan is the size of `in_axis`, of `out_axis`, or a mean of the two, times the sizes of all
+    other axes. For output-first kernels (OIHW), pass `in_axis=1, out_axis=0`.
+    """
+    for given, allowed in (
+        (mode, ("fan_in", "fan_out", "fan_avg", "fan_geo_avg")),
+        (distribution, ("truncated_normal", "normal", "uniform")),
+    ):
+        if given not in allowed:
+            raise ArgumentError(f"variance_scaling: {given!r} is none of {', '.join(allowed)}.")
+    return _make(_variance_scaling, scale, mode, distribution, in_axis, out_axis)
+
+
+def glorot_uniform(in_axis: _Axes = -2, out_axis: _Axes = -1) -> Initializer:
+    """Uniform, with variance `2 / (fan_in + fan_out)`."""
+    return variance_scaling(1.0, "fan_avg", "uniform", in_axis, out_axis)
+
+
+def glorot_normal(in_axis: _Axes = -2, out_axis: _Axes = -1) -> Initializer:
+    """Truncated normal, with variance `2 / (fan_in + fan_out)`."""
+    return variance_scaling(1.0, "fan_avg", "truncated_normal", in_axis, out_axis)
+
+
+def he_uniform(in_axis: _Axes = -2, out_axis: _Axes = -1) -> Initializer:
+    """Uniform, with variance `2 / fan_in`."""
+    return variance_scaling(2.0, "fan_in", "uniform", in_axis, out_axis)
+
+
+def he_normal(in_axis: _Axes = -2, out_axis: _Axes = -1) -> Initializer:
+    """Truncated normal, with variance `2 / fan_in`."""
+    return variance_scaling(2.0, "fan_in", "truncated_normal", in_axis, out_axis)
+
+
+def lecun_uniform(in_axis: _Axes = -2, out_axis: _Axes = -1) -> Initializer:
+    """Uniform, with variance `1 / fan_in`."""
+    return variance_scaling(1.0, "fan_in", "uniform", in_axis, out_axis)
+
+
+def lecun_normal(in_axis: _Axes = -2, out_axis: _Axes = -1) -> Initializer:
+    """Truncated normal, with variance `1 / fan_in`."""
+    return variance_scaling(1.0, "fan_in", "truncated_normal", in_axis, out_axis)
+
+
+def orthogonal(scale: float = 1.0, column_axis: int = -1) -> Initializer:
+    """A random orthogonal matrix times `scale`. The axes besides `column_axis` form its rows."""
+    return _make(_orthogonal, scale, column_axis)
+
+
+def identity(scale: float = 1.0) -> Initializer:
+    """`scale` on the diagonal of the last two axes, and zero elsewhere."""
+    return _make(_identity, scale)
+
+
+def _check_fits(dtype: Any, *values: Any) -> None:
+    for value in values:
+        if is_floating(dtype):
+            fits = is_complex(dtype) or not jnp.iscomplexobj(value)
+        else:
+            with np.errstate(invalid="ignore"):
+                fits = is_tracer(value) or np.array_equal(np.asarray(value).astype(dtype), value)
+        if not fits:
+            raise ArgumentTypeError(
+                f"{dtype} cannot hold {shorten(value)}. Change the value or the dtype."
+            )
+
+
+def _check_matrix(name: str, shape: Shape) -> None:
+    if len(shape) < 2:
+        raise StructureError(
+            f"{name} needs a shape of two or more axes, not {shape}. For a vector use normal or "
+            "zeros."
+        )
+
+
+def _constant(key: Any, shape: Shape, dtype: Any, value: Any) -> Any:
+    if np.shape(value) not in ((), shape):
+        raise StructureError(
+            f"constant: the array has shape {np.shape(value)}, and the variable {shape}. "
+            "Pass a scalar, or reshape or broadcast the array."
+        )
+    _check_fits(dtype, value)
+    return jnp.broadcast_to(jnp.asarray(value, dtype), shape)
+
+
+def _uniform(key: Any, shape: Shape, dtype: Any, minval: Any, maxval: Any) -> Any:
+    if jnp.issubdtype(dtype, jnp.integer):
+        _check_fits(dtype, minval, maxval - 1)
+        return jax.random.randint(key, shape, int(minval), int(maxval), dtype)
+    x = jax.random.uniform(key, shape, wide(dtype), minval, maxval).astype(dtype)
+    # Rounding can reach the excluded maximum.
+    return jnp.where(x < jnp.asarray(maxval, dtype), x, jnp.asarray(minval, dtype))
+
+
+def _normal(key: Any, shape: Shape, dtype: Any, stddev: Any, mean: Any) -> Any:
+    return nn.normal(stddev)(key, shape, wide(dtype)) + mean
+
+
+def _truncated_normal(key: Any, shape: Shape, dtype: Any, stddev: Any, mean: Any, *cut: Any) -> Any:
+    return nn.truncated_normal(stddev, lower=cut[0], upper=cut[1])(key, shape, wide(dtype)) + mean
+
+
+def _variance_scaling(key: Any, shape: Shape, dtype: Any, *args: Any) -> Any:
+    _check_matrix("variance_scaling", shape)
+    return jnp.zeros(shape) if 0 in shape else nn.variance_scaling(*args)(key, shape, wide(dtype))
+
+
+def _orthogonal(key: Any, shape: Shape, dtype: Any, scale: Any, column_axis: int) -> Any:
+    _check_matrix("orthogonal", shape)
+    return (
+        jnp.zeros(shape)
+        if 0 in shape
+        else nn.orthogonal(scale, column_axis)(key, shape, wide(dtype))
+    )
+
+
+def _identity(key: Any, shape: Shape, dtype: Any, scale: Any) -> Any:
+    _check_matrix("identity", shape)
+    _check_fits(dtype, scale)
+    return jnp.broadcast_to(
+        jnp.eye(shape[-2], shape[-1], dtype=dtype) * jnp.asarray(scale, dtype), shape
+    )

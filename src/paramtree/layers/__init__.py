@@ -1,0 +1,21 @@
+"""A few thin layers, as functions of a `Scope`.
+
+Weights and scales are tagged `regularizable`. Biases and offsets are not.
+"""
+
+from paramtree.layers._conv import conv, conv_transpose
+from paramtree.layers._linear import dense, embedding
+from paramtree.layers._norm import batch_norm, instance_norm, layer_norm
+from paramtree.layers._stateless import dropout, zero_state
+
+__all__ = [
+    "batch_norm",
+    "conv",
+    "conv_transpose",
+    "dense",
+    "dropout",
+    "embedding",
+    "instance_norm",
+    "layer_norm",
+    "zero_state",
+]

@@ -1,0 +1,36 @@
+"""What the layers share: their variables and their errors."""
+
+from typing import Any
+
+import jax
+
+from paramtree import initializers
+from paramtree._model.scope import Scope
+from paramtree._tree.dtypes import Shape
+from paramtree._tree.errors import ArgumentError, ArgumentTypeError, shorten
+from paramtree._tree.spec import Initializer
+
+WEIGHTS, ZEROS, ONES = initializers.lecun_normal(), initializers.zeros(), initializers.ones()
+
+
+def check_scope(s: Scope, layer: str) -> None:
+    if not isinstance(s, Scope):
+        raise ArgumentTypeError(
+            f"{layer} takes a Scope first, not a {type(s).__name__}. Call the model through "
+            "pt.init or pt.apply."
+        )
+
+
+def misuse(s: Scope, layer: str, problem: str) -> ArgumentError:
+    return ArgumentError(f"{layer} at '{shorten(s.path or '/')}': {problem}")
+
+
+def variable(s: Scope, name: str, shape: Shape, init: Initializer, dtype: Any) -> jax.Array:
+    value = s.param(
+        name, shape, init, dtype=dtype, tags="regularizable" if name in ("w", "scale") else ()
+    )
+    if value.ndim != len(shape):
+        raise misuse(
+            s, "A layer", "this scope is stacked. Map over it with jax.vmap or lax.scan first."
+        )
+    return value

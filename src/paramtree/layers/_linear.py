@@ -1,0 +1,78 @@
+"""Layers that multiply by, or look up in, one matrix."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from paramtree import initializers
+from paramtree._model.scope import Scope
+from paramtree._tree import devices
+from paramtree._tree.spec import Initializer
+from paramtree.layers._common import WEIGHTS, ZEROS, check_scope, misuse, variable
+
+
+def dense(
+    s: Scope,
+    x: ArrayLike,
+    features: int,
+    *,
+    w_init: Initializer = WEIGHTS,
+    b_init: Initializer = ZEROS,
+    use_bias: bool = True,
+    dtype: DTypeLike = jnp.float32,
+) -> jax.Array:
+    """`x @ w + b` over the last axis, with `w` of shape `(in, features)`.
+
+    `dtype` is that of the variables. The result follows JAX's promotion of `x` and `w`.
+    """
+    check_scope(s, "dense")
+    x = jnp.asarray(x)
+    if not x.ndim:
+        raise misuse(s, "dense", "x is a scalar. Give it a feature axis, as in x[..., None].")
+    w = variable(s, "w", (x.shape[-1], features), w_init, dtype)
+    y = jnp.matmul(x, w, out_sharding=_rows_by_columns(x, x.ndim - 1, w))
+    return y + variable(s, "b", (features,), b_init, dtype) if use_bias else y
+
+
+def embedding(
+    s: Scope,
+    ids: ArrayLike,
+    vocab_size: int,
+    features: int,
+    *,
+    w_init: Initializer | None = None,
+    dtype: DTypeLike = jnp.float32,
+) -> jax.Array:
+    """The rows `ids` of a table `w`, which starts normal with variance `1 / features`.
+
+    An id outside `[0, vocab_size)` raises. Inside `jit`, where it cannot, its row is NaN.
+    """
+    check_scope(s, "embedding")
+    if not jnp.issubdtype(
+        np.asarray(ids).dtype if not hasattr(ids, "dtype") else ids.dtype, jnp.integer
+    ):
+        raise misuse(s, "embedding", "ids must be integers. Convert them with .astype(jnp.int32).")
+    if not devices.is_tracer(ids) and getattr(ids, "is_fully_addressable", True):
+        known = np.asarray(ids)
+        if (outside := known[(known < 0) | (known >= vocab_size)]).size:
+            raise misuse(
+                s, "embedding", f"id {outside[0]} is outside [0, {vocab_size}). Raise vocab_size."
+            )
+    ids = jnp.asarray(ids)
+    w = variable(
+        s, "w", (vocab_size, features), w_init or initializers.normal(features**-0.5), dtype
+    )
+    sharding = _rows_by_columns(ids, ids.ndim, w)
+    return w.at[ids].get(mode="fill", wrap_negative_indices=False, out_sharding=sharding)
+
+
+def _rows_by_columns(x: Any, ndim: int, w: Any) -> Any:
+    """On Explicit axes, the layout with the first `ndim` axes of `x` and the last axis of `w`."""
+    rows = devices.explicit_spec(x)[:ndim]
+    used = {name for entry in rows for name in devices.axis_names(entry)}
+    return devices.explicit_sharding(
+        rows + devices.without_axes(devices.explicit_spec(w)[1:], used), x, w
+    )

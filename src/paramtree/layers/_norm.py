@@ -1,0 +1,180 @@
+"""Batch, instance and layer normalization. Statistics are computed in float32 or wider."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from paramtree._model.scope import Scope
+from paramtree._tree.devices import is_tracer
+from paramtree._tree.dtypes import is_floating, wide
+from paramtree.layers._common import ONES, ZEROS, check_scope, misuse, variable
+
+Mode = Literal["train", "finetune", "eval"]
+Affine = bool | ArrayLike
+
+
+def batch_norm(
+    s: Scope,
+    x: ArrayLike,
+    *,
+    mode: Mode,
+    decay: float = 0.9,
+    eps: float = 1e-5,
+    axis: int = -1,
+    axis_name: Hashable | None = None,
+    scale: Affine = True,
+    offset: Affine = True,
+    dtype: DTypeLike = jnp.float32,
+) -> jax.Array:
+    """Normalize each channel over all other axes. The state is `mean`, `var` and `count`.
+
+    Args:
+        s: The scope of the variables.
+        x: The input. The result has its dtype.
+        mode: `"train"` uses the batch's mean and biased variance, and moves the running values
+            towards its mean and unbiased variance. `"finetune"` does too, but adds 1 to `count`
+            and keeps the plain mean over batches; set `count` to 0 to start over. `"eval"` uses
+            the running values and writes nothing.
+        decay: The share that the running values keep in `"train"`.
+        eps: Added to the variance.
+        axis: The axis of the channels.
+        axis_name: Also normalize over this axis of `shard_map` or `vmap`. A batch that is sharded
+            under `jit` needs none.
+        scale: `True` for a learned one, `False` for none, or an array with one value per channel.
+        offset: As `scale`.
+        dtype: That of the learned variables.
+    """
+    norm = _Norm(s, "batch_norm", x, [axis], dtype)
+    over = tuple(i for i in range(norm.x.ndim) if i not in norm.axes)
+    return norm.finish(*norm.running(mode, decay, over, axis_name), eps, scale, offset)
+
+
+def instance_norm(
+    s: Scope,
+    x: ArrayLike,
+    *,
+    mode: Mode | None = None,
+    decay: float = 0.9,
+    eps: float = 1e-5,
+    axis: int = -1,
+    scale: Affine = True,
+    offset: Affine = True,
+    dtype: DTypeLike = jnp.float32,
+) -> jax.Array:
+    """Normalize each channel of each example over space. The first axis is the batch.
+
+    With a `mode` it keeps running statistics, averaged over the examples, as `batch_norm` does.
+    The other arguments are those of `batch_norm`.
+    """
+    norm = _Norm(s, "instance_norm", x, [axis], dtype)
+    over = tuple(i for i in range(1, norm.x.ndim) if i not in norm.axes)
+    if not over or norm.axes == (0,):
+        raise misuse(
+            s,
+            "instance_norm",
+            f"x has shape {norm.x.shape}, but needs axes for batch, space and channels.",
+        )
+    moments = norm.moments(over, None) if mode is None else norm.running(mode, decay, over, None)
+    return norm.finish(*moments, eps, scale, offset)
+
+
+def layer_norm(
+    s: Scope,
+    x: ArrayLike,
+    *,
+    eps: float = 1e-5,
+    axis: int | Sequence[int] = -1,
+    scale: Affine = True,
+    offset: Affine = True,
+    dtype: DTypeLike = jnp.float32,
+) -> jax.Array:
+    """Normalize over `axis`, which also gives `scale` and `offset` their shape."""
+    norm = _Norm(s, "layer_norm", x, axis if isinstance(axis, Sequence) else [axis], dtype)
+    return norm.finish(*norm.moments(norm.axes, None), eps, scale, offset)
+
+
+class _Norm:
+    """One call, with `axes` the axes of `x` that the variables have."""
+
+    def __init__(self, s: Scope, name: str, x: Any, axes: Sequence[int], dtype: Any) -> None:
+        check_scope(s, name)
+        x = jnp.asarray(x)
+        if not all(-x.ndim <= axis < x.ndim for axis in axes):
+            raise misuse(s, name, f"x has shape {x.shape}, so it has no axis {list(axes)}.")
+        self.s, self.name, self.dtype = s, name, dtype
+        self.out_dtype = x.dtype if is_floating(x.dtype) else jnp.dtype(jnp.float32)
+        self.x = x.astype(wide(self.out_dtype))
+        self.axes = tuple(sorted({axis % x.ndim for axis in axes}))
+        self.shape = tuple(x.shape[axis] for axis in self.axes)
+
+    def spread(self, value: Any) -> Any:
+        return jnp.expand_dims(value, [i for i in range(self.x.ndim) if i not in self.axes])
+
+    def moments(self, over: tuple[int, ...], axis_name: Any) -> tuple[Any, Any]:
+        def mean_of(value: Any) -> Any:
+            mean = jnp.mean(value, over, keepdims=True)
+            return mean if axis_name is None else lax.pmean(mean, axis_name)
+
+        # Two passes: E[x^2] - E[x]^2 loses the variance under a large mean.
+        mean = mean_of(self.x)
+        centered = self.x - mean
+        return mean, mean_of((centered * centered.conj()).real)
+
+    def running(
+        self, mode: str, decay: Any, over: tuple[int, ...], axis_name: Any
+    ) -> tuple[Any, Any]:
+        s = self.s
+        if mode not in ("train", "finetune", "eval"):
+            raise misuse(s, self.name, f"mode is 'train', 'finetune' or 'eval', not {mode!r}.")
+        if not is_tracer(decay) and not 0 <= decay <= 1:
+            raise misuse(s, self.name, f"decay must be from 0 to 1, not {decay}.")
+        dtype = wide(jnp.dtype(self.dtype))
+        old_mean = s.state("mean", self.shape, ZEROS, dtype=dtype)
+        old_var = s.state("var", self.shape, ONES, dtype=dtype)
+        count = s.state("count", (), ZEROS, dtype=jnp.int32)
+        if mode == "eval":
+            return self.spread(old_mean), self.spread(old_var.astype(wide(old_var.dtype)))
+        m = math.prod(self.x.shape[i] for i in over) * (
+            1 if axis_name is None else lax.axis_size(axis_name)
+        )
+        if not m or not self.x.size:
+            raise misuse(
+                s, self.name, f"x has shape {self.x.shape}, and an empty batch has no statistics."
+            )
+        mean, var = self.moments(over, axis_name)
+        if mode == "finetune":
+            s.assign("count", count + 1)
+            decay = 1 - 1 / (count + 1)
+        others = [i for i in range(self.x.ndim) if i not in self.axes]
+        for name, old, new in (
+            ("mean", old_mean, mean),
+            ("var", old_var, var * (m / max(m - 1, 1))),
+        ):
+            # Select at decay 0, so that fine-tuning can replace a NaN.
+            past = jnp.where(decay == 0, 0, decay * old.astype(wide(old.dtype)))
+            s.assign(name, past + (1 - decay) * jnp.mean(new, others))
+        return mean, var
+
+    def finish(self, mean: Any, var: Any, eps: float, scale: Any, offset: Any) -> jax.Array:
+        y: jax.Array = (self.x - mean) * lax.rsqrt(var + eps)
+        for name, given, init, combine in (
+            ("scale", scale, ONES, jnp.multiply),
+            ("offset", offset, ZEROS, jnp.add),
+        ):
+            if given is True:
+                given = variable(self.s, name, self.shape, init, self.dtype)
+            if given is not False:
+                given = jnp.asarray(given)
+                if given.shape != self.shape:
+                    raise misuse(
+                        self.s,
+                        self.name,
+                        f"{name} has shape {given.shape}, but needs {self.shape}.",
+                    )
+                y = combine(y, self.spread(given))
+        return y.astype(self.out_dtype)

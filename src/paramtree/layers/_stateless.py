@@ -1,0 +1,52 @@
+"""Layers without variables."""
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+
+from paramtree._tree import devices
+from paramtree._tree.dtypes import typed_key
+from paramtree._tree.errors import ArgumentError
+
+
+def dropout(key: jax.Array | None, x: ArrayLike, rate: ArrayLike) -> jax.Array:
+    """Zero each element with probability `rate`, and scale the rest by `1 / (1 - rate)`.
+
+    `rate` may be traced. A plain 0 returns `x` and needs no key.
+    """
+    x = jnp.asarray(x)
+    if not devices.is_tracer(rate):
+        if jnp.ndim(rate) or not 0 <= rate <= 1:  # type: ignore[operator]
+            raise ArgumentError(f"dropout: rate is the share to drop, from 0 to 1, not {rate}.")
+        if rate == 0:
+            return x
+    share = 1 - jnp.asarray(rate, float)
+    keep = devices.split_like(jax.random.bernoulli(typed_key(key, "dropout"), share, x.shape), x)
+    scale = 1 / jnp.where(share > 0, share, 1)
+    return jnp.where(keep, (x * scale).astype(jnp.result_type(x, 1.0)), 0)
+
+
+def zero_state(
+    x: ArrayLike, size: int, *, layers: int = 1, directions: int = 1, batch_axis: int = 0
+) -> jax.Array:
+    """A recurrent state of zeros, `(layers * directions, batch, size)`.
+
+    It has the batch size, the dtype and the devices of `x`.
+    """
+    x = jnp.asarray(x)
+    if not -x.ndim <= batch_axis < x.ndim or min(size, layers, directions) < 1:
+        raise ArgumentError(
+            f"zero_state needs sizes of 1 or more and an axis of x, which has shape {x.shape}, but "
+            f"got size={size}, layers={layers}, directions={directions}, batch_axis={batch_axis}."
+        )
+    shape = (layers * directions, x.shape[batch_axis], size)
+    if devices.tracing():
+        split = devices.explicit_sharding((None, devices.explicit_spec(x)[batch_axis]), x)
+        zeros = jnp.zeros(shape, x.dtype)
+        return zeros if split is None else jax.sharding.reshard(zeros, split)
+    sharding = x.sharding if x.committed else None
+    if isinstance(sharding, NamedSharding):
+        spec = (*sharding.spec, *[None] * x.ndim)[batch_axis % x.ndim]
+        sharding = sharding.update(spec=PartitionSpec(None, spec))
+    return jnp.zeros(shape, x.dtype, device=sharding)

@@ -1,0 +1,8 @@
+"""Laying trees out over devices, on JAX's own `Mesh` and `NamedSharding`."""
+
+from paramtree.sharding._cast import parallel_cast
+from paramtree.sharding._devices import devices
+from paramtree.sharding._placement import Placement, place
+from paramtree.sharding._rules import Rule, broadcast, fsdp, split
+
+__all__ = ["Placement", "Rule", "broadcast", "devices", "fsdp", "parallel_cast", "place", "split"]

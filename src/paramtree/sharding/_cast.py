@@ -1,0 +1,56 @@
+"""One layout for a value, and another for its gradient."""
+
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import PartitionSpec
+
+from paramtree._tree import devices
+from paramtree._tree.errors import PlacementError
+from paramtree._tree.flat import flatten
+from paramtree.sharding._placement import Placement, checked_placement
+from paramtree.sharding._rules import Rule
+
+T = TypeVar("T")
+
+
+def parallel_cast(
+    x: T,
+    placement: Placement,
+    distribute: Rule | PartitionSpec | None = None,
+    gradient_distribute: Rule | PartitionSpec | None = None,
+) -> T:
+    """The identity, with one layout forward and another for the gradient.
+
+    Args:
+        x: An array or a tree.
+        placement: Gives the mesh.
+        distribute: The layout of the result. `None` leaves the layout as it is.
+        gradient_distribute: The layout of the gradient with respect to `x`. It needs Auto mesh
+            axes and rules out `jvp`. Without it this is a plain constraint.
+    """
+    mesh, flat = checked_placement(placement, "parallel_cast").mesh, flatten(x).on_device()
+    if gradient_distribute is not None and devices.explicit_axes(mesh):
+        raise PlacementError(
+            f"parallel_cast: gradient_distribute needs Auto mesh axes, but "
+            f"{sorted(devices.explicit_axes(mesh))} are Explicit, where a gradient has the layout "
+            "of its value. Leave it out, or make the mesh with jax.sharding.Mesh."
+        )
+    buffers = flat.buffers
+    for rule, lay_out in ((gradient_distribute, _on_gradient), (distribute, devices.constrain)):
+        if rule is not None and buffers:
+            buffers = tuple(map(lay_out, buffers, Placement(mesh, {"**": rule})._of_buffers(flat)))
+    result: T = flat.rebuild(buffers)
+    return result
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _on_gradient(x: Any, sharding: Any) -> Any:
+    return x
+
+
+_on_gradient.defvjp(
+    lambda x, sharding: (x, None),
+    lambda sharding, _, gradient: (devices.constrain(gradient, sharding),),
+)

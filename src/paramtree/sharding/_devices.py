@@ -1,0 +1,54 @@
+"""Naming devices by process and index."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from paramtree._tree.errors import PlacementError, shorten
+
+_SPEC = re.compile(r"\s*([0-9]{1,9}):([0-9]{1,9})(?:-([0-9]{1,9}))?\s*")
+
+
+def devices(kind: str | None = None, spec: str | Sequence[str] | None = None) -> list[Any]:
+    """The devices of one kind, from all processes.
+
+    Args:
+        kind: `"cpu"`, `"gpu"` or `"tpu"`. By default, the kind that JAX prefers.
+        spec: `"0:0-3"` is devices 0 to 3 of process 0, and `"0:1"` is one device. A list is the
+            union, in its order. By default, all devices.
+    """
+    try:
+        found = jax.devices(kind)
+    except RuntimeError:
+        kinds = sorted({"cpu", jax.default_backend()})
+        raise PlacementError(
+            f"devices: there is no device of kind '{shorten(kind)}'. Available: {', '.join(kinds)}."
+        ) from None
+    if spec is None:
+        return list(found)
+    by_process: dict[int, list[Any]] = {}
+    for device in found:
+        by_process.setdefault(device.process_index, []).append(device)
+    ranges = ", ".join(f"'{process}:0-{len(own) - 1}'" for process, own in by_process.items())
+    available = f"Available {found[0].platform} devices: {shorten(ranges, 300)}."
+    chosen = []
+    for text in spec if isinstance(spec, (list, tuple)) and spec else [spec]:
+        parts = _SPEC.fullmatch(text) if isinstance(text, str) else None
+        if parts is None or int(parts[2]) > int(parts[3] or parts[2]):
+            raise PlacementError(
+                f"devices: '{shorten(text)}' is malformed. Write 'process:device', or "
+                f"'process:first-last' with first <= last. {available}"
+            )
+        own, first, last = (
+            by_process.get(int(parts[1]), []),
+            int(parts[2]),
+            int(parts[3] or parts[2]),
+        )
+        if last >= len(own):
+            raise PlacementError(
+                f"devices: '{shorten(text)}' names a device that is not there. {available}"
+            )
+        chosen += own[first : last + 1]
+    return list(dict.fromkeys(chosen))

@@ -1,0 +1,38 @@
+"""State goes where its parameter goes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.sharding import Sharding
+
+from paramtree._tree.devices import replicated
+from paramtree._tree.dtypes import Shape, shape_of
+from paramtree._tree.layout import Layout
+from paramtree._tree.node import Node, is_node
+
+Leaders = dict[str, tuple[Shape, Sharding]]
+
+
+def leaders(layout: Layout, buffers: Sequence[Any], shardings: Sequence[Sharding]) -> Leaders:
+    """The shape and the sharding of each buffer, under the path of its first member."""
+    rows = zip(layout.groups, buffers, shardings, strict=True)
+    return {layout.paths[group[0]]: (shape_of(x), sharding) for group, x, sharding in rows}
+
+
+def follow(state: Any, table: Leaders, anywhere: Sharding) -> Any:
+    """Shardings for `state`: its parameter's for an array of that path and shape, else whole."""
+    whole = replicated(anywhere)
+
+    def lay_out(node: Any) -> Any:
+        if not isinstance(node, Node):
+            return whole
+        children = []
+        for group, child in zip(node._layout.groups, node._buffers, strict=True):
+            shape, sharding = table.get(node._layout.paths[group[0]], (None, whole))
+            leaves, treedef = jax.tree.flatten(child)
+            own = [sharding if shape_of(x) == shape else whole for x in leaves]
+            children.append(jax.tree.unflatten(treedef, own))
+        return node._with(children)
+
+    return jax.tree.map(lay_out, state, is_leaf=is_node)

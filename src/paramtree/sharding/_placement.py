@@ -1,0 +1,214 @@
+"""`Placement`: a mesh, and a rule table that lays a tree out on it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from paramtree._tree import devices
+from paramtree._tree.dispatch import fresh
+from paramtree._tree.dtypes import Shape, is_key, shape_of, to_device, to_host
+from paramtree._tree.errors import ArgumentTypeError, PlacementError, Row, count, listing, shorten
+from paramtree._tree.flat import Flat, flatten
+from paramtree._tree.layout import Buffers, Layout
+from paramtree._tree.node import Holder
+from paramtree._tree.selectors import first_matches, rule_table
+from paramtree.sharding._follow import follow, leaders
+from paramtree.sharding._rules import Over, Rule, broadcast, check_rule, partition_spec, split
+
+T = TypeVar("T")
+
+
+class Placement:
+    """Where each leaf of a tree lives.
+
+    Args:
+        mesh_or_devices: A `Mesh` with Auto or Explicit axes, or devices, which make a mesh with
+            one Auto axis named `"data"`. An `AbstractMesh` will do for `shardings`.
+        rules: From selector to `split(...)`, `broadcast()`, `fsdp(...)` or a `PartitionSpec`.
+            The first match wins, and a leaf with no rule is broadcast.
+
+    Attributes:
+        mesh: The mesh.
+
+    Examples:
+        >>> placement = pt.sharding.Placement(jax.devices(), {"table": pt.sharding.split(0)})
+        >>> params = pt.sharding.place(pt.Params({"table": jnp.ones((64, 4))}), placement)
+        >>> params["table"].sharding.spec[0]
+        'data'
+    """
+
+    def __init__(
+        self, mesh_or_devices: Any, rules: Mapping[Any, Rule | PartitionSpec] | None = None
+    ) -> None:
+        mesh = mesh_or_devices
+        if not isinstance(mesh, (Mesh, AbstractMesh)):
+            listed = list(np.ravel(np.array(mesh, dtype=object)))
+            distinct = all(isinstance(d, jax.Device) for d in listed) and len(set(listed)) == len(
+                listed
+            )
+            if not listed or not distinct:
+                raise PlacementError(
+                    f"Placement takes a Mesh or distinct devices, not {shorten(repr(mesh))}. "
+                    "pt.sharding.devices() lists those that are available."
+                )
+            mesh = Mesh(np.array(listed), ("data",))
+        self.mesh: Any = mesh
+        self._selectors, self._rules = rule_table({} if rules is None else rules, "Placement")
+        for selector, rule in zip(self._selectors, self._rules, strict=True):
+            check_rule(rule, mesh, f"Placement: the rule for {shorten(repr(selector))}")
+
+    def __repr__(self) -> str:
+        rules = dict(zip(self._selectors, self._rules, strict=True))
+        return f"Placement({dict(self.mesh.shape)}, {rules})"
+
+    def shardings(self, tree: T) -> T:
+        """`tree` with a `NamedSharding` for each array, as `out_shardings` takes it.
+
+        Specs and abstract shapes will do. In a `TrainState`, a `MovingAverage` or a `Delayed`, the
+        rules see the parameters' own paths, and the other state follows its parameter.
+        """
+        parameters = flatten(_map_holders(lambda holder: holder._parameters(), tree))
+        found = parameters.rebuild(self._of_buffers(parameters))
+        whole = NamedSharding(self.mesh, PartitionSpec())
+
+        def spread(holder: Holder, own: Any) -> Holder:
+            flat = flatten(holder._parameters())
+            table = leaders(*flat.source, flat.buffers_of(own))
+            return holder._map(lambda _: own, lambda rest: follow(rest, table, whole))
+
+        result: T = jax.tree.map(
+            lambda node, own: spread(node, own) if isinstance(node, Holder) else own,
+            tree,
+            found,
+            is_leaf=_is_holder,
+        )
+        return result
+
+    def batch(self, tree: T, *, over: Over = None) -> T:
+        """This process's rows as one global batch, split on its first axis.
+
+        Args:
+            tree: Arrays with a leading batch axis.
+            over: The mesh axes to split it over. By default, the first.
+        """
+        rule = split(0, over or self.mesh.axis_names[0])
+        check_rule(rule, self.mesh, "batch: over=")
+        sharding = NamedSharding(self.mesh, PartitionSpec(rule._over))
+        local = self.mesh.local_mesh if self.mesh.is_multi_process else self.mesh
+        flat = flatten(tree)
+        names = flat.layout.buffer_names
+        remedy = "Give every array a first axis that divides, by dropping or padding rows."
+        _specs(
+            "batch", names, [rule] * len(names), list(map(shape_of, flat.buffers)), local, remedy
+        )
+        if devices.tracing() or not self.mesh.is_multi_process:
+            buffers = move(names, flat.buffers, [sharding] * len(names))
+        else:
+            buffers = tuple(
+                _from_local(n, x, sharding) for n, x in zip(names, flat.buffers, strict=True)
+            )
+        result: T = flat.rebuild(buffers)
+        return result
+
+    def _of_paths(self, layout: Layout, shapes: Sequence[Shape]) -> list[NamedSharding]:
+        masks = first_matches(layout, self._selectors, "Placement")
+        choices = (*self._rules, broadcast())
+        rules = [
+            next(r for r, m in zip(choices, masks, strict=True) if m[i]) for i in range(len(shapes))
+        ]
+        remedy = (
+            "Split another axis, pad this one, or use fsdp(), which picks an axis that divides."
+        )
+        specs = _specs("Placement", layout.paths, rules, shapes, self.mesh, remedy)
+        shardings = {spec: NamedSharding(self.mesh, spec) for spec in set(specs)}
+        return [shardings[spec] for spec in specs]
+
+    def _of_buffers(self, flat: Flat) -> list[NamedSharding]:
+        layout = flat.layout
+        found = self._of_paths(layout, [shape for shape, _ in flat.describe()])
+        rows: list[Row] = [
+            (layout.paths[i], f"needs {found[i].spec}")
+            for i in layout.packed_shapes
+            if is_split(found[i])
+        ]
+        if rows:
+            headline = "Placement: the rules split parameters that share a buffer of a Packed."
+            remedy = "Pack with pt.pack(params, placement=placement): it keeps such leaves apart."
+            raise PlacementError(listing(headline, rows, remedy))
+        whole = NamedSharding(self.mesh, PartitionSpec())
+        return [found[group[0]] if len(group) == 1 else whole for group in layout.groups]
+
+
+def place(tree: T, placement: Placement) -> T:
+    """`tree` in new buffers, laid out by `placement`.
+
+    In a `TrainState`, optimizer state goes where its parameter goes. With several processes,
+    each must pass the same values. Inside `jit` this is a sharding constraint.
+    """
+    flat = flatten(tree)
+    shardings = flat.buffers_of(checked_placement(placement, "place").shardings(tree))
+    result: T = flat.rebuild(move(flat.layout.buffer_names, flat.buffers, shardings))
+    return result
+
+
+def checked_placement(placement: Placement, what: str) -> Placement:
+    if not isinstance(placement, Placement):
+        raise ArgumentTypeError(
+            f"{what}: placement is a {type(placement).__name__}. "
+            "Make one with pt.sharding.Placement(mesh_or_devices, rules)."
+        )
+    return placement
+
+
+def is_split(sharding: NamedSharding) -> bool:
+    return any(sharding.spec)
+
+
+def move(names: Sequence[str], buffers: Sequence[Any], shardings: Sequence[Any]) -> Buffers:
+    if devices.tracing():
+        return tuple(map(devices.constrain, map(to_device, names, buffers), shardings))
+    # `device_put` reuses the parts that are already in place, and donating would delete them.
+    moved = [
+        devices.put(x, s) if isinstance(x, jax.Array) else to_device(name, x, s)
+        for name, x, s in zip(names, buffers, shardings, strict=True)
+    ]
+    return fresh(moved)
+
+
+def _from_local(name: str, x: Any, sharding: NamedSharding) -> Any:
+    if is_key(x.dtype):
+        data = _from_local(name, jax.random.key_data(x), sharding)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    return jax.make_array_from_process_local_data(sharding, to_host(name, x))
+
+
+def _specs(
+    what: str,
+    paths: Sequence[str],
+    rules: Sequence[Any],
+    shapes: Sequence[Shape],
+    mesh: Any,
+    remedy: str,
+) -> list[Any]:
+    specs = [partition_spec(rule, shape, mesh) for rule, shape in zip(rules, shapes, strict=True)]
+    rows: list[Row] = [
+        (p, spec) for p, spec in zip(paths, specs, strict=True) if isinstance(spec, str)
+    ]
+    if rows:
+        headline = (
+            f"{what}: {count(len(rows), 'leaf', 'leaves')} cannot be split on the mesh "
+            f"{dict(mesh.shape)}."
+        )
+        raise PlacementError(listing(headline, rows, remedy))
+    return specs
+
+
+def _is_holder(node: object) -> bool:
+    return isinstance(node, Holder)
+
+
+def _map_holders(fn: Any, tree: Any) -> Any:
+    return jax.tree.map(lambda n: fn(n) if isinstance(n, Holder) else n, tree, is_leaf=_is_holder)
