@@ -1,0 +1,206 @@
+"""A click model with two tables that are split over devices, in one process or in several.
+
+The wide table has a weight for each pair of values from two fields, and is split by rows. The deep
+table has a vector for each value, and is split by columns. The dense layers are replicated.
+"""
+
+import argparse
+import itertools
+import multiprocessing
+import multiprocessing.connection
+import socket
+import sys
+
+import jax
+import numpy as np
+import optax
+from jax.experimental import multihost_utils
+from tqdm import tqdm
+
+import paramtree as pt
+
+# Both tables and the batch split evenly over any number of devices that divides FEATURES.
+FIELDS, VALUES, FEATURES, BATCH = 4, 96, 24, 1536
+FIRST, SECOND = np.transpose(list(itertools.combinations(range(FIELDS), 2)))
+WIDE_ROWS, DEEP_ROWS = len(FIRST) * VALUES**2, FIELDS * VALUES
+HELD_OUT, DROPOUT = 20 * BATCH, 0.1
+
+
+def wide_rows(values: jax.Array) -> jax.Array:
+    return (np.arange(len(FIRST)) * VALUES + values[:, FIRST]) * VALUES + values[:, SECOND]
+
+
+def deep_rows(values: jax.Array) -> jax.Array:
+    return np.arange(FIELDS) * VALUES + values
+
+
+class Clicks:
+    """Generated data with a planted signal.
+
+    Some pairs of values have an effect of their own, which the wide part can memorize. Each value
+    also has hidden traits that interact, which the deep part can learn.
+    """
+
+    def __init__(self, rng: np.random.Generator) -> None:
+        self.rng = rng
+        self.effects = rng.normal(0, 1.5, WIDE_ROWS) * (rng.random(WIDE_ROWS) < 0.1)
+        self.traits = rng.normal(0, 0.6, (DEEP_ROWS, 2))
+
+    def logits(self, values: np.ndarray) -> np.ndarray:
+        traits = self.traits[deep_rows(values)]
+        affinity = (traits[:, FIRST] * traits[:, SECOND]).sum((1, 2))
+        return self.effects[wide_rows(values)].sum(1) + affinity - 1
+
+    def sample(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
+        values = self.rng.integers(VALUES, size=(rows, FIELDS), dtype=np.int32)
+        return values, self.rng.logistic(size=rows) < self.logits(values)
+
+
+def model(s: pt.Scope, values: jax.Array, key: jax.Array | None = None) -> jax.Array:
+    """The logit of a click. Dropout is on where there is a `key`."""
+    zeros = pt.initializers.zeros()
+    wide = pt.layers.embedding(s / "wide", wide_rows(values), WIDE_ROWS, 1, w_init=zeros)
+    h = pt.layers.embedding(s / "deep", deep_rows(values), DEEP_ROWS, FEATURES)
+    h = jax.nn.relu(pt.layers.dense(s / "mlp/fc1", h.reshape(len(h), -1), 64))
+    h = pt.layers.dropout(key, h, 0 if key is None else DROPOUT)
+    h = jax.nn.relu(pt.layers.dense(s / "mlp/fc2", h, 32))
+    return wide.sum((1, 2)) + pt.layers.dense(s / "mlp/head", h, 1)[:, 0]
+
+
+def loss(s: pt.Scope, batch: tuple[jax.Array, jax.Array], key: jax.Array) -> jax.Array:
+    values, clicked = batch
+    return optax.sigmoid_binary_cross_entropy(model(s, values, key), clicked).mean()
+
+
+def auc(clicked: np.ndarray, scores: np.ndarray) -> float:
+    """The chance that a click scores above a row without one. A tie counts half."""
+    others = np.sort(scores[~clicked])
+    below = [np.searchsorted(others, scores[clicked], side) for side in ("left", "right")]
+    return np.mean(below) / len(others)
+
+
+def own_rows(tree):
+    """This process's share of each array. A real loader would read no more than these rows."""
+    return jax.tree.map(lambda x: np.split(x, jax.process_count())[jax.process_index()], tree)
+
+
+def holdings(params: pt.Params, devices: list[jax.Device]) -> list[str]:
+    """A line for each device. A process sees only its own shards, so all of them must call this."""
+    held = {device: [] for device in devices if device.process_index == jax.process_index()}
+    for x in params.values():
+        for shard in x.addressable_shards:
+            held[shard.device].append(shard.data.nbytes)
+    sizes = multihost_utils.process_allgather(np.array(list(map(sum, held.values()))), tiled=True)
+    shapes = ", ".join(
+        f"{path} {params[path].sharding.shard_shape(params[path].shape)}"
+        for path in ("wide/w", "deep/w", "mlp/fc1/w")
+    )
+    return [
+        f"{device.platform} {i} (process {device.process_index}): {size:,} bytes; {shapes}"
+        for i, (device, size) in enumerate(zip(devices, sizes, strict=True))
+    ]
+
+
+def train(args: argparse.Namespace, devices: list[jax.Device]) -> None:
+    """Every process runs this, and the first one reports."""
+    reports = jax.process_index() == 0
+    init_key, dropout_key = jax.random.split(jax.random.key(args.seed))
+    clicks = Clicks(np.random.default_rng(args.seed))
+    values, clicked = clicks.sample(HELD_OUT)
+
+    rules = {"wide": pt.sharding.split(0), "deep": pt.sharding.split(1)}
+    placement = pt.sharding.Placement(devices, rules)
+    # Each device creates only its own shards, so a table may be larger than any one of them.
+    params = pt.materialize(pt.specs(model, values), init_key, placement=placement)
+    lines = holdings(params, devices)
+    if reports:
+        whole = sum(x.nbytes for x in params.values())
+        print(f"parameters: {whole:,} bytes in all", *lines, sep="\n", flush=True)
+
+    opt = pt.Optimizer(pt.optim.adam(optax.linear_schedule(1e-2, 0.0, args.steps)))
+    state, learn = opt.init(params), opt.minimize(loss, donate=True)
+    for step in (bar := tqdm(range(args.steps), desc="wide and deep", disable=not reports)):
+        batch = placement.batch(own_rows(clicks.sample(BATCH)))
+        state, result = learn(state, batch, jax.random.fold_in(dropout_key, step))
+        bar.set_postfix(loss=f"{result.loss:.3f}", refresh=False)
+
+    predict = jax.jit(lambda params, values: pt.apply(model, params, values))
+    logits = predict(state.params, placement.batch(own_rows(values)))
+    logits = multihost_utils.process_allgather(logits, tiled=True)
+    if reports:
+        print(f"AUC of the planted model: {auc(clicked, clicks.logits(values)):.4f}")
+        print(f"AUC: {auc(clicked, logits):.4f}")
+
+
+def work(args: argparse.Namespace, platform: str, address: str, rank: int) -> None:
+    """One of several processes, with an equal share of the devices."""
+    share = args.devices // args.processes
+    if platform == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", share)
+    jax.distributed.initialize(
+        address,
+        args.processes,
+        rank,
+        local_device_ids=range(rank * share, (rank + 1) * share),
+        # By default the coordinator listens on every interface. JAX has no such setting for its
+        # CPU collectives, which listen on the address that the host's name resolves to.
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+    )
+    train(args, jax.devices())
+    jax.distributed.shutdown()
+
+
+def launch(args: argparse.Namespace, platform: str) -> None:
+    """Run the workers until all have finished or one has failed."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    # JAX runs threads of its own, which a fork would not copy.
+    context, running = multiprocessing.get_context("spawn"), {}
+    try:
+        for rank in range(args.processes):
+            worker = context.Process(
+                target=work, args=(args, platform, address, rank), name=f"worker {rank}"
+            )
+            worker.start()
+            running[worker.sentinel] = worker
+        while running:
+            worker = running.pop(multiprocessing.connection.wait(list(running))[0])
+            worker.join()
+            if worker.exitcode:
+                sys.exit(f"{worker.name} failed with exit code {worker.exitcode}")
+    finally:
+        # The others would wait for their lost peer. JAX catches SIGTERM, so they need SIGKILL.
+        for worker in running.values():
+            worker.kill()
+            worker.join()
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument(
+        "--devices", type=int, default=4, help="in total; simulated CPUs where there are too few"
+    )
+    parser.add_argument("--processes", type=int, default=1)
+    args = parser.parse_args(argv)
+    if min(args.steps, args.devices, args.processes) < 1:
+        parser.error("--steps, --devices and --processes must be 1 or more")
+    if FEATURES % args.devices:
+        parser.error(f"--devices must divide the {FEATURES} columns of the deep table")
+    if args.devices % args.processes:
+        parser.error("--devices must be a multiple of --processes")
+
+    # This must come before JAX first looks for devices.
+    jax.config.update("jax_num_cpu_devices", args.devices)
+    platform = jax.default_backend() if jax.device_count() >= args.devices else "cpu"
+    if args.processes == 1:
+        train(args, jax.devices(platform)[: args.devices])
+    else:
+        launch(args, platform)
+
+
+if __name__ == "__main__":
+    main()
