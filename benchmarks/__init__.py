@@ -1,0 +1,1 @@
+"""paramtree beside the fastest form of its peers. Run `python -m benchmarks --help`."""

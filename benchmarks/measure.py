@@ -1,0 +1,146 @@
+"""The method: check that contenders agree, warm up, alternate them, and keep every round."""
+
+import ctypes
+import gc
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import paramtree as pt
+
+
+class Contender(NamedTuple):
+    step: Callable[[Any], Any]  # From one state to the next.
+    state: Any
+    result: Callable[[Any], Any] | None = lambda state: state  # What must agree with the peer's.
+    wait: Callable[[Any], Any] = jax.block_until_ready
+
+
+class Goal(NamedTuple):
+    """A ratio to `against` that `contender` is to reach, or a limit that it is to stay under."""
+
+    target: str
+    contender: str
+    value: float
+    metric: str = "ratio"  # Or "first ratio", "bandwidth", "first seconds" or "memory share".
+    against: str | None = None  # By default the peer.
+    backend: str | None = None  # Where it applies, if not everywhere.
+
+
+@dataclass
+class Case:
+    name: str
+    contenders: dict[str, Callable[[], Contender]]  # The first is the peer.
+    goals: list[Goal] = field(default_factory=list)
+    nbytes: int = 0  # The size of the tree.
+    passes: int = 0  # How often a call must read or write that much.
+    cold: bool = False  # Whether each call starts without compiled programs.
+    tolerance: float = 1e-5
+
+
+class Skip(Exception):
+    """This contender cannot run here."""
+
+
+def run(case, quick):
+    rows, active, expected = {}, {}, None
+    for name, make in case.contenders.items():
+        try:
+            contender = make()
+        except (Skip, ModuleNotFoundError) as reason:
+            rows[name] = {"skipped": str(reason)}
+            continue
+        contender.wait(contender.state)
+        first, contender = _time(contender, 1, case.cold)
+        if contender.result is not None:
+            found = _sample(contender.result(contender.state))
+            expected = found if expected is None else expected
+            _check_agreement(f"{case.name}: {name}", found, expected, case.tolerance)
+        rows[name], active[name] = {"first": first, "rounds": []}, contender
+    calls = dict.fromkeys(active, 1)
+    for name in [] if quick or case.cold else active:
+        _, active[name] = _time(active[name], 2)
+        once, active[name] = _time(active[name], 2)
+        calls[name] = max(1, min(int(0.1 / once), 2000))
+    for round_ in range(1 if quick else 3 if case.cold else 15):
+        for name in list(active)[:: -1 if round_ % 2 else 1]:
+            seconds, active[name] = _time(active[name], calls[name], case.cold)
+            rows[name]["rounds"].append(seconds)
+    for name in active:
+        rows[name]["memory"] = None if case.cold else _extra_memory(active[name])
+    goals = [goal._asdict() for goal in case.goals]
+    return {
+        "name": case.name,
+        "nbytes": case.nbytes,
+        "passes": case.passes,
+        "rows": rows,
+        "goals": goals,
+    }
+
+
+def _time(contender, calls, cold=False):
+    step, state = contender.step, contender.state
+    if cold:
+        jax.clear_caches()
+    start = time.perf_counter()
+    for _ in range(calls):
+        state = step(state)
+    contender.wait(state)
+    return (time.perf_counter() - start) / calls, contender._replace(state=state)
+
+
+def _sample(tree):
+    """Up to about a thousand values of each leaf."""
+    leaves = {path: np.asarray(x).reshape(-1) for path, x in pt.Params.from_tree(tree).items()}
+    return {path: x[:: x.size // 1000 | 1].astype(np.float64) for path, x in leaves.items()}
+
+
+def _check_agreement(label, found, expected, tolerance):
+    if found.keys() != expected.keys():
+        raise AssertionError(f"{label} has other paths than its peer")
+    for path, x in found.items():
+        np.testing.assert_allclose(
+            x, expected[path], rtol=tolerance, atol=tolerance / 10, err_msg=f"{label}, {path}"
+        )
+
+
+def _extra_memory(contender):
+    """The peak during one call, above what was in use before it. `None` where it is not known."""
+    gc.collect()
+    device = jax.devices()[0]
+    if before := device.memory_stats():
+        # A device's peak cannot be reset, so this is known only where the call sets a new one.
+        _time(contender, 1)
+        peak = device.memory_stats()["peak_bytes_in_use"]
+        return peak - before["bytes_in_use"] if peak > before["peak_bytes_in_use"] else None
+    try:
+        # Otherwise the call reuses memory that earlier ones freed, and seems to need none.
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    except (OSError, AttributeError, TypeError):
+        return None
+    before = _resident("VmRSS")
+    _time(contender, 1)
+    return max(0, _resident("VmHWM") - before)
+
+
+def _resident(key):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(1024 * int(line.split()[1]) for line in lines if line.startswith(key))
+
+
+def bandwidth(quick):
+    """Bytes per second of `x += y` in place, which is three passes over arrays beyond any cache."""
+    x, y = (jnp.arange(2**10 if quick else 2**27, dtype=jnp.float32) + i for i in range(2))
+    add = jax.jit(jnp.add, donate_argnums=0)
+    contender, rounds = Contender(lambda x: add(x, y), x), []
+    for _ in range(9):
+        seconds, contender = _time(contender, 3)
+        rounds.append(seconds)
+    return 3 * y.nbytes / min(rounds)
