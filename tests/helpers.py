@@ -1,0 +1,143 @@
+"""Trees, meshes and assertions that the tests share."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+import paramtree as pt
+
+ROOT = Path(__file__).parent.parent
+COLLECTIVES = re.compile(r"all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
+
+
+def make_mesh(shape, kind=AxisType.Auto):
+    names = ("data", "model")[: len(shape)]
+    return Mesh(np.array(jax.devices("cpu")).reshape(shape), names, axis_types=(kind,) * len(shape))
+
+
+MESHES = {
+    "auto8": lambda: make_mesh((8,)),
+    "auto4x2": lambda: make_mesh((4, 2)),
+    "explicit8": lambda: make_mesh((8,), AxisType.Explicit),
+    "explicit4x2": lambda: make_mesh((4, 2), AxisType.Explicit),
+}
+both_forms = pytest.mark.parametrize("form", [pt.Params, pt.pack], ids=["params", "packed"])
+
+
+def named(mesh, *spec):
+    return NamedSharding(mesh, PartitionSpec(*spec))
+
+
+def reference(name):
+    return json.loads((ROOT / "tests" / "data" / f"{name}.json").read_text())
+
+
+def random_tree(seed=0, dtype=jnp.float32, **shapes):
+    shapes = shapes or {"fc1/w": (8, 16), "fc1/b": (16,), "head/w": (16, 8), "head/b": (8,)}
+    rng = np.random.default_rng(seed)
+    return pt.Params({path: rng.normal(size=shape).astype(dtype) for path, shape in shapes.items()})
+
+
+def host(x):
+    is_key = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(x) if is_key else x)
+
+
+def by_path(tree):
+    return dict(
+        tree.items() if isinstance(tree, (pt.Params, pt.Packed)) else pt.Params.from_tree(tree)
+    )
+
+
+def assert_same(actual, expected):
+    """Equal paths, dtypes, shapes and bits."""
+    actual, expected = by_path(actual), by_path(expected)
+    assert list(actual) == list(expected)
+    for path, x in actual.items():
+        assert (x.dtype, x.shape) == (expected[path].dtype, expected[path].shape), path
+        assert host(x).tobytes() == host(expected[path]).tobytes(), (path, x, expected[path])
+
+
+def assert_close(actual, expected, tol=1e-5):
+    actual, expected = by_path(actual), by_path(expected)
+    assert list(actual) == list(expected)
+    for path, x in actual.items():
+        a, b = (host(v).astype(np.complex128) for v in (x, expected[path]))
+        assert a.shape == b.shape, path
+        np.testing.assert_allclose(a, b, rtol=tol, atol=tol, err_msg=path)
+
+
+def assert_laid_out_alike(actual, expected):
+    for a, b in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert a.sharding.is_equivalent_to(getattr(b, "sharding", b), a.ndim), (a.sharding, b)
+
+
+def addresses(tree):
+    return {
+        s.data.unsafe_buffer_pointer() for x in jax.tree.leaves(tree) for s in x.addressable_shards
+    }
+
+
+def alive(*trees):
+    return not any(x.is_deleted() for x in jax.tree.leaves(trees))
+
+
+@contextmanager
+def compilations():
+    """A list that gets an entry for each program that XLA compiles."""
+    seen = []
+
+    def listen(event, duration, **kw):
+        if event == "/jax/core/compile/backend_compile_duration":
+            seen.append(kw.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@contextmanager
+def raises(builtin, *phrases):
+    """A paramtree error that is also `builtin`, and says each of `phrases`."""
+    with pytest.raises(pt.ParamtreeError) as caught:
+        yield caught
+    assert isinstance(caught.value, builtin)
+    text = "\n".join([str(caught.value), *getattr(caught.value, "__notes__", [])])
+    for phrase in phrases:
+        assert phrase in text, text
+
+
+def python(*args, timeout=240, check=True, cwd=ROOT, **env):
+    """Run Python in a process of its own, where JAX has one device."""
+    done = subprocess.run(
+        [sys.executable, *map(str, args)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        cwd=cwd,
+        env=os.environ | env,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def hub_file(repo, name):
+    """A file from the Hugging Face hub, or a skip where that cannot be reached."""
+    import huggingface_hub
+
+    try:
+        return huggingface_hub.hf_hub_download(repo, name)
+    except (OSError, huggingface_hub.errors.HfHubHTTPError) as error:
+        pytest.skip(f"{repo} cannot be downloaded: {error}")

@@ -1,0 +1,84 @@
+"""Every layer under every transform, with JAX's leak checker on."""
+
+from functools import cache, partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import paramtree as pt
+from paramtree import layers
+from tests.helpers import assert_close
+
+KEY = jax.random.key(0)
+LAYERS = {
+    "dense": partial(layers.dense, features=3),
+    "conv": partial(layers.conv, features=3, kernel_size=2),
+    "conv_transpose": partial(layers.conv_transpose, features=3, kernel_size=2, strides=2),
+    "batch_norm": partial(layers.batch_norm, mode="train"),
+    "instance_norm": partial(layers.instance_norm, mode="finetune"),
+    "layer_norm": layers.layer_norm,
+    "embedding": lambda s, x: layers.embedding(s, (x > 0).astype(jnp.int32), 2, 3),
+    "dropout": lambda s, x: layers.dropout(KEY, x, 0.5),
+    "zero_state": lambda s, x: layers.zero_state(x, 3),
+}
+X = np.random.default_rng(0).normal(size=(2, 4, 3)).astype(jnp.bfloat16).astype(np.float32)
+
+
+def first(results):
+    return jax.tree.map(lambda x: x[0], results)
+
+
+# Each takes a function of a scope and an input, and calls it inside a transform.
+INSIDE = {
+    "jit": lambda f, s, x: jax.jit(f)(s, x),
+    "vmap": lambda f, s, x: first(jax.vmap(f, (None, 0))(s, jnp.stack([x, -x]))),
+    "scan": lambda f, s, x: first(
+        lax.scan(lambda _, x: (None, f(s, x)), None, jnp.stack([x, -x]))[1]
+    ),
+    "checkpoint": lambda f, s, x: jax.checkpoint(f)(s, x),
+}
+
+
+def model(name, inside, s, x):
+    x = x * s.param("gain", (3,), pt.initializers.ones())
+    if inside is None:
+        y = LAYERS[name](s / "layer", x)
+    else:
+        result = INSIDE[inside](partial(pt.run, LAYERS[name]), s / "layer", x)
+        s.absorb(result)
+        y = result.out
+    return jnp.sin(y.astype(jnp.float32)).mean(), y
+
+
+def outcome(fn, params, x):
+    result, grads = jax.jit(pt.value_and_grad(fn, has_aux=True))(params, x)
+    return {"y": result.aux, "state": result.state, "grads": grads}
+
+
+@cache
+def plain(name):
+    fn = partial(model, name, None)
+    params = pt.init(fn, KEY, X)
+    return params, outcome(fn, params, X)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("case", [*INSIDE, "grad", "bfloat16", "packed"])
+def test_layer(name, case):
+    params, expected = plain(name)
+    fn = partial(model, name, case if case in INSIDE else None)
+    with jax.checking_leaks():
+        assert pt.init(fn, KEY, X) == params
+        if case == "grad":
+            loss = jax.jit(lambda t: pt.run(fn, pt.unravel(pt.ravel(params) + t, params), X).out[0])
+            slope = float(loss(0.01) - loss(-0.01)) / 0.02
+            assert pt.ravel(expected["grads"]).sum() == pytest.approx(slope, abs=2e-3)
+        elif case == "bfloat16":
+            actual = outcome(fn, pt.clone(params, dtype=jnp.bfloat16), X.astype(jnp.bfloat16))
+            assert actual["y"].dtype == jnp.bfloat16
+            assert_close(actual, expected, 0.05)
+        else:
+            assert_close(outcome(fn, pt.pack(params) if case == "packed" else params, X), expected)

@@ -1,0 +1,50 @@
+import json
+import sys
+
+import jax.numpy as jnp
+import pytest
+
+from benchmarks import measure, report
+from benchmarks.__main__ import main
+
+
+def test_the_quick_mode_runs_every_kind_of_case(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "equinox", None)
+    file, picture = tmp_path / "run.json", tmp_path / "chart.png"
+    main(
+        [
+            "--quick",
+            "--filter",
+            "many|train|init|load",
+            "--json",
+            str(file),
+            "--chart",
+            str(picture),
+        ]
+    )
+    run, printed = json.loads(file.read_text()), capsys.readouterr().out
+    assert {goal["target"] for case in run["cases"] for goal in case["goals"]} == {
+        *"123456789",
+        "load",
+    }
+    assert "Equinox is skipped" in printed
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    main(["--report", str(file)])
+    assert capsys.readouterr().out == printed
+
+
+def test_a_contender_with_another_result_is_not_timed():
+    def adding(n):
+        return lambda: measure.Contender(lambda x: x + n, jnp.zeros(2))
+
+    with pytest.raises(AssertionError, match="wrong"):
+        measure.run(measure.Case("add", {"peer": adding(1), "wrong": adding(2)}), quick=True)
+
+
+def test_a_goal_is_judged_by_the_median_of_the_ratios():
+    rows = {"peer": {"rounds": [2, 4, 90]}, "ours": {"rounds": [1, 1, 3]}}
+    goals = [measure.Goal("1", "ours", value)._asdict() for value in (4, 4.1)]
+    lines = report.targets(
+        {"backend": "cpu", "cases": [{"name": "x", "rows": rows, "goals": goals}]}
+    ).splitlines()
+    assert [line.split("|")[-2].strip() for line in lines[2:]] == ["met", "MISSED"]

@@ -1,0 +1,126 @@
+"""The manual is true: its code runs, and prints what the pages say."""
+
+import doctest
+import importlib
+import io
+import json
+import pkgutil
+import re
+import textwrap
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import paramtree as pt
+from benchmarks import report
+
+ROOT = Path(__file__).parents[1]
+DOCS = ROOT / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
+NAMES = {"jax": jax, "jnp": jnp, "np": np, "pt": pt}
+FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+
+
+def blocks(page):
+    """Each Python block's language and text, and the number of lines above its text."""
+    text = page.read_text(encoding="utf-8")
+    return [
+        (found[2], textwrap.dedent(found[3]), text.count("\n", 0, found.start(3)))
+        for found in FENCE.finditer(text)
+        if found[2] in ("python", "pycon")
+    ]
+
+
+def docstring_examples():
+    modules = [pt.__name__, *(m.name for m in pkgutil.walk_packages(pt.__path__, "paramtree."))]
+    finder = doctest.DocTestFinder()
+    found = (finder.find(importlib.import_module(name), globs=NAMES) for name in modules)
+    return [test for tests in found for test in tests if test.examples]
+
+
+def check(test):
+    report = []
+    runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS)
+    failed, attempted = runner.run(test, out=report.append, clear_globs=False)
+    if failed or not attempted:
+        pytest.fail("".join(report) or f"{test.filename}:{test.lineno} has no >>>", pytrace=False)
+
+
+def run_page(page):
+    # Empty at first, so that a `python` block needs the imports that its reader needs.
+    namespace = {"__name__": "__main__"}
+    for language, source, above in blocks(page):
+        if language == "python":
+            exec(compile("\n" * above + source, page, "exec"), namespace)
+        else:
+            test = doctest.DocTestParser().get_doctest(
+                source, NAMES | namespace, page.name, str(page), above
+            )
+            check(test)
+            namespace = test.globs
+
+
+EXAMPLES = docstring_examples()
+
+
+@pytest.fixture(autouse=True)
+def _in_a_temporary_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p)], ids=lambda page: page.name)
+def test_the_code_on_a_page_runs(page):
+    run_page(page)
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
+def test_a_docstring_example_prints_what_it_says(example):
+    check(example)
+
+
+def test_no_example_goes_unseen():
+    assert {language for page in PAGES for language, _, _ in blocks(page)} == {"python", "pycon"}
+    for page in PAGES:
+        fences = re.findall(r"^[ >]*(?:```|~~~)+ *py", page.read_text("utf-8"), re.MULTILINE)
+        assert len(blocks(page)) == len(fences), page.name
+    sources = [file.read_text("utf-8") for file in Path(pt.__file__).parent.rglob("*.py")]
+    prompts = sum(len(re.findall(r"^ *>>> ", text, re.MULTILINE)) for text in sources)
+    assert sum(len(test.examples) for test in EXAMPLES) == prompts > 0
+
+
+@pytest.mark.parametrize(
+    ("block", "error"),
+    [
+        ("```python\n1 / 0\n```", ZeroDivisionError),
+        ("```python\njnp.ones(1)\n```", NameError),
+        ("```pycon\n>>> 1 + 1\n3\n```", pytest.fail.Exception),
+    ],
+)
+def test_a_wrong_block_fails(block, error, tmp_path):
+    (tmp_path / "page.md").write_text(block)
+    with pytest.raises(error):
+        run_page(tmp_path / "page.md")
+
+
+def test_the_table_of_bytes_per_device_is_what_its_code_prints():
+    page = DOCS / "devices.md"
+    (source,) = [source for _, source, _ in blocks(page) if "AbstractMesh(" in source]
+    with redirect_stdout(io.StringIO()) as printed:
+        exec(source, dict(NAMES))
+    assert printed.getvalue().count("\n") > 2
+    assert f"\n\n{printed.getvalue()}\n" in page.read_text("utf-8")
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^::: paramtree\.(\S+)$", (DOCS / "api.md").read_text("utf-8"), re.M)
+    assert sorted(listed) == sorted(pt.__all__)
+
+
+def test_the_performance_tables_are_those_of_the_recorded_run():
+    run = json.loads((DOCS / "performance.json").read_text("utf-8"))
+    page = (DOCS / "performance.md").read_text("utf-8")
+    assert [table for table in report.overviews(run) if table not in page] == []

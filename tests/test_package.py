@@ -1,0 +1,139 @@
+"""The shape of the package: its imports, its public names, and what importing it does."""
+
+import ast
+import dataclasses
+import inspect
+import re
+import sys
+
+import paramtree as pt
+from tests.helpers import ROOT, python, raises
+
+SOURCE = ROOT / "src" / "paramtree"
+# What each part may import besides itself and `_tree`.
+ARROWS = {
+    "_tree": set(),
+    "sharding": set(),
+    "initializers": set(),
+    "optim": set(),
+    "_update": {"sharding"},
+    "_model": {"sharding"},
+    "_storage": {"sharding"},
+    "layers": {"_model", "initializers"},
+    "_train": {"_model", "_update", "optim", "sharding"},
+    "_view": {"_storage"},
+}
+
+
+def imported_parts(node):
+    if isinstance(node, ast.ImportFrom):
+        assert not node.level, "imports are absolute"
+        names = [f"{node.module}.{alias.name}" for alias in node.names]
+    else:
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+    return {
+        [*name.split("."), "everything"][1] for name in names if name.split(".")[0] == "paramtree"
+    }
+
+
+def test_imports_follow_the_arrows():
+    against = set()
+    for file in set(SOURCE.rglob("*.py")) - {SOURCE / "__init__.py"}:
+        part, module = (
+            file.relative_to(SOURCE).parts[0].removesuffix(".py"),
+            ast.parse(file.read_text()),
+        )
+        for node in ast.walk(module):
+            for other in imported_parts(node) - ARROWS[part] - {part, "_tree"}:
+                against.add((file.name, other, "eager" if node in module.body else "lazy"))
+    assert against == {("mapping.py", "_view", "lazy")}
+
+
+def signature(fn):
+    parameters = [
+        p.replace(annotation=p.empty)
+        for p in inspect.signature(fn).parameters.values()
+        if p.name[0] != "_"
+    ]
+    return re.sub(r"<class 'jax.numpy.(\w+)'>", r"\1", str(inspect.Signature(parameters)))
+
+
+def describe(name, value):
+    if inspect.ismodule(value):
+        for member in sorted(value.__all__):
+            yield from describe(f"{name}.{member}", getattr(value, member))
+    elif inspect.isfunction(value) or inspect.ismethod(value):
+        yield name + signature(value)
+    elif inspect.isclass(value) and issubclass(value, Exception):
+        yield f"{name}: {', '.join(base.__name__ for base in value.__bases__)}"
+    elif inspect.isclass(value) and value.__module__.startswith("paramtree"):
+        built_by_users = name.split(".")[-1] in (
+            "Params",
+            "Spec",
+            "Store",
+            "Optimizer",
+            "Placement",
+            "Result",
+            "TrainState",
+        )
+        yield name + (signature(value) if built_by_users else "")
+        fields = (
+            [field.name for field in dataclasses.fields(value)]
+            if dataclasses.is_dataclass(value)
+            else []
+        )
+        own = [
+            m
+            for base in value.__mro__
+            if base.__module__.startswith("paramtree")
+            for m in vars(base)
+        ]
+        for member in sorted({m for m in fields + own if not m.startswith("_")}):
+            yield from describe(f"{name}.{member}", getattr(value, member, None))
+    else:
+        yield name
+
+
+def test_public_names_and_signatures_are_pinned():
+    """A released line of `public_api.txt` may only gain optional arguments."""
+    assert list(describe("pt", pt)) == (ROOT / "tests" / "public_api.txt").read_text().splitlines()
+
+
+def test_importing_starts_no_backend_and_loads_no_extra():
+    script = """
+import sys, jax, optax
+before = set(sys.modules)
+import paramtree
+added = {n.split(".")[0] for n in sys.modules} - {n.split(".")[0] for n in before}
+assert added - sys.stdlib_module_names <= {"paramtree", "safetensors"}, added
+jax.config.update("jax_num_cpu_devices", 3)
+assert len(jax.devices("cpu")) == 3
+"""
+    python("-W", "error::DeprecationWarning", "-c", script)
+
+
+def test_a_missing_extra_says_how_to_get_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
+    with raises(ImportError, '".[orbax]"', ".safetensors"):
+        pt.save(tmp_path / "checkpoint", {"w": 1.0})
+
+
+def test_updates_in_a_process_with_one_device():
+    """There a call takes a shorter route, which this process and its 8 devices never do."""
+    tests = [
+        "tests/update/test_targets.py",
+        "tests/update/test_average.py",
+        "tests/train/test_optimizer.py",
+    ]
+    chosen = "compiles or donat or buffer or mindspore or tau_1 or formula"
+    python(
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        *tests,
+        "-k",
+        chosen,
+        JAX_NUM_CPU_DEVICES="1",
+    )

@@ -1,0 +1,141 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import paramtree as pt
+from tests.helpers import alive, assert_close, assert_same, both_forms, compilations, raises
+
+KEY, ZEROS = jax.random.key(0), pt.initializers.zeros()
+X = np.float32(np.random.default_rng(0).normal(size=(8, 3)))
+
+
+def loss(s, x):
+    """Its gradient by `w` is the mean row of `x` plus `w`. `seen` depends on the order of calls."""
+    w = s.param("w", (3,), pt.initializers.ones())
+    s.param("frozen", (2,), ZEROS, trainable=False)
+    s.assign("seen", 2 * s.state("seen", (), ZEROS) + x[0, 0])
+    s.add_loss("l2", (w**2).sum() / 2)
+    return (x @ w).mean()
+
+
+def start(form, **kw):
+    opt = pt.Optimizer(pt.optim.sgd(0.5, momentum=0.9), **kw)
+    return opt, opt.init(form(pt.init(loss, KEY, X)))
+
+
+@both_forms
+@pytest.mark.parametrize("n", [1, 4])
+def test_one_update_from_the_mean_gradient_with_state_threaded_through(form, n):
+    opt, state = start(form)
+    state, result = opt.minimize(lambda s, x: (loss(s, x), x[0]), has_aux=True, microbatches=n)(
+        state, X
+    )
+    firsts = X[:: 8 // n]
+    seen = firsts[:, 0] @ 2.0 ** np.arange(n)[::-1]
+    assert_close(
+        state.params, {"w": 1 - 0.5 * (X.mean(0) + 1), "frozen": np.zeros(2), "seen": seen}
+    )
+    assert_close(result.state, {"seen": seen})
+    assert (state.step, result.losses) == (1, {"l2": 1.5})
+    assert result.loss == pytest.approx(X.sum(1).mean() + 1.5, abs=1e-6)
+    np.testing.assert_array_equal(result.aux, firsts if n > 1 else X[0])
+
+
+@pytest.mark.parametrize("key", [KEY, jax.random.PRNGKey(0)])
+def test_keys_are_folded_with_the_index(key):
+    opt, state = start(pt.Params)
+    step = opt.minimize(
+        lambda s, x, keys: (loss(s, x), jax.random.uniform(keys["k"])), has_aux=True, microbatches=2
+    )
+    expected = [jax.random.uniform(jax.random.fold_in(KEY, i)) for i in range(2)]
+    np.testing.assert_array_equal(step(state, X, {"k": key})[1].aux, expected)
+
+
+def test_a_batch_that_does_not_divide_raises():
+    opt, state = start(pt.Params)
+    with raises(ValueError, "microbatches=3", "x", "(8, 3)"):
+        opt.minimize(lambda s, b: loss(s, b["x"]), microbatches=3, donate=True)(state, {"x": X})
+    assert alive(state)
+
+
+@both_forms
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_nan_skips_one_update_and_the_next_is_whole(form, n):
+    opt, first = start(form, skip_nonfinite=True, clip_norm=10.0)
+    step, poisoned = opt.minimize(loss, microbatches=n), X.copy()
+    poisoned[-1, -1] = np.nan
+    skipped, _ = step(first, poisoned)
+    assert_same(skipped, first.replace(step=jnp.int32(1)))
+    assert_same(step(skipped, X)[0], step(first, X)[0].replace(step=jnp.int32(2)))
+    assert step(skipped, X)[0].params != first.params
+
+
+@both_forms
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_constraints_hold_after_each_update_of_trained_leaves(form, dtype):
+    opt = pt.Optimizer(
+        pt.optim.sgd(1.0), constraints={"u": lambda u: u / jnp.abs(u).max(), "**": (0, 0.5)}
+    )
+    params = pt.Params(
+        {"a": jnp.zeros(2, dtype), "frozen": dtype(9), "u": jnp.zeros(2, dtype)}
+    ).freeze("frozen")
+    grads = {"a": np.array([-1.0, 1.0]), "u": np.array([-1.0, 4.0])}
+    state = opt.step(opt.init(form(params)), grads)
+    assert_close(
+        state.params, {"a": np.array([0.5, 0]), "frozen": 9.0, "u": np.array([0.25, -1])}, 0
+    )
+
+
+@both_forms
+def test_only_strings_and_bools_compile_again(form):
+    opt, state = start(form)
+    step = opt.minimize(
+        lambda s, x, scale, mode, on: loss(s, x) * (scale if mode == "a" and on else 0), donate=True
+    )
+    with compilations() as seen:
+        for extra in (
+            (1.0, "a", True),
+            (2.0, "a", True),
+            (1.0, "b", True),
+            (3.0, "a", False),
+            (0.0, "a", True),
+        ):
+            old, (state, _) = state, step(state, X, *extra)
+    assert len(seen) == 3
+    assert not alive(old)
+    assert alive(old.params["frozen"])
+
+
+def test_a_target_that_is_the_donated_parameters_raises():
+    opt, state = start(pt.Params)
+    step = opt.minimize(lambda s, x, target: loss(s, x @ jnp.diag(target["w"])), donate=True)
+    with raises(ValueError, "params w", "pt.clone"):
+        step(state, X, state.params)
+    assert alive(state)
+
+
+def test_optax_gets_the_loss():
+    opt = pt.Optimizer(optax.polyak_sgd(10.0))
+    state, _ = opt.minimize(lambda s, _: s.param("w", (), ZEROS) ** 2)(opt.init({"w": 4.0}), None)
+    assert state.params["w"] == 4 - 16 / 8**2 * 8
+
+
+def test_state_that_is_also_trainable_raises():
+    opt, state = start(lambda p: p.tag("seen", "trainable"))
+    with raises(ValueError, "seen", "freeze"):
+        opt.minimize(loss)(state, X)
+
+
+def test_skip_nonfinite_keeps_an_infinity_out_of_the_state():
+    def overflowing(s, x, *, scale):
+        s.state("floor", (), pt.initializers.constant(-np.inf))
+        s.assign("total", s.state("total", (), ZEROS) + scale * x.sum())
+        return s.param("w", (), ZEROS)
+
+    opt, x = pt.Optimizer(pt.optim.sgd(1.0), skip_nonfinite=True), jnp.ones(2)
+    state, step = opt.init(pt.init(overflowing, KEY, x, scale=1.0)), opt.minimize(overflowing)
+    for scale in (3e38, 2.0):
+        state, _ = step(state, x, scale=scale)
+    assert dict(state.params) == {"floor": -np.inf, "total": 4, "w": -1}
