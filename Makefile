@@ -1,0 +1,33 @@
+# Each target makes the virtual environment and installs what it needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# pip is told to compile nothing, so Python has to keep the bytecode of what it does import.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test lint docs bench
+.PRECIOUS: $(VENV)/.has-%
+
+demo: $(VENV)/.has-demo
+	$(BIN)/python examples/dqn_cartpole.py $(ARGS)
+
+test: $(VENV)/.has-test
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+docs: $(VENV)/.has-dev
+	$(BIN)/mkdocs build --strict
+
+bench: $(VENV)/.has-benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	touch $@
