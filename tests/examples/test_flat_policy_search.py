@@ -25,6 +25,13 @@ def test_a_short_search_balances_the_pole_within_the_bounds(method, capsys):
     assert float(re.fullmatch(r"mean return: (\S+)", last)[1]) > 200
 
 
+def test_a_natural_step_ends_within_the_bounds(params):
+    outside = params.set({"gain": jnp.array([-3.0, 0.5, 0.5, 4.0])})
+    moved, report = jax.jit(search.npg_step)(jax.random.key(0), outside)
+    assert report["excess"]["gain"] > 1
+    assert moved["gain"][::3].tolist() == [0, 1]
+
+
 def test_the_fisher_product_is_that_of_the_explicit_matrix(params):
     rng = np.random.default_rng(1)
     obs, weights = rng.normal(size=(5, 4)) / search.env.obs_scale, rng.random(5)
