@@ -169,6 +169,36 @@ def test_a_state_that_was_donated_is_refused(mesh):
         opt.step(state, grads, donate=True)
 
 
+@both_forms
+@pytest.mark.parametrize("work", ["place", "batch", "ravel", "map", "set", "load"])
+def test_a_tree_that_was_donated_is_refused_after_warm_calls(work, form, tmp_path):
+    """JAX 0.10 crashes where a repeated call on a mesh gets a donated buffer."""
+    placement = pt.sharding.Placement(CPUS)
+    tree = pt.sharding.place(form(pt.Params({"a": jnp.ones(8), "b": jnp.ones(8)})), placement)
+    pt.save(file := tmp_path / "b.safetensors", {"b": jnp.zeros(8)})
+    call = {
+        "place": lambda: pt.sharding.place(tree, placement),
+        "batch": lambda: placement.batch(tree),
+        "ravel": lambda: pt.ravel(tree),
+        "map": lambda: pt.map(jnp.abs, tree),
+        "set": lambda: tree.set({"b": jnp.zeros(8)}),
+        "load": lambda: pt.load(file, tree, strict=False),
+    }[work]
+    for _ in range(3):
+        call()
+    pt.copy(tree, source=pt.clone(tree), donate=True)
+    with raises(pt.DonationError, "\n  a"):
+        call()
+
+
+@both_forms
+def test_a_tree_that_was_donated_still_serves_to_load_all_of_it(form, tmp_path):
+    tree = pt.sharding.place(form(random_tree()), pt.sharding.Placement(CPUS))
+    pt.save(file := tmp_path / "all.safetensors", tree)
+    pt.copy(tree, source=pt.clone(tree), donate=True)
+    assert_same(pt.load(file, tree), random_tree())
+
+
 def test_gradients_on_another_device_are_named():
     opt = pt.Optimizer(pt.optim.sgd(0.1))
     params, grads = (jax.device_put(random_tree(), CPUS[i]) for i in (1, 2))

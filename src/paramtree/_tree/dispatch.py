@@ -41,6 +41,7 @@ def on_device(names: Sequence[str], buffers: Sequence[Any]) -> Buffers:
 
 
 def check_alive(names: Iterable[str], buffers: Sequence[Any]) -> None:
+    """Call this before eager work: on a mesh, a donated buffer crashes a warm jit of JAX 0.10."""
     gone: list[Row] = [
         (name, "")
         for name, x in zip(names, buffers, strict=True)
@@ -158,17 +159,18 @@ class Program:
         homes = [devices.home(x.sharding) for x in written + read]
         out = devices.on_one_mesh([x.sharding for x in written])
         compiled = self._jit(donate, out)
+        on_mesh = devices.on_one_mesh([x.sharding for x in written + read]) is not None
         strangers = [i for i, h in enumerate(homes[len(written) :]) if h != homes[0]]
         can_step = self._leaves is not None
         must_step = can_step and (self._chunked or len(set(homes[: len(written)])) > 1)
-        if not must_step and out is None and (not can_step or jax.device_count() == 1):
+        if not must_step and not on_mesh and (not can_step or jax.device_count() == 1):
             return compiled
         if donate:
             self._check_distinct(*self._named(written, read, extra), len(written), _address)
 
         def route(written: Buffers, read: Buffers, extra: Any, static: Hashable) -> Any:
             stepwise = must_step or (can_step and any(read[i].committed for i in strangers))
-            if stepwise or out is not None:
+            if stepwise or on_mesh:
                 # Here a refusal comes too late: earlier steps or other devices have already run,
                 # and JAX 0.10 can crash.
                 names, arrays = self._named(written, read, extra)

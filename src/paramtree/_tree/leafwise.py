@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
+from paramtree._tree.dispatch import check_alive
 from paramtree._tree.dtypes import ARRAYS, shape_of
 from paramtree._tree.errors import ArgumentError, Row, StructureError, listing, printable
 from paramtree._tree.flat import flatten
@@ -52,9 +53,12 @@ def map(fn: Callable[..., Any], tree: T, *others: Any, where: "Where | None" = N
         partners.append(dict(zip(theirs.layout.paths, theirs.leaves(), strict=True)))
     leaves = list(flat.leaves())
     for i, path in enumerate(layout.paths):
+        if not mask[i]:
+            continue
+        operands = [leaves[i], *(partner[path] for partner in partners)]
+        check_alive([path] * len(operands), operands)
         try:
-            if mask[i]:
-                leaves[i] = fn(leaves[i], *(partner[path] for partner in partners))
+            leaves[i] = fn(*operands)
         except Exception as error:
             error.add_note(f"In pt.map, at '{printable(path)}'.")
             raise

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from paramtree._tree import devices
-from paramtree._tree.dispatch import CHUNK, chunks
+from paramtree._tree.dispatch import CHUNK, check_alive, chunks
 from paramtree._tree.dtypes import Shape, cast, is_complex, widest
 from paramtree._tree.layout import CACHE_SIZE, Buffers, Layout
 
@@ -47,6 +47,10 @@ def regroup(layout: Layout, *sources: Source, dtypes: Sequence[Any] | None = Non
         source.check_buffers(own)
     buffers = [buffer for _, own in sources for buffer in own]
     recipes, cuts = _plan(layout, *(source for source, _ in sources))
+    if not devices.tracing():
+        names = [name for source, _ in sources for name in source.buffer_names]
+        used = sorted({run.buffer for runs, _ in recipes for run in runs})
+        check_alive([names[i] for i in used], [buffers[i] for i in used])
     pieces: dict[_Run, Any] = {}
     for buffer, runs in cuts.items():
         pieces.update(zip(runs, _cut(buffers[buffer], runs), strict=True))

@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from paramtree._tree import devices
-from paramtree._tree.dispatch import fresh
+from paramtree._tree.dispatch import check_alive, fresh
 from paramtree._tree.dtypes import Shape, is_key, shape_of, to_device, to_host
 from paramtree._tree.errors import ArgumentTypeError, PlacementError, Row, count, listing, shorten
 from paramtree._tree.flat import Flat, flatten
@@ -168,6 +168,7 @@ def is_split(sharding: NamedSharding) -> bool:
 
 
 def move(names: Sequence[str], buffers: Sequence[Any], shardings: Sequence[Any]) -> Buffers:
+    check_alive(names, buffers)
     if devices.tracing():
         return tuple(map(devices.constrain, map(to_device, names, buffers), shardings))
     # `device_put` reuses the parts that are already in place, and donating would delete them.
@@ -179,6 +180,7 @@ def move(names: Sequence[str], buffers: Sequence[Any], shardings: Sequence[Any])
 
 
 def _from_local(name: str, x: Any, sharding: NamedSharding) -> Any:
+    check_alive([name], [x])
     if is_key(x.dtype):
         data = _from_local(name, jax.random.key_data(x), sharding)
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
