@@ -65,7 +65,7 @@ def _uniform(shape: tuple[int, ...], seed: Any, position: Any) -> Any:
         stride *= shape[axis]
     # This is seed[1] + position. XLA bakes a scalar constant, or [0, 1] times one, into a kernel.
     # This vector stays an operand, so buffers of one shape share their compiled code.
-    stream = _mix((seed + np.uint32([2, 1]) * jnp.uint32(position))[1])
+    stream = _mix((seed + np.array([2, 1], np.uint32) * jnp.uint32(position))[1])
     word = _mix((index * np.uint32(0x9E3779B9) ^ stream) + seed[0])
     return (word >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
 
