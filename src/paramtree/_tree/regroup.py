@@ -46,11 +46,9 @@ def regroup(layout: Layout, *sources: Source, dtypes: Sequence[Any] | None = Non
     for source, own in sources:
         source.check_buffers(own)
     buffers = [buffer for _, own in sources for buffer in own]
-    recipes, cuts = _plan(layout, *(source for source, _ in sources))
+    recipes, cuts, used = _plan(layout, *(source for source, _ in sources))
     if not devices.tracing():
-        names = [name for source, _ in sources for name in source.buffer_names]
-        used = sorted({run.buffer for runs, _ in recipes for run in runs})
-        check_alive([names[i] for i in used], [buffers[i] for i in used])
+        check_alive(used.values(), [buffers[i] for i in used])
     pieces: dict[_Run, Any] = {}
     for buffer, runs in cuts.items():
         pieces.update(zip(runs, _cut(buffers[buffer], runs), strict=True))
@@ -74,8 +72,12 @@ def regroup(layout: Layout, *sources: Source, dtypes: Sequence[Any] | None = Non
 @lru_cache(CACHE_SIZE)
 def _plan(
     layout: Layout, *sources: Layout
-) -> tuple[list[tuple[list[_Run], int]], dict[int, list[_Run]]]:
-    """The runs and the gather block (or 0) of each result, and the cuts of each source buffer."""
+) -> tuple[list[tuple[list[_Run], int]], dict[int, list[_Run]], dict[int, str]]:
+    """What `regroup` needs that follows from the layouts alone.
+
+    That is the runs and the gather block (or 0) of each result, the cuts of each source buffer,
+    and the name of each source buffer that is read.
+    """
     offsets = np.cumsum([0, *(len(source.groups) for source in sources)]).tolist()
     recipes, cuts = [], dict[int, list[_Run]]()
     for group in layout.groups:
@@ -101,7 +103,10 @@ def _plan(
         for run in runs:
             if run.shape is not None and not block:
                 cuts.setdefault(run.buffer, []).append(run)
-    return recipes, {buffer: sorted(runs, key=lambda r: r[1:3]) for buffer, runs in cuts.items()}
+    cuts = {buffer: sorted(runs, key=lambda r: r[1:3]) for buffer, runs in cuts.items()}
+    names = [name for source in sources for name in source.buffer_names]
+    used = sorted({run.buffer for runs, _ in recipes for run in runs})
+    return recipes, cuts, {buffer: names[buffer] for buffer in used}
 
 
 def _block(runs: Sequence[_Run]) -> int:
