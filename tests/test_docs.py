@@ -17,8 +17,8 @@ import pytest
 
 import paramtree as pt
 from benchmarks import report
+from tests.helpers import ROOT
 
-ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 NAMES = {"jax": jax, "jnp": jnp, "np": np, "pt": pt}

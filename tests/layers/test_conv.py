@@ -11,16 +11,18 @@ from tests.helpers import raises
 NORMAL = pt.initializers.normal(1.0)
 
 
-def evaluate(layer, x, kernel, first, **kw):
-    """The layer's output with channels last, and its variables in float64."""
-    x = np.moveaxis(x, -1, 1) if first else x
+def evaluate(layer, space, kernel, strides, dilation, groups, padding, first):
+    """A random input and the layer's output, both with channels last, and its variables."""
+    last = np.float32(np.random.default_rng(0).normal(size=(2, *space, 4)))
+    x = np.moveaxis(last, -1, 1) if first else last
+    kw = {"strides": strides, "dilation": dilation, "groups": groups, "padding": padding}
     table = pt.specs(layer, x, 6, kernel, channels_first=first, **kw)
     rng = np.random.default_rng(1)
     params = {path: np.float32(rng.normal(size=spec.shape)) for path, spec in table.items()}
     y = np.asarray(
         jax.jit(lambda p: pt.apply(layer, p, x, 6, kernel, channels_first=first, **kw))(params)
     )
-    return np.moveaxis(y, 1, -1) if first else y, np.float64(params["w"]), params["b"]
+    return last, np.moveaxis(y, 1, -1) if first else y, np.float64(params["w"]), params["b"]
 
 
 def per_group(x, w, groups):
@@ -44,17 +46,7 @@ cases = pytest.mark.parametrize(
 @cases
 @pytest.mark.parametrize("first", [False, True])
 def test_conv_is_a_sum_over_windows(space, kernel, strides, dilation, groups, padding, pads, first):
-    x = np.float32(np.random.default_rng(0).normal(size=(2, *space, 4)))
-    y, w, b = evaluate(
-        pt.layers.conv,
-        x,
-        kernel,
-        first,
-        strides=strides,
-        dilation=dilation,
-        groups=groups,
-        padding=padding,
-    )
+    x, y, w, b = evaluate(pt.layers.conv, space, kernel, strides, dilation, groups, padding, first)
     padded = np.pad(x, [(0, 0), *pads, (0, 0)])
     out = (np.array(padded.shape[1:-1]) - (np.array(kernel) - 1) * dilation - 1) // strides + 1
     expected = np.zeros((2, *out, 6)) + b
@@ -71,16 +63,8 @@ def test_conv_is_a_sum_over_windows(space, kernel, strides, dilation, groups, pa
 def test_conv_transpose_scatters_each_position(
     space, kernel, strides, dilation, groups, padding, pads, first
 ):
-    x = np.float32(np.random.default_rng(0).normal(size=(2, *space, 4)))
-    y, w, b = evaluate(
-        pt.layers.conv_transpose,
-        x,
-        kernel,
-        first,
-        strides=strides,
-        dilation=dilation,
-        groups=groups,
-        padding=padding,
+    x, y, w, b = evaluate(
+        pt.layers.conv_transpose, space, kernel, strides, dilation, groups, padding, first
     )
     whole = (np.array(space) - 1) * strides + (np.array(kernel) - 1) * dilation + 1
     expected = np.zeros((2, *whole, 6)) + b

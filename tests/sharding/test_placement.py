@@ -1,4 +1,3 @@
-import json
 import math
 
 import jax
@@ -8,9 +7,9 @@ import pytest
 from jax.sharding import AxisType, PartitionSpec
 
 import paramtree as pt
+from benchmarks import trees
 from paramtree.sharding import Placement, broadcast, devices, fsdp, parallel_cast, place, split
 from tests.helpers import (
-    ROOT,
     addresses,
     assert_laid_out_alike,
     assert_same,
@@ -84,11 +83,9 @@ def test_rules_give_these_shards():
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_under_fsdp_no_device_holds_much_more_than_its_share_of_gpt2(mesh, packed):
-    shapes = json.loads((ROOT / "benchmarks" / "gpt2_shapes.json").read_text())
     table = {
-        n.replace(".", "/"): pt.Spec(s, d, pt.initializers.zeros())
-        for n, (d, s) in shapes.items()
-        if not n.endswith(".attn.bias")
+        path: pt.Spec(shape, jnp.float32, pt.initializers.zeros())
+        for path, shape in trees.shapes("gpt2").items()
     }
     placement, opt = Placement(mesh, {"**": fsdp()}), pt.Optimizer(pt.optim.adam(0.1))
 

@@ -114,9 +114,8 @@ def test_equal_layouts_need_no_collective(mesh, packed):
     placement = pt.sharding.Placement(mesh, {"**/w": pt.sharding.fsdp(min_size=1)})
     tree = random_tree(dtype=jnp.bfloat16)
     tree = pt.pack(tree, placement=placement) if packed else pt.sharding.place(tree, placement)
-    opt = pt.Optimizer(
-        {"fc1/w": OPTIMIZERS["sgd"], "fc1": OPTIMIZERS["rmsprop"], "head": OPTIMIZERS["adam"]}
-    )
+    rules = {"fc1/w": OPTIMIZERS["sgd"], "fc1": OPTIMIZERS["rmsprop"], "head": OPTIMIZERS["adam"]}
+    opt = pt.Optimizer(rules)
 
     def work(state, other):
         moved = pt.polyak(other, source=state.params, tau=0.1, key=jax.random.key(0))
@@ -132,18 +131,7 @@ def test_equal_layouts_need_no_collective(mesh, packed):
         )
 
     assert not COLLECTIVES.search(hlo(work))
-    assert COLLECTIVES.search(
-        hlo(
-            pt.Optimizer(
-                {
-                    "fc1/w": OPTIMIZERS["sgd"],
-                    "fc1": OPTIMIZERS["rmsprop"],
-                    "head": OPTIMIZERS["adam"],
-                },
-                clip_norm=1.0,
-            ).step
-        )
-    )
+    assert COLLECTIVES.search(hlo(pt.Optimizer(rules, clip_norm=1.0).step))
 
 
 def test_a_buffer_that_stands_twice_is_refused_on_a_mesh(mesh):
