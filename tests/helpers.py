@@ -119,6 +119,19 @@ def raises(builtin, *phrases):
         assert phrase in text, text
 
 
+def notices(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "paramtree"]
+
+
+def bytes_read(call):
+    counters = Path("/proc/self/io")
+    if not counters.exists():
+        pytest.skip("this system does not count the bytes that a process reads")
+    before = int(counters.read_text().split()[1])
+    call()
+    return int(counters.read_text().split()[1]) - before
+
+
 def python(*args, timeout=240, check=True, cwd=ROOT, **env):
     """Run Python in a process of its own, where JAX has one device."""
     done = subprocess.run(

@@ -12,9 +12,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import find_top_trace, get_opaque_trace_state
-from jax.sharding import AxisType, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, Sharding
 
 from paramtree._tree.dtypes import is_key
+from paramtree._tree.errors import PlacementError
 
 current_trace: Callable[[], object] = get_opaque_trace_state
 
@@ -79,6 +80,31 @@ def on_one_mesh(shardings: Sequence[Sharding]) -> tuple[Sharding, ...] | None:
     return tuple(s if isinstance(s, NamedSharding) else whole for s in shardings)
 
 
+def on_real_devices(shardings: Sequence[Any]) -> list[Any]:
+    """`shardings`, with devices for the abstract meshes that `jax.eval_shape` gives.
+
+    They are those of an equal mesh beside it or of `jax.set_mesh`, and else `jax.make_mesh`'s.
+    """
+    meshes = {s.mesh for s in shardings if isinstance(s, NamedSharding)}
+    abstract = [mesh for mesh in meshes if isinstance(mesh, AbstractMesh)]
+    if not abstract:
+        return list(shardings)
+    real = {m.abstract_mesh: m for m in (jax.sharding.get_mesh(), *meshes) if isinstance(m, Mesh)}
+    for mesh in set(abstract) - real.keys():
+        if mesh.size > jax.device_count():
+            raise PlacementError(
+                f"The abstract shapes are split over {mesh.size} devices, and there are "
+                f"{jax.device_count()}. Pass placement= with a mesh that exists."
+            )
+        real[mesh] = jax.make_mesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types)
+    return [
+        NamedSharding(real[s.mesh], s.spec)
+        if isinstance(s, NamedSharding) and isinstance(s.mesh, AbstractMesh)
+        else s
+        for s in shardings
+    ]
+
+
 def put(x: Any, sharding: Sharding) -> Any:
     """`jax.device_put`, also from a device of this process to a mesh that spans processes."""
     if x.is_fully_addressable and not sharding.is_fully_addressable:
@@ -98,11 +124,13 @@ def beside(x: Any, sharding: Sharding) -> Any:
 
 def counter(value: int, buffers: Sequence[Any]) -> jax.Array:
     """An int32 scalar, laid out as a program over `buffers` would return it."""
+    result: jax.Array
+    if tracing():
+        result, whole = jax.device_put(np.int32(value)), explicit_sharding((), *buffers)
+        return result if whole is None else jax.sharding.reshard(result, whole)
     committed = [x.sharding for x in buffers if is_concrete(x) and x.committed]
-    shardings = [] if tracing() else on_one_mesh(committed) or committed
-    result: jax.Array = jax.device_put(
-        np.int32(value), replicated(shardings[0]) if shardings else None
-    )
+    shardings = on_one_mesh(committed) or committed
+    result = jax.device_put(np.int32(value), replicated(shardings[0]) if shardings else None)
     return result
 
 

@@ -113,6 +113,8 @@ def is_numeric(dtype: Any) -> bool:
 def to_host(path: str, value: Any, dtype: Any = None, *, copy: bool = True) -> Any:
     """`value` as a NumPy array of `dtype`, by default JAX's for it. No value may overflow."""
     host = np.asarray(value)
+    if type(value) is int and host.dtype == object:
+        raise ArgumentError(f"'{shorten(path)}' is an integer of more than 64 bits. Use a float.")
     if not is_numeric(host.dtype):
         raise ArgumentTypeError(
             f"'{shorten(path)}' holds {host.dtype} data. A leaf is an array of numbers or bools."
@@ -130,6 +132,24 @@ def to_host(path: str, value: Any, dtype: Any = None, *, copy: bool = True) -> A
                 f"To keep it, {x64 if dtype == canonical(own) else 'use a wider dtype'}."
             )
     return result
+
+
+def unwrapped(name: str, value: Any) -> Any:
+    """`value`, checked: JAX would wrap a host integer that does not fit into its 32 bits."""
+    is_wide = isinstance(value, HOST_ARRAYS) and value.dtype.kind in "iu" and value.itemsize == 8
+    if is_wide or (type(value) is int and not -(2**31) <= value < 2**31):
+        to_host(name, value, copy=False)
+    return value
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+    """`jnp.asarray`, for a value from the user."""
+    return jnp.asarray(unwrapped(name, value))
+
+
+def increment(count: Any) -> Any:
+    """`count + 1`, which stops at the largest value of its dtype and does not wrap."""
+    return count + (count < jnp.iinfo(count.dtype).max).astype(count.dtype)
 
 
 def to_device(path: str, value: Any, sharding: Sharding | None = None) -> Any:

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import logging
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
@@ -73,6 +74,11 @@ class MissingFileError(FileAccessError, FileNotFoundError):
 
 class MissingExtraError(ParamtreeError, ImportError):
     """A feature needs a package that is not installed."""
+
+
+def notice(text: str) -> None:
+    """Tell the user of something that is allowed, but is unlikely to be what they meant."""
+    logging.getLogger("paramtree").warning("%s", text)
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

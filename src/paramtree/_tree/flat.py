@@ -12,7 +12,8 @@ from paramtree._tree.dispatch import on_device
 from paramtree._tree.dtypes import HOST_ARRAYS, NUMBERS, Shape, canonical
 from paramtree._tree.errors import ArgumentTypeError
 from paramtree._tree.layout import CACHE_SIZE, Buffers, Layout, Shared, Tags, default_tags
-from paramtree._tree.node import Node, is_node
+from paramtree._tree.node import Key, Node, is_node
+from paramtree._tree.opaque import Strangers, strangers_of
 from paramtree._tree.paths import checked, join, path_order
 from paramtree._tree.regroup import regroup
 from paramtree._tree.spec import Spec
@@ -54,19 +55,26 @@ class Flat(NamedTuple):
         return self.holding(on_device(self.layout.buffer_names, self.buffers))
 
 
-def flatten(tree: Any, *, numbers: bool = False) -> Flat:
+def flatten(tree: Any, *, numbers: bool = False, saving: bool = False) -> Flat:
     """See `tree` by path. Leaves that are no arrays stay out, and `rebuild` puts them back.
 
     Args:
         tree: Any pytree. `Params` and `Packed` inside it keep their tags and their buffers.
         numbers: Count every Python number as a leaf, and leave it as it is.
+        saving: What stays out is lost, so look for data in it on every call.
     """
     if isinstance(tree, Node):
         # Not `Flat(...)`: each Python call shows in the time of a small update.
         return tuple.__new__(Flat, (tree._layout, tree._buffers, tree._with, False, ()))
     treedef: Any
     leaves, treedef = jax.tree.flatten(tree)
-    layout, picks, floats = _survey(treedef, tuple(map(_kind, leaves)), numbers)
+    kinds = tuple(map(_kind, leaves))
+    survey = _survey(treedef, kinds, numbers)
+    if survey.has_odd_keys:
+        # The keys 1, 1.0 and True are equal, and so are their treedefs. Their paths are not.
+        survey = _survey(treedef, kinds, numbers, repr(treedef))
+    layout, picks, floats, strangers, _ = survey
+    strangers.report(leaves, saving)
     for i in floats:
         leaves[i] = np.asarray(leaves[i], canonical(float))
 
@@ -98,42 +106,57 @@ class _Entry(NamedTuple):
     tags: tuple[Tags, ...] | None  # Known where the leaf stands in `Params` or `Packed`.
     shapes: tuple[Shape, ...] = ()
     plain: bool = False  # Whether it stands in a mapping or a list, or is the root.
+    odd_keys: bool = False  # Whether a key on the way to it is neither a string nor a position.
 
 
 def _walk(tree: Any, prefix: str = "") -> Iterator[_Entry]:
     for keys, leaf in jax.tree.flatten_with_path(tree, is_leaf=is_node)[0]:
         path = join(prefix, key_path(keys))
+        odd = any(isinstance(key, DictKey) and type(key.key) is not str for key in keys)
         if not isinstance(leaf, Node):
             plain = not keys or isinstance(keys[-1], (DictKey, SequenceKey))
-            yield _Entry((path or ROOT,), None, plain=plain)
+            hidden = any(key is Key.HIDDEN for key in keys)
+            yield _Entry(() if hidden else (path or ROOT,), None, plain=plain, odd_keys=odd)
             continue
         layout = leaf._layout
         for group, child in zip(layout.groups, leaf._buffers, strict=True):
             paths = tuple(join(path, layout.paths[i]) for i in group)
             if jax.tree_util.all_leaves([child]):
                 shapes = tuple(layout.packed_shapes.get(i, ()) for i in group)
-                yield _Entry(paths, tuple(layout.tags[i] for i in group), shapes)
+                yield _Entry(paths, tuple(layout.tags[i] for i in group), shapes, odd_keys=odd)
             else:  # optax puts empty nodes and lists in the place of leaves.
                 yield from _walk(child, paths[0])
 
 
-def key_path(keys: Sequence[Any]) -> str:
-    names = [
+def key_names(keys: Sequence[Any]) -> list[str]:
+    names = (
         key.name
         if isinstance(key, GetAttrKey)
         else key.idx
         if isinstance(key, SequenceKey)
         else getattr(key, "key", key)
         for key in keys
-    ]
-    return checked("/".join(map(str, names))) if names else ""
+        if key is not Key.UNNAMED
+    )
+    return list(map(str, names))
+
+
+def key_path(keys: Sequence[Any]) -> str:
+    names = key_names(keys)
+    return checked("/".join(names)) if names else ""
+
+
+class _Survey(NamedTuple):
+    layout: Layout
+    picks: list[int]  # The pytree leaf behind each buffer.
+    floats: list[int]  # The Python floats among those.
+    strangers: Strangers
+    has_odd_keys: bool
 
 
 @lru_cache(CACHE_SIZE)
-def _survey(
-    treedef: Any, kinds: tuple[Any, ...], numbers: bool
-) -> tuple[Layout, list[int], list[int]]:
-    """The layout, the pytree leaf behind each buffer, and the Python floats among those."""
+def _survey(treedef: Any, kinds: tuple[Any, ...], numbers: bool, spelling: str = "") -> _Survey:
+    """What follows from a tree's structure. `spelling` only tells cache entries apart."""
     if treedef.node_data() is None and isinstance(kinds[0], type) and kinds[0] not in NUMBERS:
         raise ArgumentTypeError(
             f"Expected a pytree of arrays, but got a {kinds[0].__name__}. Pass Params, nested "
@@ -141,9 +164,12 @@ def _survey(
         )
     paths: list[str] = []
     tags: list[Tags] = []
-    found, floats = [], []
-    for i, entry in enumerate(_walk(treedef.unflatten([object() for _ in kinds]))):
+    found, floats, others = [], [], {}
+    entries = list(_walk(treedef.unflatten([object() for _ in kinds])))
+    for i, entry in enumerate(entries):
         kind, own = kinds[i], entry.tags
+        if not entry.paths:
+            continue
         if own is None and not isinstance(kind, type):
             own = (kind,)
         elif own is None and (kind in NUMBERS if numbers else kind is float and entry.plain):
@@ -153,8 +179,12 @@ def _survey(
             found.append((i, range(len(paths), len(paths) + len(own)), entry.shapes))
             paths += entry.paths
             tags += own
+        elif kind not in (*NUMBERS, str):
+            others[i] = entry.paths[0]
     order = path_order(paths, "Reading a tree by path")
     rank = np.argsort(order).tolist()
     shared = [Shared(tuple(rank[j] for j in members), shapes) for _, members, shapes in found]
     layout = Layout((paths[j] for j in order), (tags[j] for j in order), shared)
-    return layout, [i for i, _, _ in sorted(found, key=lambda f: rank[f[1][0]])], floats
+    picks = [i for i, _, _ in sorted(found, key=lambda f: rank[f[1][0]])]
+    strangers = strangers_of(treedef, tuple((i, path, kinds[i]) for i, path in others.items()))
+    return _Survey(layout, picks, floats, strangers, any(entry.odd_keys for entry in entries))

@@ -5,10 +5,21 @@ from collections.abc import ItemsView, Iterator, Mapping, ValuesView
 from typing import Any, Self, TypeVar
 
 import jax
-import numpy as np
 
 from paramtree._tree import devices
-from paramtree._tree.dtypes import ARRAYS, NUMBERS, holds, is_key, shape_of, to_device
+from paramtree._tree.dtypes import (
+    ARRAYS,
+    HOST_ARRAYS,
+    NUMBERS,
+    canonical,
+    castable,
+    holds,
+    is_floating,
+    is_key,
+    shape_of,
+    to_device,
+    to_host,
+)
 from paramtree._tree.errors import ArgumentTypeError, PathError, count, shorten, some, suggest
 from paramtree._tree.flat import flatten, key_path, settings
 from paramtree._tree.layout import Buffers, Layout, Tags
@@ -87,7 +98,9 @@ class PathMapping(Node, Mapping[str, jax.Array]):
             "set",
             ("the tree", ours),
             ("the new values", described(given, values)),
-            "set only replaces values, in the same shape. To add a leaf use pt.merge.",
+            "set only replaces values. To add a leaf use pt.merge.",
+            unfit_remedy="set keeps each shape and kind of dtype. To change them, use "
+            "pt.merge(p.drop(path), {path: value}).",
             allow_missing=True,
         )
         dtypes = [x.dtype for x in self._buffers]
@@ -101,7 +114,13 @@ class PathMapping(Node, Mapping[str, jax.Array]):
         old = self._buffers[self._layout.places[i][0]]
         # A Python number has no dtype of its own, so it takes the leaf's where it fits.
         if type(value) in NUMBERS and holds(old.dtype, value):
-            value = np.asarray(value, old.dtype)
+            value = to_host(
+                path,
+                float(value) if type(value) is int and is_floating(old.dtype) else value,
+                old.dtype,
+            )
+        elif isinstance(value, HOST_ARRAYS) and castable(value.dtype, old.dtype):
+            value = to_host(path, value, canonical(old.dtype), copy=False)
         same = devices.is_concrete(old) and old.committed and old.shape == shape_of(value)
         return to_device(path, value, old.sharding if same else None)
 
@@ -119,6 +138,7 @@ class PathMapping(Node, Mapping[str, jax.Array]):
             ("like", described(*target.source)),
             ("the tree", ours),
             "Rename, drop or merge leaves until the paths agree.",
+            unfit_remedy="A Packed takes only values of its own shapes. Call pt.unpack on like.",
             fits=takes_values if target.layout.shared else lambda a, b: True,
         )
         result: T = target.rebuild(regroup(target.layout, (self._layout, self._buffers)))

@@ -1,5 +1,6 @@
 """The two kinds of pytree node that the rest of the package recognizes inside any tree."""
 
+import enum
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any, Self
@@ -7,6 +8,16 @@ from typing import Any, Self
 import jax
 
 from paramtree._tree.layout import Buffers, Layout
+
+
+class Key(enum.Enum):
+    """Pytree keys for the children of our own nodes."""
+
+    UNNAMED = "paths"  # It adds no segment to the paths below it.
+    HIDDEN = "internal"  # The arrays below it are no parameters, and have no path.
+
+    def __str__(self) -> str:
+        return f".{self.value}"
 
 
 class Node:

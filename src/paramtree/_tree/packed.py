@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from paramtree._tree.errors import ArgumentTypeError
+from paramtree._tree.exporting import exportable, read_layout, write_layout
 from paramtree._tree.layout import Layout
 from paramtree._tree.mapping import PathMapping
 from paramtree._tree.params import Params
@@ -25,6 +26,10 @@ class Packed(PathMapping):
         per_leaf = not name.startswith("_") and hasattr(Params, name)
         remedy = f": use pt.unpack(packed).{name}(...), and pack the result" if per_leaf else ""
         raise AttributeError(f"A Packed has no attribute {name!r}{remedy}.")
+
+
+exportable(Params, write_layout, read_layout)
+exportable(Packed, write_layout, read_layout)
 
 
 def tree_of(layout: Layout, buffers: Iterable[Any], packed: bool = False) -> Params | Packed:

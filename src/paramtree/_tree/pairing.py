@@ -30,26 +30,53 @@ def check_pair(
     theirs: tuple[str, Described],
     remedy: str,
     *,
+    unfit_remedy: str = "",
     fits: Fits = takes_values,
     allow_missing: bool = False,
     allow_extra: bool = False,
 ) -> None:
-    """Raise unless each of our paths has a partner among theirs that `fits`, and the reverse."""
+    """Raise unless each of our paths has a partner among theirs that `fits`, and the reverse.
+
+    `unfit_remedy` is the advice for partners that do not fit, where `remedy` would not help them.
+    """
     (our_name, a), (their_name, b) = ours, theirs
     missing = [path for path in a if path not in b]
     extra = [path for path in b if path not in a]
     rows: list[Row] = []
+    advice = []
     for path, mine in a.items():
         if path in b and not fits(mine, b[path]):
             part = 0 if mine[0] != b[path][0] else 1
             rows.append((path, f"{our_name} {mine[part]}, {their_name} {b[path][part]}"))
+            advice += [reordering(mine[0], b[path][0]), unfit_remedy or remedy]
+    unpaired: list[Row] = []
     if not allow_missing:
-        rows += [(path, partial(_absent, path, their_name, extra)) for path in missing]
+        unpaired += [(path, partial(_absent, path, their_name, extra)) for path in missing]
     if not allow_extra:
-        rows += [(path, partial(_absent, path, our_name, missing)) for path in extra]
+        unpaired += [(path, partial(_absent, path, our_name, missing)) for path in extra]
+    if unpaired:
+        rows += unpaired
+        advice.append(remedy)
     if rows:
         headline = f"{what}: {our_name} and {their_name} differ at {count(len(rows), 'path')}."
-        raise StructureError(listing(headline, rows, remedy))
+        raise StructureError(
+            listing(headline, rows, "\n".join(filter(None, dict.fromkeys(advice))))
+        )
+
+
+def reordering(a: Shape, b: Shape) -> str:
+    """The remedy for shapes that differ only in the order of their axes, or else no text."""
+    if a == b or sorted(a) != sorted(b):
+        return ""
+    if len(a) == 2:
+        return (
+            "The shape is reversed, as PyTorch's (out, in) is to our (in, out). Transpose such "
+            "leaves: pt.map(jnp.transpose, tree, where=...)."
+        )
+    return (
+        "The axes are reversed or in another order. PyTorch's kernels of (out, in, *window) become "
+        "ours with jnp.moveaxis(w, (0, 1), (-1, -2))."
+    )
 
 
 def _absent(path: str, side: str, unpaired: list[str]) -> str:

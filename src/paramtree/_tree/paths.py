@@ -67,12 +67,16 @@ def scopes(paths: Iterable[str]) -> set[str]:
 def path_order(paths: Sequence[str], what: str) -> list[int]:
     """The positions of `paths` in path order. Raises unless they can stand in one tree."""
     order = sorted(range(len(paths)), key=lambda i: segments(checked(paths[i])))
-    clashes: list[Row] = [
-        (a, "occurs more than once" if a == b else f"is a leaf, and the scope of '{shorten(b)}'")
-        for a, b in pairwise(paths[i] for i in order)
-        if a == b or b.startswith(a + "/")
-    ]
-    if clashes:
+    if clashes := collisions([paths[i] for i in order]):
         remedy = "Each leaf needs a path of its own: rename, prefix or drop one of them."
         raise StructureError(listing(f"{what}: paths collide.", clashes, remedy))
     return order
+
+
+def collisions(ordered: Sequence[str]) -> list[Row]:
+    """The paths, of some in path order, that cannot stand in one tree with the next."""
+    return [
+        (a, "occurs more than once" if a == b else f"is a leaf, and the scope of '{shorten(b)}'")
+        for a, b in pairwise(ordered)
+        if a == b or b.startswith(a + "/")
+    ]

@@ -4,11 +4,13 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import compress
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
-from paramtree._tree.errors import ArgumentTypeError, SelectorError, shorten, some, suggest
+from paramtree._tree.dtypes import is_floating
+from paramtree._tree.errors import ArgumentTypeError, SelectorError, listing, shorten, some, suggest
 from paramtree._tree.globs import compile_glob
 from paramtree._tree.layout import CACHE_SIZE, STATE, TRAINABLE, Layout, Mask, bits, tag_set
 from paramtree._tree.paths import scopes, segments
@@ -73,6 +75,13 @@ def match(selector: Where, *, optional: bool = False) -> Selector:
         result = Selector("regex", (selector,))
     elif isinstance(selector, (tuple, list)):
         result = _combine("|", *selector)
+    elif isinstance(selector, type):
+        # Called on a path, most classes would give something true, and so select every leaf.
+        raise ArgumentTypeError(
+            f"The class {shorten(selector.__name__)} is no selector, because a selector sees paths "
+            "and not types. Name the paths of such leaves, as in ['**/mean', '**/var']. "
+            "list(pt.Params.from_tree(tree)) shows all paths."
+        )
     elif callable(selector):
         result = Selector("function", (selector,), False)
     else:
@@ -170,11 +179,38 @@ class Planner(Generic[V]):
 
 
 def require_some(layout: Layout, mask: Mask, what: str, kind: str = "leaf") -> None:
-    if 1 not in mask:
-        raise SelectorError(
-            f"{what}: no {kind} is selected.\nThe tree has: {some(layout.paths)}.\n"
-            "Check where= and the tags (p.tags(path)); p.unfreeze(...) makes leaves trainable."
+    """Raise where `mask` is empty, with the remedy that fits the tree's tags."""
+    if 1 in mask:
+        return
+    remedy = "Check where=, and the tags with pt.summary(tree)."
+    if not layout.paths:
+        remedy = "Pass a tree that holds arrays. A Python int counts as none."
+    elif kind != "leaf" and not any(TRAINABLE in tags for tags in layout.tags):
+        remedy = (
+            "No leaf is 'trainable'. p.unfreeze(where) makes floating leaves so, but for state."
         )
+        if what != "Optimizer":
+            remedy += " To take floating leaves whatever their tags, pass where=None."
+    raise SelectorError(
+        f"{what}: no {kind} is selected.\nThe tree has: {some(layout.paths)}.\n{remedy}"
+    )
+
+
+def require_floats(layout: Layout, buffers: Sequence[Any], mask: Mask, what: str) -> Mask:
+    """The floating leaves of `mask`. Raises where there are none."""
+    floating = layout.floating(buffers, mask)
+    if 1 not in floating:
+        among = mask if 1 in mask else layout.everything
+        rows = list(compress(zip(layout.paths, layout.describe(buffers), strict=True), among))
+        if rows and not any(is_floating(dtype) for _, (_, dtype) in rows):
+            headline = f"{what}: no floating leaf is selected, and it takes no others."
+            remedy = (
+                "Make floats of them: pt.Params({path: x.astype(float) for path, x in "
+                "pt.Params.from_tree(tree).items()})."
+            )
+            raise SelectorError(listing(headline, [(p, str(d[1])) for p, d in rows], remedy))
+        require_some(layout, floating, what, "floating leaf")
+    return floating
 
 
 def first_matches(layout: Layout, wheres: Sequence[Any], what: str) -> tuple[Mask, ...]:

@@ -5,6 +5,10 @@ from typing import Any, NamedTuple
 
 import jax
 
+from paramtree._tree.dtypes import unwrapped
+from paramtree._tree.errors import ArgumentError
+from paramtree._tree.flat import key_names
+
 _TRACED = object()
 
 
@@ -17,6 +21,18 @@ class Static(NamedTuple):
     def fill(self, traced: Sequence[Any]) -> Any:
         values = iter(traced)
         return self.treedef.unflatten([next(values) if x is _TRACED else x for x in self.leaves])
+
+
+def check_integers(tree: Any, traced: Sequence[Any]) -> None:
+    """Raise if one of `traced`, the leaves of `tree` that go to a program, would wrap there."""
+    try:
+        for x in traced:
+            unwrapped("an argument", x)
+    except ArgumentError:
+        # Only now is its path worth finding.
+        for keys, x in jax.tree.leaves_with_path(tree):
+            unwrapped("/".join(key_names(keys)), x)
+        raise
 
 
 def split_static(tree: Any, is_traced: Callable[[Any], bool]) -> tuple[list[Any], Static]:

@@ -1,0 +1,102 @@
+"""Objects that hold data and are no pytrees. No function here reaches what is inside them."""
+
+import enum
+import functools
+import gc
+import inspect
+import random
+from collections import deque
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from paramtree._tree.dtypes import NUMBERS
+from paramtree._tree.errors import Row, listing, notice, shorten
+from paramtree._tree.layout import CACHE_SIZE
+
+_GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
+_SETTINGS = (*NUMBERS, str, bytes, range, type, enum.Enum, np.dtype, ModuleType, functools.partial)
+# An environment or a logger can lead to the whole program, so the search is bounded.
+_MAX_DEPTH, _MAX_WIDTH, _MAX_OBJECTS = 8, 200, 2000
+
+
+def _is_setting(x: Any) -> bool:
+    """Whether `x` is a number, a name, a function or their like, which nobody expects saved."""
+    # JAX's own function objects, such as the result of `jit`, say what they wrap.
+    is_function = inspect.isroutine(x) or (callable(x) and hasattr(x, "__wrapped__"))
+    return x is None or isinstance(x, _SETTINGS) or is_function
+
+
+def holds_data(root: Any) -> bool:
+    """Whether `root` is a container of numbers, or leads to an array or a random generator."""
+    if _is_setting(root):
+        return False
+    items = (
+        root.values() if isinstance(root, Mapping) else root if isinstance(root, Sequence) else ()
+    )
+    if _is_data(root) or any(isinstance(x, NUMBERS) for x in islice(items, _MAX_WIDTH)):
+        return True
+    queue, seen = deque([(root, 0)]), {id(root): root}
+    while queue and len(seen) < _MAX_OBJECTS:
+        x, depth = queue.popleft()
+        for inner in _contents(x) if depth < _MAX_DEPTH else ():
+            if _is_data(inner):
+                return True
+            if id(inner) not in seen and not _is_setting(inner):
+                seen[id(inner)] = inner
+                queue.append((inner, depth + 1))
+    return False
+
+
+def _is_data(x: Any) -> bool:
+    # A NumPy scalar in a config is a setting. Asking the type runs none of the object's code.
+    is_array = hasattr(type(x), "__array__") and not isinstance(x, np.generic)
+    return is_array or isinstance(x, _GENERATORS)
+
+
+def _contents(x: Any) -> list[Any]:
+    """The attributes and items of `x`, found without running any of its code."""
+    return gc.get_referents(x)[:_MAX_WIDTH]
+
+
+@functools.lru_cache(CACHE_SIZE)
+def strangers_of(treedef: Any, found: tuple[tuple[int, str, type], ...]) -> "Strangers":
+    """One record for each structure, whatever its dtypes, from positions, paths and types."""
+    return Strangers({i: path for i, path, _ in found})
+
+
+class Strangers:
+    """The leaves of one structure that are no arrays."""
+
+    def __init__(self, places: Mapping[int, str]) -> None:
+        self._paths = places
+        self._told: set[tuple[int, bool]] = set()
+        self._looked = not places
+
+    def report(self, leaves: Sequence[Any], saving: bool) -> None:
+        """Give a notice for those that hold data, once.
+
+        Updates look on their first call alone. Each save looks, since a buffer may have filled.
+        """
+        if self._looked and not saving:
+            return
+        self._looked = self._looked or not saving
+        rows: list[Row] = []
+        for i, path in self._paths.items():
+            if (i, saving) not in self._told and holds_data(leaves[i]):
+                self._told.add((i, saving))
+                rows.append((path, f"is a {shorten(type(leaves[i]).__name__)}"))
+        if rows:
+            fate = "are not saved" if saving else "are passed on as they are, with all in them"
+            remedy = (
+                "Use plain dicts, lists and NamedTuples, or jax.tree_util.register_dataclass, and "
+                "jax.random keys for generators."
+            )
+            notice(
+                listing(
+                    f"These objects hold data and are no pytrees, so they {fate}.", rows, remedy
+                )
+            )

@@ -1,0 +1,50 @@
+"""Selector functions that are asked while JAX traces, where no cache sees their answers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
+
+from paramtree._tree.layout import Layout, Mask
+from paramtree._tree.selectors import Selector, resolve
+
+
+class _Question(NamedTuple):
+    layout: Layout
+    selector: Selector
+    what: str
+    first_answer: Mask
+
+
+class Questions:
+    """What one program's traces have asked, so that each call can ask it again."""
+
+    def __init__(self) -> None:
+        self._asked: list[_Question] = []
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        token = _recorder.set(self._asked)
+        try:
+            yield
+        finally:
+            _recorder.reset(token)
+
+    def changes(self) -> tuple[tuple[int, Mask], ...]:
+        """The answers that are no longer the first ones: a key for the program that fits them."""
+        if not self._asked:
+            return ()
+        answers = (resolve(*question[:3]) for question in self._asked)
+        return tuple((i, a) for i, a in enumerate(answers) if a != self._asked[i].first_answer)
+
+
+_recorder: ContextVar[list[_Question] | None] = ContextVar("paramtree questions", default=None)
+
+
+def ask(layout: Layout, selector: Selector, what: str) -> Mask:
+    """`resolve`, for code that runs inside someone else's program."""
+    answer, asked = resolve(layout, selector, what), _recorder.get()
+    is_new = asked is not None and not any(q[:2] == (layout, selector) for q in asked)
+    if asked is not None and is_new and not selector._cacheable:
+        asked.append(_Question(layout, selector, what, answer))
+    return answer
