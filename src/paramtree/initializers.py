@@ -213,10 +213,24 @@ def _constant(key: Any, shape: Shape, dtype: Any, value: Any) -> Any:
 def _uniform(key: Any, shape: Shape, dtype: Any, minval: Any, maxval: Any) -> Any:
     if jnp.issubdtype(dtype, jnp.integer):
         _check_fits(dtype, minval, maxval - 1)
-        return jax.random.randint(key, shape, int(minval), int(maxval), dtype)
+        return _integers(key, shape, dtype, int(minval), int(maxval))
     x = jax.random.uniform(key, shape, wide(dtype), minval, maxval).astype(dtype)
     # Rounding can reach the excluded maximum.
     return jnp.where(x < jnp.asarray(maxval, dtype), x, jnp.asarray(minval, dtype))
+
+
+def _integers(key: Any, shape: Shape, dtype: Any, low: int, high: int) -> Any:
+    if high <= jnp.iinfo(canonical(int)).max:
+        return jax.random.randint(key, shape, low, high, dtype)
+    # JAX would have to hold `high` in a signed integer. The distance from `low` needs no sign.
+    bits = jnp.iinfo(dtype).bits
+    unsigned = np.dtype(f"uint{bits}")
+    if high - low == 2**bits:
+        steps = jax.random.bits(key, shape, unsigned)
+    else:
+        zero, span = np.array([0, high - low], unsigned)
+        steps = jax.random.randint(key, shape, zero, span, unsigned)
+    return (steps + np.array(low % 2**bits, unsigned)).view(dtype)
 
 
 def _normal(key: Any, shape: Shape, dtype: Any, stddev: Any, mean: Any) -> Any:

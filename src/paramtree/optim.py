@@ -1,6 +1,8 @@
 """optax's optimizers with optax's defaults, marked as elementwise so that they run on buffers."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -9,13 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from paramtree._tree.dtypes import is_floating, wide
 from paramtree._tree.errors import ArgumentError, SelectorError, shorten, some
 from paramtree._tree.flat import flatten
 from paramtree._tree.layout import subset
 from paramtree._tree.packed import tree_of
 from paramtree._tree.pairing import check_pair, described
+from paramtree._tree.questions import ask
 from paramtree._tree.regroup import regroup
-from paramtree._tree.selectors import is_optional, is_selector, match, resolve
+from paramtree._tree.selectors import is_optional, is_selector, match
 
 __all__ = ["adam", "adamw", "piecewise_constant", "rmsprop", "sgd"]
 
@@ -84,9 +88,10 @@ def adamw(
     of bools, which is paired by path. A bare function is optax's kind, from the tree to its mask,
     and runs leaf by leaf. Wrap a function of the path in `pt.match`.
     """
-    if mask is None or callable(mask) or isinstance(mask, bool):
+    if mask is None or isinstance(mask, bool) or (callable(mask) and not isinstance(mask, type)):
+        own = _of_the_tree(mask) if callable(mask) else mask
         tx = optax.adamw(
-            learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, mask, nesterov=nesterov
+            learning_rate, b1, b2, eps, eps_root, mu_dtype, weight_decay, own, nesterov=nesterov
         )
         return tx if callable(mask) else _Elementwise(*tx)
     return _Elementwise(
@@ -138,25 +143,71 @@ def piecewise_constant(boundaries: Sequence[int], values: Sequence[float]) -> op
             "piecewise_constant needs rising boundaries and one more value than boundaries, but "
             f"got {list(boundaries)} and {list(values)}."
         )
-    edges, levels = np.array(boundaries), list(values)
-    return lambda step: jnp.asarray(levels, float)[
-        jnp.sum(jnp.asarray(step)[..., None] > edges, -1)
-    ]
+    return _PiecewiseConstant(boundaries, values)
+
+
+class _PiecewiseConstant:
+    def __init__(self, boundaries: Sequence[int], values: Sequence[float]) -> None:
+        self._boundaries, self._values = np.asarray(boundaries).tolist(), list(values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return piecewise_constant, (self._boundaries, self._values)
+
+    def __call__(self, step: Any) -> jax.Array:
+        levels = jnp.asarray(self._values, float)
+        if not isinstance(step, jax.Array):  # On the host, a step may have any size.
+            return levels[np.searchsorted(self._boundaries, step)]
+        passed, edges = 0, self._boundaries
+        if not is_floating(step.dtype):
+            # A boundary that the step's dtype cannot hold is always passed, or never.
+            info = jnp.iinfo(step.dtype)
+            passed = sum(edge < info.min for edge in edges)
+            edges = [math.floor(edge) for edge in edges if info.min <= edge < info.max]
+        own = np.array(edges, wide(step.dtype)).reshape(-1, *[1] * step.ndim)
+        return levels[passed + jnp.sum(step.astype(own.dtype)[None] > own, 0)]
+
+
+def _of_the_tree(mask: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A function that is optax's kind of mask, checked not to be meant for a path."""
+    remedy = (
+        "A bare function gets the whole tree, and returns a tree of bools. For a function of the "
+        "path, pass mask=pt.match(function)."
+    )
+
+    def checked(tree: Any) -> Any:
+        try:
+            answer = mask(tree)
+        except Exception as error:
+            error.add_note(f"In adamw's mask=. {remedy}")
+            raise
+        if isinstance(answer, (bool, np.bool_)):
+            by_path = set()
+            with suppress(Exception):  # Then it is no function of a path.
+                by_path = {bool(mask(path)) for path in flatten(tree).layout.paths}
+            if by_path - {bool(answer)}:
+                raise SelectorError(
+                    f"adamw: mask= gives {answer} for all leaves at once.\n{remedy}"
+                )
+        return answer
+
+    return checked
 
 
 def _masked(inner: Any, mask: Any) -> Any:
     """`inner` on the leaves that `mask` selects, which in a `Packed` may be parts of buffers."""
+    selector = match(mask) if is_selector(mask) else None
 
     def part_of(tree: Any) -> Any:
         flat = flatten(tree)
-        if is_selector(mask):
-            chosen = resolve(flat.layout, mask, "adamw: mask=")
-            if 1 not in chosen and not is_optional(match(mask)):
+        if selector is not None:
+            chosen = ask(flat.layout, selector, "adamw: mask=")
+            if 1 not in chosen and not is_optional(selector):
                 raise SelectorError(
                     f"adamw: mask={shorten(repr(mask))} selects none of {some(flat.layout.paths)}, "
                     "so nothing would decay.\n"
-                    "Only Params has tags: in other trees select by path, like '**/w'. To allow "
-                    "this, pass pt.match(..., optional=True)."
+                    "Leaves from other programs and their files have no tag but 'trainable'. Add "
+                    "one with p.tag(where, tag) on Params, or select by path, like '**/w'. To "
+                    "allow this, pass pt.match(..., optional=True)."
                 )
         else:
             flags = flatten(mask, numbers=True)

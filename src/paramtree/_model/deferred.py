@@ -5,12 +5,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Literal
 
+from paramtree._model.computation import Computation
 from paramtree._tree.devices import is_tracer
 from paramtree._tree.dtypes import NUMBERS
 from paramtree._tree.errors import ArgumentTypeError, printable, shorten
-from paramtree._tree.mapping import same_leaf
 from paramtree._tree.spec import Spec
 
 
@@ -52,18 +51,14 @@ class Deferred:
         self._first = None if plain else self._computation()
 
     def check_unchanged(self) -> None:
-        if self._first is None:
-            return
-        now = self._computation()
-        if len(now) != len(self._first) or not all(map(same_leaf, now, self._first)):
+        if self._first is not None and not self._first.is_same(self._computation()):
             raise ArgumentTypeError(
                 f"The initializer of '{shorten(self._path)}' computes something else on a second "
                 "call: it reads a value that has changed since s.param, or draws without its key. "
                 "Bind such values with functools.partial, and draw with jax.random."
             )
 
-    def _computation(self) -> list[Any]:
-        """The names of its operations, and the constants that go into them."""
+    def _computation(self) -> Computation:
         try:
             draw = jax.make_jaxpr(lambda key: self.init(key, self._spec.shape, self._spec.dtype))
             traced = draw(jax.eval_shape(jax.random.key, 0))
@@ -76,10 +71,7 @@ class Deferred:
                 "variables, which have no values during init. Give it a constant, and set the "
                 "value afterwards with p.set."
             )
-        operands = [*(x for eqn in traced.eqns for x in eqn.invars), *traced.jaxpr.outvars]
-        constants = [*traced.consts, *(x.val for x in operands if isinstance(x, Literal))]
-        arrays = [x if isinstance(x, jax.Array) else np.asarray(x) for x in constants]
-        return [*(eqn.primitive.name for eqn in traced.eqns), *arrays]
+        return Computation(traced)
 
 
 def _detached(init: Any) -> Any:

@@ -18,7 +18,7 @@ from paramtree._tree.layout import Buffers, Layout, subset
 from paramtree._tree.packed import Packed, tree_of
 from paramtree._tree.params import Params
 from paramtree._tree.regroup import Source, regroup
-from paramtree._tree.selectors import IS_TRAINABLE, Where, require_some, resolve
+from paramtree._tree.selectors import IS_TRAINABLE, Where, require_floats, resolve
 
 
 def value_and_grad(
@@ -53,8 +53,8 @@ def value_and_grad(
                 "value_and_grad takes a tree. Inside a model, use jax.grad on the scope."
             )
         flat = flatten(params).on_device()
-        mask = flat.layout.floating(flat.buffers, resolve(flat.layout, where, "value_and_grad"))
-        require_some(flat.layout, mask, "value_and_grad", "floating leaf")
+        mask = resolve(flat.layout, where, "value_and_grad")
+        mask = require_floats(*flat.source, mask, "value_and_grad")
         result, grads = differentiate(fn, flat.source, subset(flat.layout, mask), has_aux, args, kw)
         if not fill:
             return packed_like(params, result), tree_of(*grads, packed=isinstance(params, Packed))

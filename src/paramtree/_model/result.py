@@ -5,8 +5,13 @@ from typing import Any
 
 import jax
 
+from paramtree._tree.exporting import exportable
 from paramtree._tree.packed import Packed
 from paramtree._tree.params import Params
+
+
+class Outside(int):
+    """The start of a run on a tree. It equals 0, so all such results have one pytree structure."""
 
 
 @jax.tree_util.register_dataclass
@@ -35,3 +40,6 @@ class Result:
         """`out` plus the added losses."""
         total: jax.Array = sum(self.losses.values(), self.out)
         return total
+
+
+exportable(Result)

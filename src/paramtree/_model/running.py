@@ -11,7 +11,7 @@ import numpy as np
 from paramtree._model.deferred import TracedInitializerError
 from paramtree._model.frame import Frame, Mode, Recorder, Tap, is_below
 from paramtree._model.materialize import materialize
-from paramtree._model.result import Result
+from paramtree._model.result import Outside, Result
 from paramtree._model.scope import Scope
 from paramtree._tree.devices import axis_names, explicit_spec
 from paramtree._tree.dtypes import typed_key
@@ -100,7 +100,7 @@ def run(fn: Callable[..., Any], params: Any, /, *args: Any, **kw: Any) -> Result
 
 
 def root(params: Params, mode: Mode, taps: Mapping[Tap, Any] | None = None) -> Scope:
-    return Scope(Frame(mode, params, taps or {}, live=True))
+    return Scope(Frame(mode, params, taps or {}, live=True, clock=Outside()))
 
 
 def enter(params: Any, args: Any, kw: Any) -> Scope:
@@ -112,7 +112,7 @@ def enter(params: Any, args: Any, kw: Any) -> Scope:
             Mode(batch_axes=_split_axes(args, kw)),
         )
     outer = params._frame
-    frame = Frame(outer.mode, outer.current(), outer.taps, live=True, clock=outer.clock)
+    frame = Frame(outer.mode, outer.current(), outer.taps, live=True, clock=int(outer.clock))
     frame.bound = outer.bound
     return replace(params, _frame=frame)
 

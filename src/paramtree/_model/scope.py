@@ -13,11 +13,12 @@ from jax.typing import ArrayLike, DTypeLike
 from paramtree._model.deferred import Deferred
 from paramtree._model.frame import Frame, Recorder, is_below
 from paramtree._model.materialize import Stacked
-from paramtree._model.result import Result
+from paramtree._model.result import Outside, Result
 from paramtree._tree.devices import gather_along, split_like
 from paramtree._tree.dtypes import (
     NUMBERS,
     Shape,
+    as_array,
     canonical,
     cast,
     castable,
@@ -38,6 +39,8 @@ from paramtree._tree.errors import (
 )
 from paramtree._tree.flat import ROOT, flatten
 from paramtree._tree.layout import STATE, TRAINABLE, Tags, tag_set
+from paramtree._tree.node import Key
+from paramtree._tree.pairing import reordering
 from paramtree._tree.params import Params
 from paramtree._tree.paths import checked, join
 from paramtree._tree.selectors import IS_STATE
@@ -50,8 +53,9 @@ T = TypeVar("T")
 class Scope:
     """A model's view of its variables, below one path. `init`, `apply` and `run` make the first.
 
-    A scope is a pytree of the leaves below it, so it can be an argument of any JAX transform.
-    Reads work anywhere. A write from inside an inner transform raises: see `absorb`.
+    A scope is a pytree of the leaves below it, by their full paths, so it can be an argument of
+    any JAX transform. Reads work anywhere. A write from inside an inner transform raises: see
+    `absorb`.
 
     Examples:
         >>> def model(s, x):
@@ -196,6 +200,13 @@ class Scope:
                 f"absorb takes the Result of pt.run, not a {type(result).__name__}."
             )
         frame = self._frame
+        if state is None and isinstance(result._started, Outside) and len(result.state):
+            raise ScopeError(
+                f"absorb at '{shorten(self._prefix or '/')}': this Result is from a run on a tree, "
+                f"not on a scope of this call, so its state ({some(list(result.state))}) belongs "
+                "to that tree.\n"
+                "Pass state={} to take only its losses, or state=result.state to write it here."
+            )
         if frame.mode.writes:
             frame.check_writable("absorb", self._prefix)
             for path, value in result.losses.items():
@@ -227,6 +238,10 @@ class Scope:
         static = frame.mode, frame.clock, prefix, self._frozen, self._stack
         return (frame.lend(prefix), taps, self._marker), static
 
+    def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        children, static = self._flatten()
+        return list(zip((Key.UNNAMED, Key.HIDDEN, Key.HIDDEN), children, strict=True)), static
+
     @classmethod
     def _unflatten(cls, static: tuple[Any, ...], children: Any) -> "Scope":
         (mode, clock, prefix, frozen, stack), (params, taps, marker) = static, children
@@ -256,8 +271,11 @@ class Scope:
             raise StructureError(
                 f"'{shorten(path)}' has shape {value.shape} in the tree, but the model asks for "
                 f"{visible}.\n"
-                "Check the input's shape, or call pt.init again. Map over stacked trees with "
-                "jax.vmap."
+                + (
+                    reordering(value.shape, visible)
+                    or "Check the input's shape, or call pt.init again. Map over stacked trees "
+                    "with jax.vmap."
+                )
             )
         return lax.stop_gradient(value) if self._frozen else value
 
@@ -288,7 +306,7 @@ class Scope:
                 "'state').freeze(where), or pt.load(file, like=...)."
             )
         fits = type(value) in NUMBERS and holds(old.dtype, value)
-        value = jnp.asarray(value, old.dtype if fits else None)
+        value = jnp.asarray(value, old.dtype) if fits else as_array(path, value)
         if value.shape != old.shape or not castable(value.dtype, old.dtype):
             raise StructureError(
                 f"{verb} at '{shorten(path)}': the variable is {old.dtype} {old.shape}, but the "
@@ -313,4 +331,6 @@ class Scope:
         return x + frame.taps[path, depth]
 
 
-jax.tree_util.register_pytree_node(Scope, Scope._flatten, Scope._unflatten)
+jax.tree_util.register_pytree_with_keys(
+    Scope, Scope._flatten_with_keys, Scope._unflatten, Scope._flatten
+)

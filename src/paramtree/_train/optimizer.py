@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import optax
 
@@ -15,21 +15,24 @@ from paramtree._tree.devices import is_tracer
 from paramtree._tree.dtypes import ARRAYS
 from paramtree._tree.errors import ArgumentError, ArgumentTypeError, shorten
 from paramtree._tree.flat import flatten
+from paramtree._tree.layout import TRAINABLE
 from paramtree._tree.packed import Packed
 from paramtree._tree.selectors import (
     IS_TRAINABLE,
     Where,
     match,
+    require_floats,
     rule_table,
 )
-from paramtree._tree.statics import split_static
+from paramtree._tree.statics import check_integers, split_static
+from paramtree._tree.unpicklable import Unpicklable
 from paramtree._update.bounds import Bound, read_bounds
 from paramtree.sharding._placement import Placement, checked_placement
 
 T = TypeVar("T")
 
 
-class Optimizer:
+class Optimizer(Unpicklable):
     """Trains the trainable leaves within `where`. The others get no state and no decay.
 
     Transformations from `pt.optim` run on whole buffers. Any other sees a `Params` of its rule's
@@ -42,8 +45,9 @@ class Optimizer:
         where: The part of the tree that this optimizer looks at.
         clip_norm: Scale the gradients of all that it trains down to this global norm.
         constraints: Rules for `pt.project`, applied to the trained leaves after each update.
-        skip_nonfinite: Where a gradient is NaN or infinite, or a state variable becomes so, drop
-            that step's update and state writes. `step` still advances.
+        skip_nonfinite: Where a gradient is NaN or infinite, or a parameter, its optimizer state or
+            a state variable would become so, drop that step's update and state writes. `step`
+            still advances.
 
     Examples:
         >>> opt = pt.Optimizer({"head": pt.optim.sgd(0.5), "**": None})
@@ -52,6 +56,14 @@ class Optimizer:
         >>> float(state.params["body/w"]), float(state.params["head/w"])
         (1.0, 0.5)
     """
+
+    _why_not = (
+        "it holds compiled programs, and optax's transformations are closures. Build it again "
+        "where it is needed, and pickle or pt.save its TrainState, which has all that changes."
+    )
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self.__copy__()  # Nothing in it changes.
 
     def __init__(
         self,
@@ -93,13 +105,16 @@ class Optimizer:
                 Inside `jit` on Auto axes it is the only way to know a layout.
         """
         flat = flatten(params).on_device()
+        if not any(TRAINABLE in tags for tags in flat.layout.tags):
+            require_floats(*flat.source, flat.layout.everything, "Optimizer")
         placement = None if placement is None else checked_placement(placement, "Optimizer.init")
         return self._starter(self._recipe(flat.layout))(flat, placement)
 
     def update(self, params: T, opt_state: Any, grads: Any, **extra: Any) -> tuple[T, Any]:
         """The next `(params, opt_state)`. With this, several optimizers can share one tree.
 
-        `grads` may cover more than is trained, and `extra` goes to optax.
+        `grads` may cover more than is trained, and `extra` goes to optax. A `grad=` in it is
+        paired by path too.
         """
         if isinstance(opt_state, TrainState):
             raise ArgumentTypeError(
@@ -152,6 +167,7 @@ class Optimizer:
             rest, treedef = rest_of(state)
             step = compiled(self._recipe(flat.layout), treedef, isinstance(state.params, Packed))
             traced, static = split_static((batch, (extra, named)), _is_traced)
+            check_integers({"batch": batch, "extra": extra, "keywords": named}, traced)
             return step(flat, rest, flat, traced, static, donate)
 
         return train_step
@@ -163,6 +179,8 @@ class Optimizer:
         rest, treedef = rest_of(state)
         step = self._gradient_step(self._recipe(flat.layout), treedef, given.layout)
         traced, static = split_static(extra, _is_traced) if extra else (None, None)
+        if traced:
+            check_integers(extra, traced)
         return step(flat, rest, given, traced, static, donate)[0]
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
+from paramtree._train.keywords import taken_by
 from paramtree._train.state import OptState
 from paramtree._tree.devices import split_like
 from paramtree._tree.dtypes import cast, is_floating, is_narrow, wide
@@ -16,6 +16,7 @@ from paramtree._tree.errors import ArgumentTypeError, Row, StructureError, listi
 from paramtree._tree.flat import Flat, flatten
 from paramtree._tree.layout import Buffers, Cover, Layout, Mask, grouped, partners, subset, union
 from paramtree._tree.node import Node, is_node
+from paramtree._tree.norms import clip_by_norm
 from paramtree._tree.packed import tree_of
 from paramtree._tree.pairing import check_pair, described
 from paramtree._tree.regroup import Source, regroup
@@ -23,6 +24,7 @@ from paramtree._update.bounds import Bound, bounded
 from paramtree._update.rounding import round_to, spacing
 from paramtree.optim import _Elementwise
 
+_EVERY_LEAF = "Every trained leaf needs a gradient. To train fewer, pass where= to the Optimizer."
 _START_OVER = (
     "This state belongs to another optimizer or tree. After freezing, unfreezing, adding or "
     "casting leaves, call opt.init again."
@@ -93,23 +95,21 @@ class Recipe:
             "Optimizer",
             ("params", described(trained, old)),
             ("grads", described(*grads)),
-            "Every trained leaf needs a gradient. To train fewer, pass where= to the Optimizer.",
+            _EVERY_LEAF,
+            unfit_remedy="A gradient has its parameter's shape. For a batch of them, use jax.vmap.",
             allow_extra=True,
         )
         narrow = self._narrow(old)
         self._check_state(state, narrow.layout)
         gradient = regroup(trained, grads, dtypes=[wide(x.dtype) for x in old])
         gradient = tuple(map(split_like, gradient, old))
-        finite = (
-            jnp.all(jnp.array([jnp.isfinite(g).all() for g in gradient]))
-            if self.skip_nonfinite
-            else None
-        )
+        finite = None
+        if self.skip_nonfinite:
+            finite = jnp.all(jnp.array([jnp.isfinite(g).all() for g in gradient]))
+            # The step will be dropped, but its NaNs would still reach a derivative through it.
+            gradient = tuple(jnp.where(finite, g, 1) for g in gradient)
         if self.clip_norm is not None:
-            # Scaled down, so that the squares of exploding gradients do not overflow.
-            norm = optax.tree.norm([g * 2.0**-30 for g in gradient]) * 2.0**30
-            scale = self.clip_norm / jnp.maximum(norm, self.clip_norm)
-            gradient = tuple(g * scale.astype(g.dtype) for g in gradient)
+            gradient = clip_by_norm(gradient, self.clip_norm)
 
         exact = old
         if state.residual is not None:
@@ -158,19 +158,28 @@ class Recipe:
         else:
             twin = None
 
-        def seen(buffers: Buffers) -> Any:
-            own = regroup(view, (self.trained, buffers))
+        def seen(source: Source, dtypes: Any = None) -> Any:
+            own = regroup(view, source, dtypes=dtypes)
             return tree_of(
                 view, own if twin is None else map(_split_like_state, own, twin._buffers)
             )
 
-        params = seen(exact)
+        params, keywords = seen((self.trained, exact)), taken_by(tx, extra)
+        # A line search takes a gradient of its own. Other rules may ignore one that is not theirs.
+        given = flatten(None if isinstance(tx, _Elementwise) else keywords.get("grad"))
+        sides = ("params", described(*flatten(params).source)), ("grad=", described(*given.source))
+        pair = partial(check_pair, "Optimizer", *sides, _EVERY_LEAF, allow_extra=True)
+        if given.layout.index.keys() >= set(view.paths):
+            pair()
+            keywords["grad"] = seen(given.source, [x.dtype for x in params._buffers])
         try:
-            step, new = optax.with_extra_args_support(tx).update(
-                seen(gradient), state, params, **extra
-            )
+            # optax raises a float to the power of its integer count, which strict mode refuses.
+            with jax.numpy_dtype_promotion("standard"):
+                step, new = tx.update(seen((self.trained, gradient)), state, params, **keywords)
         except (ValueError, TypeError, AttributeError):
             self._explain(tx, params, state)
+            if given.buffers:
+                pair()
             raise
         reshaped = any(
             a.shape != b.shape for a, b in zip(step._buffers, params._buffers, strict=True)

@@ -6,6 +6,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 
+from paramtree._tree.exporting import exportable
 from paramtree._tree.node import Holder
 from paramtree._tree.packed import Packed
 from paramtree._tree.params import Params
@@ -48,3 +49,7 @@ class TrainState(Holder, Generic[T]):
 
     def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
         return type(self)(on_parameters(self.params), on_rest(self.opt_state), on_rest(self.step))
+
+
+exportable(TrainState)
+jax.export.register_namedtuple_serialization(OptState, serialized_name="paramtree.OptState")

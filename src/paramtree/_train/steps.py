@@ -13,12 +13,14 @@ from paramtree._train.microbatches import accumulate
 from paramtree._train.recipe import Recipe
 from paramtree._train.state import TrainState
 from paramtree._tree.dispatch import Program
-from paramtree._tree.dtypes import is_floating
+from paramtree._tree.dtypes import increment, is_floating
 from paramtree._tree.errors import ArgumentTypeError, ScopeError, listing, some
 from paramtree._tree.flat import Flat, key_path
 from paramtree._tree.layout import Buffers, Cover, Layout, bits, partners, subset, union
+from paramtree._tree.node import is_node
 from paramtree._tree.packed import tree_of
 from paramtree._tree.params import Params
+from paramtree._tree.questions import Questions
 from paramtree._tree.regroup import Source, regroup
 from paramtree._tree.selectors import IS_STATE, resolve
 from paramtree._tree.statics import Static
@@ -35,15 +37,21 @@ class Step(NamedTuple):
     treedef: Any
     program: Program
     immutable: bool  # Other transformations may keep a dict in their state, which users edit.
+    questions: Questions
 
     def __call__(
         self, params: Flat, rest: Buffers, read: Flat, traced: Any, static: Any, donate: bool
     ) -> tuple[TrainState[Any], Any]:
         """The next state, and the program's other result."""
-        written, sources, treedef, program, immutable = self
+        written, sources, treedef, program, immutable, questions = self
         old, foreign = written.pick(params.buffers), params.foreign or read.foreign
         new, result = program(
-            old + rest, sources.pick(read.buffers), traced, static, donate, foreign
+            old + rest,
+            sources.pick(read.buffers),
+            traced,
+            (static, questions.changes()),
+            donate,
+            foreign,
         )
         new, rest = new[: len(old)], new[len(old) :]
         new = new if written.whole else written.put(params.buffers, new)
@@ -142,14 +150,21 @@ def _advance(
     trained, new_state, finite = recipe.update(params, opt_state, grads, extra)
     new = regroup(layout, (recipe.trained, trained), *writes, params), new_state
     if finite is not None:
-        for part, values in writes:
-            for before, after in zip(regroup(part, params), values, strict=True):
-                if is_floating(after.dtype):
-                    finite &= jnp.all(jnp.isfinite(after) | ~jnp.isfinite(before))
+        results = [(recipe.trained, trained), *writes]
+        before = [regroup(part, params) for part, _ in results], _by_parameter(opt_state)
+        after = [values for _, values in results], _by_parameter(new_state)
+        for a, b in zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True):
+            if is_floating(b.dtype):
+                finite &= jnp.all(jnp.isfinite(b) | ~jnp.isfinite(a))
         new = jax.tree.map(lambda a, b: jnp.where(finite, a, b), new, (old[:n], opt_state))
     if step is not None:
-        step += step < jnp.iinfo(step.dtype).max
+        step = increment(step)
     return (*new[0], *jax.tree.leaves((new[1], step)))
+
+
+def _by_parameter(opt_state: Any) -> list[Any]:
+    """The state that is kept for each parameter. A line search's scalars may well be infinite."""
+    return list(filter(is_node, jax.tree.leaves(opt_state, is_leaf=is_node)))
 
 
 def _step(
@@ -159,4 +174,10 @@ def _step(
     names = [f"params {name}" for name in written.layout.buffer_names]
     names += ["step" if keys[0].idx else f"opt_state {key_path(keys[1:])}" for keys, _ in rest]
     names += [f"{side} {name}" for name in read.layout.buffer_names]
-    return Step(written, read, treedef, Program(what, body, names), recipe.is_ours)
+    questions = Questions()
+
+    def recorded(old: Buffers, given: Buffers, traced: Any, static: Any) -> Any:
+        with questions.recording():
+            return body(old, given, traced, static[0])
+
+    return Step(written, read, treedef, Program(what, recorded, names), recipe.is_ours, questions)

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 
 from paramtree._tree.devices import counter, is_tracer
 from paramtree._tree.dispatch import fresh
-from paramtree._tree.dtypes import cast, is_floating, wide
+from paramtree._tree.dtypes import cast, increment, is_floating, wide
 from paramtree._tree.errors import ArgumentError
+from paramtree._tree.exporting import exportable
 from paramtree._tree.flat import flatten
 from paramtree._tree.layout import CACHE_SIZE, Mask, bits
 from paramtree._tree.node import Holder
@@ -22,6 +23,7 @@ from paramtree._update.targets import BLEND, blend
 from paramtree.sharding._placement import Placement, place
 
 T = TypeVar("T")
+_WHAT = "MovingAverage.update"
 
 
 @jax.tree_util.register_dataclass
@@ -78,7 +80,7 @@ class MovingAverage(Holder, Generic[T]):
             if debias
             else plan(_ZERO, flat.layout, flat.layout, (mask,), True)(flat, flat)[0]
         )
-        update = _Average("MovingAverage.update", None if decay is None else float(decay), debias)
+        update = _Average(_WHAT, None if decay is None else float(decay), bool(debias))
         average = cls(flat.rebuild(buffers), counter(0, buffers), update, mask)
         return average if placement is None else place(average, placement)
 
@@ -104,7 +106,7 @@ class _Average(Update):
     remedy = "Pass a tree with the paths and shapes that MovingAverage.of was given."
 
     def prepare(self, *extra: Any) -> tuple[tuple[Any, ...], Any]:
-        count = extra[0] + (extra[0] < jnp.iinfo(extra[0].dtype).max)
+        count = increment(extra[0])
         t = count.astype(float)
         if self.decay is None:
             return (1 / t,), count
@@ -125,6 +127,13 @@ class _Zero(Update):
 
 
 _ZERO = _Zero("MovingAverage.of")
+
+
+exportable(
+    MovingAverage,
+    lambda static: {"decay": static[0].decay, "debias": static[0].debias, "mask": list(static[1])},
+    lambda data: (_Average(_WHAT, data["decay"], data["debias"]), bytes(data["mask"])),
+)
 
 
 @lru_cache(CACHE_SIZE)

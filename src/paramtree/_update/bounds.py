@@ -1,6 +1,6 @@
 """Keeping leaves within bounds: `project` and `violations`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import compress
 from typing import Any, TypeVar
 
@@ -12,10 +12,11 @@ from paramtree._tree.devices import is_tracer
 from paramtree._tree.dtypes import (
     ARRAYS,
     NUMBERS,
+    as_array,
+    canonical,
     cast,
     castable,
     is_floating,
-    is_narrow,
     shape_of,
     wide,
 )
@@ -24,11 +25,12 @@ from paramtree._tree.flat import Flat, flatten
 from paramtree._tree.layout import Buffers, Layout, Mask, subset
 from paramtree._tree.regroup import regroup
 from paramtree._tree.selectors import Selector, first_matches, rule_table
+from paramtree._update import edges
 from paramtree._update.rewrite import Update, plan
-from paramtree._update.rounding import round_to
 
 T = TypeVar("T")
 Bound = tuple[Any, Any] | Callable[[jax.Array], jax.Array]
+_SIDES = (edges.LOW, edges.HIGH)
 
 
 def project(tree: T, rules: Mapping[Any, Bound]) -> T:
@@ -66,8 +68,15 @@ def violations(tree: Any, rules: Mapping[Any, Bound]) -> dict[str, jax.Array]:
 
 @jax.jit
 def _excess(before: Any, after: Any) -> Any:
-    dtype = wide(before.dtype) if is_floating(before.dtype) else float
-    distance = jnp.abs(before.astype(dtype) - after.astype(dtype))
+    if jnp.issubdtype(before.dtype, jnp.integer):
+        # Subtracted first, since floats cannot tell large integers apart, and without a sign,
+        # so that no distance overflows.
+        unsigned = jnp.dtype(f"uint{8 * before.dtype.itemsize}")
+        ends = jnp.maximum(before, after), jnp.minimum(before, after)
+        distance = (ends[0].astype(unsigned) - ends[1].astype(unsigned)).astype(float)
+    else:
+        dtype = wide(before.dtype) if is_floating(before.dtype) else float
+        distance = jnp.abs(before.astype(dtype) - after.astype(dtype))
     return jnp.max(jnp.where(before == after, 0, distance), initial=0)
 
 
@@ -97,9 +106,16 @@ def bounded(flat: Flat, masks: Sequence[Mask], bounds: Sequence[Bound]) -> Buffe
     # Scalar bounds are elementwise, and so run on whole buffers. The rest need single leaves.
     scalar = [not callable(bound) and not any(map(shape_of, bound)) for bound in bounds]
     if any(scalar):
-        limits = tuple(limit for bound in compress(bounds, scalar) for limit in bound)  # type: ignore[union-attr]
-        clip = plan(_CLIP, flat.layout, flat.layout, tuple(compress(masks, scalar)), True)
-        clipped, _ = clip(flat, flat, limits)
+        masks_of_scalars = tuple(compress(masks, scalar))
+        dtypes = [dtype for _, dtype in flat.describe()]
+        limits = tuple(
+            _for_dtypes(limit, set(compress(dtypes, mask)), side)
+            for mask, bound in zip(masks_of_scalars, compress(bounds, scalar), strict=True)
+            for limit, side in zip(bound, _SIDES, strict=True)  # type: ignore[arg-type]
+        )
+        clipped, _ = plan(_CLIP, flat.layout, flat.layout, masks_of_scalars, True)(
+            flat, flat, limits
+        )
         flat = flat.holding(clipped)
     sources = []
     for mask, bound, done in zip(masks, bounds, scalar, strict=True):
@@ -114,14 +130,14 @@ def bounded(flat: Flat, masks: Sequence[Mask], bounds: Sequence[Bound]) -> Buffe
 
 def _bound_leaf(path: str, x: Any, bound: Bound) -> Any:
     if callable(bound):
-        new = jnp.asarray(bound(x))
+        new = as_array(path, bound(x))
         if new.shape == x.shape and castable(new.dtype, x.dtype):
             return cast(new, x.dtype)
         got = f"its function returns {jax.typeof(new)}"
     else:
         _check_ordered(path, x.dtype)
         if all(shape_of(limit) in ((), x.shape) for limit in bound):
-            return _clip(x, *bound)
+            return _clip(x, *map(edges.on_host, bound, [x.dtype] * 2, _SIDES))
         got = f"its bounds have shapes {shape_of(bound[0])} and {shape_of(bound[1])}"
     raise StructureError(
         f"project: '{shorten(path)}' is {jax.typeof(x)}, but {got}. A rule keeps "
@@ -129,8 +145,20 @@ def _bound_leaf(path: str, x: Any, bound: Bound) -> Any:
     )
 
 
+def _for_dtypes(limit: Any, dtypes: Iterable[Any], side: str) -> Any:
+    """A host `limit` as a dict, with its value for each of `dtypes`."""
+    if limit is None or isinstance(limit, jax.Array):
+        return limit
+    own = (canonical(dtype) for dtype in dtypes if dtype is not None and _is_ordered(dtype))
+    return {dtype.name: edges.on_host(limit, dtype, side) for dtype in own}
+
+
+def _is_ordered(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer))
+
+
 def _check_ordered(path: str, dtype: Any) -> None:
-    if not (jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)):
+    if not _is_ordered(dtype):
         raise ArgumentTypeError(
             f"project: '{shorten(path)}' is {dtype}, which has no order for (low, high). "
             "Leave it out of the selector, or give it a function."
@@ -138,13 +166,11 @@ def _check_ordered(path: str, dtype: Any) -> None:
 
 
 def _clip(x: Any, low: Any, high: Any) -> Any:
-    # A bound that an integer or a 16-bit float cannot hold moves inwards.
-    for limit, outside, inwards in ((low, jnp.less, jnp.ceil), (high, jnp.greater, jnp.floor)):
+    for limit, side, outside in zip((low, high), _SIDES, (jnp.less, jnp.greater), strict=True):
         if limit is not None:
-            edge = jnp.asarray(limit, wide(x.dtype)) if is_floating(x.dtype) else inwards(limit)
-            if is_narrow(x.dtype):
-                edge = round_to(edge, x.dtype, inwards).astype(x.dtype)
-            x = jnp.where(outside(x, edge), edge.astype(x.dtype), x)
+            own = limit[x.dtype.name] if isinstance(limit, dict) else limit
+            edge = edges.edge(own, x.dtype, side)
+            x = jnp.where(outside(x, edge), edge, x)
     return x
 
 

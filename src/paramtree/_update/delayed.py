@@ -10,6 +10,7 @@ from jax import lax
 
 from paramtree._tree.devices import counter, is_tracer
 from paramtree._tree.errors import ArgumentError
+from paramtree._tree.exporting import exportable
 from paramtree._tree.flat import flatten
 from paramtree._tree.node import Holder
 from paramtree._update.targets import clone, overwrite
@@ -81,6 +82,9 @@ class Delayed(Holder, Generic[T]):
 
     def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
         return type(self)(tuple(map(on_parameters, self.slots)), on_rest(self.cursor))
+
+
+exportable(Delayed)
 
 
 def _pick(i: int, options: Any) -> Any:

@@ -29,7 +29,7 @@ def spacing(x: Any, dtype: Any) -> Any:
 
 def round_to(x: Any, dtype: Any, direction: Callable[[Any], Any] = jnp.round) -> Any:
     unit = spacing(x, dtype)
-    return _with_gradient_of(x, direction(x * _reciprocal(unit)) * unit)
+    return with_gradient_of(x, direction(x * _reciprocal(unit)) * unit)
 
 
 @partial(jax.jit, static_argnums=1)  # Traced once for each shape, and not for each buffer.
@@ -39,7 +39,7 @@ def round_stochastic(x: Any, dtype: Any, seed: Any, position: Any) -> Any:
     steps = x * _reciprocal(unit)
     below = jnp.floor(steps)
     up = split_like(_uniform(x.shape, seed, position), x) < steps - below
-    return _with_gradient_of(x, (below + up.astype(x.dtype)) * unit)
+    return with_gradient_of(x, (below + up.astype(x.dtype)) * unit)
 
 
 def _reciprocal(power_of_two: Any) -> Any:
@@ -48,9 +48,13 @@ def _reciprocal(power_of_two: Any) -> Any:
     return lax.bitcast_convert_type(word, jnp.float32)
 
 
-def _with_gradient_of(x: Any, rounded: Any) -> Any:
-    finite = jnp.where(jnp.isfinite(x), x, 0)
-    return lax.stop_gradient(rounded) + (finite - lax.stop_gradient(finite))
+@jax.custom_jvp
+def with_gradient_of(x: Any, rounded: Any) -> Any:
+    """`rounded`, bit for bit, which is differentiated as if it were `x`."""
+    return rounded
+
+
+with_gradient_of.defjvp(lambda primals, tangents: (with_gradient_of(*primals), tangents[0]))
 
 
 def _uniform(shape: tuple[int, ...], seed: Any, position: Any) -> Any:

@@ -7,12 +7,13 @@ from typing import Any, Generic, TypeVar
 from paramtree._tree.devices import tracing
 from paramtree._tree.errors import ArgumentError, WaitTimeoutError
 from paramtree._tree.flat import flatten
+from paramtree._tree.unpicklable import Unpicklable
 from paramtree._update.targets import clone, overwrite
 
 T = TypeVar("T")
 
 
-class Store(Generic[T]):
+class Store(Unpicklable, Generic[T]):
     """The latest version of a tree, for a learner that writes and actors that read.
 
     A write copies the tree and then publishes the copy whole, so the writer may donate its own
@@ -27,6 +28,11 @@ class Store(Generic[T]):
         1
         >>> version, tree = store.read(min_version=1, timeout=5)
     """
+
+    _why_not = (
+        "its locks work among the threads of one process, and a copy would never see a later "
+        "write. Send store.read()[1], or let other processes pt.load what this one saves."
+    )
 
     def __init__(self, tree: T) -> None:
         _check_outside_trace("Store")

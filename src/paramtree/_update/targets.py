@@ -26,7 +26,7 @@ from paramtree._tree.flat import flatten
 from paramtree._tree.layout import Buffers, Layout, bits
 from paramtree._tree.selectors import Planner, Where, require_some, resolve
 from paramtree._update.rewrite import Rewrite, Update, plan
-from paramtree._update.rounding import round_stochastic
+from paramtree._update.rounding import round_stochastic, with_gradient_of
 
 T = TypeVar("T")
 BLEND = 0  # The mode of the first mask. The leaves of the second are copied.
@@ -141,14 +141,37 @@ def overwrite(held: T, tree: Any, what: str, donate: bool = False) -> T:
 
 
 def blend(old: Any, new: Any, weight: Any) -> Any:
-    """`old + weight * (new - old)`, in float32 or wider."""
+    """`old + weight * (new - old)`, in float32 or wider. A weight of 0 or 1 is exact."""
     dtype = widest([wide(old.dtype), wide(new.dtype)])
-    old, new = old.astype(dtype), new.astype(dtype)
-    # Clamped, because inf - inf would make a NaN in an attention mask.
-    limit = jnp.finfo(dtype).max
-    finite = old if is_complex(dtype) else jax.lax.clamp(-limit, old, limit)
+    return _blend(old.astype(dtype), new.astype(dtype), jnp.asarray(weight).astype(dtype))
+
+
+@jax.custom_jvp
+def _mix(old: Any, new: Any, weight: Any) -> Any:
+    gap = new - old
+    # The gap is NaN between the infinities of two attention masks, and can overflow.
+    mixed = jnp.where(jnp.isfinite(gap), old + weight * gap, (1 - weight) * old + weight * new)
     # Select, don't blend: 0 * NaN would keep a NaN that a weight of 1 must replace.
-    return jnp.where(weight == 1, new, old + jnp.asarray(weight, dtype) * (new - finite))
+    return jnp.where(weight == 1, new, jnp.where(weight == 0, old, mixed))
+
+
+@_mix.defjvp
+def _mix_jvp(primals: Any, tangents: Any) -> Any:
+    """The derivative of the formula, which the selections would cut off at both ends."""
+    (old, new, weight), (d_old, d_new, d_weight) = primals, tangents
+    gap = jnp.where(jnp.isfinite(new - old), new - old, 0)
+    return _mix(old, new, weight), (1 - weight) * d_old + weight * d_new + gap * d_weight
+
+
+_blend = jax.jit(_mix)  # Traced once for each shape, and not for each buffer.
+
+
+def _is_due(step: Any, every: int) -> Any:
+    info = jnp.iinfo(step.dtype)
+    if every <= info.max:
+        return step % np.asarray(every, step.dtype) == 0
+    # The period does not fit into the dtype of the step, which holds hardly any multiple of it.
+    return (step == 0) | ((step == info.min) & (every == -info.min))
 
 
 @dataclass(frozen=True)
@@ -156,7 +179,7 @@ class _Copy(Update):
     every: int
 
     def prepare(self, *extra: Any) -> tuple[tuple[Any, ...], Any]:
-        return (None if extra[0] is None else extra[0] % self.every == 0,), None
+        return (None if extra[0] is None else _is_due(extra[0], self.every),), None
 
     def __call__(self, mode: int, old: Any, new: Any, position: Any, *values: Any) -> Any:
         new, due = cast(new, old.dtype), values[0]
@@ -192,7 +215,7 @@ class _Polyak(_Copy):
     def prepare(self, *extra: Any) -> tuple[tuple[Any, ...], Any]:
         step, tau, key = extra
         seed = None if key is None else jax.random.bits(typed_key(key, "polyak"), (2,), jnp.uint32)
-        return (True if step is None else step % self.every == 0, tau, seed), None
+        return (True if step is None else _is_due(step, self.every), tau, seed), None
 
     def __call__(self, mode: int, old: Any, new: Any, position: Any, *values: Any) -> Any:
         due, tau, seed = values
@@ -200,8 +223,10 @@ class _Polyak(_Copy):
             mixed = blend(old, new, tau)
             if seed is not None and is_narrow(old.dtype):
                 noisy = round_stochastic(mixed.astype(jnp.float32), old.dtype, seed, position)
-                mixed = jnp.where(tau == 1, mixed, noisy)
-            new, due = mixed, due & (tau != 0)
+                mixed = jnp.where(tau == 1, mixed, noisy.astype(mixed.dtype))
+            new = mixed.astype(old.dtype)
+            if mixed.dtype != old.dtype:  # The way there and back can change the bits of a NaN.
+                new = with_gradient_of(new, jnp.where(tau == 0, old, new))
         return jnp.where(due, cast(new, old.dtype), old)
 
 
@@ -209,7 +234,7 @@ class _Polyak(_Copy):
 def _plan_copy(target: Layout, source: Layout, where: Any, every: int) -> Rewrite:
     mask = resolve(target, where, "copy")
     require_some(target, mask, "copy")
-    return plan(_Copy("copy", every), target, source, (mask,), where is not None)
+    return plan(_Copy("copy", int(every)), target, source, (mask,), where is not None)
 
 
 @Planner
@@ -220,7 +245,7 @@ def _plan_polyak(
     require_some(target, mask, "polyak")
     copied = bits(mask) & bits(resolve(target, () if hard is None else hard, "polyak: hard="))
     masks = (bits(mask) & ~copied).tobytes(), copied.tobytes()
-    return plan(_Polyak("polyak", every, narrow), target, source, masks, where is not None)
+    return plan(_Polyak("polyak", int(every), narrow), target, source, masks, where is not None)
 
 
 def _checked_tau(tau: Any) -> Any:
@@ -252,7 +277,7 @@ def _phase(step: Any, every: int, what: str) -> Any:
         return step.astype(step.dtype) if step.weak_type else step
     try:
         # Reduced on the host, so that a step beyond 32 bits works.
-        return resident(np.int32(operator.index(step) % every != 0))
+        return resident(np.int32(operator.index(step) % int(every) != 0))
     except TypeError:
         raise ArgumentTypeError(
             f"{what}: step is one integer, not {shorten(repr(step))}."

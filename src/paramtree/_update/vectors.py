@@ -28,7 +28,7 @@ from paramtree._tree.layout import (
     subset,
 )
 from paramtree._tree.regroup import regroup
-from paramtree._tree.selectors import IS_TRAINABLE, Planner, Where, require_some, resolve
+from paramtree._tree.selectors import IS_TRAINABLE, Planner, Where, require_floats, resolve
 
 T = TypeVar("T")
 
@@ -101,8 +101,7 @@ class _Vector:
     def __init__(
         self, layout: Layout, buffers: Buffers, mask: Mask, batch_ndim: int, what: str
     ) -> None:
-        mask = layout.floating(buffers, mask)
-        require_some(layout, mask, what, "floating leaf")
+        mask = require_floats(layout, buffers, mask, what)
         part = subset(layout.unpacked(), mask)
         shapes, dtypes = zip(*compress(layout.describe(buffers), mask), strict=True)
         self.lead: Shape = shapes[0][:batch_ndim]
@@ -130,8 +129,8 @@ def _plan(
 
 
 def _covered(layout: Layout, mask: Mask, what: str) -> tuple[Cover, Mask]:
-    require_some(layout, mask, what)
-    cover = Cover(layout, mask)
+    # With nothing selected, the body raises. It needs all leaves to tell why.
+    cover = Cover(layout, mask if 1 in mask else layout.everything)
     return cover, partners(cover.layout, subset(layout, mask))
 
 

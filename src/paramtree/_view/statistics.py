@@ -10,6 +10,7 @@ from paramtree._tree.dtypes import is_complex, is_floating, is_key, wide
 from paramtree._tree.errors import ArgumentError, NonFiniteError, Row, count, listing
 from paramtree._tree.flat import flatten
 from paramtree._tree.layout import subset
+from paramtree._tree.norms import norm
 from paramtree._tree.regroup import regroup
 
 
@@ -49,14 +50,12 @@ def stats(tree: Any) -> dict[str, Stats]:
 @jax.jit
 def _stats(x: jax.Array) -> Stats:
     x = x.astype(wide(x.dtype) if is_floating(x.dtype) else float)
-    size = jnp.abs(x)
-    ordered = size if is_complex(x.dtype) else x
-    # Scaled, so that the squares of exploding gradients do not overflow.
-    peak = jnp.max(size, initial=0)
-    scale = jnp.where((peak > 0) & jnp.isfinite(peak), jnp.minimum(peak, 2.0**120), 1)
-    norm = scale * jnp.sqrt(jnp.sum((size / scale) ** 2))
+    ordered = jnp.abs(x) if is_complex(x.dtype) else x
     extremes = jnp.min(ordered, initial=jnp.inf), jnp.max(ordered, initial=-jnp.inf)
-    return Stats(norm, jnp.mean(x), *extremes, jnp.sum(~jnp.isfinite(x)))
+    # The sum of exploding gradients can overflow where their mean does not.
+    plain, shrunk = jnp.mean(x), jnp.mean(x * 2.0**-40) * 2.0**40
+    mean = jnp.where(jnp.isfinite(plain), plain, shrunk)
+    return Stats(norm([x]), mean, *extremes, jnp.sum(~jnp.isfinite(x)))
 
 
 def check_finite(tree: Any) -> None:

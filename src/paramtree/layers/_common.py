@@ -3,11 +3,13 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from paramtree import initializers
 from paramtree._model.scope import Scope
-from paramtree._tree.dtypes import Shape
+from paramtree._tree.dtypes import Shape, as_array
 from paramtree._tree.errors import ArgumentError, ArgumentTypeError, shorten
+from paramtree._tree.paths import join
 from paramtree._tree.spec import Initializer
 
 WEIGHTS, ZEROS, ONES = initializers.lecun_normal(), initializers.zeros(), initializers.ones()
@@ -23,6 +25,16 @@ def check_scope(s: Scope, layer: str) -> None:
 
 def misuse(s: Scope, layer: str, problem: str) -> ArgumentError:
     return ArgumentError(f"{layer} at '{shorten(s.path or '/')}': {problem}")
+
+
+def input_of(s: Scope, layer: str, x: Any) -> jax.Array:
+    """The first two arguments of a layer, checked."""
+    check_scope(s, layer)
+    return as_array(join(s.path, "x"), x)
+
+
+def add_bias(y: jax.Array, b: jax.Array) -> jax.Array:
+    return y + jnp.expand_dims(b, range(y.ndim - 1))
 
 
 def variable(s: Scope, name: str, shape: Shape, init: Initializer, dtype: Any) -> jax.Array:

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from paramtree._model.scope import Scope
 from paramtree._tree.devices import unsplit
 from paramtree._tree.spec import Initializer
-from paramtree.layers._common import WEIGHTS, ZEROS, check_scope, misuse, variable
+from paramtree.layers._common import WEIGHTS, ZEROS, add_bias, input_of, misuse, variable
 
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | tuple[int, int]]
@@ -128,8 +128,7 @@ class _Convolution:
         dilation: Sizes,
         first: bool,
     ) -> None:
-        check_scope(s, name)
-        self.s, self.name, self.first, x = s, name, first, jnp.asarray(x)
+        self.s, self.name, self.first, x = s, name, first, input_of(s, name, x)
         self.ndim = n = len(window) if isinstance(window, Sequence) else x.ndim - 2
         if not 1 <= n <= 3 or x.ndim <= n:
             raise misuse(
@@ -188,5 +187,5 @@ class _Convolution:
             x.astype(dtype), w.astype(dtype), strides, pads, spread, self.dilation, layout, groups
         )
         y = y.reshape(batch + y.shape[1:])
-        y = y if b is None else y + b
+        y = y if b is None else add_bias(y, b)
         return jnp.moveaxis(y, -1, -n - 1) if self.first else y

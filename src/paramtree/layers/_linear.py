@@ -11,7 +11,15 @@ from paramtree import initializers
 from paramtree._model.scope import Scope
 from paramtree._tree import devices
 from paramtree._tree.spec import Initializer
-from paramtree.layers._common import WEIGHTS, ZEROS, check_scope, misuse, variable
+from paramtree.layers._common import (
+    WEIGHTS,
+    ZEROS,
+    add_bias,
+    check_scope,
+    input_of,
+    misuse,
+    variable,
+)
 
 
 def dense(
@@ -28,13 +36,12 @@ def dense(
 
     `dtype` is that of the variables. The result follows JAX's promotion of `x` and `w`.
     """
-    check_scope(s, "dense")
-    x = jnp.asarray(x)
+    x = input_of(s, "dense", x)
     if not x.ndim:
         raise misuse(s, "dense", "x is a scalar. Give it a feature axis, as in x[..., None].")
     w = variable(s, "w", (x.shape[-1], features), w_init, dtype)
     y = jnp.matmul(x, w, out_sharding=_rows_by_columns(x, x.ndim - 1, w))
-    return y + variable(s, "b", (features,), b_init, dtype) if use_bias else y
+    return add_bias(y, variable(s, "b", (features,), b_init, dtype)) if use_bias else y
 
 
 def embedding(
@@ -58,9 +65,8 @@ def embedding(
     if not devices.is_tracer(ids) and getattr(ids, "is_fully_addressable", True):
         known = np.asarray(ids)
         if (outside := known[(known < 0) | (known >= vocab_size)]).size:
-            raise misuse(
-                s, "embedding", f"id {outside[0]} is outside [0, {vocab_size}). Raise vocab_size."
-            )
+            remedy = "Raise vocab_size" if outside[0] > 0 else "Give padding an id of 0 or more"
+            raise misuse(s, "embedding", f"id {outside[0]} is outside [0, {vocab_size}). {remedy}.")
     ids = jnp.asarray(ids)
     w = variable(
         s, "w", (vocab_size, features), w_init or initializers.normal(features**-0.5), dtype

@@ -11,8 +11,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from paramtree._model.scope import Scope
 from paramtree._tree.devices import is_tracer
-from paramtree._tree.dtypes import is_floating, wide
-from paramtree.layers._common import ONES, ZEROS, check_scope, misuse, variable
+from paramtree._tree.dtypes import increment, is_floating, wide, widest
+from paramtree.layers._common import ONES, ZEROS, input_of, misuse, variable
 
 Mode = Literal["train", "finetune", "eval"]
 Affine = bool | ArrayLike
@@ -102,8 +102,7 @@ class _Norm:
     """One call, with `axes` the axes of `x` that the variables have."""
 
     def __init__(self, s: Scope, name: str, x: Any, axes: Sequence[int], dtype: Any) -> None:
-        check_scope(s, name)
-        x = jnp.asarray(x)
+        x = input_of(s, name, x)
         if not all(-x.ndim <= axis < x.ndim for axis in axes):
             raise misuse(s, name, f"x has shape {x.shape}, so it has no axis {list(axes)}.")
         self.s, self.name, self.dtype = s, name, dtype
@@ -148,20 +147,23 @@ class _Norm:
             )
         mean, var = self.moments(over, axis_name)
         if mode == "finetune":
-            s.assign("count", count + 1)
-            decay = 1 - 1 / (count + 1)
+            s.assign("count", increment(count))
+            decay = 1 - 1 / (count.astype(float) + 1)
         others = [i for i in range(self.x.ndim) if i not in self.axes]
         for name, old, new in (
             ("mean", old_mean, mean),
             ("var", old_var, var * (m / max(m - 1, 1))),
         ):
             # Select at decay 0, so that fine-tuning can replace a NaN.
-            past = jnp.where(decay == 0, 0, decay * old.astype(wide(old.dtype)))
-            s.assign(name, past + (1 - decay) * jnp.mean(new, others))
+            dtype = widest([wide(old.dtype), new.dtype])
+            kept, taken = (jnp.asarray(share).astype(dtype) for share in (decay, 1 - decay))
+            past = jnp.where(decay == 0, 0, kept * old.astype(dtype))
+            s.assign(name, past + taken * jnp.mean(new, others).astype(dtype))
         return mean, var
 
     def finish(self, mean: Any, var: Any, eps: float, scale: Any, offset: Any) -> jax.Array:
-        y: jax.Array = (self.x - mean) * lax.rsqrt(var + eps)
+        spread = lax.rsqrt(_apply(jnp.add, var, eps))
+        y: jax.Array = _apply(jnp.multiply, _apply(jnp.subtract, self.x, mean), spread)
         for name, given, init, combine in (
             ("scale", scale, ONES, jnp.multiply),
             ("offset", offset, ZEROS, jnp.add),
@@ -176,5 +178,11 @@ class _Norm:
                         self.name,
                         f"{name} has shape {given.shape}, but needs {self.shape}.",
                     )
-                y = combine(y, self.spread(given))
+                y = _apply(combine, y, self.spread(given))
         return y.astype(self.out_dtype)
+
+
+def _apply(operation: Any, a: Any, b: Any) -> Any:
+    """The layer widens its input by itself, so strict promotion must not refuse the mix."""
+    with jax.numpy_dtype_promotion("standard"):
+        return operation(a, b)

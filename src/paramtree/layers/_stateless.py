@@ -6,7 +6,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
 from paramtree._tree import devices
-from paramtree._tree.dtypes import typed_key
+from paramtree._tree.dtypes import as_array, is_floating, typed_key, wide
 from paramtree._tree.errors import ArgumentError
 
 
@@ -15,7 +15,7 @@ def dropout(key: jax.Array | None, x: ArrayLike, rate: ArrayLike) -> jax.Array:
 
     `rate` may be traced. A plain 0 returns `x` and needs no key.
     """
-    x = jnp.asarray(x)
+    x = as_array("x", x)
     if not devices.is_tracer(rate):
         if jnp.ndim(rate) or not 0 <= rate <= 1:  # type: ignore[operator]
             raise ArgumentError(f"dropout: rate is the share to drop, from 0 to 1, not {rate}.")
@@ -24,7 +24,8 @@ def dropout(key: jax.Array | None, x: ArrayLike, rate: ArrayLike) -> jax.Array:
     share = 1 - jnp.asarray(rate, float)
     keep = devices.split_like(jax.random.bernoulli(typed_key(key, "dropout"), share, x.shape), x)
     scale = 1 / jnp.where(share > 0, share, 1)
-    return jnp.where(keep, (x * scale).astype(jnp.result_type(x, 1.0)), 0)
+    dtype = x.dtype if is_floating(x.dtype) else share.dtype
+    return jnp.where(keep, (x.astype(wide(dtype)) * scale.astype(wide(dtype))).astype(dtype), 0)
 
 
 def zero_state(

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax.sharding import Sharding
 
-from paramtree._tree.devices import replicated
+from paramtree._tree.devices import replicated, with_leading
 from paramtree._tree.dtypes import Shape, shape_of
 from paramtree._tree.layout import Layout
 from paramtree._tree.node import Node, is_node
@@ -29,10 +29,16 @@ def follow(state: Any, table: Leaders, anywhere: Sharding) -> Any:
             return whole
         children = []
         for group, child in zip(node._layout.groups, node._buffers, strict=True):
-            shape, sharding = table.get(node._layout.paths[group[0]], (None, whole))
+            shape, sharding = table.get(node._layout.paths[group[0]], ((), whole))
             leaves, treedef = jax.tree.flatten(child)
-            own = [sharding if shape_of(x) == shape else whole for x in leaves]
+            own = [_like(shape_of(x), shape, sharding) for x in leaves]
             children.append(jax.tree.unflatten(treedef, own))
         return node._with(children)
 
     return jax.tree.map(lay_out, state, is_leaf=is_node)
+
+
+def _like(own: Shape, shape: Shape, sharding: Sharding) -> Sharding:
+    """An array may have more leading axes than its parameter, as the history of L-BFGS does."""
+    lead = len(own) - len(shape)
+    return with_leading(sharding, lead) if own[max(lead, 0) :] == shape else replicated(sharding)

@@ -1,0 +1,65 @@
+"""A bound as a value of a leaf's dtype. One that the dtype cannot hold moves inwards."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paramtree._tree.dtypes import is_floating, is_narrow, wide
+from paramtree._tree.errors import ArgumentError, shorten
+from paramtree._update.rounding import round_to
+
+LOW, HIGH = "low", "high"
+
+
+def on_host(limit: Any, dtype: Any, side: str) -> Any:
+    """A host `limit` for leaves of `dtype`, fitted before JAX would cut it to 32 bits."""
+    if limit is None or isinstance(limit, jax.Array):
+        return limit
+    given = np.asarray(limit)
+    given = given.astype(float) if given.dtype == object else given  # An int beyond 64 bits.
+    if is_floating(dtype):
+        largest = jnp.finfo(wide(dtype)).max
+        return np.where(np.isinf(given), given, np.clip(given, -largest, largest)).astype(
+            wide(dtype)
+        )
+    info = jnp.iinfo(dtype)
+    if np.any(given > info.max if side == LOW else given < info.min):
+        raise ArgumentError(
+            f"project: no {dtype} value meets the {side} bound {shorten(limit)}. Change the bound, "
+            "or give the leaf a wider dtype."
+        )
+    return _integer_edge(np, given, dtype, side)
+
+
+def edge(limit: Any, dtype: Any, side: str) -> Any:
+    """`limit`, which may be traced, as a value of `dtype`."""
+    if not is_floating(dtype):
+        return _integer_edge(jnp, jnp.asarray(limit), dtype, side)
+    value = jnp.asarray(limit).astype(wide(dtype))
+    if is_narrow(dtype):
+        largest = float(jnp.finfo(dtype).max)
+        beyond = value < -largest if side == LOW else value > largest
+        value = jnp.where(beyond & jnp.isfinite(value), jnp.sign(value) * largest, value)
+        value = round_to(value, dtype, jnp.ceil if side == LOW else jnp.floor)
+    return value.astype(dtype)
+
+
+def _integer_edge(xp: Any, limit: Any, dtype: Any, side: str) -> Any:
+    """`xp` is NumPy or `jax.numpy`."""
+    info = jnp.iinfo(dtype)
+    least, most = np.asarray(info.min, dtype), np.asarray(info.max, dtype)
+    if limit.dtype == bool:
+        return limit.astype(dtype)
+    if not is_floating(limit.dtype):
+        own = jnp.iinfo(limit.dtype)
+        span = np.array([max(info.min, own.min), min(info.max, own.max)], limit.dtype)
+        return xp.clip(limit, *span).astype(dtype)
+    whole = (xp.ceil if side == LOW else xp.floor)(limit.astype(wide(limit.dtype)))
+    whole = xp.where(xp.isnan(whole), -math.inf if side == LOW else math.inf, whole)
+    # `max + 1` is a power of two, which a float holds exactly. `max` itself may round up.
+    above, below = whole >= float(info.max + 1), whole < float(info.min)
+    inside = xp.where(above | below, 0, whole).astype(dtype)
+    return xp.where(above, most, xp.where(below, least, inside))
