@@ -1,13 +1,16 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 
+import orbax.checkpoint as ocp
 import pytest
+import safetensors
 
 import paramtree as pt
-from tests.helpers import python, raises, random_tree
+from tests.helpers import ROOT, python, raises, random_tree
 
 names = pytest.mark.parametrize("name", ["tree.safetensors", "tree"])
 SAVE = """
@@ -108,10 +111,124 @@ def test_other_files_in_a_checkpoint_directory_outlive_a_save(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "phrase"),
-    [("file:///w.safetensors", "URL"), ("w.npz", ".safetensors"), ("w.safetensor", "directory")],
+    [
+        ("file:///w.safetensors", "URL"),
+        ("w.npz", ".safetensors"),
+        ("w.safetensor", "directory"),
+        ("w.orbax-checkpoint-tmp", "unfinished"),
+    ],
 )
 def test_a_name_that_would_mislead_is_refused(name, phrase, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with raises(ValueError, name, phrase):
         pt.save(name, random_tree())
     assert not os.listdir(tmp_path)
+
+
+@names
+@pytest.mark.parametrize(
+    "folder",
+    ["sweep[lr=0.1]", "a*b?**", "%41 #x|y{z}", "gs:", "ü\n", "x.__lock", "12:30"],
+)
+def test_odd_paths_work(tmp_path, name, folder):
+    file = tmp_path / folder / f"{folder}{name}"
+    for seed in range(2):
+        pt.save(file, random_tree(seed))
+    assert pt.load(file) == random_tree(1)
+    assert os.listdir(file.parent) == [file.name]
+
+
+@names
+def test_a_name_that_is_too_long_is_refused(tmp_path, name):
+    for call in (lambda file: pt.save(file, random_tree()), pt.load):
+        with raises(OSError, "too long"):
+            call(tmp_path / ("x" * 300 + name))
+    assert not os.listdir(tmp_path)
+
+
+@names
+def test_what_does_not_open_replaces_nothing(tmp_path, name, monkeypatch):
+    pt.save(tmp_path / name, random_tree())
+    write, save = safetensors.serialize_file, ocp.PyTreeCheckpointer.save
+
+    def cut_short(tensors, file, metadata):
+        write(tensors, file, metadata)
+        os.truncate(file, os.path.getsize(file) - 1)
+
+    def unmerged(self, folder, **kw):
+        save(self, folder, **kw)
+        os.remove(folder / "manifest.ocdbt")
+
+    monkeypatch.setattr(safetensors, "serialize_file", cut_short)
+    monkeypatch.setattr(ocp.PyTreeCheckpointer, "save", unmerged)
+    with raises(OSError, "Cannot save", "unchanged"):
+        pt.save(tmp_path / name, random_tree(1))
+    assert pt.load(tmp_path / name) == random_tree()
+    assert os.listdir(tmp_path) == [name]
+
+
+@names
+def test_the_mode_is_kept(tmp_path, name):
+    pt.save(tmp_path / name, random_tree())
+    (tmp_path / name).chmod(0o710)
+    pt.save(tmp_path / name, random_tree(1))
+    assert (tmp_path / name).stat().st_mode & 0o777 == 0o710
+
+
+def test_the_working_directory_is_never_removed(tmp_path, monkeypatch):
+    pt.save(tmp_path / "run", random_tree())
+    (tmp_path / "run" / "logs").mkdir()
+    for inside in (".", "d"):
+        monkeypatch.chdir(tmp_path / "run" / inside)
+        with raises(OSError, "working directory", "unchanged"):
+            pt.save(tmp_path / "run", random_tree(1))
+    monkeypatch.chdir(tmp_path / "run" / "logs")
+    pt.save("..", random_tree(2))
+    assert pt.load("..") == random_tree(2)
+
+
+def test_read_only_folders(tmp_path):
+    """In a process without root's right to ignore permissions."""
+    script = """
+import os, paramtree as pt
+from tests.helpers import raises
+os.chdir(FOLDER)
+pt.save("run", {"w": 1.0}), pt.save("run/best", {"w": 2.0})
+os.chmod("run/best", 0o555)
+pt.save("run", {"w": 3.0})
+assert (pt.load("run")["w"], pt.load("run/best")["w"]) == (3, 2)
+assert os.stat("run/best").st_mode & 0o777 == 0o555 and os.listdir() == ["run"]
+with raises(OSError, "read-only", "unchanged"):
+    pt.save("run/best", {"w": 4.0})
+assert pt.load("run/best")["w"] == 2
+""".replace("FOLDER", repr(str(tmp_path)))
+    drop = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
+    if drop and (not shutil.which("setpriv") or subprocess.run([*drop, "true"]).returncode):
+        pytest.skip("root cannot give up its rights here")
+    subprocess.run([*drop, sys.executable, "-c", script], check=True, cwd=ROOT)
+
+
+@pytest.mark.parametrize("failing", range(1, 5))
+def test_an_error_says_truly_where_the_data_is(tmp_path, monkeypatch, failing):
+    run, rename, calls = tmp_path / "run", os.rename, []
+    pt.save(run, random_tree(0))
+    (run / "notes.txt").write_text("mine")
+
+    def unreliable(old, new, **kw):
+        if "orbax" not in str(old):
+            calls.append(old)
+            if len(calls) == failing:
+                raise PermissionError("not now")
+        rename(old, new, **kw)
+
+    with monkeypatch.context() as patch, raises(OSError, "not now") as caught:
+        patch.setattr(os, "rename", unreliable)
+        pt.save(run, random_tree(1))
+    unchanged = "unchanged" in str(caught.value)
+    assert unchanged != ("the new checkpoint is in place" in str(caught.value))
+    assert pt.load(run) == random_tree(0 if unchanged else 1)
+    if not (run / "notes.txt").exists():
+        (run / "notes.txt").write_text("newer")
+    pt.save(run, random_tree(2))
+    assert "mine" in {file.read_text() for file in run.glob("notes.txt*")}
+    assert os.listdir(tmp_path) == ["run"]

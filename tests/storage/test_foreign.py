@@ -1,6 +1,5 @@
 import io
 import json
-import os
 import pickle
 import shutil
 import zipfile
@@ -13,7 +12,7 @@ import safetensors.numpy
 
 import paramtree as pt
 from paramtree._view.command import main
-from tests.helpers import assert_same, hub_file, make_mesh, named, raises, random_tree
+from tests.helpers import assert_same, bytes_read, hub_file, make_mesh, named, raises, random_tree
 
 WEIGHTS = {
     "h.0.w": np.float32([[1, 2], [3, 4]]),
@@ -171,12 +170,6 @@ def test_missing_things(tmp_path):
 
 
 def test_where_reads_only_what_it_selects(tmp_path):
-    def bytes_read():
-        with open("/proc/self/io") as counters:
-            return int(counters.readline().split()[1])
-
-    if not os.path.exists("/proc/self/io"):
-        pytest.skip("this system does not count the bytes that a process reads")
     file = tmp_path / "t.safetensors"
     pt.save(file, {"big": np.ones(2**22, np.float32), "small": np.ones(4, np.float32)})
     for call, low, high in (
@@ -184,6 +177,4 @@ def test_where_reads_only_what_it_selects(tmp_path):
         (lambda: pt.load(file, where="small"), 0, 2**20),
         (lambda: main(["show", str(file)]), 0, 2**20),
     ):
-        before = bytes_read()
-        call()
-        assert low <= bytes_read() - before < high
+        assert low <= bytes_read(call) < high

@@ -22,11 +22,6 @@ from tests.helpers import (
 from tests.sharding import model
 
 
-@pytest.fixture(params=["tree.safetensors", "tree"])
-def file(request, tmp_path):
-    return tmp_path / request.param
-
-
 def awkward():
     """What `tests/data/format1` holds."""
     grid = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -199,7 +194,7 @@ def test_values_that_do_not_fit_raise(file):
 
 def test_a_newer_format_is_refused(file, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr("paramtree._storage.archive.FORMAT_VERSION", 2)
+        later.setattr("paramtree._storage.manifest.FORMAT_VERSION", 2)
         pt.save(file, random_tree())
     with raises(ValueError, file.name, "version 2", "Upgrade"):
         pt.load(file)

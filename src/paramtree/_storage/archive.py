@@ -1,6 +1,10 @@
-"""What every kind of file looks like once it is open, and the manifest in our own files."""
+"""What every kind of file looks like once it is open."""
 
-from collections.abc import Callable, Iterator, Mapping
+import errno
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,12 +14,18 @@ import numpy as np
 from jax.sharding import Sharding
 
 from paramtree._tree.devices import to_numpy
-from paramtree._tree.dtypes import Shape, is_key, is_numeric
-from paramtree._tree.errors import FileFormatError, ParamtreeError, printable
-from paramtree._tree.layout import Layout, Tags, default_tags, tag_set
-from paramtree._tree.paths import path_order
-
-FORMAT_VERSION = 1
+from paramtree._tree.dtypes import Shape, is_key
+from paramtree._tree.errors import (
+    FileAccessError,
+    FileFormatError,
+    ParamtreeError,
+    Row,
+    listing,
+    printable,
+    shorten,
+)
+from paramtree._tree.layout import Layout, Tags, default_tags
+from paramtree._tree.paths import MAX_DEPTH, collisions, segments
 
 # The dtypes that both formats hold as they are, by their names in a safetensors header.
 NATIVE = {
@@ -49,6 +59,7 @@ class Entry(NamedTuple):
     dtype: Any
     tags: Tags
     key_impl: str | None = None
+    problem: str = ""  # Why it cannot be read. That stops only those who select it.
 
     @property
     def is_native(self) -> bool:
@@ -81,26 +92,82 @@ Read = Callable[[Mapping[str, Sharding | None]], Iterator[Any]]
 
 
 class Archive:
-    """An open file, of which only the header has been read."""
+    """An open file, of which only the header has been read.
 
-    def __init__(self, file: Path, entries: list[tuple[str, Entry]], read: Read) -> None:
-        try:
-            order = path_order([path for path, _ in entries], "Its names")
-        except ParamtreeError as error:
-            raise refusal(file, f"its names are not paths of one tree.\n{error}") from None
-        self.file, self.entries, self.read_raw = file, dict(entries[i] for i in order), read
+    Its paths need not fit into one tree. `check_readable` asks that of those that are wanted.
+    """
+
+    def __init__(self, file: Path, entries: Iterable[tuple[str, Entry]], read: Read) -> None:
+        self.file, self.read_raw = file, read
+        self.entries: dict[str, Entry] = {}
+        for path, entry in sorted(entries, key=lambda item: segments(item[0])):
+            problem = "occurs more than once." if path in self.entries else _flaw(path, entry)
+            self.entries[path] = unreadable(entry.name, problem) if problem else entry
         self.layout = Layout(self.entries, (entry.tags for entry in self.entries.values()))
 
     def describe(self) -> dict[str, tuple[Shape, Any]]:
         return {path: (entry.shape, entry.dtype) for path, entry in self.entries.items()}
 
+    def problems(self, paths: Sequence[str]) -> list[Row]:
+        """Those of `paths`, in path order, that cannot be read or cannot stand beside the rest."""
+        rows: list[Row] = [(p, self.entries[p].problem) for p in paths if self.entries[p].problem]
+        return rows + collisions([path for path in paths if not self.entries[path].problem])
+
+    def check_readable(self, paths: Sequence[str]) -> None:
+        if rows := self.problems(paths):
+            remedy = "To load the others, leave these out: where=lambda path: path not in [...]."
+            raise refusal(self.file, listing("some entries cannot be leaves.", rows, remedy))
+
     def read(self, wanted: Mapping[str, Sharding | None]) -> Iterator[Any]:
-        for path, raw in zip(wanted, self.read_raw(wanted), strict=True):
-            yield self.entries[path].decode(raw)
+        with refusing_damage(self.file):
+            for path, raw in zip(wanted, self.read_raw(wanted), strict=True):
+                yield self.entries[path].decode(raw)
+
+
+def _flaw(path: str, entry: Entry) -> str:
+    if "" in segments(path) or len(segments(path)) > MAX_DEPTH:
+        return f"is no path: that has 1 to {MAX_DEPTH} segments, none of them empty."
+    # An array with no elements takes no bytes, so the size of the file does not bound its shape.
+    size = math.prod(filter(None, entry.shape)) * entry.dtype.itemsize
+    if len(entry.shape) > 64 or min(entry.shape, default=0) < 0 or size >= 2**63:
+        return f"has the shape {shorten(entry.shape)}, which no array can have."
+    return entry.problem
+
+
+def joined(file: Path, parts: Sequence[tuple[str, Archive, str]]) -> Archive:
+    """One archive of several. Each part is a path, and the archive and the path that it is from."""
+    homes = {path: (archive, own) for path, archive, own in parts}
+
+    def arrays(wanted: Mapping[str, Sharding | None]) -> Iterator[Any]:
+        shares: dict[Archive, dict[str, Sharding | None]] = {}
+        for path, sharding in wanted.items():
+            archive, own = homes[path]
+            shares.setdefault(archive, {})[own] = sharding
+        readers = {archive: archive.read_raw(share) for archive, share in shares.items()}
+        return (next(readers[homes[path][0]]) for path in wanted)
+
+    return Archive(file, ((path, archive.entries[own]) for path, archive, own in parts), arrays)
 
 
 def refusal(file: Path, cause: str) -> FileFormatError:
     return FileFormatError(f"Cannot load '{printable(file)}': {cause}")
+
+
+@contextmanager
+def refusing_damage(file: Path) -> Iterator[None]:
+    """Give our error for whatever a parser raises: a damaged file can make that anything."""
+    try:
+        yield
+    except (ParamtreeError, MemoryError):
+        raise
+    except Exception as error:
+        cause = shorten(f"{type(error).__name__}: {error}", 400)
+        # A file that is missing from a checkpoint, or a seek to a wrong place, is damage.
+        if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT, errno.EINVAL):
+            raise FileAccessError(f"Cannot load '{printable(file)}': {cause}.") from None
+        raise refusal(
+            file, f"it is truncated, incomplete or damaged ({cause}). Get it again."
+        ) from error
 
 
 def as_bytes(array: Any) -> Any:
@@ -116,49 +183,25 @@ def own_entry(name: str, leaf: Any, tags: Tags) -> Entry:
     return Entry(name, leaf.shape, jnp.dtype(leaf.dtype.name), tags)
 
 
-def foreign_entry(name: str, shape: Any, dtype: Any) -> tuple[str, Entry]:
-    return name.replace(".", "/"), Entry(name, tuple(shape), dtype, default_tags(dtype))
+def foreign_entry(name: str, shape: Any, dtype: Any) -> Entry:
+    return Entry(name, tuple(shape), dtype, default_tags(dtype))
 
 
-def write_manifest(entries: Mapping[str, Entry]) -> dict[str, Any]:
-    leaves = {}
-    for path, entry in entries.items():
-        kind = {"key": entry.key_impl} if entry.key_impl else {"dtype": entry.dtype.name}
-        name = {} if entry.name == path else {"name": entry.name}
-        leaves[path] = {"shape": list(entry.shape), "tags": sorted(entry.tags), **kind, **name}
-    return {"version": FORMAT_VERSION, "leaves": leaves}
+def foreign_key_entry(name: str, stored_shape: Any, impl: str) -> Entry:
+    """Typed keys, of which a file holds the `key_data`."""
+    one = Entry(name, (), key_dtype(impl), frozenset(), impl)
+    return one._replace(shape=tuple(stored_shape)[: len(stored_shape) - len(one.stored()[0])])
 
 
-def read_manifest(file: Path, manifest: Any) -> list[tuple[str, Entry]]:
-    try:
-        version = manifest["version"]
-        if version in range(1, FORMAT_VERSION + 1):
-            return [(path, _entry(path, leaf)) for path, leaf in manifest["leaves"].items()]
-        newer = version > FORMAT_VERSION
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise refusal(
-            file, f"its paramtree metadata is damaged ({printable(repr(error))})."
-        ) from None
-    raise refusal(
-        file,
-        f"it has format version {version}, and this paramtree reads versions 1 to "
-        f"{FORMAT_VERSION}. " + ("Upgrade paramtree." if newer else "The file is damaged."),
-    )
+def unreadable(name: str, problem: str) -> Entry:
+    return Entry(name, (0,), np.dtype(np.uint8), frozenset(), problem=problem)
 
 
-def _entry(path: str, leaf: Mapping[str, Any]) -> Entry:
-    impl = leaf.get("key")
-    dtype = (
-        jax.eval_shape(lambda: jax.random.key(0, impl=impl)).dtype
-        if impl
-        else jnp.dtype(leaf["dtype"])
-    )
-    if not impl and not is_numeric(dtype):
-        raise ValueError(f"{dtype} is no dtype of numbers")
-    return Entry(
-        str(leaf.get("name", path)),
-        tuple(map(int, leaf["shape"])),
-        dtype,
-        tag_set(leaf["tags"]),
-        impl,
-    )
+def undotted(name: str) -> str:
+    """The path for a name in PyTorch's style."""
+    return name.replace(".", "/")
+
+
+@cache
+def key_dtype(impl: str) -> Any:
+    return jax.eval_shape(lambda: jax.random.key(0, impl=impl)).dtype

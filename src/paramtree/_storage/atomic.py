@@ -1,96 +1,245 @@
-"""Replacing a file or a directory so that a kill or a full disk leaves the old one whole."""
+"""Replacing a file or a directory: one saver at a time, and only with something whole."""
 
 import os
 import re
 import shutil
 import stat
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import jax
+from paramtree._storage.processes import by_lead
+from paramtree._tree.errors import FileAccessError, printable, shorten
 
-from paramtree._tree.errors import FileAccessError, ParamtreeError, printable, shorten
-
-
-def previous(target: Path) -> Path:
-    """Where the old directory stands for the moment in which it is swapped for the new one."""
-    return target.with_name(f".{target.name}.previous")
+# Every checkpoint directory has this file, and every save writes it anew.
+MARKER = "_METADATA"
+_LOCK_TRIES = 1000
 
 
-@contextmanager
-def replacing(
-    target: Path, *, together: bool = False, lead: bool = True, own: str = ""
-) -> Iterator[Path]:
-    """A path to write to, which becomes `target` if the block ends well.
+def replace(
+    target: Path,
+    finish: Callable[[Path], None],
+    *,
+    together: bool,
+    share: Callable[[Path], None] | None = None,
+    own: str | None = None,
+) -> None:
+    """Write to a new path, and put that in the place of `target` if all goes well.
 
     Args:
         target: The file or directory to replace.
+        finish: Completes the new path, and raises unless it opens. One process runs it.
         together: All processes are in this call, and wait for each other.
-        lead: This is the process that moves and removes things.
-        own: A regex for the names in an old directory that are ours to remove. The rest are kept.
+        share: Writes to the new path before `finish`. Each process runs it.
+        own: For a directory, a regex for the names in the old one that are ours to remove. The
+            rest move over to the new one.
     """
-    # A fixed name, so that each save clears away what a killed one left.
-    stage = target.with_name(f".{target.name}.saving-{0 if together else jax.process_index()}")
-    new = stage / ("new" if together else uuid.uuid4().hex)
+    with ExitStack() as held:
+
+        def prepare() -> str:
+            with _unchanged_on_error(target):
+                held.enter_context(turn(target))
+                if own is not None:
+                    _check_replaceable(target, own)
+                return _make_workroom(target).name
+
+        def swap() -> str:
+            with _unchanged_on_error(target), held:
+                finish(new)
+                _flush_all(new)
+                if own is None:
+                    _swap_file(new, target)
+                else:
+                    _swap_directory(new, target, own)
+                with suppress(OSError):  # Not every system can open a directory.
+                    _flush(target.parent)
+            return ""
+
+        workroom = by_lead(prepare, together)
+        new = _stage(target) / workroom / "new"
+        if share is not None:
+            with _unchanged_on_error(target):
+                share(new)
+        by_lead(swap, together)
+
+
+@contextmanager
+def turn(target: Path) -> Iterator[None]:
+    """Wait until no thread or process saves to `target`, and keep the others waiting."""
+    import filelock
+
+    stage = _stage(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(stage / "lock", poll_interval=0.01)
+    for tries_left in reversed(range(_LOCK_TRIES)):
+        try:
+            lock.acquire()
+            break
+        except (FileNotFoundError, FileExistsError):
+            # The saver before us removes the stage as it leaves, perhaps while we enter.
+            if not tries_left:
+                raise
     try:
-        if lead:
-            shutil.rmtree(stage, ignore_errors=True)
-            stage.mkdir(parents=True, exist_ok=True)
-        _wait(together, "staged")
-        yield new
-        if lead:
-            if new.is_dir():
-                _swap_directory(new, target, own)
-            else:
-                _swap_file(new, target)
-            with suppress(OSError):  # Not every system can open a directory.
-                _flush(target.parent)
-    except ParamtreeError:
+        _clear(stage)  # What a killed save left.
+        yield
+    finally:
+        _clear(stage)
+        with suppress(OSError):
+            os.unlink(stage / "lock")
+        lock.release()
+        with suppress(OSError):  # The next saver may be in it already.
+            stage.rmdir()
+
+
+def standing(target: Path) -> Path:
+    """`target`, or its old directory in the moment between the two renames of a swap."""
+    if not os.path.exists(target) and os.path.isdir(old := _previous(target)):
+        return old
+    return target
+
+
+def version(path: Path) -> Hashable:
+    """A value that changes whenever a save replaces the directory `path`."""
+    try:
+        found = os.stat(path / MARKER)
+    except (OSError, ValueError):
+        return os.path.exists(path)
+    return found.st_ino, found.st_mtime_ns
+
+
+def _stage(target: Path) -> Path:
+    # The same name in every release, so that each save clears away what a killed one left.
+    return target.parent / f".{target.name}.saving-0"
+
+
+def _previous(target: Path) -> Path:
+    real = Path(os.path.realpath(target))
+    return real.parent / f".{real.name}.previous"
+
+
+def _clear(stage: Path) -> None:
+    with suppress(OSError):
+        for entry in stage.iterdir():
+            shutil.rmtree(entry, ignore_errors=True)  # It leaves the lock, which is a file.
+
+
+def _make_workroom(target: Path) -> Path:
+    """A folder that only this user can enter, since the target may be private."""
+    room = _stage(target) / uuid.uuid4().hex
+    room.mkdir(0o700)
+    return room
+
+
+@contextmanager
+def _unchanged_on_error(target: Path) -> Iterator[None]:
+    """Code that fails after it has changed `target` raises a `FileAccessError` of its own."""
+    try:
+        yield
+    except FileAccessError:
         raise
     except Exception as error:
         raise FileAccessError(
             f"Cannot save '{printable(target)}': {shorten(error, 400)}\n"
-            "What was there before is unchanged. Check the free space and the permissions."
+            "What was there before is unchanged. Check the free space, the permissions and the "
+            "name."
         ) from error
-    finally:
-        if lead:
-            shutil.rmtree(stage, ignore_errors=True)
-    _wait(together, "saved")
+
+
+def _check_replaceable(target: Path, own: str) -> None:
+    if not target.exists():
+        return
+    inside = None
+    with suppress(FileNotFoundError, ValueError):  # The working directory is gone, or elsewhere.
+        inside = Path.cwd().relative_to(target).parts
+    if not target.is_dir() or (not (target / MARKER).is_file() and any(target.iterdir())):
+        problem = "it exists and is no checkpoint, and saving would replace it"
+    elif inside is not None and (not inside or re.fullmatch(own, inside[0])):
+        problem = "saving would remove the working directory"
+    elif not os.access(target, os.W_OK):
+        problem = "it is read-only"
+    else:
+        return
+    raise FileAccessError(
+        f"Cannot save '{printable(target)}': {problem}. It is unchanged. Name a new directory, or "
+        "a file that ends in .safetensors."
+    )
 
 
 def _swap_file(new: Path, target: Path) -> None:
-    _flush(new)
-    # The writer's temporary file is private. The staging directory shows what the umask allows.
-    mode = target.stat().st_mode if target.exists() else new.parent.stat().st_mode & 0o666
-    new.chmod(stat.S_IMODE(mode))
+    if target.exists():
+        _inherit_access(new, target)
+    else:
+        # The safetensors library makes its file private. This one shows what the umask allows.
+        (usual := new.with_name("usual")).touch()
+        shutil.copymode(usual, new)
     os.replace(new, target)
 
 
 def _swap_directory(new: Path, target: Path, own: str) -> None:
     # No portable call exchanges two directories. Between the renames, `load` finds `old`.
-    old = previous(target)
-
-    def retire() -> None:
-        if not old.exists():
-            return
-        for name in os.listdir(old):
-            if not re.fullmatch(own, name) and not os.path.lexists(target / name):
-                os.rename(old / name, target / name)
-        # Moved away first, so that a half-removed directory never passes for the previous one.
-        os.rename(old, new.with_name(uuid.uuid4().hex))
-
+    old = _previous(target)
     if target.exists():
-        retire()
+        _retire(old, target, own, new.parent, "it is unchanged")
         os.rename(target, old)
     try:
-        os.rename(new, target)
-    except OSError:
         if old.exists():
+            _inherit_access(new, old)
+        os.rename(new, target)
+    except OSError as error:
+        with suppress(OSError):
             os.rename(old, target)
-        raise
-    retire()
+        if not old.exists():
+            raise
+        raise FileAccessError(
+            f"Cannot save '{printable(target)}': {shorten(error, 400)}\n"
+            f"What was there before is now in '{printable(old)}'. Rename that back."
+        ) from error
+    _retire(old, target, own, new.parent, "the new checkpoint is in place")
+
+
+def _retire(old: Path, target: Path, own: str, trash: Path, outcome: str) -> None:
+    """Move the user's files from `old` to `target`, and then `old` out of the way."""
+    if not old.exists():
+        return
+    try:
+        for name in os.listdir(old):
+            if not re.fullmatch(own, name):
+                _move_over(old / name, target / name)
+        # Renamed first, so that a half-removed directory never passes for the previous one.
+        os.rename(old, trash / uuid.uuid4().hex)
+    except OSError as error:
+        raise FileAccessError(
+            f"Saving '{printable(target)}': {outcome}, but some of your files are stuck in "
+            f"'{printable(old)}' ({shorten(error, 400)}).\n"
+            "Move what you need out of that folder, remove it, and save again."
+        ) from error
+
+
+def _move_over(source: Path, destination: Path) -> None:
+    while os.path.lexists(destination):  # Written since a save was killed. Both are kept.
+        destination = destination.with_name(destination.name + ".previous")
+    mode = source.lstat().st_mode
+    # A folder that changes its parent must be writable, for its entry "..".
+    locked = stat.S_ISDIR(mode) and not os.access(source, os.W_OK)
+    if locked:
+        source.chmod(stat.S_IMODE(mode) | stat.S_IWUSR)
+    os.rename(source, destination)
+    if locked:
+        destination.chmod(stat.S_IMODE(mode))
+
+
+def _inherit_access(new: Path, old: Path) -> None:
+    group = old.stat().st_gid
+    if group != new.stat().st_gid:
+        with suppress(OSError):  # Only a member of the group may give it a file.
+            os.chown(new, -1, group)
+    shutil.copymode(old, new)
+
+
+def _flush_all(new: Path) -> None:
+    for file in [new] if new.is_file() else filter(Path.is_file, new.rglob("*")):
+        _flush(file)
 
 
 def _flush(path: Path) -> None:
@@ -99,10 +248,3 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _wait(together: bool, name: str) -> None:
-    if together:
-        from jax.experimental import multihost_utils
-
-        multihost_utils.sync_global_devices(f"paramtree {name}")

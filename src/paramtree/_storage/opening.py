@@ -1,62 +1,114 @@
 """Finding out what a path holds, by its content, and opening it."""
 
-import json
+import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from pathlib import Path, PureWindowsPath
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TypeVar
 
-from paramtree._storage import npz_file, orbax_directory, safetensors_file
-from paramtree._storage.archive import Archive, refusal
-from paramtree._storage.atomic import previous
+import jax
+
+from paramtree._storage import (
+    atomic,
+    hub_folder,
+    msgpack_file,
+    npz_file,
+    orbax_directory,
+    orbax_run,
+    safetensors_file,
+)
+from paramtree._storage.archive import Archive, refusal, refusing_damage
 from paramtree._tree.errors import (
     ArgumentError,
     ArgumentTypeError,
     FileAccessError,
     MissingFileError,
+    ParamtreeError,
     printable,
     shorten,
     some,
     suggest,
 )
 
+T = TypeVar("T")
 PathLike = str | os.PathLike[str]
-_INDEX = ".safetensors.index.json"
+
+# How often saves may overtake a reader before it makes them wait.
+_PATIENCE = 3
+_EQUINOX = (
+    "Equinox's .eqx format has no names for its leaves. Read it with eqx.tree_deserialise_leaves, "
+    "and write the model with pt.save."
+)
+_NOT_READ = {
+    b"version https://git-lfs": (
+        "it is a Git LFS pointer, and not the weights. Run 'git lfs pull' in its repository."
+    ),
+    b"\x93NUMPY": (
+        "it is an .npy file, which has no names. Read it with np.load, or if Equinox wrote it as "
+        "an .eqx file, with eqx.tree_deserialise_leaves."
+    ),
+    b"\x89HDF": "it is an HDF5 file. Read it with h5py, and give the arrays to pt.Params.",
+    b"GGUF": "it is a GGUF file. Get the weights as .safetensors.",
+    **{bytes([0x80, protocol]): npz_file.PICKLE for protocol in (2, 3, 4, 5)},
+}
 
 
 def full_path(path: PathLike, what: str) -> Path:
-    if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
+    text = os.fspath(path) if isinstance(path, (str, os.PathLike)) else ""
+    if not isinstance(text, str) or not text or "\0" in text:
         raise ArgumentTypeError(
             f"{what} takes the path of a file or a directory first, not {shorten(repr(path))}."
         )
-    if re.match(r"[A-Za-z][\w+.-]+:/", os.fspath(path)):
+    if re.match(r"[A-Za-z][\w+.-]+:/", text):
         raise ArgumentError(
             f"{what}: '{shorten(path)}' is a URL, and only paths of the file system work. Mount "
             "the bucket, or copy the file."
         )
-    return Path(path).expanduser().absolute()
+    return Path(os.path.expanduser(text)).absolute()
 
 
-@contextmanager
-def opened(path: PathLike) -> Iterator[Archive]:
-    file = full_path(path, "load")
-    with ExitStack() as streams:
-        try:
-            if not file.exists() and previous(file.resolve()).is_dir():
-                file = previous(file.resolve())
-            archive = _open_folder(file, streams) if file.is_dir() else _open_file(file, streams)
-        except FileAccessError:
-            raise
-        except FileNotFoundError:
-            hint = suggest(file.name, os.listdir(file.parent)) if file.parent.is_dir() else ""
-            raise MissingFileError(
-                f"Cannot load '{printable(file)}': there is no such file or directory{hint}."
-            ) from None
-        except OSError as error:
-            raise FileAccessError(f"Cannot load '{printable(file)}': {printable(error)}.") from None
-        yield archive
+def reading(path: PathLike, use: Callable[[Archive], T]) -> T:
+    """`use` of the open file. It starts again if a save replaces a directory under it."""
+    target = full_path(path, "load")
+    for attempt in itertools.count():
+        with ExitStack() as held:
+            if attempt >= _PATIENCE:
+                with refusing_damage(target):
+                    held.enter_context(atomic.turn(target.resolve()))
+            file = atomic.standing(target)
+            version = atomic.version(file)
+            try:
+                result = use(_open(file, held))
+            except ParamtreeError:
+                if _still_stands(target, file, version):
+                    raise
+            else:
+                if _still_stands(target, file, version):
+                    break
+        if jax.process_count() > 1:  # The others may not start again, and would keep the old one.
+            raise FileAccessError(
+                f"Cannot load '{printable(target)}': another program saved it while this job's "
+                "processes read it. Load it again, or load a copy."
+            )
+    return result
+
+
+def _still_stands(target: Path, file: Path, version: object) -> bool:
+    return atomic.standing(target) == file and atomic.version(file) == version
+
+
+def _open(file: Path, streams: ExitStack) -> Archive:
+    with refusing_damage(file):
+        if file.is_dir():
+            return _open_folder(file, streams)
+        if file.exists():
+            return _open_file(file, streams)
+        hint = suggest(file.name, os.listdir(file.parent)) if file.parent.is_dir() else ""
+    raise MissingFileError(
+        f"Cannot load '{printable(file)}': there is no such file or directory{hint}."
+    )
 
 
 def _open_file(file: Path, streams: ExitStack) -> Archive:
@@ -66,21 +118,26 @@ def _open_file(file: Path, streams: ExitStack) -> Archive:
         raise refusal(
             file, "it is empty. The download or the copy that made it has failed: get it again."
         )
-    if head.startswith(b"version https://git-lfs"):
-        raise refusal(
-            file,
-            "it is a Git LFS pointer, and not the weights. Run 'git lfs pull' in its repository.",
-        )
-    if file.name.lower().endswith(_INDEX):
-        return _open_index(file, streams)
-    if head[8:9] == b"{":
+    if hub_folder.is_index(file.name) and not head.startswith(b"version https://git-lfs"):
+        return hub_folder.read_index(file, lambda shard: _open(shard, streams))
+    # A safetensors file starts with the length of its header, which can look like anything else.
+    if head[4:9] == b"\0\0\0\0{":
         return safetensors_file.read(file, stream)
     if head.startswith(b"PK"):
         return npz_file.read(file, stream)
-    if head[0] == 0x80 and head[1:2] in (b"\2", b"\3", b"\4", b"\5"):
-        raise refusal(file, npz_file.PICKLE)
+    if msgpack_file.recognizes(head):
+        return msgpack_file.read(file, stream)
+    if file.suffix.lower() == ".eqx":
+        raise refusal(file, _EQUINOX)
+    for start, cause in _NOT_READ.items():
+        if head.startswith(start):
+            raise refusal(file, cause)
+    if head[8:9] == b"{":
+        return safetensors_file.read(file, stream)
     raise refusal(
-        file, f"it is truncated, or neither safetensors nor .npz: it starts with {head[:16]!r}."
+        file,
+        f"it is truncated, or none of safetensors, .npz and Flax's msgpack: it starts with "
+        f"{head[:16]!r}.",
     )
 
 
@@ -88,54 +145,15 @@ def _open_folder(folder: Path, streams: ExitStack) -> Archive:
     if orbax_directory.is_checkpoint(folder):
         return orbax_directory.read(folder)
     names = sorted(os.listdir(folder))
-    for suffix in (_INDEX, ".safetensors", "pytorch_model.bin"):
-        found = [name for name in names if name.lower().endswith(suffix)]
-        found = ["model" + suffix] if "model" + suffix in found else found
-        if len(found) > 1 or any("-00001-of-" in name for name in found):
-            raise refusal(
-                folder,
-                f"it holds {some(found)}, and no index says how they belong together. Name one "
-                "file.",
-            )
-        if found:
-            return _open_file(folder / found[0], streams)
+    if file := hub_folder.weights_file(folder, names, ".safetensors"):
+        return _open(file, streams)
+    if orbax_run.is_step(folder):
+        return orbax_run.read_step(folder, names)
+    file = orbax_run.newest_step(folder, names)
+    if file := file or hub_folder.weights_file(folder, names, ".msgpack"):
+        return _open(file, streams)
+    if any(re.fullmatch(r".*pytorch_model.*\.bin", name) for name in names):
+        raise refusal(folder, f"its only weights are a pytorch_model.bin, and {npz_file.PICKLE}")
     raise refusal(
         folder, f"it is no checkpoint and holds no .safetensors file. It holds: {some(names)}."
     )
-
-
-def _open_index(index: Path, streams: ExitStack) -> Archive:
-    try:
-        listed = dict(json.loads(index.read_bytes())["weight_map"])
-        files = sorted({os.fspath(name) for name in listed.values()})
-    except (ValueError, KeyError, TypeError):
-        raise refusal(
-            index, "it is no shard index: that is JSON, with a 'weight_map' from tensor to file."
-        ) from None
-    shards, entries, homes = {}, [], {}
-    for name in files:
-        # Judged by the name alone: in Hugging Face's cache every shard is a link to elsewhere.
-        parts = PureWindowsPath(name)
-        if parts.anchor or ".." in parts.parts or name.lower().endswith(_INDEX):
-            raise refusal(
-                index, f"it names '{shorten(name)}', which is outside its folder or is no shard."
-            )
-        if not (index.parent / name).is_file():
-            raise MissingFileError(
-                f"Cannot load '{printable(index)}': its shard '{shorten(name)}' is missing. "
-                "Download that too."
-            )
-        shards[name] = _open_file(index.parent / name, streams)
-        for path, entry in shards[name].entries.items():
-            if listed.get(entry.name, name) == name:
-                entries.append((path, entry))
-                homes[path] = shards[name]
-    if absent := sorted(listed.keys() - {entry.name for _, entry in entries}):
-        raise refusal(
-            index, f"its shards lack tensors that it lists: {some(absent)}. Download them again."
-        )
-
-    def arrays(wanted: Mapping[str, Any]) -> Iterator[Any]:
-        return (next(homes[path].read_raw({path: None})) for path in wanted)
-
-    return Archive(index, entries, arrays)

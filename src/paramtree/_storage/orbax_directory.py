@@ -1,5 +1,8 @@
 """An Orbax checkpoint of nested dicts, with our manifest as its custom metadata."""
 
+import json
+import re
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,17 +12,31 @@ from urllib.parse import quote
 import jax
 import numpy as np
 
-from paramtree._storage.archive import Archive, Entry, read_manifest, refusal, write_manifest
-from paramtree._storage.atomic import replacing
+from paramtree._storage import atomic
+from paramtree._storage.archive import (
+    Archive,
+    Entry,
+    foreign_entry,
+    foreign_key_entry,
+    refusal,
+    refusing_damage,
+)
+from paramtree._storage.manifest import read_manifest, write_manifest
+from paramtree._storage.processes import check_agreement, is_local
 from paramtree._tree.dtypes import canonical
-from paramtree._tree.errors import FileAccessError, ParamtreeError, import_extra, printable, shorten
-from paramtree._tree.flat import key_path
-from paramtree._tree.layout import default_tags
+from paramtree._tree.errors import ArgumentError, import_extra, printable
+from paramtree._tree.flat import key_names
 from paramtree._tree.paths import nest
 
+STEP_METADATA = "_CHECKPOINT_METADATA"
 _OWN_FILES = (
-    r"_(CHECKPOINT_)?METADATA|_sharding|array_metadatas|d|manifest\.ocdbt|ocdbt\.process_.*"
+    r"_(CHECKPOINT_)?METADATA|_sharding|_strings\.json|array_metadatas|commit_success\.txt|d"
+    r"|manifest\.ocdbt|ocdbt\.process_.*"
 )
+_PLAIN_PATH = re.compile(r"(?!.*\.__lock)([A-Z]:)?[\w/.,=+ -]*", re.ASCII)
+_UNFINISHED = ".orbax-checkpoint-tmp"
+# Orbax refuses an empty tree. No escaped path gives this name.
+_FILLER = {"%": 0}
 
 
 def _orbax() -> Any:
@@ -31,7 +48,7 @@ def _orbax() -> Any:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    return (folder / "_METADATA").is_file()
+    return (folder / atomic.MARKER).is_file()
 
 
 def stored_name(path: str) -> str:
@@ -40,43 +57,59 @@ def stored_name(path: str) -> str:
 
 
 def write(target: Path, entries: Mapping[str, Entry], leaves: Sequence[Any]) -> None:
-    orbax, target = _orbax(), target.resolve()
-    if target.exists() and not (
-        target.is_dir() and (is_checkpoint(target) or not any(target.iterdir()))
-    ):
-        raise FileAccessError(
-            f"Cannot save '{printable(target)}': it exists and is no checkpoint, and saving would "
-            "replace it. Name a new directory, or a file that ends in .safetensors."
+    orbax, together = _orbax(), jax.process_count() > 1
+    if _UNFINISHED in target.name:
+        raise ArgumentError(
+            f"save: Orbax takes '{printable(target)}' for an unfinished checkpoint. Choose a name "
+            f"without '{_UNFINISHED}'."
         )
+    if together:
+        check_agreement(entries, leaves)
     arrays = {}
     for entry, leaf in zip(entries.values(), leaves, strict=True):
         if 0 not in entry.shape:  # Orbax refuses empty arrays. The manifest says all about them.
             raw = entry.encode(leaf)
             spread = isinstance(raw, jax.Array) and len(raw.sharding.device_set) > 1
-            local = jax.process_count() > 1 and getattr(raw, "is_fully_addressable", True)
-            arrays[entry.name] = raw if spread and not local else np.asarray(raw, entry.stored()[1])
-    item = nest(arrays) or {"%": 0}  # It refuses an empty tree too.
-    together, lead = jax.process_count() > 1, jax.process_index() == 0
-    with (
-        replacing(target, together=together, lead=lead, own=_OWN_FILES) as new,
-        orbax.PyTreeCheckpointer() as checkpointer,
-    ):
-        checkpointer.save(
-            new,
-            args=orbax.args.PyTreeSave(item),
-            custom_metadata={"paramtree": write_manifest(entries)},
-        )
+            by_shard = spread and not (together and is_local(raw))
+            arrays[entry.name] = raw if by_shard else np.asarray(raw, entry.stored()[1])
+
+    def share(new: Path) -> None:
+        with _plainly_named(new.parent) as parent, orbax.PyTreeCheckpointer() as checkpointer:
+            checkpointer.save(
+                parent / new.name,
+                args=orbax.args.PyTreeSave(nest(arrays) or _FILLER),
+                custom_metadata={"paramtree": write_manifest(entries)},
+            )
+
+    def read_back(new: Path) -> None:
+        if read(new).entries != entries:
+            raise OSError("what was written does not read back")
+
+    atomic.replace(target, read_back, together=together, share=share, own=_OWN_FILES)
 
 
-def read(folder: Path) -> Archive:
+def read(folder: Path, key_impls: Mapping[str, str] | None = None) -> Archive:
+    """`key_impls` names the arrays that are random keys, where the checkpoint does not."""
     orbax = _orbax()
-    with _checkpointer(folder) as checkpointer:
-        metadata = checkpointer.metadata(folder)
-        tree = metadata.item_metadata.tree
-    manifest = (metadata.custom_metadata or {}).get("paramtree")
+    if _UNFINISHED in folder.name:
+        raise refusal(folder, "it is what an unfinished save left. Load an earlier checkpoint.")
+    with _checkpointer(folder) as (checkpointer, place):
+        tree = checkpointer.handler.metadata(place).tree
+    stored = {
+        "/".join(key_names(keys)): leaf
+        for keys, leaf in jax.tree.leaves_with_path(tree)
+        if getattr(leaf, "dtype", None) is not None
+    }
+    manifest = _manifest(folder)
     if manifest is None:
-        return _read_foreign(folder, tree)
-    entries = read_manifest(folder, manifest)
+        impls = _key_impls(folder) if key_impls is None else key_impls
+        entries = [(name, _foreign(name, leaf, impls)) for name, leaf in stored.items()]
+    else:
+        entries = read_manifest(folder, manifest)
+        listed = {entry.name: entry.stored() for _, entry in entries if 0 not in entry.shape}
+        found = {name: (tuple(x.shape), x.dtype) for name, x in stored.items() if name != "%"}
+        if listed != found:
+            raise refusal(folder, "it is damaged: its arrays are not those that it lists.")
     by_path = dict(entries)
 
     def arrays(wanted: Mapping[str, Any]) -> Iterator[Any]:
@@ -84,54 +117,75 @@ def read(folder: Path) -> Archive:
         for path, sharding in wanted.items():
             entry = by_path[path]
             # 64-bit values go through the host, where those that do not fit are noticed.
-            if sharding is not None and entry.is_native and canonical(entry.dtype) == entry.dtype:
+            by_shard = sharding and entry.is_native and canonical(entry.dtype) == entry.dtype
+            if 0 in entry.shape:
+                found[entry.name] = np.empty(*entry.stored())
+            elif by_shard:
                 how[entry.name] = orbax.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)
             else:
                 how[entry.name] = orbax.RestoreArgs(restore_type=np.ndarray)
-            if 0 in entry.shape:
-                del how[entry.name]
-                found[entry.name] = np.empty(*entry.stored())
-        if how:
-            item = nest(dict.fromkeys(how, 0))
-            found |= _restore(folder, item=item, restore_args=nest(how), partial_restore=True)
+        found |= _restore(folder, tree, how) if how else {}
         return (found.pop(by_path[path].name) for path in wanted)
 
     return Archive(folder, entries, arrays)
 
 
-def _read_foreign(folder: Path, tree: Any) -> Archive:
-    leaves = {key_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(tree)}
-    entries = [
-        (path, Entry(path, tuple(leaf.shape), np.dtype(leaf.dtype), default_tags(leaf.dtype)))
-        for path, leaf in leaves.items()
-        if getattr(leaf, "dtype", None) is not None
-    ]
-
-    def arrays(wanted: Mapping[str, Any]) -> Iterator[Any]:
-        args = _orbax().RestoreArgs
-        how = jax.tree.map(
-            lambda x: args(restore_type=np.ndarray if hasattr(x, "dtype") else None), tree
-        )
-        found = _restore(folder, restore_args=how)
-        return (np.asarray(found[path]) for path in wanted)
-
-    return Archive(folder, entries, arrays)
+def _manifest(folder: Path) -> Any:
+    file = folder / STEP_METADATA
+    custom = json.loads(file.read_bytes()).get("custom_metadata") if file.is_file() else None
+    return (custom or {}).get("paramtree")
 
 
-def _restore(folder: Path, **how: Any) -> dict[str, Any]:
-    with _checkpointer(folder) as checkpointer:
-        restored = checkpointer.restore(folder, args=_orbax().args.PyTreeRestore(**how))
-    return {key_path(keys): leaf for keys, leaf in jax.tree.leaves_with_path(restored)}
+def _key_impls(folder: Path) -> dict[str, str]:
+    """The implementation of each typed key, by Orbax's dotted name. Its API does not show them."""
+    return {
+        row["array_metadata"]["param_name"]: impl
+        for file in folder.glob("array_metadatas/process_*")
+        for row in json.loads(file.read_bytes())["array_metadatas"]
+        if (impl := (row["array_metadata"].get("ext_metadata") or {}).get("random_key_impl"))
+    }
+
+
+def _foreign(name: str, leaf: Any, key_impls: Mapping[str, str]) -> Entry:
+    if leaf.name in key_impls:
+        return foreign_key_entry(name, leaf.shape, key_impls[leaf.name])
+    return foreign_entry(name, leaf.shape, np.dtype(leaf.dtype))
+
+
+def _restore(folder: Path, tree: Any, how: Mapping[str, Any]) -> dict[str, Any]:
+    """The arrays that `how` names. The other leaves of `tree` are not read."""
+    treedef: Any
+    orbax, (rows, treedef) = _orbax(), jax.tree.flatten_with_path(tree)
+    names = ["/".join(key_names(keys)) for keys, _ in rows]
+    args = orbax.args.PyTreeRestore(
+        item=treedef.unflatten([0 if name in how else orbax.PLACEHOLDER for name in names]),
+        restore_args=treedef.unflatten([how.get(name, orbax.RestoreArgs()) for name in names]),
+    )
+    with _checkpointer(folder) as (checkpointer, place):
+        restored = checkpointer.restore(place, args=args)
+    return dict(zip(names, treedef.flatten_up_to(restored), strict=True))
 
 
 @contextmanager
-def _checkpointer(folder: Path) -> Iterator[Any]:
-    try:
-        with _orbax().PyTreeCheckpointer() as checkpointer:
-            yield checkpointer
-    except ParamtreeError:
-        raise
-    except Exception as error:
-        raise refusal(
-            folder, f"the checkpoint is incomplete or damaged ({shorten(error, 400)})."
-        ) from error
+def _checkpointer(folder: Path) -> Iterator[tuple[Any, Any]]:
+    orbax = _orbax()
+    # Old checkpoints keep small arrays in a file of this name, and ArraySave uses it for a folder.
+    options = {"aggregate_filename": "%"} if (folder / "checkpoint").is_dir() else {}
+    with (
+        _plainly_named(folder) as place,
+        refusing_damage(folder),
+        orbax.Checkpointer(orbax.PyTreeCheckpointHandler(**options)) as checkpointer,
+    ):
+        yield checkpointer, place
+
+
+@contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """`folder`, or a link to it. Orbax reads a path as a glob and a URL, and then misses files."""
+    if _PLAIN_PATH.fullmatch(folder.as_posix()):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="paramtree-") as scratch:
+        link = Path(scratch, "checkpoint")
+        link.symlink_to(folder, target_is_directory=True)
+        yield link

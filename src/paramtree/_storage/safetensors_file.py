@@ -12,17 +12,19 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from paramtree._storage import atomic
 from paramtree._storage.archive import (
     NATIVE,
     Archive,
     Entry,
     as_bytes,
     foreign_entry,
-    read_manifest,
     refusal,
-    write_manifest,
+    undotted,
+    unreadable,
 )
-from paramtree._storage.atomic import replacing
+from paramtree._storage.manifest import read_manifest, write_manifest
+from paramtree._storage.processes import check_agreement, is_local
 from paramtree._tree.devices import to_numpy
 from paramtree._tree.errors import shorten
 
@@ -31,8 +33,10 @@ RESERVED = "__metadata__"
 _ALIGNMENT = 64
 
 
-def write(target: Path, entries: Mapping[str, Entry], leaves: Sequence[Any]) -> None:
-    together = not all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves)
+def write(target: Path, entries: Mapping[str, Entry], leaves: Sequence[Any], sep: str) -> None:
+    together = not all(map(is_local, leaves))
+    if together:
+        check_agreement(entries, leaves)
     lead = not together or jax.process_index() == 0
     data, tensors = [], {}
     for entry, leaf in zip(entries.values(), leaves, strict=True):
@@ -42,10 +46,16 @@ def write(target: Path, entries: Mapping[str, Entry], leaves: Sequence[Any]) -> 
             tensors[entry.name] = safetensors.TensorSpec(
                 dtype=dtype.name, shape=shape, data_ptr=raw.ctypes.data, data_len=raw.nbytes
             )
-    manifest = json.dumps(write_manifest(entries), separators=(",", ":"))
-    with replacing(target, together=together, lead=lead) as new:
-        if lead:
-            safetensors.serialize_file(tensors, new, {"paramtree": manifest})
+    metadata = {"paramtree": json.dumps(write_manifest(entries), separators=(",", ":"))}
+    if sep == ".":
+        metadata["format"] = "pt"  # Accelerate refuses a file that has metadata, but not this.
+
+    def finish(new: Path) -> None:
+        safetensors.serialize_file(tensors, new, metadata)
+        with new.open("rb") as stream:
+            read(new, stream).check_readable(list(entries))
+
+    atomic.replace(target, finish, together=together)
 
 
 def read(file: Path, stream: BufferedReader) -> Archive:
@@ -69,18 +79,24 @@ def read(file: Path, stream: BufferedReader) -> Archive:
             f"it is truncated or damaged, for its header does not describe its {size:,} bytes "
             f"({shorten(error, 200)}). Get it again.",
         ) from None
-    metadata, stored = header.pop(RESERVED, None) or {}, {}
-    for name, tensor in header.items():
-        if tensor["dtype"] not in NATIVE:
-            raise refusal(
-                file, f"'{shorten(name)}' has the dtype {tensor['dtype']}, which is not supported."
-            )
-        stored[name] = tuple(tensor["shape"]), jnp.dtype(NATIVE[tensor["dtype"]])
+    metadata = header.pop(RESERVED, None) or {}
+    stored = {
+        name: (tuple(tensor["shape"]), jnp.dtype(NATIVE[tensor["dtype"]]))
+        for name, tensor in header.items()
+        if tensor["dtype"] in NATIVE
+    }
     if "paramtree" not in metadata:
-        entries = [foreign_entry(name, *described) for name, described in stored.items()]
+        entries = [
+            (undotted(name), foreign_entry(name, *stored[name]))
+            if name in stored
+            else (undotted(name), unreadable(name, f"has the unsupported dtype {tensor['dtype']}."))
+            for name, tensor in header.items()
+        ]
     else:
         entries = read_manifest(file, _json_or_none(metadata["paramtree"]))
-        if {entry.name: entry.stored() for _, entry in entries} != stored:
+        if {entry.name: entry.stored() for _, entry in entries} != stored or len(header) > len(
+            stored
+        ):
             raise refusal(
                 file,
                 "its tensors are not those that its paramtree metadata lists, so another program "
@@ -108,7 +124,7 @@ def _header_length(stream: BufferedReader) -> int:
 def _json_or_none(text: str) -> Any:
     try:
         return json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
 
 

@@ -1,6 +1,8 @@
 """`save`: any tree, by path, in the format that the file name asks for."""
 
+import os
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -20,16 +22,18 @@ _OTHER_FORMATS = (".safetensor", ".npz", ".npy", ".pt", ".pth", ".bin", ".pkl")
 def save(path: PathLike, tree: Any, *, sep: str = "/") -> None:
     """Write the arrays and the numbers of `tree`, with their tags.
 
-    What stood at `path` is replaced only once the new file is whole. Packing and devices leave no
-    trace. With several processes, each of them makes this call.
+    What stood at `path` is replaced only once the new file is whole and opens. Savers of one path
+    take turns. Packing and devices leave no trace. With several processes, each of them makes this
+    call, with the same tree.
 
     Args:
         path: One that ends in `.safetensors` gives a file that any safetensors reader opens. Any
             other gives an Orbax directory, in which each process writes its own shards.
-        tree: Any pytree. Strings and functions in it are not saved.
+        tree: Any pytree. Strings and functions in it are not saved. Neither is an object that is
+            no pytree, and one that holds data gives a notice.
         sep: What joins the segments of a name in a safetensors file. PyTorch uses `"."`.
     """
-    target, flat = full_path(path, "save"), flatten(tree, numbers=True)
+    target, flat = full_path(path, "save"), flatten(tree, numbers=True, saving=True)
     single = target.name.lower().endswith(".safetensors")
     if target.suffix.lower() in _OTHER_FORMATS:
         raise ArgumentError(
@@ -66,7 +70,10 @@ def save(path: PathLike, tree: Any, *, sep: str = "/") -> None:
             )
         )
     entries = dict(zip(paths, map(own_entry, names, leaves, flat.layout.tags), strict=True))
-    (safetensors_file if single else orbax_directory).write(target, entries, leaves)
+    if single:
+        safetensors_file.write(target, entries, leaves, sep)
+    else:
+        orbax_directory.write(Path(os.path.realpath(target)), entries, leaves)
 
 
 def _unfit(leaf: Any) -> str:

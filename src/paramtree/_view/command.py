@@ -6,8 +6,9 @@ import sys
 from collections.abc import Sequence
 
 from paramtree._storage.archive import Archive
-from paramtree._storage.opening import opened
-from paramtree._tree.errors import ParamtreeError
+from paramtree._storage.opening import reading
+from paramtree._tree.errors import ParamtreeError, listing
+from paramtree._tree.layout import subset
 from paramtree._view.difference import Side, compare
 from paramtree._view.summary import Summary
 
@@ -16,7 +17,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="paramtree",
         description=(
-            "Look into safetensors files, Hugging Face folders, Orbax directories and .npz files."
+            "Look into safetensors, .npz and Flax msgpack files, Hugging Face folders and Orbax "
+            "directories."
         ),
         epilog="Exit status: 0, or 1 where diff finds a difference, or 2 on an error.",
     )
@@ -32,12 +34,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         if args.command == "show":
-            with opened(args.file) as archive:
-                described = list(archive.describe().values())
-                text, status = str(Summary(archive.layout, described, None, args.depth)), 0
+            text, status = reading(args.file, lambda archive: _show(archive, args.depth)), 0
         else:
-            with opened(args.a) as a, opened(args.b) as b:
-                found = compare(_side(a), _side(b))
+            found = reading(
+                args.a, lambda a: reading(args.b, lambda b: compare(_side(a), _side(b)))
+            )
             text, status = found._text(None), int(bool(found))
     except ParamtreeError as error:
         print(f"paramtree: {error}", file=sys.stderr)
@@ -50,5 +51,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
+def _show(archive: Archive, depth: int | None) -> str:
+    problems = archive.problems(archive.layout.paths)
+    left_out = dict(problems)
+    layout = subset(archive.layout, bytes(path not in left_out for path in archive.entries))
+    described = archive.describe()
+    table = str(Summary(layout, [described[path] for path in layout.paths], None, depth))
+    return "\n".join([table, listing("Not counted:", problems, "")]) if problems else table
+
+
 def _side(archive: Archive) -> Side:
+    archive.check_readable(archive.layout.paths)
     return archive.describe(), lambda paths: archive.read(dict.fromkeys(paths))

@@ -1,0 +1,105 @@
+"""Folders in Hugging Face's style: which file holds the weights, and shard indexes."""
+
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
+
+from paramtree._storage.archive import Archive, joined, refusal
+from paramtree._tree.errors import MissingFileError, printable, shorten, some
+
+# A variant, such as fp16, stands before the last suffix. Older diffusers put it after the stem.
+_INDEX = re.compile(r"(.+)\.(?:safetensors|msgpack)\.index(\.[^.]+)?\.json", re.IGNORECASE)
+_SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}")
+_STEMS = ("model", "flax_model")
+
+
+class _Weights(NamedTuple):
+    name: str
+    stem: str
+    variant: str
+    is_index: bool
+    is_shard: bool
+
+
+def is_index(name: str) -> bool:
+    return bool(_INDEX.fullmatch(name))
+
+
+def weights_file(folder: Path, names: Sequence[str], suffix: str) -> Path | None:
+    """The file of `folder` that transformers or diffusers would open, if it has any of `suffix`."""
+    found = [weights for name in names if (weights := _parse(name, suffix))]
+    plain = {weights.stem for weights in found if not weights.variant}
+    found = [weights for weights in found if not weights.variant or weights.stem not in plain]
+    if not found:
+        return None
+    if (named := _named_in_config(folder)) in names:
+        return folder / named
+    whole = [weights for weights in found if not weights.is_shard]
+    usual = [weights for weights in whole if weights.stem in _STEMS]
+    if len({weights.variant for weights in usual}) == 1:
+        # Saving leaves the index of an earlier, sharded save behind, so the single file wins.
+        return folder / min(usual, key=lambda weights: weights.is_index).name
+    found = usual or [weights for weights in found if weights.is_index] or found
+    if len(found) > 1 or found[0].is_shard:
+        raise refusal(
+            folder,
+            f"it holds {some([weights.name for weights in found])}, and no index says how they "
+            "belong together. Name one file.",
+        )
+    return folder / found[0].name
+
+
+def _parse(name: str, suffix: str) -> _Weights | None:
+    index = _INDEX.fullmatch(name)
+    is_weights = f"{suffix}.index" in name.lower() if index else name.lower().endswith(suffix)
+    if not is_weights or name.startswith("._"):  # macOS keeps a file's attributes in "._name".
+        return None
+    base = index[1] + (index[2] or "") if index else name[: -len(suffix)]
+    stem, _, variant = _SHARD.sub("", base).partition(".")
+    if not variant[:1].isalpha():  # As in "model.1000" or "v1.5", which are no variants.
+        stem, variant = _SHARD.sub("", base), ""
+    return _Weights(name, stem, variant, bool(index), bool(_SHARD.search(base)))
+
+
+def _named_in_config(folder: Path) -> str:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return str(json.loads((folder / "config.json").read_bytes())["transformers_weights"])
+    return ""
+
+
+def read_index(index: Path, open_shard: Callable[[Path], Archive]) -> Archive:
+    try:
+        listed = dict(json.loads(index.read_bytes())["weight_map"])
+        files = sorted({os.fspath(name) for name in listed.values()})
+    except (ValueError, KeyError, TypeError):
+        raise refusal(
+            index, "it is no shard index: that is JSON, with a 'weight_map' from tensor to file."
+        ) from None
+    parts = []
+    for name in files:
+        # Judged by the name alone: in Hugging Face's cache every shard is a link to elsewhere.
+        place = PureWindowsPath(name)
+        if place.anchor or ".." in place.parts or is_index(name):
+            raise refusal(
+                index, f"it names '{shorten(name)}', which is outside its folder or is no shard."
+            )
+        if not (index.parent / name).is_file():
+            raise MissingFileError(
+                f"Cannot load '{printable(index)}': its shard '{shorten(name)}' is missing. "
+                "Download that too."
+            )
+        shard = open_shard(index.parent / name)
+        parts += [
+            (path, shard, path)
+            for path, entry in shard.entries.items()
+            if listed.get(entry.name, name) == name
+        ]
+    if absent := sorted(listed.keys() - {shard.entries[path].name for _, shard, path in parts}):
+        raise refusal(
+            index, f"its shards lack tensors that it lists: {some(absent)}. Download them again."
+        )
+    return joined(index, parts)

@@ -1,0 +1,54 @@
+"""The manifest in our own files: the path, shape, dtype and tags of each leaf."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+
+from paramtree._storage.archive import Entry, key_dtype, refusal
+from paramtree._tree.dtypes import is_numeric
+from paramtree._tree.errors import shorten
+from paramtree._tree.layout import tag_set
+
+FORMAT_VERSION = 1
+
+
+def write_manifest(entries: Mapping[str, Entry]) -> dict[str, Any]:
+    leaves = {}
+    for path, entry in entries.items():
+        kind = {"key": entry.key_impl} if entry.key_impl else {"dtype": entry.dtype.name}
+        name = {} if entry.name == path else {"name": entry.name}
+        leaves[path] = {"shape": list(entry.shape), "tags": sorted(entry.tags), **kind, **name}
+    return {"version": FORMAT_VERSION, "leaves": leaves}
+
+
+def read_manifest(file: Path, manifest: Any) -> list[tuple[str, Entry]]:
+    try:
+        version = manifest["version"]
+        if version in range(1, FORMAT_VERSION + 1):
+            return [(path, _entry(path, leaf)) for path, leaf in manifest["leaves"].items()]
+        newer = version > FORMAT_VERSION
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise refusal(
+            file, f"its paramtree metadata is damaged ({shorten(repr(error), 200)})."
+        ) from None
+    raise refusal(
+        file,
+        f"it has format version {version}, and this paramtree reads versions 1 to "
+        f"{FORMAT_VERSION}. " + ("Upgrade paramtree." if newer else "The file is damaged."),
+    )
+
+
+def _entry(path: str, leaf: Mapping[str, Any]) -> Entry:
+    impl = leaf.get("key")
+    dtype = key_dtype(impl) if impl else jnp.dtype(leaf["dtype"])
+    if not impl and not is_numeric(dtype):
+        raise ValueError(f"{dtype} is no dtype of numbers")
+    return Entry(
+        str(leaf.get("name", path)),
+        tuple(map(int, leaf["shape"])),
+        dtype,
+        tag_set(leaf["tags"]),
+        impl,
+    )

@@ -1,0 +1,73 @@
+"""The folders that Orbax puts around a checkpoint: a run of steps, and a step of items."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+from paramtree._storage import orbax_directory
+from paramtree._storage.archive import Archive, joined, refusal
+from paramtree._storage.orbax_directory import STEP_METADATA, is_checkpoint
+from paramtree._tree.errors import some
+
+_STEP = re.compile(r"(.*_)?([0-9]+)")
+
+
+def newest_step(folder: Path, names: Sequence[str]) -> Path | None:
+    """The last step of a `CheckpointManager` or of Flax's `save_checkpoint`, whole or not."""
+    runs: dict[str, dict[int, Path]] = {}
+    for name in names:
+        if found := _STEP.fullmatch(name):
+            runs.setdefault(found[1] or "", {})[int(found[2])] = folder / name
+    last = [
+        steps[max(steps)]
+        for prefix, steps in runs.items()
+        if prefix == "checkpoint_" or any(map(is_step, steps.values()))
+    ]
+    if len(last) > 1:
+        raise refusal(folder, f"it holds several runs: {some([s.name for s in last])}. Name one.")
+    return last[0] if last else None
+
+
+def is_step(folder: Path) -> bool:
+    if is_checkpoint(folder):
+        return False
+    return (folder / STEP_METADATA).is_file() or is_checkpoint(folder / "default")
+
+
+def read_step(folder: Path, names: Sequence[str]) -> Archive:
+    """The arrays of each item, under its name. The only item of a plain save has no prefix."""
+    file = folder / STEP_METADATA
+    handlers = json.loads(file.read_bytes())["item_handlers"] if file.is_file() else None
+    if isinstance(handlers, str):
+        raise refusal(folder, "the checkpoint is damaged or holds no tree: it lacks '_METADATA'.")
+    handlers = handlers or {name: "" for name in names if is_checkpoint(folder / name)}
+    items, parts = [], []
+    for name, handler in sorted(handlers.items()):
+        if name in names and handler.endswith(".JaxRandomKeyCheckpointHandler"):
+            parts.append((name, _read_key(folder / name), "checkpoint"))
+        elif name in names and handler.endswith(".ArrayCheckpointHandler"):
+            parts.append((name, orbax_directory.read(folder / name), "checkpoint"))
+        elif not handler or re.search(r"\.(PyTree|Standard)(Checkpoint)?Handler$", handler):
+            if name not in names:
+                raise refusal(folder, f"it is incomplete: it lacks the item {some([name])}.")
+            items.append((name, orbax_directory.read(folder / name)))
+    is_v1 = any(".v1." in handler for handler in handlers.values())
+    unnamed = ("state", "pytree") if is_v1 else ("default",)
+    if not parts and len(items) == 1 and items[0][0] in unnamed:
+        return items[0][1]
+    parts += [(f"{name}/{path}", item, path) for name, item in items for path in item.entries]
+    if not parts:
+        raise refusal(folder, f"none of its items holds arrays. It holds: {some(names)}.")
+    return joined(folder, parts)
+
+
+def _read_key(item: Path) -> Archive:
+    """An item of `JaxRandomKeySave`. It records no implementation, so Orbax takes the default."""
+    (notes,) = item.glob("*_metadata")
+    typed = json.loads((notes / "metadata").read_bytes())["typed"]
+    impl = str(jax.random.key_impl(jax.random.key(0)))
+    data = item / notes.name.removesuffix("_metadata")
+    return orbax_directory.read(data, {"checkpoint": impl} if typed else {})

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(params=["tree.safetensors", "tree"])
+def file(request, tmp_path):
+    return tmp_path / request.param

@@ -1,0 +1,121 @@
+"""What a save or a load leaves out, and how it says so."""
+
+import collections
+import dataclasses
+import functools
+import random
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import paramtree as pt
+from paramtree.sharding import Placement, split
+from tests.helpers import assert_laid_out_alike, assert_same, both_forms, notices, raises
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    inside: object
+
+
+class Table(dict):
+    pass
+
+
+ONE = np.ones(2, np.float32)
+DATA = {
+    "slots": Slotted(ONE),
+    "deep": types.SimpleNamespace(envs=[{"state": Slotted(jnp.ones(1))}]),
+    "subclass": Table(w=1.0),
+    "deque": collections.deque([(ONE, 1)]),
+    "generator": np.random.default_rng(0),
+    "random": random.Random(0),
+}
+CYCLE = types.SimpleNamespace(lr=np.float32(0.1), betas=(0.9, 0.99), act=jax.nn.relu)
+CYCLE.itself = CYCLE
+SETTINGS = [CYCLE, jnp.tanh, jnp.add, jnp.float32, functools.partial(max, 1), {1, 2}, b"a", jnp]
+
+
+@pytest.mark.parametrize("kind", DATA)
+def test_an_object_with_data_gives_one_notice_and_settings_give_none(kind, tmp_path, caplog):
+    tree = {"w": ONE, f"held_{kind}": DATA[kind], "settings": SETTINGS}
+    for _ in range(2):
+        pt.save(tmp_path / "a.safetensors", tree)
+    for _ in range(2):
+        pt.polyak(tree, source=pt.clone(tree), tau=0.5)
+    saved, updated = notices(caplog)
+    assert "not saved" in saved
+    assert all(f"held_{kind}" in text and "settings" not in text for text in (saved, updated))
+
+
+def test_a_buffer_that_fills_later_is_noticed_at_the_next_save(tmp_path, caplog):
+    tree = {"w": ONE, "replay": collections.deque()}
+    pt.save(tmp_path / "a.safetensors", tree)
+    assert notices(caplog) == []
+    tree["replay"].append(ONE)
+    pt.save(tmp_path / "a.safetensors", tree)
+    assert "replay" in notices(caplog)[0]
+
+
+def test_strict_false_lists_what_it_kept_and_dropped(file, caplog):
+    pt.save(file, {"fc/w": ONE, "head/kernel": ONE})
+    pt.load(file, {"fc/w": ONE, "head/kernel": ONE}, strict=False)
+    pt.load(file, {"fc/w": ONE, "head/w": ONE}, where="fc", strict=False)
+    assert notices(caplog) == []
+    pt.load(file, {"fc/w": ONE, "head/w": ONE}, strict=False)
+    (text,) = notices(caplog)
+    kept, dropped = text.split("Dropped")
+    assert ("head/w" in kept, "head/kernel" in dropped, "fc/w" in text) == (True, True, False)
+
+
+@both_forms
+@pytest.mark.parametrize("tx", [pt.optim.adam(0.1), optax.lamb(0.1)], ids=["ours", "optax"])
+def test_a_saved_count_is_not_paired_with_new_moments(tmp_path, form, tx):
+    file, opt = tmp_path / "a.safetensors", pt.Optimizer(tx)
+    first, like = opt.init(form({"a": ONE})), opt.init(form({"a": 0 * ONE, "b": ONE}))
+    pt.save(file, first)
+    assert pt.load(file, like, strict=False).params["a"][0] == 1
+    pt.save(file, stepped := opt.step(first, {"a": ONE}))
+    with raises(ValueError, "0/mu/b", "0/nu/b", "where=~pt.match(['opt_state/rules/0/0'])"):
+        pt.load(file, like, strict=False)
+    loaded = pt.load(file, like, strict=False, where=~pt.match(["opt_state/rules/0/0"]))
+    assert_same(loaded.opt_state, like.opt_state)
+    assert_same(loaded.params["a"], stepped.params["a"])
+
+
+def test_momentum_and_batch_norm_have_no_such_count(tmp_path):
+    file, opt = tmp_path / "a.safetensors", pt.Optimizer(pt.optim.sgd(lambda step: 0.1, 0.9))
+    pt.save(file, opt.step(opt.init({"a": ONE, "count": jnp.int32(5)}), {"a": ONE}))
+    like = opt.init({"a": ONE, "mu": ONE, "count": jnp.int32(0)})
+    assert pt.load(file, like, strict=False).params["count"] == 5
+
+
+def test_a_wrong_shape_gets_advice_that_works(file):
+    pt.save(file, {"fc/w": np.ones((3, 2), np.float32), "fc/b": ONE})
+    like = pt.Params({"fc/w": jnp.zeros((2, 3)), "fc/b": jnp.zeros(2)})
+    with raises(ValueError, "reversed", "where=~pt.match(path)") as caught:
+        pt.load(file, like, strict=False)
+    assert "strict=False" not in str(caught.value)
+    assert pt.load(file, like, where=~pt.match("fc/w")) == like.set({"fc/b": ONE})
+    assert like.set(pt.map(jnp.transpose, pt.load(file), where="fc/w"))["fc/w"].sum() == 6
+
+
+def test_a_value_that_overflows_on_its_device_raises(file):
+    pt.save(file, {"w": jnp.array([1e6, jnp.inf]), "v": jnp.array([1.0, jnp.inf])})
+    like = jax.device_put(dict.fromkeys("wv", jnp.zeros(2, jnp.float16)), jax.devices()[0])
+    with raises(ValueError, file.name, "'w'", "1000000", "float16"):
+        pt.load(file, like)
+    assert pt.load(file, like, where="v")["v"].tolist() == [1, np.inf]
+
+
+def test_an_abstract_state_keeps_the_layout_that_its_type_has(file):
+    mesh, opt = jax.make_mesh((4, 2), ("a", "b")), pt.Optimizer(pt.optim.adam(0.1))
+    params = pt.sharding.place(pt.Params({"w": jnp.arange(8.0)}), Placement(mesh, {"w": split(0)}))
+    pt.save(file, state := opt.init(params))
+    loaded = pt.load(file, like=jax.eval_shape(opt.init, params))
+    assert_same(loaded, state)
+    assert_laid_out_alike(loaded, state)
