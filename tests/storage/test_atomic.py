@@ -232,3 +232,12 @@ def test_an_error_says_truly_where_the_data_is(tmp_path, monkeypatch, failing):
     pt.save(run, random_tree(2))
     assert "mine" in {file.read_text() for file in run.glob("notes.txt*")}
     assert os.listdir(tmp_path) == ["run"]
+
+
+def test_a_users_file_is_not_taken_for_orbaxs_nor_our_checkpoint_for_a_foreign_one(tmp_path):
+    pt.save(tmp_path / "run", random_tree())
+    (tmp_path / "run" / "checkpoint").write_text("step 3")
+    assert pt.load(tmp_path / "run") == random_tree()
+    (tmp_path / "run" / "_CHECKPOINT_METADATA").unlink()
+    with raises(ValueError, "incomplete", "_CHECKPOINT_METADATA"):
+        pt.load(tmp_path / "run")

@@ -9,6 +9,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pytest
+import safetensors
 
 import paramtree as pt
 from paramtree._storage import orbax_directory
@@ -100,6 +102,20 @@ def test_a_reader_that_every_save_overtakes_makes_the_saver_wait(tmp_path, monke
         assert pt.load(run, like={"w": -1.0}, strict=False) == {"w": 3}
     assert pt.load(run)["w"] == 4
     assert len(notices(caplog)) == 1
+
+
+def test_a_signal_handler_can_save_in_the_middle_of_a_save(tmp_path, monkeypatch):
+    file, write = tmp_path / "run.safetensors", safetensors.serialize_file
+
+    def preempted(*args):
+        monkeypatch.setattr(safetensors, "serialize_file", write)
+        pt.save(file, version(2))
+        sys.exit()
+
+    monkeypatch.setattr(safetensors, "serialize_file", preempted)
+    with pytest.raises(SystemExit):
+        pt.save(file, version(1))
+    assert (read_whole(file), os.listdir(tmp_path)) == (2, [file.name])
 
 
 JOB = """

@@ -66,15 +66,26 @@ def test_the_folders_of_orbax_v1(tmp_path):
     with v1.training.Checkpointer(tmp_path / "run") as run:
         for step in (9, 11):
             run.save(step, agent(step))
+    v1.save(tmp_path / "bare", jnp.ones(1))
+    assert_same(pt.load(tmp_path / "bare"), jnp.ones(1))
     assert_same(pt.load(tmp_path / "one"), pt.Params(agent(1)))
     assert_same(pt.load(tmp_path / "two"), pt.Params({"a": agent(2), "b/w": jnp.ones(1)}))
     assert_same(pt.load(tmp_path / "run"), pt.Params(agent(11)))
 
 
 def test_a_run_of_flaxs_save_checkpoint(tmp_path):
-    for step in (9, 10):
+    for step in (9, 10, 10.5):
         checkpoints.save_checkpoint(tmp_path, {"w": jnp.float32(step)}, step, keep=2)
-    assert pt.load(tmp_path) == pt.Params({"w": 10.0})
+    assert pt.load(tmp_path) == pt.Params({"w": 10.5})
+    (tmp_path / "checkpoint_10.5").rename(tmp_path / ".checkpoint_10.5.previous")
+    assert pt.load(tmp_path) == pt.Params({"w": 10.5})
+
+
+def test_orbax_keys_that_give_one_path_raise(tmp_path):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "c", {"a/b": jnp.ones(1), "a": {"b": jnp.zeros(1)}})
+    with raises(ValueError, "a/b", "more than once"):
+        pt.load(tmp_path / "c")
 
 
 def test_a_foreign_checkpoint_is_read_in_part_and_shard_by_shard(tmp_path, mesh):
@@ -188,6 +199,16 @@ def test_a_choice_that_is_open_raises_unless_the_config_makes_it(tmp_path):
     publish(tmp_path, 2)
     (tmp_path / "config.json").write_text('{"transformers_weights": "model.fp16.safetensors"}')
     assert pt.load(tmp_path)["b"][0] == 0
+    (tmp_path / "model.fp16.safetensors").unlink()
+    with raises(FileNotFoundError, "model.fp16.safetensors"):
+        pt.load(tmp_path)
+
+
+def test_a_variant_does_not_win_over_other_weights(tmp_path):
+    publish(tmp_path, 0, variant=".ema")
+    publish(tmp_path, 1, stem="final")
+    with raises(ValueError, "final.safetensors", "model.ema.safetensors"):
+        pt.load(tmp_path)
 
 
 def test_an_export_for_pytorch_says_so(tmp_path):

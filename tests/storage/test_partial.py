@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 import paramtree as pt
 from paramtree.sharding import Placement, split
@@ -32,11 +33,13 @@ DATA = {
     "deep": types.SimpleNamespace(envs=[{"state": Slotted(jnp.ones(1))}]),
     "subclass": Table(w=1.0),
     "deque": collections.deque([(ONE, 1)]),
+    "rewards": collections.deque([{"reward": np.float32(1)}]),
+    "nested": Table(inner={"step": 3}),
     "generator": np.random.default_rng(0),
     "random": random.Random(0),
 }
 CYCLE = types.SimpleNamespace(lr=np.float32(0.1), betas=(0.9, 0.99), act=jax.nn.relu)
-CYCLE.itself = CYCLE
+CYCLE.itself, CYCLE.mesh = CYCLE, jax.sharding.Mesh(jax.devices(), ("data",))
 SETTINGS = [CYCLE, jnp.tanh, jnp.add, jnp.float32, functools.partial(max, 1), {1, 2}, b"a", jnp]
 
 
@@ -70,6 +73,9 @@ def test_strict_false_lists_what_it_kept_and_dropped(file, caplog):
     (text,) = notices(caplog)
     kept, dropped = text.split("Dropped")
     assert ("head/w" in kept, "head/kernel" in dropped, "fc/w" in text) == (True, True, False)
+    pt.load(file, {"head/w": ONE, "fc/w": ONE}, where="**/w", strict=False)
+    pt.load(file, {"fc/w": ONE}, where="**", strict=False)
+    assert ["head/kernel" in text for text in notices(caplog)] == [True, False, True]
 
 
 @both_forms
@@ -85,6 +91,19 @@ def test_a_saved_count_is_not_paired_with_new_moments(tmp_path, form, tx):
     loaded = pt.load(file, like, strict=False, where=~pt.match(["opt_state/rules/0/0"]))
     assert_same(loaded.opt_state, like.opt_state)
     assert_same(loaded.params["a"], stepped.params["a"])
+
+
+def test_the_count_of_an_nnx_optimizer_too(tmp_path):
+    def optimizer(layers):
+        model = nnx.Sequential(*(nnx.Linear(1, 1, rngs=nnx.Rngs(0)) for _ in range(layers)))
+        opt = nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+        opt.update(model, nnx.state(model))
+        return opt
+
+    pt.save(file := tmp_path / "a.safetensors", optimizer(1))
+    for like in (optimizer(2), nnx.state(optimizer(2))):
+        with raises(ValueError, "mu/layers/1/bias", "count"):
+            pt.load(file, like, strict=False)
 
 
 def test_momentum_and_batch_norm_have_no_such_count(tmp_path):

@@ -71,7 +71,7 @@ def turn(target: Path) -> Iterator[None]:
 
     stage = _stage(target)
     target.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(stage / "lock", poll_interval=0.01)
+    lock = filelock.FileLock(stage / "lock", poll_interval=0.01, is_singleton=True)
     for tries_left in reversed(range(_LOCK_TRIES)):
         try:
             lock.acquire()
@@ -80,6 +80,12 @@ def turn(target: Path) -> Iterator[None]:
             # The saver before us removes the stage as it leaves, perhaps while we enter.
             if not tries_left:
                 raise
+    if lock.lock_counter > 1:  # A signal handler saves, as on preemption, in the middle of a save.
+        try:
+            yield
+        finally:
+            lock.release()
+        return
     try:
         _clear(stage)  # What a killed save left.
         yield
@@ -97,6 +103,12 @@ def standing(target: Path) -> Path:
     if not os.path.exists(target) and os.path.isdir(old := _previous(target)):
         return old
     return target
+
+
+def target_name(name: str) -> str:
+    """The name that `name` stands for, which differs for an old directory in a swap."""
+    found = re.fullmatch(r"\.(.+)\.previous", name)
+    return found[1] if found else name
 
 
 def version(path: Path) -> Hashable:

@@ -1,21 +1,22 @@
 """Whether a file fits the tree that it is loaded into, and what to say where it does not."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from paramtree._storage.archive import Archive
 from paramtree._tree.dtypes import Shape, castable
 from paramtree._tree.errors import Row, StructureError, listing, printable, shorten, some
-from paramtree._tree.flat import key_path
 from paramtree._tree.pairing import Described, check_pair
-from paramtree._tree.paths import join
+from paramtree._tree.paths import scopes
 
-# The fields of optax's states that are corrected by the `count` beside them.
-_MOMENTS = ("mu", "nu", "m", "v", "v_row", "v_col", "ema")
+# optax's states are known by their field names, since Flax NNX turns them into dicts. Those with a
+# second moment correct it by the `count` beside it.
+_MOMENTS, _SECOND_MOMENTS = ("mu", "nu", "v", "v_row", "v_col"), ("nu", "v_row")
+_COUNT = re.compile(r"(.*/)?count(/value)?", re.DOTALL)
 _RENAME = (
     "Load it without like=, fit its names with .scope or .rename, and pass that to like.set or "
     "call .to_tree(like) on it."
@@ -59,20 +60,21 @@ def _fits(ours: tuple[Shape, Any], theirs: tuple[Shape, Any]) -> bool:
     return ours[0] == theirs[0] and (integers or castable(theirs[1], ours[1]))
 
 
-def check_counts(archive: Archive, like: Any, ours: Described, kept: Sequence[str]) -> None:
+def check_counts(archive: Archive, ours: Described, kept: Sequence[str]) -> None:
     """Raise if an optimizer would get its count from the file, and the moments `kept` from like."""
     rows: list[Row] = []
-    states = []
-    for keys, node in jax.tree.leaves_with_path(like, is_leaf=_has_counted_moments):
-        if not _has_counted_moments(node):
+    states, known = [], scopes(ours) | ours.keys()
+    for count in filter(archive.entries.__contains__, ours):
+        if not (found := _COUNT.fullmatch(count)):
             continue
-        state = key_path(keys)
-        count, fields = join(state, "count"), tuple(join(state, f"{m}/") for m in _MOMENTS)
+        state = found[1] or ""
+        if not any(state + name in known for name in _SECOND_MOMENTS):
+            continue
+        fields = tuple(f"{state}{name}/" for name in _MOMENTS)
         lacking = [path for path in kept if f"{path}/".startswith(fields)]
-        is_read = count in ours and count in archive.entries
-        if lacking and is_read and np.any(next(archive.read({count: None}))):
+        if lacking and np.any(next(archive.read({count: None}))):
             rows += [(path, "") for path in lacking]
-            states.append(state or "**")
+            states.append(state.removesuffix("/") or "**")
     if rows:
         headline = (
             f"{loading(archive)}: it has the optimizer's count, but not these moments. New moments "
@@ -82,12 +84,6 @@ def check_counts(archive: Archive, like: Any, ours: Described, kept: Sequence[st
             f"To keep that state as it is in like, pass where=~pt.match({shorten(states, 300)})."
         )
         raise StructureError(listing(headline, rows, remedy))
-
-
-def _has_counted_moments(node: Any) -> bool:
-    fields = getattr(type(node), "_fields", ())
-    is_optax = type(node).__module__.startswith("optax.")
-    return is_optax and "count" in fields and any(name in fields for name in _MOMENTS)
 
 
 def skipped(archive: Archive, kept: Sequence[str], dropped: Sequence[str]) -> str:

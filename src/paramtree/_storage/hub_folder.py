@@ -36,21 +36,24 @@ def weights_file(folder: Path, names: Sequence[str], suffix: str) -> Path | None
     found = [weights for weights in found if not weights.variant or weights.stem not in plain]
     if not found:
         return None
-    if (named := _named_in_config(folder)) in names:
+    if named := _named_in_config(folder):
+        _check_inside(folder / "config.json", named)
         return folder / named
+    if len({(weights.stem, weights.variant) for weights in found}) > 1:
+        whole = [weights for weights in found if not weights.variant and not weights.is_shard]
+        usual = [weights for weights in whole if weights.stem in _STEMS]
+        found = usual or [weights for weights in whole if weights.is_index] or found
     whole = [weights for weights in found if not weights.is_shard]
-    usual = [weights for weights in whole if weights.stem in _STEMS]
-    if len({weights.variant for weights in usual}) == 1:
-        # Saving leaves the index of an earlier, sharded save behind, so the single file wins.
-        return folder / min(usual, key=lambda weights: weights.is_index).name
-    found = usual or [weights for weights in found if weights.is_index] or found
-    if len(found) > 1 or found[0].is_shard:
+    if not whole or len({(weights.stem, weights.variant) for weights in found}) > 1:
         raise refusal(
             folder,
-            f"it holds {some([weights.name for weights in found])}, and no index says how they "
-            "belong together. Name one file.",
+            f"it holds {some([weights.name for weights in whole or found])}, and no index says "
+            "how they belong together. Name one file.",
         )
-    return folder / found[0].name
+    # transformers takes a single file before an index, which an earlier save may have left
+    # behind. diffusers takes the index.
+    choose = min if whole[0].stem in _STEMS else max
+    return folder / choose(whole, key=lambda weights: weights.is_index).name
 
 
 def _parse(name: str, suffix: str) -> _Weights | None:
@@ -67,8 +70,15 @@ def _parse(name: str, suffix: str) -> _Weights | None:
 
 def _named_in_config(folder: Path) -> str:
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return str(json.loads((folder / "config.json").read_bytes())["transformers_weights"])
+        return str(json.loads((folder / "config.json").read_bytes())["transformers_weights"] or "")
     return ""
+
+
+def _check_inside(file: Path, name: str) -> None:
+    # Judged by the name alone: in Hugging Face's cache every file is a link to elsewhere.
+    place = PureWindowsPath(name)
+    if place.anchor or ".." in place.parts or not place.parts:
+        raise refusal(file, f"it names '{shorten(name)}', which is outside its folder.")
 
 
 def read_index(index: Path, open_shard: Callable[[Path], Archive]) -> Archive:
@@ -81,12 +91,9 @@ def read_index(index: Path, open_shard: Callable[[Path], Archive]) -> Archive:
         ) from None
     parts = []
     for name in files:
-        # Judged by the name alone: in Hugging Face's cache every shard is a link to elsewhere.
-        place = PureWindowsPath(name)
-        if place.anchor or ".." in place.parts or is_index(name):
-            raise refusal(
-                index, f"it names '{shorten(name)}', which is outside its folder or is no shard."
-            )
+        _check_inside(index, name)
+        if is_index(name):
+            raise refusal(index, f"it names '{shorten(name)}', which is no shard.")
         if not (index.parent / name).is_file():
             raise MissingFileError(
                 f"Cannot load '{printable(index)}': its shard '{shorten(name)}' is missing. "

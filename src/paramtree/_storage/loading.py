@@ -28,7 +28,7 @@ from paramtree._tree.layout import Buffers, subset
 from paramtree._tree.pairing import Described, described
 from paramtree._tree.params import Params
 from paramtree._tree.regroup import regroup
-from paramtree._tree.selectors import Where, require_some, resolve
+from paramtree._tree.selectors import Where, match, require_some, resolve
 from paramtree._tree.spec import Spec
 from paramtree.sharding._placement import Placement, checked_placement
 
@@ -106,9 +106,12 @@ def _load(
     fitting.check_fit(archive, ours, strict, where is not None)
     kept = [path for path in ours if path not in archive.entries]
     if kept:
-        fitting.check_counts(archive, like, ours, kept)
+        fitting.check_counts(archive, ours, kept)
     result = flat.rebuild(_fill(archive, flat, old, ours, shardings))
-    dropped = [path for path in archive.entries if where is None and path not in ours]
+    if strict:
+        return result, ""
+    asked = resolve(archive.layout, None if where is None else match(where, optional=True), "load")
+    dropped = [p for p in compress(archive.entries, asked) if p not in flat.layout.index]
     return result, fitting.skipped(archive, kept, dropped)
 
 

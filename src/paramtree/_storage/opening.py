@@ -42,9 +42,6 @@ _EQUINOX = (
     "and write the model with pt.save."
 )
 _NOT_READ = {
-    b"version https://git-lfs": (
-        "it is a Git LFS pointer, and not the weights. Run 'git lfs pull' in its repository."
-    ),
     b"\x93NUMPY": (
         "it is an .npy file, which has no names. Read it with np.load, or if Equinox wrote it as "
         "an .eqx file, with eqx.tree_deserialise_leaves."
@@ -118,7 +115,12 @@ def _open_file(file: Path, streams: ExitStack) -> Archive:
         raise refusal(
             file, "it is empty. The download or the copy that made it has failed: get it again."
         )
-    if hub_folder.is_index(file.name) and not head.startswith(b"version https://git-lfs"):
+    if head.startswith(b"version https://git-lfs"):
+        raise refusal(
+            file,
+            "it is a Git LFS pointer, and not the weights. Run 'git lfs pull' in its repository.",
+        )
+    if hub_folder.is_index(file.name):
         return hub_folder.read_index(file, lambda shard: _open(shard, streams))
     # A safetensors file starts with the length of its header, which can look like anything else.
     if head[4:9] == b"\0\0\0\0{":
@@ -132,7 +134,7 @@ def _open_file(file: Path, streams: ExitStack) -> Archive:
     for start, cause in _NOT_READ.items():
         if head.startswith(start):
             raise refusal(file, cause)
-    if head[8:9] == b"{":
+    if head[8:9] == b"{":  # One with a damaged length.
         return safetensors_file.read(file, stream)
     raise refusal(
         file,
@@ -155,5 +157,7 @@ def _open_folder(folder: Path, streams: ExitStack) -> Archive:
     if any(re.fullmatch(r".*pytorch_model.*\.bin", name) for name in names):
         raise refusal(folder, f"its only weights are a pytorch_model.bin, and {npz_file.PICKLE}")
     raise refusal(
-        folder, f"it is no checkpoint and holds no .safetensors file. It holds: {some(names)}."
+        folder,
+        f"it is no checkpoint and holds no .safetensors file. It holds: {some(names)}. "
+        "If one of those is a checkpoint, name that.",
     )

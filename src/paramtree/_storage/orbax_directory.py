@@ -3,8 +3,9 @@
 import json
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -25,7 +26,7 @@ from paramtree._storage.manifest import read_manifest, write_manifest
 from paramtree._storage.processes import check_agreement, is_local
 from paramtree._tree.dtypes import canonical
 from paramtree._tree.errors import ArgumentError, import_extra, printable
-from paramtree._tree.flat import key_names
+from paramtree._tree.flat import ROOT, key_names
 from paramtree._tree.paths import nest
 
 STEP_METADATA = "_CHECKPOINT_METADATA"
@@ -37,6 +38,8 @@ _PLAIN_PATH = re.compile(r"(?!.*\.__lock)([A-Z]:)?[\w/.,=+ -]*", re.ASCII)
 _UNFINISHED = ".orbax-checkpoint-tmp"
 # Orbax refuses an empty tree. No escaped path gives this name.
 _FILLER = {"%": 0}
+# It stands in another file than the manifest, so that the loss of that one is noticed.
+_OURS = {"written_by": "paramtree"}
 
 
 def _orbax() -> Any:
@@ -77,7 +80,7 @@ def write(target: Path, entries: Mapping[str, Entry], leaves: Sequence[Any]) -> 
         with _plainly_named(new.parent) as parent, orbax.PyTreeCheckpointer() as checkpointer:
             checkpointer.save(
                 parent / new.name,
-                args=orbax.args.PyTreeSave(nest(arrays) or _FILLER),
+                args=orbax.args.PyTreeSave(nest(arrays) or _FILLER, custom_metadata=_OURS),
                 custom_metadata={"paramtree": write_manifest(entries)},
             )
 
@@ -93,21 +96,25 @@ def read(folder: Path, key_impls: Mapping[str, str] | None = None) -> Archive:
     orbax = _orbax()
     if _UNFINISHED in folder.name:
         raise refusal(folder, "it is what an unfinished save left. Load an earlier checkpoint.")
-    with _checkpointer(folder) as (checkpointer, place):
-        tree = checkpointer.handler.metadata(place).tree
-    stored = {
-        "/".join(key_names(keys)): leaf
+    manifest = _manifest(folder)
+    opened = partial(_checkpointer, folder, manifest is not None)
+    with opened() as (checkpointer, place):
+        metadata = checkpointer.handler.metadata(place)
+    tree = metadata.tree
+    stored = [
+        (_name(keys), leaf)
         for keys, leaf in jax.tree.leaves_with_path(tree)
         if getattr(leaf, "dtype", None) is not None
-    }
-    manifest = _manifest(folder)
+    ]
     if manifest is None:
+        if metadata.custom_metadata == _OURS:
+            raise refusal(folder, f"it is incomplete: its {STEP_METADATA} is gone. Copy it again.")
         impls = _key_impls(folder) if key_impls is None else key_impls
-        entries = [(name, _foreign(name, leaf, impls)) for name, leaf in stored.items()]
+        entries = [(name, _foreign(name, leaf, impls)) for name, leaf in stored]
     else:
         entries = read_manifest(folder, manifest)
         listed = {entry.name: entry.stored() for _, entry in entries if 0 not in entry.shape}
-        found = {name: (tuple(x.shape), x.dtype) for name, x in stored.items() if name != "%"}
+        found = {name: (tuple(x.shape), x.dtype) for name, x in stored if name not in _FILLER}
         if listed != found:
             raise refusal(folder, "it is damaged: its arrays are not those that it lists.")
     by_path = dict(entries)
@@ -124,10 +131,14 @@ def read(folder: Path, key_impls: Mapping[str, str] | None = None) -> Archive:
                 how[entry.name] = orbax.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)
             else:
                 how[entry.name] = orbax.RestoreArgs(restore_type=np.ndarray)
-        found |= _restore(folder, tree, how) if how else {}
+        found |= _restore(opened, tree, how) if how else {}
         return (found.pop(by_path[path].name) for path in wanted)
 
     return Archive(folder, entries, arrays)
+
+
+def _name(keys: Sequence[Any]) -> str:
+    return "/".join(key_names(keys)) or ROOT
 
 
 def _manifest(folder: Path) -> Any:
@@ -152,25 +163,27 @@ def _foreign(name: str, leaf: Any, key_impls: Mapping[str, str]) -> Entry:
     return foreign_entry(name, leaf.shape, np.dtype(leaf.dtype))
 
 
-def _restore(folder: Path, tree: Any, how: Mapping[str, Any]) -> dict[str, Any]:
+def _restore(opened: Callable[[], Any], tree: Any, how: Mapping[str, Any]) -> dict[str, Any]:
     """The arrays that `how` names. The other leaves of `tree` are not read."""
     treedef: Any
     orbax, (rows, treedef) = _orbax(), jax.tree.flatten_with_path(tree)
-    names = ["/".join(key_names(keys)) for keys, _ in rows]
+    names = [_name(keys) for keys, _ in rows]
     args = orbax.args.PyTreeRestore(
         item=treedef.unflatten([0 if name in how else orbax.PLACEHOLDER for name in names]),
         restore_args=treedef.unflatten([how.get(name, orbax.RestoreArgs()) for name in names]),
     )
-    with _checkpointer(folder) as (checkpointer, place):
+    with opened() as (checkpointer, place):
         restored = checkpointer.restore(place, args=args)
     return dict(zip(names, treedef.flatten_up_to(restored), strict=True))
 
 
 @contextmanager
-def _checkpointer(folder: Path) -> Iterator[tuple[Any, Any]]:
+def _checkpointer(folder: Path, is_ours: bool) -> Iterator[tuple[Any, Any]]:
     orbax = _orbax()
-    # Old checkpoints keep small arrays in a file of this name, and ArraySave uses it for a folder.
-    options = {"aggregate_filename": "%"} if (folder / "checkpoint").is_dir() else {}
+    # Orbax takes a file "checkpoint" for a part of an old format. In ours it would be the user's,
+    # and ArraySave makes a folder of that name.
+    is_new = is_ours or (folder / "checkpoint").is_dir()
+    options = {"aggregate_filename": "%"} if is_new else {}
     with (
         _plainly_named(folder) as place,
         refusing_damage(folder),

@@ -7,20 +7,21 @@ from pathlib import Path
 
 import jax
 
-from paramtree._storage import orbax_directory
+from paramtree._storage import atomic, orbax_directory
 from paramtree._storage.archive import Archive, joined, refusal
 from paramtree._storage.orbax_directory import STEP_METADATA, is_checkpoint
 from paramtree._tree.errors import some
 
-_STEP = re.compile(r"(.*_)?([0-9]+)")
+# Flax's steps may be floats.
+_STEP = re.compile(r"(.*_)?([0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?)")
 
 
 def newest_step(folder: Path, names: Sequence[str]) -> Path | None:
     """The last step of a `CheckpointManager` or of Flax's `save_checkpoint`, whole or not."""
-    runs: dict[str, dict[int, Path]] = {}
-    for name in names:
+    runs: dict[str, dict[float, Path]] = {}
+    for name in map(atomic.target_name, names):
         if found := _STEP.fullmatch(name):
-            runs.setdefault(found[1] or "", {})[int(found[2])] = folder / name
+            runs.setdefault(found[1] or "", {})[float(found[2])] = atomic.standing(folder / name)
     last = [
         steps[max(steps)]
         for prefix, steps in runs.items()

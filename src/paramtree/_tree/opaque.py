@@ -7,18 +7,29 @@ import inspect
 import random
 from collections import deque
 from collections.abc import Mapping, Sequence
-from itertools import islice
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from paramtree._tree.dtypes import NUMBERS
 from paramtree._tree.errors import Row, listing, notice, shorten
 from paramtree._tree.layout import CACHE_SIZE
 
 _GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
-_SETTINGS = (*NUMBERS, str, bytes, range, type, enum.Enum, np.dtype, ModuleType, functools.partial)
+_SETTINGS = (
+    *NUMBERS,
+    str,
+    bytes,
+    range,
+    type,
+    enum.Enum,
+    np.dtype,
+    ModuleType,
+    functools.partial,
+    Mesh,
+)
 # An environment or a logger can lead to the whole program, so the search is bounded.
 _MAX_DEPTH, _MAX_WIDTH, _MAX_OBJECTS = 8, 200, 2000
 
@@ -31,23 +42,18 @@ def _is_setting(x: Any) -> bool:
 
 
 def holds_data(root: Any) -> bool:
-    """Whether `root` is a container of numbers, or leads to an array or a random generator."""
-    if _is_setting(root):
-        return False
-    items = (
-        root.values() if isinstance(root, Mapping) else root if isinstance(root, Sequence) else ()
-    )
-    if _is_data(root) or any(isinstance(x, NUMBERS) for x in islice(items, _MAX_WIDTH)):
-        return True
-    queue, seen = deque([(root, 0)]), {id(root): root}
-    while queue and len(seen) < _MAX_OBJECTS:
-        x, depth = queue.popleft()
-        for inner in _contents(x) if depth < _MAX_DEPTH else ():
-            if _is_data(inner):
-                return True
-            if id(inner) not in seen and not _is_setting(inner):
+    """Whether `root` leads to an array or a random generator, or through containers to a number."""
+    queue, seen = deque([(root, 0, True)]), {id(root): root}
+    while queue:
+        x, depth, contained = queue.popleft()
+        if _is_data(x) or (contained and depth and isinstance(x, (*NUMBERS, np.number))):
+            return True
+        if _is_setting(x) or depth == _MAX_DEPTH or len(seen) > _MAX_OBJECTS:
+            continue
+        for inner in _contents(x):
+            if id(inner) not in seen:
                 seen[id(inner)] = inner
-                queue.append((inner, depth + 1))
+                queue.append((inner, depth + 1, contained and isinstance(x, (Mapping, Sequence))))
     return False
 
 
