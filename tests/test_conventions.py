@@ -55,6 +55,7 @@ def test_layers_and_training_under_strict_promotion(dtype, mode):
         rules = {
             "conv": pt.optim.sgd(schedule, 0.9, lr_in_velocity=True),
             "back": pt.optim.rmsprop(0.1),
+            "layer": optax.inject_hyperparams(optax.sgd)(optax.cosine_decay_schedule(1.0, 9)),
             "dense": pt.optim.adam(0.1, bias_correction=False),
             "**": pt.optim.adamw(0.1, mask="**/w"),
         }
@@ -116,7 +117,13 @@ def exportable_run(form):
 
     def advance(state, average, stale):
         state, result = opt.minimize(counted)(state, jnp.ones(2))
-        return state, average.update(state.params), stale.push(state.params), result
+        return (
+            state,
+            average.update(state.params),
+            stale.push(state.params),
+            result,
+            pt.stats(params),
+        )
 
     return advance, (opt.init(params), pt.MovingAverage.of(params, 0.5), pt.Delayed.of(params, 2))
 
@@ -137,6 +144,14 @@ for form in (pt.Params, pt.pack):
 """
     for mode in ("write", "read"):
         python("-c", script, tmp_path, mode)
+
+
+def test_batch_norm_is_exported_for_any_batch_size():
+    x = jnp.array([[1.0], [3.0]])
+    params = pt.init(pt.layers.batch_norm, KEY, x, mode="train")
+    norm = jax.jit(lambda x: pt.run(pt.layers.batch_norm, params, x, mode="finetune").state["var"])
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 1"), x.dtype)
+    assert jax.export.export(norm)(rows).call(x).tolist() == [2]
 
 
 def test_what_cannot_be_pickled_says_why_and_is_still_copied():

@@ -1,15 +1,18 @@
 """Derivatives and ranges of every public function that takes floats, at the edges too."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import PartitionSpec as P
 from jax.test_util import check_grads
 from numpy.testing import assert_allclose
 
 import paramtree as pt
-from tests.helpers import both_forms
+from tests.helpers import both_forms, make_mesh
 
 KEY = jax.random.key(0)
 
@@ -100,6 +103,15 @@ def test_polyak_has_the_derivatives_of_its_formula_at_the_ends(tau, dtype):
     for differentiate in (jax.grad, jax.jacfwd):
         found = differentiate(blended, (0, 1, 2))(dtype(1), dtype(3), tau)
         assert found == (1 - tau, tau, 2)
+
+
+def test_stochastic_rounding_with_a_key_for_each_device_keeps_the_derivative():
+    @partial(jax.shard_map, mesh=make_mesh((8,)), in_specs=(P("data"), P()), out_specs=P("data"))
+    def blended(keys, new):
+        return pt.polyak(jnp.ones(1, jnp.bfloat16), source=new, tau=0.25, key=keys[0]).astype(float)
+
+    total = jax.jit(jax.grad(lambda new: blended(jax.random.split(KEY, 8), new).sum()))
+    assert total(jnp.ones(1)) == 8 * 0.25
 
 
 def test_polyak_between_the_ends_of_the_range():

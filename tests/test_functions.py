@@ -46,10 +46,16 @@ def test_an_array_that_the_model_changes_in_place_is_noticed():
         pt.specs(model)
 
 
-def test_derivative_rules_and_callbacks_are_no_change():
+def test_derivative_rules_callbacks_and_fixed_keys_are_no_change():
+    fixed = jax.jit(lambda: jax.random.uniform(KEY))
+
     def init(key, shape, dtype):
         outside = jax.pure_callback(lambda: np.float32(2), jax.ShapeDtypeStruct((), dtype))
-        return jax.checkpoint(jax.nn.relu)(outside * jnp.ones(shape)) + jax.random.gamma(key, 1.0)
+        return (
+            jax.checkpoint(jax.nn.relu)(outside * jnp.ones(shape))
+            + jax.random.gamma(key, 1.0)
+            + fixed()
+        )
 
     assert pt.init(lambda s: s.param("w", (), init), KEY)["w"] > 2
 

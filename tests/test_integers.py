@@ -43,9 +43,13 @@ def test_bounds_of_any_size(dtype):
         assert found["w"] == max(0.5, ends[0])
 
 
-def test_a_bound_that_no_value_meets_raises():
-    with raises(ValueError, "uint8", "300"):
-        pt.project({"n": jnp.uint8(1)}, {"n": (300, None)})
+@pytest.mark.parametrize(
+    ("dtype", "bound"),
+    [(np.uint8, (300, None)), (np.int32, (0.2, 0.8)), (np.float16, (None, -1e5))],
+)
+def test_bounds_that_no_value_meets_raise(dtype, bound):
+    with raises(ValueError, dtype.__name__, str(bound)):
+        pt.project({"n": dtype(1)}, {"n": bound})
 
 
 def test_a_bound_beyond_a_narrow_float_moves_inwards():
@@ -107,8 +111,12 @@ def test_a_batch_of_wide_integers_must_fit(form):
         pt.layers.layer_norm,
         lambda s, x: pt.layers.dropout(KEY, x, 0.5),
         lambda s, x: (s.state("n", (1, 1, 1), ZEROS, dtype=jnp.int32), s.assign("n", x)),
+        lambda s, x: pt.layers.layer_norm(s, jnp.ones(1), scale=x[0, 0]),
+        lambda s, x: s.add_loss("n", x[0, 0, 0]),
+        lambda s, x: pt.map(jnp.add, jnp.ones(x.shape, int), x),
+        lambda s, x: pt.materialize({"n": pt.Spec(x.shape, int, lambda *_: x)}, KEY),
     ],
-    ids=["dense", "conv", "layer_norm", "dropout", "assign"],
+    ids=["dense", "conv", "norm", "dropout", "assign", "scale", "loss", "map", "initializer"],
 )
 def test_a_model_takes_wide_integers_only_if_they_fit(model):
     params = pt.init(model, KEY, np.ones((1, 1, 1), np.int64))

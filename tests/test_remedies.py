@@ -1,8 +1,11 @@
 """An error's advice, when it is followed, works."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
@@ -25,7 +28,7 @@ def test_a_tree_with_nothing_to_train(name):
     with raises(ValueError, name, "int32", "astype(float)") as caught:
         call(integers)
     assert "unfreeze" not in str(caught.value)
-    floats = pt.Params({path: x.astype(float) for path, x in pt.Params.from_tree(integers).items()})
+    call(floats := pt.merge(pt.Params(integers).drop("n"), {"n": integers["n"].astype(float)}))
     with raises(ValueError, "unfreeze") as caught:
         call(floats.freeze("n"))
     call(floats.freeze("n").unfreeze("n"))
@@ -75,11 +78,43 @@ def test_a_tag_that_loaded_parameters_lack(tmp_path):
     assert opt.step(opt.init(params.tag("w", "regularizable")), {"w": 0.0}).params["w"] == 0.5
 
 
-def test_set_with_another_shape():
-    params = pt.Params({"w": jnp.ones(2)})
-    with raises(ValueError, "pt.merge(p.drop(path), {path: value})"):
-        params.set({"w": jnp.ones(3)})
-    assert pt.merge(params.drop("w"), {"w": jnp.ones(3)})["w"].shape == (3,)
+def test_another_shape_or_dtype_is_no_missing_path():
+    params, longer = pt.Params({"w": jnp.ones(2), "b": 0.0}).freeze("w"), {"w": jnp.ones(3)}
+    with raises(ValueError, "pt.map(lambda _: value, p, where=path)"):
+        params.set(longer)
+    grown = pt.map(lambda _: longer["w"], params, where="w")
+    assert (grown["w"].shape, grown.tags("w")) == ((3,), set())
+    with raises(ValueError, "where=~pt.match(path)"):
+        pt.copy(params, source=grown)
+    assert pt.copy(params, source=grown, where=~pt.match("w")) == params
+    with raises(ValueError, ".astype") as caught:
+        pt.copy(params, source={"w": jnp.arange(2), "b": 0.0})
+    assert "where=" not in str(caught.value)
+
+
+def test_a_rate_that_is_passed_as_a_keyword():
+    for tx in (SGD, optax.inject_hyperparams(pt.optim.sgd)(1.0)):
+        state = (opt := pt.Optimizer(tx)).init({"w": 1.0})
+        with raises(TypeError, "learning_rate", "rules[n].hyperparams[name]"):
+            opt.step(state, {"w": 1.0}, learning_rate=0.5)
+    state.opt_state.rules[0].hyperparams["learning_rate"] = jnp.float32(0.5)
+    assert opt.step(state, {"w": 1.0}).params["w"] == 0.5
+
+
+def test_optional_selectors_in_a_list():
+    mask = [pt.match(pattern, optional=True) for pattern in ("a", "b")]
+    opt = pt.Optimizer(pt.optim.adamw(1.0, weight_decay=0.5, mask=mask))
+    assert opt.step(opt.init({"w": 1.0}), {"w": 0.0}).params["w"] == 1
+
+
+def test_patterns_and_prefixes():
+    params = pt.Params({"fc/w": 1.0, "b": 0.0})
+    with raises(ValueError, "'(.*/)?'"):
+        params.select(re.compile("w"))
+    assert list(params.select(re.compile("(.*/)?w"))) == ["fc/w"]
+    with raises(ValueError, "path.removeprefix('fc/')"):
+        params.rename({"fc": ""})
+    assert list(params.rename(lambda path: path.removeprefix("fc/"))) == ["b", "w"]
 
 
 def test_a_file_with_other_names(tmp_path):

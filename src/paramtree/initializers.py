@@ -53,7 +53,8 @@ class _Initializer:
         dtype = canonical(dtype)
         if self.draw not in (_constant, _uniform, _identity) and not is_floating(dtype):
             raise ArgumentTypeError(
-                f"{self!r} draws floats, not {dtype}. For integers use uniform."
+                f"{self!r} draws floats, not {dtype}. For integers use uniform(low, high), and for "
+                "bools a constant."
             )
         result: jax.Array = self.draw(key, as_shape(shape, repr(self)), dtype, *self.args)
         return result.astype(dtype)
@@ -188,7 +189,8 @@ def _check_fits(dtype: Any, *values: Any) -> None:
                 fits = is_tracer(value) or np.array_equal(np.asarray(value).astype(dtype), value)
         if not fits:
             raise ArgumentTypeError(
-                f"{dtype} cannot hold {shorten(value)}. Change the value or the dtype."
+                f"{dtype} cannot hold {shorten(value)}. Change the value or the dtype. Dtypes of "
+                "64 bits need jax_enable_x64."
             )
 
 

@@ -157,6 +157,7 @@ class _PiecewiseConstant:
         levels = jnp.asarray(self._values, float)
         if not isinstance(step, jax.Array):  # On the host, a step may have any size.
             return levels[np.searchsorted(self._boundaries, step)]
+        step = step.astype(int) if step.dtype == bool else step
         passed, edges = 0, self._boundaries
         if not is_floating(step.dtype):
             # A boundary that the step's dtype cannot hold is always passed, or never.
@@ -203,11 +204,11 @@ def _masked(inner: Any, mask: Any) -> Any:
             chosen = ask(flat.layout, selector, "adamw: mask=")
             if 1 not in chosen and not is_optional(selector):
                 raise SelectorError(
-                    f"adamw: mask={shorten(repr(mask))} selects none of {some(flat.layout.paths)}, "
-                    "so nothing would decay.\n"
-                    "Leaves from other programs and their files have no tag but 'trainable'. Add "
-                    "one with p.tag(where, tag) on Params, or select by path, like '**/w'. To "
-                    "allow this, pass pt.match(..., optional=True)."
+                    f"adamw: mask={shorten(repr(mask))} selects none of its rule's leaves "
+                    f"({some(flat.layout.paths)}), so nothing would decay.\n"
+                    "To allow this, pass pt.match(..., optional=True). Otherwise select by path, "
+                    "like '**/w', or add the tag to Params with p.tag(where, tag): leaves from "
+                    "other programs and their files have none but 'trainable'."
                 )
         else:
             flags = flatten(mask, numbers=True)

@@ -21,7 +21,8 @@ class Computation:
 
     def is_same(self, other: "Computation") -> bool:
         ours, theirs = self._facts, other._facts
-        return len(ours) == len(theirs) and all(map(same_leaf, ours, theirs))
+        with jax.core.eval_context():  # The data of a key would be traced otherwise.
+            return len(ours) == len(theirs) and all(map(same_leaf, ours, theirs))
 
 
 def _facts(x: Any) -> Iterator[Any]:

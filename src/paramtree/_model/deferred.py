@@ -44,7 +44,8 @@ class Deferred:
             )
         if isinstance(init, FunctionType) and init.__module__ == "paramtree.initializers":
             raise ArgumentTypeError(
-                f"'{shorten(path)}': call it first, as in pt.initializers.{init.__name__}()."
+                f"'{shorten(path)}': call it first, as in pt.initializers.{init.__name__}("
+                f"{'value' if init.__name__ == 'constant' else ''})."
             )
         plain = is_plain(init)
         self._path, self._spec, self.init = path, spec, init if plain else _detached(init)
@@ -55,7 +56,8 @@ class Deferred:
             raise ArgumentTypeError(
                 f"The initializer of '{shorten(self._path)}' computes something else on a second "
                 "call: it reads a value that has changed since s.param, or draws without its key. "
-                "Bind such values with functools.partial, and draw with jax.random."
+                "Bind such a value itself, not what holds it, with functools.partial, and "
+                "draw with jax.random."
             )
 
     def _computation(self) -> Computation:

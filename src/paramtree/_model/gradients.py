@@ -87,7 +87,8 @@ def differentiate(
             )
             raise StructureError(
                 f"A loss is one real floating scalar, but the function returned {got}.\n"
-                "Reduce it with jnp.mean or jnp.sum. To return more, pass has_aux=True."
+                "Return one: reduce an array with jnp.mean or jnp.sum, and convert another dtype "
+                "with .real or .astype(float). To return more, pass has_aux=True."
             )
         return result.loss, result
 

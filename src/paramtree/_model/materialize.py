@@ -14,13 +14,15 @@ from jax import lax
 
 from paramtree._model.deferred import held, is_plain
 from paramtree._tree import devices
-from paramtree._tree.dtypes import Shape, cast, castable, typed_key
+from paramtree._tree.dtypes import Shape, as_array, cast, castable, typed_key
 from paramtree._tree.errors import ArgumentTypeError, StructureError, printable, shorten
 from paramtree._tree.layout import CACHE_SIZE
 from paramtree._tree.mapping import read_mapping
 from paramtree._tree.params import Params
 from paramtree._tree.spec import Initializer, Spec
 from paramtree.sharding._placement import Placement, checked_placement
+
+_RESULT = "the initial value"
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Stacked:
         inner = Stacked(self.init, self.ndim - 1) if self.ndim > 1 else self.init
 
         def draw(index: jax.Array) -> jax.Array:
-            return jnp.asarray(inner(jax.random.fold_in(key, index), shape[1:], dtype))
+            return as_array(_RESULT, inner(jax.random.fold_in(key, index), shape[1:], dtype))
 
         return jax.vmap(draw)(jnp.arange(shape[0], dtype=jnp.uint32))
 
@@ -110,7 +112,7 @@ class _Draw:
         return create(jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1]))
 
     def _create(self, key: Any) -> Any:
-        value = jnp.asarray(self.init(key, self.shape, self.dtype))
+        value = as_array(_RESULT, self.init(key, self.shape, self.dtype))
         if value.shape != self.shape or not castable(value.dtype, self.dtype):
             raise StructureError(
                 f"An initializer returned {value.dtype} {value.shape} for a variable of "

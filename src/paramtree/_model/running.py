@@ -69,6 +69,8 @@ def _record(fn: Any, args: Any, kw: Any, fold_constants: bool) -> dict[str, Spec
 
 def init(fn: Callable[..., Any], key: jax.Array, /, *args: Any, **kw: Any) -> Params:
     """The first variables of `fn(scope, *args, **kw)`: `specs`, then `materialize`."""
+    if callable(key) and not callable(fn):
+        raise ArgumentTypeError("init takes the model first, and then the key.")
     key = typed_key(key, "init")
     return materialize(specs(fn, *args, **kw), key)
 

@@ -155,7 +155,7 @@ class Scope:
             )
         if self._frame.mode.writes:
             self._frame.check_writable("add_loss", path)
-            self._frame.add_loss(path, jnp.asarray(scalar))
+            self._frame.add_loss(path, as_array(path, scalar))
 
     def watch(self, name: str, x: T) -> T:
         """Return `x`, an array or a tree. `probe` collects it, and the gradient at it."""

@@ -10,7 +10,7 @@ import numpy as np
 from paramtree._storage.archive import Archive
 from paramtree._tree.dtypes import Shape, castable
 from paramtree._tree.errors import Row, StructureError, listing, printable, shorten, some
-from paramtree._tree.pairing import Described, check_pair
+from paramtree._tree.pairing import LEAVE_OUT, Described, check_pair
 from paramtree._tree.paths import scopes
 
 # optax's states are known by their field names, since Flax NNX turns them into dicts. Those with a
@@ -40,8 +40,7 @@ def check_fit(archive: Archive, ours: Described, strict: bool, partial: bool) ->
         "and rename."
         if shared
         else _RENAME,
-        unfit_remedy="To keep like's value where a shape or dtype differs, leave the leaf out "
-        "with where=~pt.match(path). To convert it, load without like=.",
+        unfit_remedy=f"{LEAVE_OUT} To convert it, load without like=.",
         fits=_fits,
         allow_missing=not strict,
         allow_extra=not strict or partial,

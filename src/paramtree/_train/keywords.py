@@ -1,4 +1,4 @@
-"""Which of a step's keyword arguments a transformation gets."""
+"""Calling a transformation with those of a step's keyword arguments that it takes."""
 
 import inspect
 from collections.abc import Mapping
@@ -6,17 +6,29 @@ from typing import Any
 
 import optax
 
+from paramtree._tree.errors import ArgumentTypeError, some
 
-def taken_by(tx: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """All of them where `tx` says so by its type, and otherwise those that its `update` names.
+CHANGE_A_SETTING = (
+    "To change a setting between steps, use a schedule, or optax.inject_hyperparams and assign to "
+    "state.opt_state.rules[n].hyperparams[name]."
+)
 
-    `optax.MultiSteps` passes keywords on, without having the type that announces it.
-    """
+
+def call_update(tx: Any, grads: Any, state: Any, params: Any, keywords: Mapping[str, Any]) -> Any:
+    """`tx.update`. It goes by the signature, since `optax.MultiSteps` lacks the usual type."""
+    if ignored := sorted(keywords.keys() & getattr(state, "hyperparams", ())):
+        raise ArgumentTypeError(
+            f"Optimizer: optax would ignore the keyword {some(ignored)}. {CHANGE_A_SETTING}"
+        )
     if not keywords or isinstance(tx, optax.GradientTransformationExtraArgs):
-        return dict(keywords)
+        return tx.update(grads, state, params, **keywords)
     parameters = inspect.signature(tx.update).parameters
-    kinds = {parameter.kind for parameter in parameters.values()}
-    # A bare `*args, **kw` is a wrapper, and says nothing of what it wraps.
-    if inspect.Parameter.VAR_KEYWORD in kinds and inspect.Parameter.VAR_POSITIONAL not in kinds:
-        return dict(keywords)
-    return {name: keywords[name] for name in list(parameters)[3:] if name in keywords}
+    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
+        try:
+            return tx.update(grads, state, params, **keywords)
+        except TypeError as error:
+            # A wrapper's `**kw` says nothing of what it wraps.
+            if "unexpected keyword" not in str(error):
+                raise
+    named = {name: keywords[name] for name in list(parameters)[3:] if name in keywords}
+    return tx.update(grads, state, params, **named)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from paramtree._train.keywords import taken_by
+from paramtree._train.keywords import call_update
 from paramtree._train.state import OptState
 from paramtree._tree.devices import split_like
 from paramtree._tree.dtypes import cast, is_floating, is_narrow, wide
@@ -78,7 +78,8 @@ class Recipe:
         states = []
         for tx, mask in zip(self.transforms, self.masks, strict=True):
             view = _separated(self._view(tx, mask), apart)
-            states.append(() if tx is None else tx.init(tree_of(view, regroup(view, exact))))
+            with _optax_promotion():
+                states.append(() if tx is None else tx.init(tree_of(view, regroup(view, exact))))
         narrow = _separated(self._narrow(old).layout, apart)
         residual = (
             tree_of(narrow, map(jnp.zeros_like, regroup(narrow, exact))) if narrow.paths else None
@@ -164,7 +165,7 @@ class Recipe:
                 view, own if twin is None else map(_split_like_state, own, twin._buffers)
             )
 
-        params, keywords = seen((self.trained, exact)), taken_by(tx, extra)
+        params, keywords = seen((self.trained, exact)), dict(extra)
         # A line search takes a gradient of its own. Other rules may ignore one that is not theirs.
         given = flatten(None if isinstance(tx, _Elementwise) else keywords.get("grad"))
         sides = ("params", described(*flatten(params).source)), ("grad=", described(*given.source))
@@ -173,9 +174,8 @@ class Recipe:
             pair()
             keywords["grad"] = seen(given.source, [x.dtype for x in params._buffers])
         try:
-            # optax raises a float to the power of its integer count, which strict mode refuses.
-            with jax.numpy_dtype_promotion("standard"):
-                step, new = tx.update(seen((self.trained, gradient)), state, params, **keywords)
+            with _optax_promotion():
+                step, new = call_update(tx, seen((self.trained, gradient)), state, params, keywords)
         except (ValueError, TypeError, AttributeError):
             self._explain(tx, params, state)
             if given.buffers:
@@ -214,6 +214,11 @@ class Recipe:
             raise StructureError(
                 listing(headline, [(path, "") for path in sorted(changed)], _START_OVER)
             )
+
+
+def _optax_promotion() -> Any:
+    """optax mixes floats with its integer counts, which strict promotion would refuse."""
+    return jax.numpy_dtype_promotion("standard")
 
 
 def _separated(layout: Layout, apart: frozenset[str]) -> Layout:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from paramtree._model.gradients import differentiate
 from paramtree._model.result import Result
 from paramtree._model.running import packed_like
+from paramtree._train.keywords import CHANGE_A_SETTING
 from paramtree._train.microbatches import accumulate
 from paramtree._train.recipe import Recipe
 from paramtree._train.state import TrainState
@@ -78,8 +79,8 @@ def gradient_step(recipe: Recipe, treedef: Any, grads: Layout) -> Step:
         extra = {} if static is None else static.fill(traced)
         if recipe.is_ours and (unknown := sorted(extra.keys() - _OPTAX_KEYWORDS)):
             raise ArgumentTypeError(
-                f"Optimizer: nothing in pt.optim takes the keyword {some(unknown)}. To change a "
-                "setting between steps, use a schedule or optax.inject_hyperparams."
+                f"Optimizer: nothing in pt.optim takes the keyword {some(unknown)}. "
+                + CHANGE_A_SETTING
             )
         return _advance(recipe, written.layout, treedef, old, (read.layout, given), [], extra), None
 

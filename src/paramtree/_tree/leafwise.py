@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from paramtree._tree.dispatch import check_alive
-from paramtree._tree.dtypes import ARRAYS, shape_of
+from paramtree._tree.dtypes import ARRAYS, shape_of, unwrapped
 from paramtree._tree.errors import ArgumentError, Row, StructureError, listing, printable
 from paramtree._tree.flat import flatten
-from paramtree._tree.pairing import check_pair, described
+from paramtree._tree.pairing import LEAVE_OUT, check_pair, described
 from paramtree._tree.regroup import regroup
 from paramtree._tree.selectors import Where, resolve
 
@@ -44,6 +45,7 @@ def map(fn: Callable[..., Any], tree: T, *others: Any, where: "Where | None" = N
             ("tree 1", ours),
             (f"tree {n}", described(*theirs.source)),
             "To map over only part of the first tree, pass where=.",
+            unfit_remedy=LEAVE_OUT,
             fits=lambda a, b: b[0] in (a[0], ()),
             allow_extra=where is not None,
         )
@@ -57,6 +59,8 @@ def map(fn: Callable[..., Any], tree: T, *others: Any, where: "Where | None" = N
             continue
         operands = [leaves[i], *(partner[path] for partner in partners)]
         check_alive([path] * len(operands), operands)
+        if any(isinstance(x, jax.Array) for x in operands):
+            operands = [unwrapped(path, x) for x in operands]
         try:
             leaves[i] = fn(*operands)
         except Exception as error:

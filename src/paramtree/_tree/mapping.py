@@ -98,9 +98,9 @@ class PathMapping(Node, Mapping[str, jax.Array]):
             "set",
             ("the tree", ours),
             ("the new values", described(given, values)),
-            "set only replaces values. To add a leaf use pt.merge.",
-            unfit_remedy="set keeps each shape and kind of dtype. To change them, use "
-            "pt.merge(p.drop(path), {path: value}).",
+            "set only replaces arrays: give a list to jnp.asarray. To add a leaf use pt.merge.",
+            unfit_remedy="set keeps each shape, and does not broadcast. To change one, use "
+            "pt.map(lambda _: value, p, where=path).",
             allow_missing=True,
         )
         dtypes = [x.dtype for x in self._buffers]

@@ -11,6 +11,12 @@ from paramtree._tree.layout import Layout, Mask
 Described = Mapping[str, tuple[Shape, Any]]
 Fits = Callable[[tuple[Shape, Any], tuple[Shape, Any]], bool]
 
+_CAST = (
+    "Real floats pair with each other, and other dtypes only with their own kind. Convert one "
+    "side with .astype."
+)
+LEAVE_OUT = "To keep a leaf of another shape as it is, leave it out with where=~pt.match(path)."
+
 
 def described(
     layout: Layout, buffers: Any, mask: Mask | None = None
@@ -37,7 +43,7 @@ def check_pair(
 ) -> None:
     """Raise unless each of our paths has a partner among theirs that `fits`, and the reverse.
 
-    `unfit_remedy` is the advice for partners that do not fit, where `remedy` would not help them.
+    `unfit_remedy` is the advice for partners of another shape, where `remedy` would not help them.
     """
     (our_name, a), (their_name, b) = ours, theirs
     missing = [path for path in a if path not in b]
@@ -48,7 +54,7 @@ def check_pair(
         if path in b and not fits(mine, b[path]):
             part = 0 if mine[0] != b[path][0] else 1
             rows.append((path, f"{our_name} {mine[part]}, {their_name} {b[path][part]}"))
-            advice += [reordering(mine[0], b[path][0]), unfit_remedy or remedy]
+            advice += [_CAST] if part else [reordering(mine[0], b[path][0]), unfit_remedy or remedy]
     unpaired: list[Row] = []
     if not allow_missing:
         unpaired += [(path, partial(_absent, path, their_name, extra)) for path in missing]
@@ -75,7 +81,7 @@ def reordering(a: Shape, b: Shape) -> str:
         )
     return (
         "The axes are reversed or in another order. PyTorch's kernels of (out, in, *window) become "
-        "ours with jnp.moveaxis(w, (0, 1), (-1, -2))."
+        "ours with jnp.moveaxis(w, (0, 1), (-1, -2)), and for conv_transpose with (-2, -1)."
     )
 
 

@@ -104,7 +104,11 @@ class Params(PathMapping):
             known = {*self, *scopes(self)}
             for old, new in mapping_or_fn.items():
                 if new == "":
-                    raise ArgumentError(f"rename: to strip a prefix, use .scope('{shorten(old)}').")
+                    raise ArgumentError(
+                        "rename: a name cannot be empty. To strip a prefix, pass lambda path: "
+                        f"path.removeprefix('{shorten(old)}/'). To keep only its leaves, use "
+                        ".scope."
+                    )
                 checked(new)
                 if old not in known:
                     hint = suggest(str(old), known)

@@ -107,6 +107,8 @@ def is_selector(x: object) -> bool:
 
 
 def is_optional(selector: Selector) -> bool:
+    if selector._kind == "|":
+        return bool(selector._args) and all(map(is_optional, selector._args))
     return selector._kind == "optional"
 
 
@@ -149,8 +151,9 @@ def _evaluate(layout: Layout, selector: Selector, what: str, optional: bool) -> 
         raise SelectorError(
             f"{what}: '{shorten(text)}' matches no path{hint}.\n"
             f"The tree has: {some(layout.paths)}.\n"
-            "A pattern matches whole segments from the root, so start with '**/' for any depth. "
-            "To allow no match, pass pt.match(..., optional=True)."
+            "A pattern matches whole segments from the root, so start with "
+            f"'{'**/' if kind == 'glob' else '(.*/)?'}' for any depth. To let this one match "
+            "nothing, pass pt.match(..., optional=True)."
         )
     return mask
 
@@ -182,7 +185,7 @@ def require_some(layout: Layout, mask: Mask, what: str, kind: str = "leaf") -> N
     """Raise where `mask` is empty, with the remedy that fits the tree's tags."""
     if 1 in mask:
         return
-    remedy = "Check where=, and the tags with pt.summary(tree)."
+    remedy = "This call needs at least one. Check where=, and the tags with pt.summary(tree)."
     if not layout.paths:
         remedy = "Pass a tree that holds arrays. A Python int counts as none."
     elif kind != "leaf" and not any(TRAINABLE in tags for tags in layout.tags):
@@ -205,8 +208,8 @@ def require_floats(layout: Layout, buffers: Sequence[Any], mask: Mask, what: str
         if rows and not any(is_floating(dtype) for _, (_, dtype) in rows):
             headline = f"{what}: no floating leaf is selected, and it takes no others."
             remedy = (
-                "Make floats of them: pt.Params({path: x.astype(float) for path, x in "
-                "pt.Params.from_tree(tree).items()})."
+                "Put floats in their place, with x.astype(float). On Params that is "
+                "pt.merge(p.drop(path), {path: p[path].astype(float)})."
             )
             raise SelectorError(listing(headline, [(p, str(d[1])) for p, d in rows], remedy))
         require_some(layout, floating, what, "floating leaf")

@@ -31,7 +31,10 @@ def check_integers(tree: Any, traced: Sequence[Any]) -> None:
     except ArgumentError:
         # Only now is its path worth finding.
         for keys, x in jax.tree.leaves_with_path(tree):
-            unwrapped("/".join(key_names(keys)), x)
+            try:
+                unwrapped("/".join(key_names(keys)), x)
+            except ArgumentError as error:
+                raise ArgumentError(f"{error} If nothing uses it, leave it out.") from None
         raise
 
 

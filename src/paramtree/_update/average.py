@@ -103,7 +103,8 @@ class _Average(Update):
     decay: float | None
     debias: bool
     sides = ("average", "tree")
-    remedy = "Pass a tree with the paths and shapes that MovingAverage.of was given."
+    unfit_remedy = "Pass a tree with the paths and shapes that MovingAverage.of was given."
+    remedy = unfit_remedy + " A Python int counts as no array: write 1.0."
 
     def prepare(self, *extra: Any) -> tuple[tuple[Any, ...], Any]:
         count = increment(extra[0])

@@ -96,7 +96,7 @@ def read_bounds(
             )
         if not any(b is None or is_tracer(b) for b in bound) and not np.all(np.less_equal(*bound)):
             raise ArgumentError(
-                f"{rule} has low above high: {shorten(bound)}. The order is (low, high)."
+                f"{rule} has low above high, or a NaN: {shorten(bound)}. The order is (low, high)."
             )
     return selectors, bounds
 
@@ -109,9 +109,9 @@ def bounded(flat: Flat, masks: Sequence[Mask], bounds: Sequence[Bound]) -> Buffe
         masks_of_scalars = tuple(compress(masks, scalar))
         dtypes = [dtype for _, dtype in flat.describe()]
         limits = tuple(
-            _for_dtypes(limit, set(compress(dtypes, mask)), side)
+            limit
             for mask, bound in zip(masks_of_scalars, compress(bounds, scalar), strict=True)
-            for limit, side in zip(bound, _SIDES, strict=True)  # type: ignore[arg-type]
+            for limit in _for_dtypes(bound, set(compress(dtypes, mask)))
         )
         clipped, _ = plan(_CLIP, flat.layout, flat.layout, masks_of_scalars, True)(
             flat, flat, limits
@@ -137,20 +137,25 @@ def _bound_leaf(path: str, x: Any, bound: Bound) -> Any:
     else:
         _check_ordered(path, x.dtype)
         if all(shape_of(limit) in ((), x.shape) for limit in bound):
-            return _clip(x, *map(edges.on_host, bound, [x.dtype] * 2, _SIDES))
+            return _clip(x, *edges.on_host(bound, x.dtype))
         got = f"its bounds have shapes {shape_of(bound[0])} and {shape_of(bound[1])}"
     raise StructureError(
         f"project: '{shorten(path)}' is {jax.typeof(x)}, but {got}. A rule keeps "
-        "shape and dtype. For a population, use jax.vmap."
+        "shape and dtype. Give bounds that shape with jnp.broadcast_to, or map over a population "
+        "with jax.vmap."
     )
 
 
-def _for_dtypes(limit: Any, dtypes: Iterable[Any], side: str) -> Any:
-    """A host `limit` as a dict, with its value for each of `dtypes`."""
-    if limit is None or isinstance(limit, jax.Array):
-        return limit
+def _for_dtypes(bound: Any, dtypes: Iterable[Any]) -> list[Any]:
+    """The two limits of `bound`. One from the host becomes a dict, with a value for each dtype."""
     own = (canonical(dtype) for dtype in dtypes if dtype is not None and _is_ordered(dtype))
-    return {dtype.name: edges.on_host(limit, dtype, side) for dtype in own}
+    fitted = {dtype.name: edges.on_host(bound, dtype) for dtype in own}
+    return [
+        limit
+        if limit is None or isinstance(limit, jax.Array)
+        else {name: pair[side] for name, pair in fitted.items()}
+        for side, limit in enumerate(bound)
+    ]
 
 
 def _is_ordered(dtype: Any) -> bool:

@@ -14,24 +14,34 @@ from paramtree._update.rounding import round_to
 LOW, HIGH = "low", "high"
 
 
-def on_host(limit: Any, dtype: Any, side: str) -> Any:
-    """A host `limit` for leaves of `dtype`, fitted before JAX would cut it to 32 bits."""
-    if limit is None or isinstance(limit, jax.Array):
-        return limit
-    given = np.asarray(limit)
-    given = given.astype(float) if given.dtype == object else given  # An int beyond 64 bits.
-    if is_floating(dtype):
-        largest = jnp.finfo(wide(dtype)).max
-        return np.where(np.isinf(given), given, np.clip(given, -largest, largest)).astype(
-            wide(dtype)
-        )
-    info = jnp.iinfo(dtype)
-    if np.any(given > info.max if side == LOW else given < info.min):
+def on_host(bound: tuple[Any, Any], dtype: Any) -> tuple[Any, Any]:
+    """`bound` for leaves of `dtype`, its host limits fitted before JAX cuts them to 32 bits."""
+    info = (jnp.finfo if is_floating(dtype) else jnp.iinfo)(dtype)
+    least, most = (float(x) if is_floating(dtype) else x for x in (info.min, info.max))
+    low, high = (None if x is None or isinstance(x, jax.Array) else _as_numpy(x) for x in bound)
+    above = low is not None and np.any(np.isfinite(low) & (low > np.array(most)))
+    below = high is not None and np.any(np.isfinite(high) & (high < np.array(least)))
+    low, high = _fitted(low, dtype, LOW), _fitted(high, dtype, HIGH)
+    if above or below or (low is not None and high is not None and np.any(low > high)):
         raise ArgumentError(
-            f"project: no {dtype} value meets the {side} bound {shorten(limit)}. Change the bound, "
-            "or give the leaf a wider dtype."
+            f"project: no {dtype} value lies within {shorten(bound)}. Change the bounds or the "
+            "leaf's dtype. Dtypes of 64 bits need jax_enable_x64."
         )
-    return _integer_edge(np, given, dtype, side)
+    return bound[0] if low is None else low, bound[1] if high is None else high
+
+
+def _as_numpy(limit: Any) -> Any:
+    given = np.asarray(limit)
+    return given.astype(float) if given.dtype == object else given  # An int beyond 64 bits.
+
+
+def _fitted(limit: Any, dtype: Any, side: str) -> Any:
+    if limit is None:
+        return None
+    if not is_floating(dtype):
+        return _integer_edge(np, limit, dtype, side)
+    largest = jnp.finfo(wide(dtype)).max
+    return np.where(np.isinf(limit), limit, np.clip(limit, -largest, largest)).astype(wide(dtype))
 
 
 def edge(limit: Any, dtype: Any, side: str) -> Any:

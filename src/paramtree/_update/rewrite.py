@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from paramtree._tree.dispatch import Program, each
 from paramtree._tree.flat import Flat
 from paramtree._tree.layout import CACHE_SIZE, Buffers, Cover, Layout, Mask, partners, subset, union
-from paramtree._tree.pairing import check_pair, described
+from paramtree._tree.pairing import LEAVE_OUT, check_pair, described
 from paramtree._tree.regroup import regroup
 
 
@@ -18,6 +18,7 @@ class Update:
     what: str
     sides = ("target", "source")
     remedy = "To update only part of the target, or from a larger source, pass where=."
+    unfit_remedy = LEAVE_OUT
 
     def check(self, layout: Layout, modes: list[int], old: Buffers) -> None:
         """Raise for buffers that this update cannot take."""
@@ -64,7 +65,14 @@ def plan(
         ours = described(written.layout, old, partners(written.layout, work))
         theirs = dict.fromkeys(source.paths, ((), None)) | described(read.layout, new)
         a, b = update.sides
-        check_pair(update.what, (a, ours), (b, theirs), update.remedy, allow_extra=partial)
+        check_pair(
+            update.what,
+            (a, ours),
+            (b, theirs),
+            update.remedy,
+            unfit_remedy=update.unfit_remedy,
+            allow_extra=partial,
+        )
         before = regroup(work, (written.layout, old))
         update.check(work, modes, before)
         values, result = update.prepare(*extra)

@@ -54,7 +54,10 @@ def with_gradient_of(x: Any, rounded: Any) -> Any:
     return rounded
 
 
-with_gradient_of.defjvp(lambda primals, tangents: (with_gradient_of(*primals), tangents[0]))
+@with_gradient_of.defjvp
+def _with_gradient_of_jvp(primals: Any, tangents: Any) -> Any:
+    # Under `shard_map` the tangent must vary over the same devices as `rounded`, as these ones do.
+    return with_gradient_of(*primals), tangents[0] * jnp.ones_like(primals[1])
 
 
 def _uniform(shape: tuple[int, ...], seed: Any, position: Any) -> Any:

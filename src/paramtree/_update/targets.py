@@ -188,7 +188,7 @@ class _Copy(Update):
 
 class _Overwrite(_Copy):
     sides = ("the held tree", "the new tree")
-    remedy = "Every version needs the paths and shapes of the first."
+    remedy = unfit_remedy = "Every version needs the paths and shapes of the first."
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,9 @@ class Stats(NamedTuple):
     nonfinite: jax.Array
 
 
+jax.export.register_namedtuple_serialization(Stats, serialized_name="paramtree.Stats")
+
+
 def stats(tree: Any) -> dict[str, Stats]:
     """The `Stats` of each leaf but the random keys, by path. It works inside `jit`.
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from paramtree._model.scope import Scope
 from paramtree._tree.devices import is_tracer
-from paramtree._tree.dtypes import increment, is_floating, wide, widest
+from paramtree._tree.dtypes import as_array, increment, is_floating, wide, widest
 from paramtree.layers._common import ONES, ZEROS, input_of, misuse, variable
 
 Mode = Literal["train", "finetune", "eval"]
@@ -152,7 +152,7 @@ class _Norm:
         others = [i for i in range(self.x.ndim) if i not in self.axes]
         for name, old, new in (
             ("mean", old_mean, mean),
-            ("var", old_var, var * (m / max(m - 1, 1))),
+            ("var", old_var, var * (m / jax.core.max_dim(m - 1, 1))),
         ):
             # Select at decay 0, so that fine-tuning can replace a NaN.
             dtype = widest([wide(old.dtype), new.dtype])
@@ -171,7 +171,7 @@ class _Norm:
             if given is True:
                 given = variable(self.s, name, self.shape, init, self.dtype)
             if given is not False:
-                given = jnp.asarray(given)
+                given = as_array(name, given)
                 if given.shape != self.shape:
                     raise misuse(
                         self.s,
