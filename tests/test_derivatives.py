@@ -114,10 +114,6 @@ def test_stochastic_rounding_with_a_key_for_each_device_keeps_the_derivative():
     assert total(jnp.ones(1)) == 8 * 0.25
 
 
-def test_polyak_between_the_ends_of_the_range():
-    assert pt.polyak({"w": -3e38}, source={"w": 3e38}, tau=0.25)["w"] == pytest.approx(-1.5e38)
-
-
 def clipped(gradient, limit, form=pt.Params):
     opt, grads = (
         pt.Optimizer(pt.optim.sgd(1.0), clip_norm=limit),

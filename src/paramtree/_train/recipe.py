@@ -89,8 +89,8 @@ class Recipe:
 
     def update(
         self, params: Source, state: OptState, grads: Source, extra: Mapping[str, Any]
-    ) -> tuple[Buffers, OptState, Any]:
-        """The new buffers of `trained`, the new state, and whether the gradients are finite."""
+    ) -> tuple[Buffers, OptState, Buffers]:
+        """The new buffers of `trained`, the new state, and the gradient in such buffers."""
         trained, old = self.trained, regroup(self.trained, params)
         check_pair(
             "Optimizer",
@@ -104,11 +104,10 @@ class Recipe:
         self._check_state(state, narrow.layout)
         gradient = regroup(trained, grads, dtypes=[wide(x.dtype) for x in old])
         gradient = tuple(map(split_like, gradient, old))
-        finite = None
+        given = gradient
         if self.skip_nonfinite:
-            finite = jnp.all(jnp.array([jnp.isfinite(g).all() for g in gradient]))
-            # The step will be dropped, but its NaNs would still reach a derivative through it.
-            gradient = tuple(jnp.where(finite, g, 1) for g in gradient)
+            # Such a step is dropped, but its NaNs would still reach a derivative through it.
+            gradient = tuple(jnp.where(jnp.isfinite(g), g, 1) for g in gradient)
         if self.clip_norm is not None:
             gradient = clip_by_norm(gradient, self.clip_norm)
 
@@ -134,7 +133,7 @@ class Recipe:
             pairs = zip(narrow.pick(new), narrow.pick(kept), strict=True)
             lost = [x - k.astype(x.dtype) for x, k in pairs]
             rest = state.residual._with(regroup(state.residual._layout, (narrow.layout, lost)))
-        return kept, jax.tree.map(_as_before, OptState(tuple(states), rest), state), finite
+        return kept, jax.tree.map(_as_before, OptState(tuple(states), rest), state), given
 
     def _bounded(self, buffers: Buffers, functions: bool = True) -> Buffers:
         chosen = [n for n, bound in enumerate(self.bounds) if functions or not callable(bound)]

@@ -12,13 +12,13 @@ from paramtree._model.running import packed_like
 from paramtree._train.keywords import CHANGE_A_SETTING
 from paramtree._train.microbatches import accumulate
 from paramtree._train.recipe import Recipe
+from paramtree._train.skipping import state_changes, stays_finite
 from paramtree._train.state import TrainState
 from paramtree._tree.dispatch import Program
-from paramtree._tree.dtypes import increment, is_floating
+from paramtree._tree.dtypes import increment
 from paramtree._tree.errors import ArgumentTypeError, ScopeError, listing, some
 from paramtree._tree.flat import Flat, key_path
 from paramtree._tree.layout import Buffers, Cover, Layout, bits, partners, subset, union
-from paramtree._tree.node import is_node
 from paramtree._tree.packed import tree_of
 from paramtree._tree.params import Params
 from paramtree._tree.questions import Questions
@@ -148,24 +148,17 @@ def _advance(
 ) -> Buffers:
     n = len(layout.groups)
     params, (opt_state, step) = (layout, old[:n]), treedef.unflatten(old[n:])
-    trained, new_state, finite = recipe.update(params, opt_state, grads, extra)
+    trained, new_state, gradient = recipe.update(params, opt_state, grads, extra)
     new = regroup(layout, (recipe.trained, trained), *writes, params), new_state
-    if finite is not None:
+    if recipe.skip_nonfinite:
         results = [(recipe.trained, trained), *writes]
-        before = [regroup(part, params) for part, _ in results], _by_parameter(opt_state)
-        after = [values for _, values in results], _by_parameter(new_state)
-        for a, b in zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True):
-            if is_floating(b.dtype):
-                finite &= jnp.all(jnp.isfinite(b) | ~jnp.isfinite(a))
+        changes = [(part, regroup(part, params), values) for part, values in results]
+        changes += state_changes(opt_state, new_state)
+        finite = stays_finite((recipe.trained, gradient), changes)
         new = jax.tree.map(lambda a, b: jnp.where(finite, a, b), new, (old[:n], opt_state))
     if step is not None:
         step = increment(step)
     return (*new[0], *jax.tree.leaves((new[1], step)))
-
-
-def _by_parameter(opt_state: Any) -> list[Any]:
-    """The state that is kept for each parameter. A line search's scalars may well be infinite."""
-    return list(filter(is_node, jax.tree.leaves(opt_state, is_leaf=is_node)))
 
 
 def _step(

@@ -148,9 +148,10 @@ def blend(old: Any, new: Any, weight: Any) -> Any:
 
 @jax.custom_jvp
 def _mix(old: Any, new: Any, weight: Any) -> Any:
-    gap = new - old
-    # The gap is NaN between the infinities of two attention masks, and can overflow.
-    mixed = jnp.where(jnp.isfinite(gap), old + weight * gap, (1 - weight) * old + weight * new)
+    # Clamped, because inf - inf would make a NaN in an attention mask.
+    limit = jnp.finfo(old.dtype).max
+    finite = old if is_complex(old.dtype) else jax.lax.clamp(-limit, old, limit)
+    mixed = old + weight * (new - finite)
     # Select, don't blend: 0 * NaN would keep a NaN that a weight of 1 must replace.
     return jnp.where(weight == 1, new, jnp.where(weight == 0, old, mixed))
 

@@ -1,0 +1,45 @@
+"""Whether `skip_nonfinite` lets a step stand."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from paramtree._tree.devices import explicit_spec
+from paramtree._tree.dtypes import is_floating
+from paramtree._tree.flat import flatten
+from paramtree._tree.layout import Buffers, Layout
+from paramtree._tree.node import is_node
+
+# Buffers of one layout, before and after a step.
+Change = tuple[Layout, Buffers, Buffers]
+
+
+def state_changes(before: Any, after: Any) -> list[Change]:
+    """The state that is kept for each parameter. A line search's scalars may well be infinite."""
+    old, new = (
+        map(flatten, filter(is_node, jax.tree.leaves(state, is_leaf=is_node)))
+        for state in (before, after)
+    )
+    return [(a.layout, a.buffers, b.buffers) for a, b in zip(old, new, strict=True)]
+
+
+def stays_finite(gradient: tuple[Layout, Buffers], changes: Iterable[Change]) -> Any:
+    """Whether the gradient is finite, and so is each element that was finite before."""
+    # Reductions are slow to run and to compile, so a parameter shares one with all its state.
+    fine: dict[Any, Any] = {}
+    for layout, old, new in [(gradient[0], (None,) * len(gradient[1]), gradient[1]), *changes]:
+        for name, before, after in zip(layout.buffer_names, old, new, strict=True):
+            for a, b in zip(_arrays(before), _arrays(after), strict=True):
+                if b is not None and is_floating(b.dtype):
+                    own = jnp.isfinite(b) if a is None else jnp.isfinite(b) | ~jnp.isfinite(a)
+                    key = (name, own.shape, explicit_spec(own))
+                    fine[key] = fine[key] & own if key in fine else own
+    # XLA's CPU backend sums floats faster than it reduces bools.
+    return jnp.all(jnp.array([jnp.where(x, 0.0, 1.0).sum() == 0 for x in fine.values()]))
+
+
+def _arrays(buffer: Any) -> list[Any]:
+    """optax puts empty nodes and lists in the place of some leaves."""
+    return list(jax.tree.leaves(buffer, is_leaf=lambda x: x is None))
