@@ -160,7 +160,11 @@ def test_clipping_counts_complex_leaves_by_their_magnitude():
 def test_stats_hold_their_range_and_have_a_gradient_at_zero():
     found = pt.stats({"big": jnp.full(2, 2e38), "small": jnp.array([3e-30, 4e-30])})
     assert_allclose([*found["big"][:2], found["small"].norm], [2e38 * 2**0.5, 2e38, 5e-30], 1e-6)
-    assert jax.grad(lambda w: pt.stats({"w": w})["w"].norm)(jnp.zeros(2)).tolist() == [0, 0]
+    for differentiate in (jax.grad, jax.jacfwd):
+        gradient = jax.jit(differentiate(lambda w: pt.stats({"w": w})["w"].norm))
+        assert gradient(jnp.zeros(2)).tolist() == [0, 0]
+        for size in (1e-30, 1, 1e30):
+            assert_allclose(gradient(size * jnp.array([3.0, 4.0])), [0.6, 0.8], 1e-6)
 
 
 def test_a_skipped_step_is_the_identity_to_a_derivative():

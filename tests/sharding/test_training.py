@@ -145,3 +145,12 @@ def test_mistakes_on_explicit_axes_get_a_remedy():
         opt.minimize(loss)(opt.init(params), x)
     with raises(ValueError, "12 rows", "multiple of 16"):
         opt.minimize(loss, microbatches=2)(opt.init(pt.sharding.place(params, placement)), x)
+
+
+def test_skipping_with_state_that_is_split_otherwise_than_its_parameter(mesh):
+    opt = pt.Optimizer(pt.optim.adam(0.5), clip_norm=1e30, skip_nonfinite=True)
+    params = pt.sharding.place(pt.Params({"w": jnp.ones(64)}), Placement(mesh))
+    state = opt.init(params, placement=Placement(mesh, FSDP))
+    for size, expected in ((jnp.nan, 1), (1e25, 1), (1.0, 0.5)):
+        state = opt.step(state, params.set({"w": np.full(64, size)}))
+        assert_close(state.params, {"w": np.full(64, expected)})

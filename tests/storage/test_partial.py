@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import random
 import types
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +40,7 @@ DATA = {
     "random": random.Random(0),
 }
 CYCLE = types.SimpleNamespace(lr=np.float32(0.1), betas=(0.9, 0.99), act=jax.nn.relu)
+CYCLE.gone = weakref.proxy(Table())
 CYCLE.itself, CYCLE.mesh = CYCLE, jax.sharding.Mesh(jax.devices(), ("data",))
 SETTINGS = [CYCLE, jnp.tanh, jnp.add, jnp.float32, functools.partial(max, 1), {1, 2}, b"a", jnp]
 

@@ -13,7 +13,7 @@ from paramtree._tree.dtypes import is_complex, wide, widest
 def norm(arrays: Sequence[Any]) -> Any:
     """The norm of all elements of `arrays`, in float32 or wider. Its gradient at zero is zero."""
     scaled, scale = _scaled_norm(_real_parts(arrays))
-    return scaled / scale
+    return scaled / lax.stop_gradient(scale)
 
 
 def clip_by_norm(arrays: Sequence[Any], limit: Any) -> tuple[Any, ...]:

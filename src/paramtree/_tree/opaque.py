@@ -7,7 +7,7 @@ import inspect
 import random
 from collections import deque
 from collections.abc import Mapping, Sequence
-from types import ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
 import numpy as np
@@ -18,27 +18,23 @@ from paramtree._tree.errors import Row, listing, notice, shorten
 from paramtree._tree.layout import CACHE_SIZE
 
 _GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
-_SETTINGS = (
-    *NUMBERS,
-    str,
-    bytes,
-    range,
-    type,
-    enum.Enum,
-    np.dtype,
-    ModuleType,
-    functools.partial,
-    Mesh,
-)
+_SETTINGS = (*NUMBERS, NoneType, str, bytes, range, type, enum.Enum, np.dtype, ModuleType, Mesh)
+_FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType, functools.partial)
 # An environment or a logger can lead to the whole program, so the search is bounded.
 _MAX_DEPTH, _MAX_WIDTH, _MAX_OBJECTS = 8, 200, 2000
 
 
+def _is(x: Any, *kinds: type) -> bool:
+    """`isinstance` would ask `x` for its class, which runs the code of a proxy."""
+    return issubclass(type(x), kinds)
+
+
 def _is_setting(x: Any) -> bool:
     """Whether `x` is a number, a name, a function or their like, which nobody expects saved."""
+    if _is(x, *_SETTINGS, *_FUNCTIONS):
+        return True
     # JAX's own function objects, such as the result of `jit`, say what they wrap.
-    is_function = inspect.isroutine(x) or (callable(x) and hasattr(x, "__wrapped__"))
-    return x is None or isinstance(x, _SETTINGS) or is_function
+    return callable(x) and inspect.getattr_static(x, "__wrapped__", None) is not None
 
 
 def holds_data(root: Any) -> bool:
@@ -46,21 +42,21 @@ def holds_data(root: Any) -> bool:
     queue, seen = deque([(root, 0, True)]), {id(root): root}
     while queue:
         x, depth, contained = queue.popleft()
-        if _is_data(x) or (contained and depth and isinstance(x, (*NUMBERS, np.number))):
+        if _is_data(x) or (contained and depth and _is(x, *NUMBERS, np.number)):
             return True
         if _is_setting(x) or depth == _MAX_DEPTH or len(seen) > _MAX_OBJECTS:
             continue
         for inner in _contents(x):
             if id(inner) not in seen:
                 seen[id(inner)] = inner
-                queue.append((inner, depth + 1, contained and isinstance(x, (Mapping, Sequence))))
+                queue.append((inner, depth + 1, contained and _is(x, Mapping, Sequence)))
     return False
 
 
 def _is_data(x: Any) -> bool:
-    # A NumPy scalar in a config is a setting. Asking the type runs none of the object's code.
-    is_array = hasattr(type(x), "__array__") and not isinstance(x, np.generic)
-    return is_array or isinstance(x, _GENERATORS)
+    # A NumPy scalar in a config is a setting.
+    is_array = hasattr(type(x), "__array__") and not _is(x, np.generic)
+    return is_array or _is(x, *_GENERATORS)
 
 
 def _contents(x: Any) -> list[Any]:
