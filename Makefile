@@ -11,6 +11,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/dqn_cartpole.py $(ARGS)
 
+# Compiling frees and takes memory all the time. With this, glibc keeps it and spares the page faults.
+test: export MALLOC_TRIM_THRESHOLD_ = 268435456
+test: export MALLOC_MMAP_THRESHOLD_ = 33554432
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 

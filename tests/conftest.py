@@ -1,11 +1,14 @@
 import os
+import re
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.helpers import MESHES
+from tests.helpers import MESHES, ROOT
 
+# The workers fill the cores already, so compiling one program in parallel only adds work.
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 8)))
 jax.config.update("jax_default_matmul_precision", "highest")
 
@@ -29,3 +32,18 @@ def mesh(request):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+# Most of a test's time is LLVM's. These test what is settled before it runs: paths, layouts,
+# collectives and formulas. Rounding, ranges and whole programs are tested on optimized code.
+UNOPTIMIZED = re.compile(
+    r"(layers|model|sharding|storage|tree|view)/.*"
+    r"|test_(benchmarks|conventions|docs|functions|initializers|other_libraries|remedies|scale)\.py"
+)
+
+
+@pytest.fixture(autouse=True)
+def _quick_machine_code(request, monkeypatch):
+    quick = bool(UNOPTIMIZED.fullmatch(request.path.relative_to(ROOT / "tests").as_posix()))
+    jax.config.update("jax_disable_most_optimizations", quick)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(int(quick)))  # For child processes.
