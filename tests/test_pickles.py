@@ -1,0 +1,118 @@
+"""A pickle names modules, so each name that one has ever held must go on leading somewhere."""
+
+import inspect
+import io
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import paramtree as pt
+from tests.helpers import ROOT, assert_same, python
+
+FIXTURES = ROOT / "tests" / "data" / "pickles1"
+RULES = {"fc": pt.optim.adam(0.5), "**": pt.optim.sgd(0.5, 0.5)}
+
+
+def params(scale=1):
+    leaves = {
+        "fc/b": np.array([1, 2], np.float32) * scale,
+        "fc/w": np.array([[3, 4], [5, 6]], np.float32) * scale,
+        "head/w": np.array([7, 8], jnp.bfloat16) * scale,
+        "n": np.int32(9),
+    }
+    return pt.Params(leaves).tag("**/w", "regularizable")
+
+
+def trained(tree):
+    opt = pt.Optimizer(RULES)
+    return opt.step(opt.init(tree), params(2))
+
+
+def stacked(s):
+    return s.stack("h", 2).param("w", (3,), pt.initializers.normal(0.5))
+
+
+def counting(s):
+    s.assign("n", s.state("n", (), pt.initializers.zeros()) + 1)
+
+
+def error():
+    try:
+        params()["fc/x"]
+    except KeyError as caught:
+        return caught
+
+
+TREES = {
+    "params": params,
+    "packed": lambda: pt.pack(params(), by="fc"),
+    "train_state": lambda: trained(params()),
+    "packed_train_state": lambda: trained(pt.pack(params())),
+    "moving_average": lambda: pt.MovingAverage.of(params(), 0.5, where="fc").update(params(2)),
+    "delayed": lambda: pt.Delayed.of(params(), 2).push(params(2)),
+    "result": lambda: pt.run(counting, pt.init(counting, jax.random.key(0))),
+    "stats": lambda: pt.stats({"w": jnp.array([3.0, 4.0])}),
+}
+VALUES = {
+    "spec": lambda: pt.Spec((2, 3), jnp.bfloat16, pt.initializers.normal(0.5), "regularizable"),
+    "stacked_specs": lambda: pt.specs(stacked),
+    "selector": lambda: pt.match("fc") & ~pt.tagged("regularizable") | pt.match("x", optional=True),
+    "structure": lambda: jax.tree.structure(pt.pack(params())),
+    "rule": lambda: pt.sharding.fsdp("data", 4),
+    "diff": lambda: pt.diff(params(), params(2).drop("n")),
+}
+OTHERS = {
+    "summary": lambda: pt.summary(params()),
+    "error": error,
+    "names": lambda: {
+        f"{module.__name__}.{name}": value
+        for module in (pt, pt.layers, pt.sharding, pt.optim, pt.initializers)
+        for name in module.__all__
+        if inspect.isfunction(value := getattr(module, name)) or inspect.isclass(value)
+    },
+}
+EVERYTHING = TREES | VALUES | OTHERS
+
+
+def released(name):
+    return pickle.loads((FIXTURES / f"{name}.pickle").read_bytes())
+
+
+def new(name):
+    return pickle.loads(pickle.dumps(EVERYTHING[name]()))
+
+
+both_ages = pytest.mark.parametrize("load", [released, new])
+
+
+@both_ages
+@pytest.mark.parametrize("name", TREES)
+def test_a_tree_comes_back_whole(load, name):
+    assert jax.tree.structure(load(name)) == jax.tree.structure(TREES[name]())
+    assert_same(load(name), TREES[name]())
+
+
+@both_ages
+@pytest.mark.parametrize("name", VALUES)
+def test_a_value_comes_back_equal(load, name):
+    assert load(name) == VALUES[name]()
+
+
+@both_ages
+def test_what_comes_back_goes_on_working(load):
+    assert list(params().select(load("selector"))) == ["fc/b"]
+    assert pt.Optimizer(RULES).step(load("packed_train_state"), params()).step == 2
+    assert load("moving_average").update(params(5)).value["fc/b"].tolist() == [4, 8]
+    assert_same(load("delayed").push(params(3)).value, params(2))
+    assert pt.materialize(load("stacked_specs"), jax.random.key(0))["h/w"].shape == (2, 3)
+    assert str(load("summary")) == str(pt.summary(params()))
+    assert (type(load("error")), str(load("error"))) == (pt.PathError, str(error()))
+    assert load("names").items() <= OTHERS["names"]().items()
+
+
+def test_a_process_that_has_not_imported_paramtree_loads_them():
+    script = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')))"
+    assert "tagged('regularizable')" in python("-c", script, FIXTURES / "selector.pickle").stdout
