@@ -10,18 +10,23 @@ import paramtree as pt
 from tests.helpers import ROOT, python, raises
 
 SOURCE = ROOT / "src" / "paramtree"
-# What each part may import besides itself and `_tree`.
+# What each part may import besides itself.
+CORE = {"_base", "_layout", "_exec", "_tree"}
 ARROWS = {
-    "_tree": set(),
-    "sharding": set(),
-    "initializers": set(),
-    "optim": set(),
-    "_update": {"sharding"},
-    "_model": {"sharding"},
-    "_storage": {"sharding"},
-    "layers": {"_model", "initializers"},
-    "_train": {"_model", "_update", "optim", "sharding"},
-    "_view": {"_storage"},
+    "_base": set(),
+    "_layout": {"_base"},
+    "_exec": {"_base", "_layout"},
+    "_tree": {"_base", "_layout", "_exec"},
+    "sharding": CORE,
+    "initializers": CORE,
+    "optim": CORE,
+    "_update": CORE | {"sharding"},
+    "_model": CORE | {"sharding"},
+    "_storage": CORE | {"sharding"},
+    "layers": CORE | {"_model", "initializers"},
+    "_train": CORE | {"_model", "_update", "optim", "sharding"},
+    "_view": CORE | {"_storage"},
+    "_pickles": CORE | {"_model", "_update", "_train", "_view"},
 }
 
 
@@ -44,7 +49,7 @@ def test_imports_follow_the_arrows():
             ast.parse(file.read_text()),
         )
         for node in ast.walk(module):
-            for other in imported_parts(node) - ARROWS[part] - {part, "_tree"}:
+            for other in imported_parts(node) - ARROWS[part] - {part}:
                 against.add((file.name, other, "eager" if node in module.body else "lazy"))
     assert against == {("mapping.py", "_view", "lazy")}
 

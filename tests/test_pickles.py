@@ -116,3 +116,19 @@ def test_what_comes_back_goes_on_working(load):
 def test_a_process_that_has_not_imported_paramtree_loads_them():
     script = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')))"
     assert "tagged('regularizable')" in python("-c", script, FIXTURES / "selector.pickle").stdout
+
+
+def test_new_pickles_name_no_module_that_may_move():
+    modules = set()
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    for make in EVERYTHING.values():
+        Reader(io.BytesIO(pickle.dumps(make()))).load()
+    assert {module for module in modules if module.startswith("paramtree")} == {
+        "paramtree",
+        *(f"paramtree.{m}" for m in ("_pickles", "initializers", "layers", "optim", "sharding")),
+    }

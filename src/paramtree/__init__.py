@@ -1,16 +1,9 @@
 """paramtree: the parameter layer for JAX programs."""
 
-from paramtree import initializers, layers, optim, sharding
-from paramtree._model.gradients import probe, value_and_grad
-from paramtree._model.materialize import materialize
-from paramtree._model.result import Result
-from paramtree._model.running import apply, init, run, specs
-from paramtree._model.scope import Scope
-from paramtree._storage.loading import load
-from paramtree._storage.saving import save
-from paramtree._train.optimizer import Optimizer
-from paramtree._train.state import TrainState
-from paramtree._tree.errors import (
+import sys as _sys
+
+from paramtree import _pickles, initializers, layers, optim, sharding
+from paramtree._base.errors import (
     ArgumentError,
     ArgumentTypeError,
     DonationError,
@@ -27,10 +20,19 @@ from paramtree._tree.errors import (
     StructureError,
     WaitTimeoutError,
 )
+from paramtree._layout.selectors import Selector, match, tagged
+from paramtree._model.gradients import probe, value_and_grad
+from paramtree._model.materialize import materialize
+from paramtree._model.result import Result
+from paramtree._model.running import apply, init, run, specs
+from paramtree._model.scope import Scope
+from paramtree._storage.loading import load
+from paramtree._storage.saving import save
+from paramtree._train.optimizer import Optimizer
+from paramtree._train.state import TrainState
 from paramtree._tree.leafwise import map, stack, unstack
 from paramtree._tree.packed import Packed
 from paramtree._tree.params import Params, merge
-from paramtree._tree.selectors import Selector, match, tagged
 from paramtree._tree.spec import Spec
 from paramtree._update.average import MovingAverage
 from paramtree._update.bounds import project, violations
@@ -109,3 +111,5 @@ __all__ = [
     "value_and_grad",
     "violations",
 ]
+
+_pickles.settle_names([_sys.modules[__name__], layers, sharding])

@@ -11,15 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from paramtree._tree.dtypes import is_floating, wide
-from paramtree._tree.errors import ArgumentError, SelectorError, shorten, some
+from paramtree._base.dtypes import is_floating, wide
+from paramtree._base.errors import ArgumentError, SelectorError
+from paramtree._base.messages import shorten, some
+from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import subset
+from paramtree._layout.pairing import check_pair, described
+from paramtree._layout.questions import ask
+from paramtree._layout.selectors import is_optional, is_selector, match
 from paramtree._tree.flat import flatten
-from paramtree._tree.layout import subset
 from paramtree._tree.packed import tree_of
-from paramtree._tree.pairing import check_pair, described
-from paramtree._tree.questions import ask
-from paramtree._tree.regroup import regroup
-from paramtree._tree.selectors import is_optional, is_selector, match
 
 __all__ = ["adam", "adamw", "piecewise_constant", "rmsprop", "sgd"]
 

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from paramtree._base.dtypes import NUMBERS
+from paramtree._base.errors import ArgumentTypeError
+from paramtree._base.messages import printable, shorten
+from paramtree._base.tracing import is_tracer
 from paramtree._model.computation import Computation
-from paramtree._tree.devices import is_tracer
-from paramtree._tree.dtypes import NUMBERS
-from paramtree._tree.errors import ArgumentTypeError, printable, shorten
 from paramtree._tree.spec import Spec
 
 

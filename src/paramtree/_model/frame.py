@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from paramtree._base.dtypes import Shape, is_key
+from paramtree._base.errors import ScopeError, StructureError
+from paramtree._base.messages import shorten
+from paramtree._base.tracing import current_trace
+from paramtree._layout.layout import STATE
 from paramtree._model.deferred import Deferred
-from paramtree._tree.devices import current_trace
-from paramtree._tree.dtypes import Shape, is_key
-from paramtree._tree.errors import ScopeError, StructureError, shorten
-from paramtree._tree.layout import STATE
 from paramtree._tree.params import Params
 from paramtree._tree.spec import Spec
 

@@ -7,18 +7,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from paramtree._base.dtypes import ARRAYS
+from paramtree._base.errors import ArgumentTypeError, StructureError
+from paramtree._exec.regroup import Source, regroup
+from paramtree._layout.layout import Buffers, Layout, subset
+from paramtree._layout.selectors import IS_TRAINABLE, Where, require_floats, resolve
 from paramtree._model.frame import Recorder
 from paramtree._model.result import Result
 from paramtree._model.running import call, enter, packed_like, root
 from paramtree._model.scope import Scope
-from paramtree._tree.dtypes import ARRAYS
-from paramtree._tree.errors import ArgumentTypeError, StructureError
 from paramtree._tree.flat import flatten
-from paramtree._tree.layout import Buffers, Layout, subset
 from paramtree._tree.packed import Packed, tree_of
 from paramtree._tree.params import Params
-from paramtree._tree.regroup import Source, regroup
-from paramtree._tree.selectors import IS_TRAINABLE, Where, require_floats, resolve
 
 
 def value_and_grad(

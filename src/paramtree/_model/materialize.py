@@ -12,11 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from paramtree._base.axes import constrain, created_in
+from paramtree._base.dtypes import Shape, as_array, cast, castable, typed_key
+from paramtree._base.errors import ArgumentTypeError, StructureError
+from paramtree._base.messages import printable, shorten
+from paramtree._base.shardings import put, replicated
+from paramtree._base.tracing import tracing
+from paramtree._layout.layout import CACHE_SIZE
 from paramtree._model.deferred import held, is_plain
-from paramtree._tree import devices
-from paramtree._tree.dtypes import Shape, as_array, cast, castable, typed_key
-from paramtree._tree.errors import ArgumentTypeError, StructureError, printable, shorten
-from paramtree._tree.layout import CACHE_SIZE
 from paramtree._tree.mapping import read_mapping
 from paramtree._tree.params import Params
 from paramtree._tree.spec import Initializer, Spec
@@ -104,11 +107,7 @@ class _Draw:
         return is_plain(self.init.init if isinstance(self.init, Stacked) else self.init)
 
     def __call__(self, key: Any, words: Any) -> Any:
-        create = (
-            self._create
-            if self.sharding is None
-            else devices.created_in(self._create, self.sharding)
-        )
+        create = self._create if self.sharding is None else created_in(self._create, self.sharding)
         return create(jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1]))
 
     def _create(self, key: Any) -> Any:
@@ -121,21 +120,17 @@ class _Draw:
         return cast(value, self.dtype)
 
     def many(self, key: Any, words: Any) -> list[Any]:
-        if not devices.tracing():
+        if not tracing():
             # Any other function may hold arrays or change, so its program is not kept.
             program = (_program if self.is_plain else _program.__wrapped__)(self)
             if self.sharding is not None:
-                key = devices.put(key, devices.replicated(self.sharding))
+                key = put(key, replicated(self.sharding))
             return [program(key, row) for row in words]
         if len(words) == 1:
             return [self(key, words[0])]
         # Inside `jit`, separate draws would each be compiled.
         leaves = list(jnp.unstack(lax.map(partial(self, key), words)))
-        return (
-            leaves
-            if self.sharding is None
-            else [devices.constrain(x, self.sharding) for x in leaves]
-        )
+        return leaves if self.sharding is None else [constrain(x, self.sharding) for x in leaves]
 
 
 @lru_cache(CACHE_SIZE)

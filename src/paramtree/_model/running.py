@@ -8,22 +8,22 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from paramtree._base.axes import axis_names, explicit_spec
+from paramtree._base.dtypes import typed_key
+from paramtree._base.errors import ArgumentTypeError
+from paramtree._base.paths import path_order
+from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import subset
+from paramtree._layout.selectors import IS_STATE, resolve
 from paramtree._model.deferred import TracedInitializerError
 from paramtree._model.frame import Frame, Mode, Recorder, Tap, is_below
 from paramtree._model.materialize import materialize
 from paramtree._model.result import Outside, Result
 from paramtree._model.scope import Scope
-from paramtree._tree.devices import axis_names, explicit_spec
-from paramtree._tree.dtypes import typed_key
-from paramtree._tree.errors import ArgumentTypeError
 from paramtree._tree.flat import flatten
-from paramtree._tree.layout import subset
 from paramtree._tree.node import Node
 from paramtree._tree.packed import Packed
 from paramtree._tree.params import Params
-from paramtree._tree.paths import path_order
-from paramtree._tree.regroup import regroup
-from paramtree._tree.selectors import IS_STATE, resolve
 from paramtree._tree.spec import Spec
 from paramtree._tree.statics import split_static
 

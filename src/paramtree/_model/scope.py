@@ -10,12 +10,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from paramtree._model.deferred import Deferred
-from paramtree._model.frame import Frame, Recorder, is_below
-from paramtree._model.materialize import Stacked
-from paramtree._model.result import Outside, Result
-from paramtree._tree.devices import gather_along, split_like
-from paramtree._tree.dtypes import (
+from paramtree._base.axes import gather_along, split_like
+from paramtree._base.dtypes import (
     NUMBERS,
     Shape,
     as_array,
@@ -27,23 +23,25 @@ from paramtree._tree.dtypes import (
     is_key,
     shape_of,
 )
-from paramtree._tree.errors import (
+from paramtree._base.errors import (
     ArgumentError,
     ArgumentTypeError,
     PathError,
     ScopeError,
     StructureError,
-    shorten,
-    some,
-    suggest,
 )
+from paramtree._base.messages import shorten, some, suggest
+from paramtree._base.paths import checked, join
+from paramtree._layout.layout import STATE, TRAINABLE, Tags, tag_set
+from paramtree._layout.pairing import reordering
+from paramtree._layout.selectors import IS_STATE
+from paramtree._model.deferred import Deferred
+from paramtree._model.frame import Frame, Recorder, is_below
+from paramtree._model.materialize import Stacked
+from paramtree._model.result import Outside, Result
 from paramtree._tree.flat import ROOT, flatten
-from paramtree._tree.layout import STATE, TRAINABLE, Tags, tag_set
 from paramtree._tree.node import Key
-from paramtree._tree.pairing import reordering
 from paramtree._tree.params import Params
-from paramtree._tree.paths import checked, join
-from paramtree._tree.selectors import IS_STATE
 from paramtree._tree.spec import Initializer, Spec, as_shape
 
 T = TypeVar("T")

@@ -13,19 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from paramtree._tree.devices import to_numpy
-from paramtree._tree.dtypes import Shape, is_key
-from paramtree._tree.errors import (
-    FileAccessError,
-    FileFormatError,
-    ParamtreeError,
-    Row,
-    listing,
-    printable,
-    shorten,
-)
-from paramtree._tree.layout import Layout, Tags, default_tags
-from paramtree._tree.paths import MAX_DEPTH, collisions, segments
+from paramtree._base.dtypes import Shape, is_key
+from paramtree._base.errors import FileAccessError, FileFormatError, ParamtreeError
+from paramtree._base.messages import Row, listing, printable, shorten
+from paramtree._base.paths import MAX_DEPTH, collisions, segments
+from paramtree._base.shardings import to_numpy
+from paramtree._layout.layout import Layout, Tags, default_tags
 
 # The dtypes that both formats hold as they are, by their names in a safetensors header.
 NATIVE = {

@@ -9,8 +9,9 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from paramtree._base.errors import FileAccessError
+from paramtree._base.messages import printable, shorten
 from paramtree._storage.processes import by_lead
-from paramtree._tree.errors import FileAccessError, printable, shorten
 
 # Every checkpoint directory has this file, and every save writes it anew.
 MARKER = "_METADATA"

@@ -7,11 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from paramtree._base.dtypes import Shape, castable
+from paramtree._base.errors import StructureError
+from paramtree._base.messages import Row, listing, printable, shorten, some
+from paramtree._base.paths import scopes
+from paramtree._layout.pairing import LEAVE_OUT, Described, check_pair
 from paramtree._storage.archive import Archive
-from paramtree._tree.dtypes import Shape, castable
-from paramtree._tree.errors import Row, StructureError, listing, printable, shorten, some
-from paramtree._tree.pairing import LEAVE_OUT, Described, check_pair
-from paramtree._tree.paths import scopes
 
 # optax's states are known by their field names, since Flax NNX turns them into dicts. Those with a
 # second moment correct it by the `count` beside it.

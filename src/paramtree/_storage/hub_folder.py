@@ -8,8 +8,9 @@ from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
+from paramtree._base.errors import MissingFileError
+from paramtree._base.messages import printable, shorten, some
 from paramtree._storage.archive import Archive, joined, refusal
-from paramtree._tree.errors import MissingFileError, printable, shorten, some
 
 # A variant, such as fp16, stands before the last suffix. Older diffusers put it after the stem.
 _INDEX = re.compile(r"(.+)\.(?:safetensors|msgpack)\.index(\.[^.]+)?\.json", re.IGNORECASE)

@@ -9,26 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from paramtree._base.dtypes import ARRAYS, HOST_ARRAYS, NUMBERS, canonical, cast, castable, to_host
+from paramtree._base.errors import ArgumentError, StructureError
+from paramtree._base.messages import Row, listing, notice
+from paramtree._base.shardings import on_real_devices, put, replicated, to_numpy
+from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import Buffers, subset
+from paramtree._layout.pairing import Described, described
+from paramtree._layout.selectors import Where, match, require_some, resolve
 from paramtree._storage import fitting
 from paramtree._storage.archive import Archive
 from paramtree._storage.opening import PathLike, reading
-from paramtree._tree import devices
-from paramtree._tree.dtypes import (
-    ARRAYS,
-    HOST_ARRAYS,
-    NUMBERS,
-    canonical,
-    cast,
-    castable,
-    to_host,
-)
-from paramtree._tree.errors import ArgumentError, Row, StructureError, listing, notice
 from paramtree._tree.flat import Flat, flatten, settings
-from paramtree._tree.layout import Buffers, subset
-from paramtree._tree.pairing import Described, described
 from paramtree._tree.params import Params
-from paramtree._tree.regroup import regroup
-from paramtree._tree.selectors import Where, match, require_some, resolve
 from paramtree._tree.spec import Spec
 from paramtree.sharding._placement import Placement, checked_placement
 
@@ -121,7 +114,7 @@ def _shardings(like: Any, flat: Flat, placement: Placement | None) -> list[Any]:
         tree = flat.rebuild(flat.buffers) if like is None else like
         found = flat.buffers_of(checked_placement(placement, "load").shardings(tree))
         return [s if isinstance(s, Sharding) else None for s in found]
-    return devices.on_real_devices(
+    return on_real_devices(
         [
             getattr(x, "sharding", None) if getattr(x, "committed", True) else None
             for x in flat.buffers
@@ -152,7 +145,7 @@ def _fill(
     for path in part.paths:
         sharding = shardings[homes[path]]
         shared = sharding is not None and layout.index[path] in layout.packed_shapes
-        wanted[path] = devices.replicated(sharding) if shared else sharding
+        wanted[path] = replicated(sharding) if shared else sharding
     leaves = []
     for (path, sharding), value in zip(wanted.items(), archive.read(wanted), strict=True):
         template = flat.buffers[homes[path]]
@@ -173,16 +166,12 @@ def _convert(path: str, value: Any, dtype: Any, sharding: Any, on_host: bool) ->
         # A value has overflowed, and `to_host` says which.
     if on_host:
         return to_host(path, value, dtype, copy=False)
-    return jax.device_put(
-        to_host(path, devices.to_numpy(value), canonical(dtype), copy=False), sharding
-    )
+    return jax.device_put(to_host(path, to_numpy(value), canonical(dtype), copy=False), sharding)
 
 
 def _finish(buffer: Any, template: Any, sharding: Any) -> Any:
     if sharding is None:
         return buffer.item() if type(template) in NUMBERS else buffer
     return (
-        devices.put(buffer, sharding)
-        if isinstance(buffer, jax.Array)
-        else jax.device_put(buffer, sharding)
+        put(buffer, sharding) if isinstance(buffer, jax.Array) else jax.device_put(buffer, sharding)
     )

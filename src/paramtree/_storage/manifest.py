@@ -6,10 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from paramtree._base.dtypes import is_numeric
+from paramtree._base.messages import shorten
+from paramtree._layout.layout import tag_set
 from paramtree._storage.archive import Entry, key_dtype, refusal
-from paramtree._tree.dtypes import is_numeric
-from paramtree._tree.errors import shorten
-from paramtree._tree.layout import tag_set
 
 FORMAT_VERSION = 1
 

@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from numpy.lib import format as npy
 
+from paramtree._base.messages import shorten
 from paramtree._storage.archive import (
     NATIVE,
     Archive,
@@ -19,7 +20,6 @@ from paramtree._storage.archive import (
     undotted,
     unreadable,
 )
-from paramtree._tree.errors import shorten
 
 PICKLE = (
     "it is a pickle, as PyTorch's .pt and .bin files are, and opening one can run any code. Get "

@@ -10,6 +10,14 @@ from typing import TypeVar
 
 import jax
 
+from paramtree._base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    FileAccessError,
+    MissingFileError,
+    ParamtreeError,
+)
+from paramtree._base.messages import printable, shorten, some, suggest
 from paramtree._storage import (
     atomic,
     hub_folder,
@@ -20,17 +28,6 @@ from paramtree._storage import (
     safetensors_file,
 )
 from paramtree._storage.archive import Archive, refusal, refusing_damage
-from paramtree._tree.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    FileAccessError,
-    MissingFileError,
-    ParamtreeError,
-    printable,
-    shorten,
-    some,
-    suggest,
-)
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]

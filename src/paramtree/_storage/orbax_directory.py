@@ -13,6 +13,10 @@ from urllib.parse import quote
 import jax
 import numpy as np
 
+from paramtree._base.dtypes import canonical
+from paramtree._base.errors import ArgumentError, import_extra
+from paramtree._base.messages import printable
+from paramtree._base.paths import nest
 from paramtree._storage import atomic
 from paramtree._storage.archive import (
     Archive,
@@ -24,10 +28,7 @@ from paramtree._storage.archive import (
 )
 from paramtree._storage.manifest import read_manifest, write_manifest
 from paramtree._storage.processes import check_agreement, is_local
-from paramtree._tree.dtypes import canonical
-from paramtree._tree.errors import ArgumentError, import_extra, printable
 from paramtree._tree.flat import ROOT, key_names
-from paramtree._tree.paths import nest
 
 STEP_METADATA = "_CHECKPOINT_METADATA"
 _OWN_FILES = (

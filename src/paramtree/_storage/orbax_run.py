@@ -7,10 +7,10 @@ from pathlib import Path
 
 import jax
 
+from paramtree._base.messages import some
 from paramtree._storage import atomic, orbax_directory
 from paramtree._storage.archive import Archive, joined, refusal
 from paramtree._storage.orbax_directory import STEP_METADATA, is_checkpoint
-from paramtree._tree.errors import some
 
 # Flax's steps may be floats.
 _STEP = re.compile(r"(.*_)?([0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?)")

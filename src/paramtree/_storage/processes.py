@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from paramtree._base.errors import FileAccessError, StructureError
+from paramtree._base.messages import Row, listing
 from paramtree._storage.archive import Entry, as_bytes
 from paramtree._storage.manifest import write_manifest
-from paramtree._tree.errors import FileAccessError, Row, StructureError, listing
 
 _MESSAGE_BYTES = 4096
 

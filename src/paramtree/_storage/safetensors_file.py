@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from paramtree._base.messages import shorten
+from paramtree._base.shardings import to_numpy
 from paramtree._storage import atomic
 from paramtree._storage.archive import (
     NATIVE,
@@ -25,8 +27,6 @@ from paramtree._storage.archive import (
 )
 from paramtree._storage.manifest import read_manifest, write_manifest
 from paramtree._storage.processes import check_agreement, is_local
-from paramtree._tree.devices import to_numpy
-from paramtree._tree.errors import shorten
 
 RESERVED = "__metadata__"
 # On the CPU, JAX takes over memory with this alignment instead of copying it.

@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from paramtree._base.dtypes import HOST_ARRAYS, NUMBERS, is_numeric
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.messages import Row, listing, printable
+from paramtree._base.tracing import is_concrete
 from paramtree._storage import orbax_directory, safetensors_file
 from paramtree._storage.archive import own_entry
 from paramtree._storage.opening import PathLike, full_path
-from paramtree._tree.devices import is_concrete
-from paramtree._tree.dtypes import HOST_ARRAYS, NUMBERS, is_numeric
-from paramtree._tree.errors import ArgumentError, ArgumentTypeError, Row, listing, printable
 from paramtree._tree.flat import flatten
 
 _OTHER_FORMATS = (".safetensor", ".npz", ".npy", ".pt", ".pth", ".bin", ".pkl")

@@ -6,7 +6,8 @@ from typing import Any
 
 import optax
 
-from paramtree._tree.errors import ArgumentTypeError, some
+from paramtree._base.errors import ArgumentTypeError
+from paramtree._base.messages import some
 
 CHANGE_A_SETTING = (
     "To change a setting between steps, use a schedule, or optax.inject_hyperparams and assign to "

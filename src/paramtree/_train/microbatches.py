@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from paramtree._base.axes import count_parts, explicit_sharding, explicit_spec, split_like
+from paramtree._base.dtypes import ARRAYS, is_key, is_raw_key, wide
+from paramtree._base.errors import StructureError
+from paramtree._base.messages import Row, listing
+from paramtree._layout.layout import Buffers
 from paramtree._model.result import Result
-from paramtree._tree import devices
-from paramtree._tree.dtypes import ARRAYS, is_key, is_raw_key, wide
-from paramtree._tree.errors import Row, StructureError, listing
 from paramtree._tree.flat import key_path
-from paramtree._tree.layout import Buffers
 from paramtree._tree.params import Params
 from paramtree._tree.statics import split_static
 
@@ -35,7 +36,7 @@ def accumulate(
         total = tuple(t + g.astype(t.dtype) / n for t, g in zip(total, grads, strict=True))
         return (result.state, total), replace(result, state=Params())
 
-    zeros = tuple(devices.split_like(jnp.zeros(x.shape, wide(x.dtype)), x) for x in like)
+    zeros = tuple(split_like(jnp.zeros(x.shape, wide(x.dtype)), x) for x in like)
     pieces = (jnp.arange(n), [_pieces(x, n) for x in arrays])
     (state, mean), results = lax.scan(body, (state, zeros), pieces)
     out, losses = jax.tree.map(jnp.mean, (results.out, results.losses))
@@ -60,9 +61,9 @@ def _check_rows(batch: Any, n: int) -> None:
 
 def _pieces(x: Any, n: int) -> Any:
     # Each piece is split over the devices as the batch is.
-    sharding = devices.explicit_sharding((None, *devices.explicit_spec(x)), x)
+    sharding = explicit_sharding((None, *explicit_spec(x)), x)
     if sharding is not None:
-        parts = devices.parts(sharding.spec[1], sharding.mesh)
+        parts = count_parts(sharding.spec[1], sharding.mesh)
         if x.shape[0] // n % parts:
             raise StructureError(
                 f"minimize: microbatches={n} gives pieces of {x.shape[0] // n} rows, which "

@@ -6,26 +6,21 @@ from typing import Any, Self, TypeVar
 
 import optax
 
+from paramtree._base.dtypes import ARRAYS
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.messages import shorten
+from paramtree._base.tracing import is_tracer
+from paramtree._base.unpicklable import Unpicklable
+from paramtree._layout.layout import TRAINABLE
+from paramtree._layout.selectors import IS_TRAINABLE, Where, match, require_floats, rule_table
 from paramtree._model.result import Result
 from paramtree._train.rules import TREES, Rules, recipes
 from paramtree._train.start import Starter
 from paramtree._train.state import TrainState
 from paramtree._train.steps import gradient_step, loss_step, rest_of
-from paramtree._tree.devices import is_tracer
-from paramtree._tree.dtypes import ARRAYS
-from paramtree._tree.errors import ArgumentError, ArgumentTypeError, shorten
 from paramtree._tree.flat import flatten
-from paramtree._tree.layout import TRAINABLE
 from paramtree._tree.packed import Packed
-from paramtree._tree.selectors import (
-    IS_TRAINABLE,
-    Where,
-    match,
-    require_floats,
-    rule_table,
-)
 from paramtree._tree.statics import check_integers, split_static
-from paramtree._tree.unpicklable import Unpicklable
 from paramtree._update.bounds import Bound, read_bounds
 from paramtree.sharding._placement import Placement, checked_placement
 

@@ -8,18 +8,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from paramtree._base.axes import split_like
+from paramtree._base.dtypes import cast, is_floating, is_narrow, wide
+from paramtree._base.errors import ArgumentTypeError, StructureError
+from paramtree._base.messages import Row, listing
+from paramtree._base.norms import clip_by_norm
+from paramtree._exec.regroup import Source, regroup
+from paramtree._layout.layout import Buffers, Cover, Layout, Mask, grouped, partners, subset, union
+from paramtree._layout.pairing import check_pair, described
 from paramtree._train.keywords import call_update
 from paramtree._train.state import OptState
-from paramtree._tree.devices import split_like
-from paramtree._tree.dtypes import cast, is_floating, is_narrow, wide
-from paramtree._tree.errors import ArgumentTypeError, Row, StructureError, listing
 from paramtree._tree.flat import Flat, flatten
-from paramtree._tree.layout import Buffers, Cover, Layout, Mask, grouped, partners, subset, union
 from paramtree._tree.node import Node, is_node
-from paramtree._tree.norms import clip_by_norm
 from paramtree._tree.packed import tree_of
-from paramtree._tree.pairing import check_pair, described
-from paramtree._tree.regroup import Source, regroup
 from paramtree._update.bounds import Bound, bounded
 from paramtree._update.rounding import round_to, spacing
 from paramtree.optim import _Elementwise

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from paramtree._base.errors import SelectorError
+from paramtree._base.messages import listing, shorten
+from paramtree._layout.layout import Layout, Mask, bits, subset
+from paramtree._layout.selectors import Selector, first_matches, is_optional, require_some, resolve
 from paramtree._train.recipe import Recipe
-from paramtree._tree.errors import SelectorError, listing, shorten
-from paramtree._tree.layout import Layout, Mask, bits, subset
-from paramtree._tree.selectors import Selector, first_matches, is_optional, require_some, resolve
 from paramtree._update.bounds import Bound
 
 # How many structures of parameters one optimizer keeps programs for.

@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from paramtree._tree.devices import explicit_spec
-from paramtree._tree.dtypes import is_floating
+from paramtree._base.axes import explicit_spec
+from paramtree._base.dtypes import is_floating
+from paramtree._layout.layout import Buffers, Layout
 from paramtree._tree.flat import flatten
-from paramtree._tree.layout import Buffers, Layout
 from paramtree._tree.node import is_node
 
 # Buffers of one layout, before and after a step.

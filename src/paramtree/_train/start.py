@@ -7,13 +7,16 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from paramtree._base.axes import constrain, counter, explicit_sharding, explicit_spec
+from paramtree._base.errors import PlacementError
+from paramtree._base.messages import Row, listing, shorten
+from paramtree._base.shardings import home_of, on_one_mesh, put
+from paramtree._base.tracing import tracing
+from paramtree._exec.dispatch import fresh
+from paramtree._layout.layout import Buffers
 from paramtree._train.recipe import Recipe
 from paramtree._train.state import OptState, TrainState
-from paramtree._tree import devices
-from paramtree._tree.dispatch import fresh
-from paramtree._tree.errors import PlacementError, Row, listing, shorten
 from paramtree._tree.flat import Flat
-from paramtree._tree.layout import Buffers
 from paramtree.sharding._follow import Leaders, follow, leaders
 from paramtree.sharding._placement import Placement, is_split
 
@@ -32,7 +35,7 @@ class Starter:
         )
 
     def __call__(self, flat: Flat, placement: Placement | None) -> TrainState[Any]:
-        buffers = fresh(flat.buffers if devices.tracing() else _on_one_mesh(flat, placement))
+        buffers = fresh(flat.buffers if tracing() else _on_one_mesh(flat, placement))
         table, apart = _leaders(flat.holding(buffers), placement)
         plain = self._program(None, None)
         state: OptState
@@ -40,12 +43,12 @@ class Starter:
             state = plain(buffers, apart)
         else:
             out = follow(plain.eval_shape(buffers, apart), table, next(iter(table.values()))[1])
-            if devices.tracing():
-                state = jax.tree.map(devices.constrain, plain(buffers, apart), out)
+            if tracing():
+                state = jax.tree.map(constrain, plain(buffers, apart), out)
             else:
                 shardings, treedef = jax.tree.flatten(out)
                 state = self._program(treedef, tuple(shardings))(buffers, apart)
-        return TrainState(flat.rebuild(buffers), state, devices.counter(0, buffers))
+        return TrainState(flat.rebuild(buffers), state, counter(0, buffers))
 
 
 def _on_one_mesh(flat: Flat, placement: Placement | None) -> Buffers:
@@ -56,17 +59,15 @@ def _on_one_mesh(flat: Flat, placement: Placement | None) -> Buffers:
     if meshes:
         whole = NamedSharding(meshes[0], PartitionSpec())
         buffers = tuple(
-            x if isinstance(x.sharding, NamedSharding) else devices.put(x, whole) for x in buffers
+            x if isinstance(x.sharding, NamedSharding) else put(x, whole) for x in buffers
         )
     fixed = [
         (n, x.sharding)
         for n, x in zip(flat.layout.buffer_names, buffers, strict=True)
         if x.committed
     ]
-    home = meshes[0] if meshes else devices.home(fixed[0][1]) if fixed else None
-    rows: list[Row] = [
-        (n, f"is on {shorten(devices.home(s))}") for n, s in fixed if devices.home(s) != home
-    ]
+    home = meshes[0] if meshes else home_of(fixed[0][1]) if fixed else None
+    rows: list[Row] = [(n, f"is on {shorten(home_of(s))}") for n, s in fixed if home_of(s) != home]
     if rows:
         headline = f"Optimizer: one step runs on one set of devices, here {shorten(home)}."
         raise PlacementError(
@@ -84,10 +85,10 @@ def _leaders(flat: Flat, placement: Placement | None) -> tuple[Leaders, frozense
         table: Leaders = dict(zip(layout.paths, zip(shapes, found, strict=True), strict=True))
         return table, frozenset(compress(layout.paths, map(is_split, found)))
     shardings: Any
-    if devices.tracing():
-        whole = devices.explicit_sharding((), *flat.buffers)
-        specs = map(devices.explicit_spec, flat.buffers)
+    if tracing():
+        whole = explicit_sharding((), *flat.buffers)
+        specs = map(explicit_spec, flat.buffers)
         shardings = whole and [whole.update(spec=PartitionSpec(*spec)) for spec in specs]
     else:
-        shardings = devices.on_one_mesh([x.sharding for x in flat.buffers])
+        shardings = on_one_mesh([x.sharding for x in flat.buffers])
     return leaders(*flat.source, shardings) if shardings else {}, frozenset()

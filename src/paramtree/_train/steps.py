@@ -6,6 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from paramtree._base.dtypes import increment
+from paramtree._base.errors import ArgumentTypeError, ScopeError
+from paramtree._base.messages import listing, some
+from paramtree._exec.dispatch import Program
+from paramtree._exec.regroup import Source, regroup
+from paramtree._layout.layout import Buffers, Cover, Layout, bits, partners, subset, union
+from paramtree._layout.questions import Questions
+from paramtree._layout.selectors import IS_STATE, resolve
 from paramtree._model.gradients import differentiate
 from paramtree._model.result import Result
 from paramtree._model.running import packed_like
@@ -14,16 +22,9 @@ from paramtree._train.microbatches import accumulate
 from paramtree._train.recipe import Recipe
 from paramtree._train.skipping import state_changes, stays_finite
 from paramtree._train.state import TrainState
-from paramtree._tree.dispatch import Program
-from paramtree._tree.dtypes import increment
-from paramtree._tree.errors import ArgumentTypeError, ScopeError, listing, some
 from paramtree._tree.flat import Flat, key_path
-from paramtree._tree.layout import Buffers, Cover, Layout, bits, partners, subset, union
 from paramtree._tree.packed import tree_of
 from paramtree._tree.params import Params
-from paramtree._tree.questions import Questions
-from paramtree._tree.regroup import Source, regroup
-from paramtree._tree.selectors import IS_STATE, resolve
 from paramtree._tree.statics import Static
 
 # What code that is written for any optax transformation may pass.

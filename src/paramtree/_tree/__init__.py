@@ -1,1 +1,1 @@
-"""Paths, selectors, the two tree types, pairing and dispatch. Imports nothing else of paramtree."""
+"""`Params`, `Packed` and `Spec`, and any pytree seen by path."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from paramtree._tree.layout import Layout, Shared
+from paramtree._layout.layout import Layout, Shared
 
 
 def exportable(

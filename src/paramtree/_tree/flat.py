@@ -8,14 +8,14 @@ import jax
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
-from paramtree._tree.dispatch import on_device
-from paramtree._tree.dtypes import HOST_ARRAYS, NUMBERS, Shape, canonical
-from paramtree._tree.errors import ArgumentTypeError
-from paramtree._tree.layout import CACHE_SIZE, Buffers, Layout, Shared, Tags, default_tags
+from paramtree._base.dtypes import HOST_ARRAYS, NUMBERS, Shape, canonical
+from paramtree._base.errors import ArgumentTypeError
+from paramtree._base.paths import checked, join, path_order
+from paramtree._exec.dispatch import on_device
+from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, Shared, Tags, default_tags
 from paramtree._tree.node import Key, Node, is_node
 from paramtree._tree.opaque import Strangers, strangers_of
-from paramtree._tree.paths import checked, join, path_order
-from paramtree._tree.regroup import regroup
 from paramtree._tree.spec import Spec
 
 # The path of a tree that is one bare array.

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paramtree._tree.dispatch import check_alive
-from paramtree._tree.dtypes import ARRAYS, shape_of, unwrapped
-from paramtree._tree.errors import ArgumentError, Row, StructureError, listing, printable
+from paramtree._base.dtypes import ARRAYS, shape_of, unwrapped
+from paramtree._base.errors import ArgumentError, StructureError
+from paramtree._base.messages import Row, listing, printable
+from paramtree._exec.dispatch import check_alive
+from paramtree._exec.regroup import regroup
+from paramtree._layout.pairing import LEAVE_OUT, check_pair, described
+from paramtree._layout.selectors import Where, resolve
 from paramtree._tree.flat import flatten
-from paramtree._tree.pairing import LEAVE_OUT, check_pair, described
-from paramtree._tree.regroup import regroup
-from paramtree._tree.selectors import Where, resolve
 
 T = TypeVar("T")
 

@@ -6,8 +6,7 @@ from typing import Any, Self, TypeVar
 
 import jax
 
-from paramtree._tree import devices
-from paramtree._tree.dtypes import (
+from paramtree._base.dtypes import (
     ARRAYS,
     HOST_ARRAYS,
     NUMBERS,
@@ -20,13 +19,16 @@ from paramtree._tree.dtypes import (
     to_device,
     to_host,
 )
-from paramtree._tree.errors import ArgumentTypeError, PathError, count, shorten, some, suggest
+from paramtree._base.errors import ArgumentTypeError, PathError
+from paramtree._base.messages import count, shorten, some, suggest
+from paramtree._base.paths import nest
+from paramtree._base.shardings import to_numpy
+from paramtree._base.tracing import is_concrete
+from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import Buffers, Layout, Tags
+from paramtree._layout.pairing import check_pair, described, takes_values
 from paramtree._tree.flat import flatten, key_path, settings
-from paramtree._tree.layout import Buffers, Layout, Tags
 from paramtree._tree.node import Node
-from paramtree._tree.pairing import check_pair, described, takes_values
-from paramtree._tree.paths import nest
-from paramtree._tree.regroup import regroup
 
 T = TypeVar("T")
 
@@ -121,7 +123,7 @@ class PathMapping(Node, Mapping[str, jax.Array]):
             )
         elif isinstance(value, HOST_ARRAYS) and castable(value.dtype, old.dtype):
             value = to_host(path, value, canonical(old.dtype), copy=False)
-        same = devices.is_concrete(old) and old.committed and old.shape == shape_of(value)
+        same = is_concrete(old) and old.committed and old.shape == shape_of(value)
         return to_device(path, value, old.sharding if same else None)
 
     def to_nested(self) -> dict[str, Any]:
@@ -211,5 +213,5 @@ def same_leaf(a: Any, b: Any) -> bool:
         return False
     if is_key(a.dtype):
         a, b = jax.random.key_data(a), jax.random.key_data(b)
-    a, b = devices.to_numpy(a), devices.to_numpy(b)
+    a, b = to_numpy(a), to_numpy(b)
     return bool(((a == b) | ((a != a) & (b != b))).all())

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import jax
 
-from paramtree._tree.layout import Buffers, Layout
+from paramtree._layout.layout import Buffers, Layout
 
 
 class Key(enum.Enum):

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
-from paramtree._tree.dtypes import NUMBERS
-from paramtree._tree.errors import Row, listing, notice, shorten
-from paramtree._tree.layout import CACHE_SIZE
+from paramtree._base.dtypes import NUMBERS
+from paramtree._base.messages import Row, listing, notice, shorten
+from paramtree._layout.layout import CACHE_SIZE
 
 _GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
 _SETTINGS = (*NUMBERS, NoneType, str, bytes, range, type, enum.Enum, np.dtype, ModuleType, Mesh)

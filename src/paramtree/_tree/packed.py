@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from paramtree._tree.errors import ArgumentTypeError
+from paramtree._base.errors import ArgumentTypeError
+from paramtree._layout.layout import Layout
 from paramtree._tree.exporting import exportable, read_layout, write_layout
-from paramtree._tree.layout import Layout
 from paramtree._tree.mapping import PathMapping
 from paramtree._tree.params import Params
 

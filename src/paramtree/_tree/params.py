@@ -6,22 +6,16 @@ from typing import Any
 
 import jax
 
-from paramtree._tree.dtypes import cast, to_device
-from paramtree._tree.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    PathError,
-    shorten,
-    some,
-    suggest,
-)
+from paramtree._base.dtypes import cast, to_device
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, PathError
+from paramtree._base.messages import shorten, some, suggest
+from paramtree._base.paths import checked, path_order, scopes
+from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import STATE, TRAINABLE, Layout, Mask, Tags, subset, tag_set
+from paramtree._layout.selectors import Where, first_matches, resolve
 from paramtree._tree.flat import flatten
-from paramtree._tree.layout import STATE, TRAINABLE, Layout, Mask, Tags, subset, tag_set
 from paramtree._tree.mapping import PathMapping, read_mapping
 from paramtree._tree.node import Node
-from paramtree._tree.paths import checked, path_order, scopes
-from paramtree._tree.regroup import regroup
-from paramtree._tree.selectors import Where, first_matches, resolve
 from paramtree._tree.spec import Spec
 
 

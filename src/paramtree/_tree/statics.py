@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from paramtree._tree.dtypes import unwrapped
-from paramtree._tree.errors import ArgumentError
+from paramtree._base.dtypes import unwrapped
+from paramtree._base.errors import ArgumentError
 from paramtree._tree.flat import key_names
 
 _TRACED = object()

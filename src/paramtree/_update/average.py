@@ -9,15 +9,16 @@ from typing import Any, Generic, Self, TypeVar
 import jax
 import jax.numpy as jnp
 
-from paramtree._tree.devices import counter, is_tracer
-from paramtree._tree.dispatch import fresh
-from paramtree._tree.dtypes import cast, increment, is_floating, wide
-from paramtree._tree.errors import ArgumentError
+from paramtree._base.axes import counter
+from paramtree._base.dtypes import cast, increment, is_floating, wide
+from paramtree._base.errors import ArgumentError
+from paramtree._base.tracing import is_tracer
+from paramtree._exec.dispatch import fresh
+from paramtree._layout.layout import CACHE_SIZE, Mask, bits
+from paramtree._layout.selectors import Where, require_some, resolve
 from paramtree._tree.exporting import exportable
 from paramtree._tree.flat import flatten
-from paramtree._tree.layout import CACHE_SIZE, Mask, bits
 from paramtree._tree.node import Holder
-from paramtree._tree.selectors import Where, require_some, resolve
 from paramtree._update.rewrite import Update, plan
 from paramtree._update.targets import BLEND, blend
 from paramtree.sharding._placement import Placement, place

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paramtree._tree.devices import is_tracer
-from paramtree._tree.dtypes import (
+from paramtree._base.dtypes import (
     ARRAYS,
     NUMBERS,
     as_array,
@@ -20,11 +19,13 @@ from paramtree._tree.dtypes import (
     shape_of,
     wide,
 )
-from paramtree._tree.errors import ArgumentError, ArgumentTypeError, StructureError, shorten
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
+from paramtree._base.messages import shorten
+from paramtree._base.tracing import is_tracer
+from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import Buffers, Layout, Mask, subset
+from paramtree._layout.selectors import Selector, first_matches, rule_table
 from paramtree._tree.flat import Flat, flatten
-from paramtree._tree.layout import Buffers, Layout, Mask, subset
-from paramtree._tree.regroup import regroup
-from paramtree._tree.selectors import Selector, first_matches, rule_table
 from paramtree._update import edges
 from paramtree._update.rewrite import Update, plan
 

@@ -8,8 +8,9 @@ from typing import Any, Generic, Self, TypeVar
 import jax
 from jax import lax
 
-from paramtree._tree.devices import counter, is_tracer
-from paramtree._tree.errors import ArgumentError
+from paramtree._base.axes import counter
+from paramtree._base.errors import ArgumentError
+from paramtree._base.tracing import is_tracer
 from paramtree._tree.exporting import exportable
 from paramtree._tree.flat import flatten
 from paramtree._tree.node import Holder

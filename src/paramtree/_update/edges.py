@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paramtree._tree.dtypes import is_floating, is_narrow, wide
-from paramtree._tree.errors import ArgumentError, shorten
+from paramtree._base.dtypes import is_floating, is_narrow, wide
+from paramtree._base.errors import ArgumentError
+from paramtree._base.messages import shorten
 from paramtree._update.rounding import round_to
 
 LOW, HIGH = "low", "high"

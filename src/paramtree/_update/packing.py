@@ -6,16 +6,16 @@ from typing import Any, TypeVar, overload
 
 import jax
 
-from paramtree._tree.dispatch import fresh
-from paramtree._tree.dtypes import is_key
-from paramtree._tree.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.dtypes import is_key
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._exec.dispatch import fresh
+from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import Buffers, Layout, grouped
+from paramtree._layout.selectors import Where, resolve
 from paramtree._tree.flat import Flat, flatten
-from paramtree._tree.layout import Buffers, Layout, grouped
 from paramtree._tree.node import Holder, is_node
 from paramtree._tree.packed import Packed
 from paramtree._tree.params import Params
-from paramtree._tree.regroup import regroup
-from paramtree._tree.selectors import Where, resolve
 from paramtree.sharding._placement import Placement, checked_placement, is_split, place
 
 T = TypeVar("T")

@@ -4,11 +4,20 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from paramtree._tree.dispatch import Program, each
+from paramtree._exec.dispatch import Program, each
+from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import (
+    CACHE_SIZE,
+    Buffers,
+    Cover,
+    Layout,
+    Mask,
+    partners,
+    subset,
+    union,
+)
+from paramtree._layout.pairing import LEAVE_OUT, check_pair, described
 from paramtree._tree.flat import Flat
-from paramtree._tree.layout import CACHE_SIZE, Buffers, Cover, Layout, Mask, partners, subset, union
-from paramtree._tree.pairing import LEAVE_OUT, check_pair, described
-from paramtree._tree.regroup import regroup
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from paramtree._tree.devices import split_like
+from paramtree._base.axes import split_like
 
 _BIAS, _MANTISSA = 127, 23
 

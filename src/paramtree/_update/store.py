@@ -4,10 +4,10 @@ import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from paramtree._tree.devices import tracing
-from paramtree._tree.errors import ArgumentError, WaitTimeoutError
+from paramtree._base.errors import ArgumentError, WaitTimeoutError
+from paramtree._base.tracing import tracing
+from paramtree._base.unpicklable import Unpicklable
 from paramtree._tree.flat import flatten
-from paramtree._tree.unpicklable import Unpicklable
 from paramtree._update.targets import clone, overwrite
 
 T = TypeVar("T")

@@ -9,9 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from paramtree._tree.devices import is_tracer
-from paramtree._tree.dispatch import fresh, resident
-from paramtree._tree.dtypes import (
+from paramtree._base.dtypes import (
     cast,
     floating_dtype,
     is_complex,
@@ -21,10 +19,13 @@ from paramtree._tree.dtypes import (
     wide,
     widest,
 )
-from paramtree._tree.errors import ArgumentError, ArgumentTypeError, Row, listing, shorten
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.messages import Row, listing, shorten
+from paramtree._base.tracing import is_tracer
+from paramtree._exec.dispatch import fresh, resident
+from paramtree._layout.layout import Buffers, Layout, bits
+from paramtree._layout.selectors import Planner, Where, require_some, resolve
 from paramtree._tree.flat import flatten
-from paramtree._tree.layout import Buffers, Layout, bits
-from paramtree._tree.selectors import Planner, Where, require_some, resolve
 from paramtree._update.rewrite import Rewrite, Update, plan
 from paramtree._update.rounding import round_stochastic, with_gradient_of
 

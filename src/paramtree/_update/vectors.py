@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from paramtree._tree.devices import unsplit
-from paramtree._tree.dispatch import Program, each
-from paramtree._tree.dtypes import Shape, floating_dtype, is_complex, is_floating, to_device, widest
-from paramtree._tree.errors import ArgumentError, ArgumentTypeError, Row, StructureError, listing
-from paramtree._tree.flat import flatten
-from paramtree._tree.layout import (
+from paramtree._base.axes import unsplit
+from paramtree._base.dtypes import Shape, floating_dtype, is_complex, is_floating, to_device, widest
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
+from paramtree._base.messages import Row, listing
+from paramtree._exec.dispatch import Program, each
+from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import (
     CACHE_SIZE,
     Buffers,
     Cover,
@@ -27,8 +28,8 @@ from paramtree._tree.layout import (
     partners,
     subset,
 )
-from paramtree._tree.regroup import regroup
-from paramtree._tree.selectors import IS_TRAINABLE, Planner, Where, require_floats, resolve
+from paramtree._layout.selectors import IS_TRAINABLE, Planner, Where, require_floats, resolve
+from paramtree._tree.flat import flatten
 
 T = TypeVar("T")
 

@@ -5,10 +5,11 @@ import os
 import sys
 from collections.abc import Sequence
 
+from paramtree._base.errors import ParamtreeError
+from paramtree._base.messages import listing
+from paramtree._layout.layout import subset
 from paramtree._storage.archive import Archive
 from paramtree._storage.opening import reading
-from paramtree._tree.errors import ParamtreeError, listing
-from paramtree._tree.layout import subset
 from paramtree._view.difference import Side, compare
 from paramtree._view.summary import Summary
 

@@ -7,12 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from paramtree._tree.devices import is_concrete, to_numpy, tracing
-from paramtree._tree.dispatch import check_alive
-from paramtree._tree.dtypes import NUMBERS, Shape, canonical, holds, is_complex, is_floating, is_key
-from paramtree._tree.errors import ArgumentError, Row, listing
+from paramtree._base.dtypes import NUMBERS, Shape, canonical, holds, is_complex, is_floating, is_key
+from paramtree._base.errors import ArgumentError
+from paramtree._base.messages import Row, listing
+from paramtree._base.shardings import to_numpy
+from paramtree._base.tracing import is_concrete, tracing
+from paramtree._exec.dispatch import check_alive
+from paramtree._layout.pairing import Described, described
 from paramtree._tree.flat import Flat, flatten, settings
-from paramtree._tree.pairing import Described, described
 from paramtree._view.outline import natural
 
 _ROWS, _BLOCK = 40, 2**20

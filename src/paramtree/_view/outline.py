@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from typing import Any
 
-from paramtree._tree.dtypes import Shape
-from paramtree._tree.errors import count
-from paramtree._tree.layout import Layout
-from paramtree._tree.paths import MAX_DEPTH, nest
+from paramtree._base.dtypes import Shape
+from paramtree._base.messages import count
+from paramtree._base.paths import MAX_DEPTH, nest
+from paramtree._layout.layout import Layout
 
 _DIGITS = re.compile(r"([0-9]+)")
 

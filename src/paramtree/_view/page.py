@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from paramtree._tree.devices import is_concrete
-from paramtree._tree.dtypes import is_complex, is_key
-from paramtree._tree.errors import printable
-from paramtree._tree.layout import Layout, subset
-from paramtree._tree.regroup import regroup
+from paramtree._base.dtypes import is_complex, is_key
+from paramtree._base.messages import printable
+from paramtree._base.tracing import is_concrete
+from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import Layout, subset
 from paramtree._view.outline import HEADINGS, Line
 
 _BINS, _SAMPLE, _TRANSFER, _OPEN_ROWS = 20, 8192, 2**20, 40

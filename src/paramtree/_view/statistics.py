@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from paramtree._tree.devices import tracing
-from paramtree._tree.dtypes import is_complex, is_floating, is_key, wide
-from paramtree._tree.errors import ArgumentError, NonFiniteError, Row, count, listing
+from paramtree._base.dtypes import is_complex, is_floating, is_key, wide
+from paramtree._base.errors import ArgumentError, NonFiniteError
+from paramtree._base.messages import Row, count, listing
+from paramtree._base.norms import norm
+from paramtree._base.tracing import tracing
+from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import subset
 from paramtree._tree.flat import flatten
-from paramtree._tree.layout import subset
-from paramtree._tree.norms import norm
-from paramtree._tree.regroup import regroup
 
 
 class Stats(NamedTuple):

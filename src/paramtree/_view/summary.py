@@ -6,11 +6,12 @@ from typing import Any
 
 from jax.sharding import NamedSharding
 
-from paramtree._tree.devices import is_tracer
-from paramtree._tree.dtypes import HOST_ARRAYS, Shape
-from paramtree._tree.errors import ArgumentError, count, shorten
+from paramtree._base.dtypes import HOST_ARRAYS, Shape
+from paramtree._base.errors import ArgumentError
+from paramtree._base.messages import count, shorten
+from paramtree._base.tracing import is_tracer
+from paramtree._layout.layout import TRAINABLE, Layout
 from paramtree._tree.flat import flatten
-from paramtree._tree.layout import TRAINABLE, Layout
 from paramtree._view import page
 from paramtree._view.outline import HEADINGS, folded, outline, size_text
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from paramtree._tree.errors import import_extra
+from paramtree._base.errors import import_extra
 from paramtree._view.outline import natural
 
 

@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from paramtree import initializers
+from paramtree._base.dtypes import Shape, as_array
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.messages import shorten
+from paramtree._base.paths import join
 from paramtree._model.scope import Scope
-from paramtree._tree.dtypes import Shape, as_array
-from paramtree._tree.errors import ArgumentError, ArgumentTypeError, shorten
-from paramtree._tree.paths import join
 from paramtree._tree.spec import Initializer
 
 WEIGHTS, ZEROS, ONES = initializers.lecun_normal(), initializers.zeros(), initializers.ones()

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from paramtree._base.axes import unsplit
 from paramtree._model.scope import Scope
-from paramtree._tree.devices import unsplit
 from paramtree._tree.spec import Initializer
 from paramtree.layers._common import WEIGHTS, ZEROS, add_bias, input_of, misuse, variable
 

@@ -8,8 +8,9 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from paramtree import initializers
+from paramtree._base.axes import axis_names, explicit_sharding, explicit_spec, without_axes
+from paramtree._base.tracing import is_tracer
 from paramtree._model.scope import Scope
-from paramtree._tree import devices
 from paramtree._tree.spec import Initializer
 from paramtree.layers._common import (
     WEIGHTS,
@@ -62,7 +63,7 @@ def embedding(
         np.asarray(ids).dtype if not hasattr(ids, "dtype") else ids.dtype, jnp.integer
     ):
         raise misuse(s, "embedding", "ids must be integers. Convert them with .astype(jnp.int32).")
-    if not devices.is_tracer(ids) and getattr(ids, "is_fully_addressable", True):
+    if not is_tracer(ids) and getattr(ids, "is_fully_addressable", True):
         known = np.asarray(ids)
         if (outside := known[(known < 0) | (known >= vocab_size)]).size:
             remedy = "Raise vocab_size" if outside[0] > 0 else "Give padding an id of 0 or more"
@@ -77,8 +78,6 @@ def embedding(
 
 def _rows_by_columns(x: Any, ndim: int, w: Any) -> Any:
     """On Explicit axes, the layout with the first `ndim` axes of `x` and the last axis of `w`."""
-    rows = devices.explicit_spec(x)[:ndim]
-    used = {name for entry in rows for name in devices.axis_names(entry)}
-    return devices.explicit_sharding(
-        rows + devices.without_axes(devices.explicit_spec(w)[1:], used), x, w
-    )
+    rows = explicit_spec(x)[:ndim]
+    used = {name for entry in rows for name in axis_names(entry)}
+    return explicit_sharding(rows + without_axes(explicit_spec(w)[1:], used), x, w)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from paramtree._base.dtypes import as_array, increment, is_floating, wide, widest
+from paramtree._base.tracing import is_tracer
 from paramtree._model.scope import Scope
-from paramtree._tree.devices import is_tracer
-from paramtree._tree.dtypes import as_array, increment, is_floating, wide, widest
 from paramtree.layers._common import ONES, ZEROS, input_of, misuse, variable
 
 Mode = Literal["train", "finetune", "eval"]

@@ -5,9 +5,10 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike
 
-from paramtree._tree import devices
-from paramtree._tree.dtypes import as_array, is_floating, typed_key, wide
-from paramtree._tree.errors import ArgumentError
+from paramtree._base.axes import explicit_sharding, explicit_spec, split_like
+from paramtree._base.dtypes import as_array, is_floating, typed_key, wide
+from paramtree._base.errors import ArgumentError
+from paramtree._base.tracing import is_tracer, tracing
 
 
 def dropout(key: jax.Array | None, x: ArrayLike, rate: ArrayLike) -> jax.Array:
@@ -16,13 +17,13 @@ def dropout(key: jax.Array | None, x: ArrayLike, rate: ArrayLike) -> jax.Array:
     `rate` may be traced. A plain 0 returns `x` and needs no key.
     """
     x = as_array("x", x)
-    if not devices.is_tracer(rate):
+    if not is_tracer(rate):
         if jnp.ndim(rate) or not 0 <= rate <= 1:  # type: ignore[operator]
             raise ArgumentError(f"dropout: rate is the share to drop, from 0 to 1, not {rate}.")
         if rate == 0:
             return x
     share = 1 - jnp.asarray(rate, float)
-    keep = devices.split_like(jax.random.bernoulli(typed_key(key, "dropout"), share, x.shape), x)
+    keep = split_like(jax.random.bernoulli(typed_key(key, "dropout"), share, x.shape), x)
     scale = 1 / jnp.where(share > 0, share, 1)
     dtype = x.dtype if is_floating(x.dtype) else share.dtype
     return jnp.where(keep, (x.astype(wide(dtype)) * scale.astype(wide(dtype))).astype(dtype), 0)
@@ -42,8 +43,8 @@ def zero_state(
             f"got size={size}, layers={layers}, directions={directions}, batch_axis={batch_axis}."
         )
     shape = (layers * directions, x.shape[batch_axis], size)
-    if devices.tracing():
-        split = devices.explicit_sharding((None, devices.explicit_spec(x)[batch_axis]), x)
+    if tracing():
+        split = explicit_sharding((None, explicit_spec(x)[batch_axis]), x)
         zeros = jnp.zeros(shape, x.dtype)
         return zeros if split is None else jax.sharding.reshard(zeros, split)
     sharding = x.sharding if x.committed else None

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import PartitionSpec
 
-from paramtree._tree import devices
-from paramtree._tree.errors import PlacementError
+from paramtree._base.axes import constrain, explicit_axes
+from paramtree._base.errors import PlacementError
 from paramtree._tree.flat import flatten
 from paramtree.sharding._placement import Placement, checked_placement
 from paramtree.sharding._rules import Rule
@@ -31,14 +31,14 @@ def parallel_cast(
             axes and rules out `jvp`. Without it this is a plain constraint.
     """
     mesh, flat = checked_placement(placement, "parallel_cast").mesh, flatten(x).on_device()
-    if gradient_distribute is not None and devices.explicit_axes(mesh):
+    if gradient_distribute is not None and explicit_axes(mesh):
         raise PlacementError(
             f"parallel_cast: gradient_distribute needs Auto mesh axes, but "
-            f"{sorted(devices.explicit_axes(mesh))} are Explicit, where a gradient has the layout "
+            f"{sorted(explicit_axes(mesh))} are Explicit, where a gradient has the layout "
             "of its value. Leave it out, or make the mesh with jax.sharding.Mesh."
         )
     buffers = flat.buffers
-    for rule, lay_out in ((gradient_distribute, _on_gradient), (distribute, devices.constrain)):
+    for rule, lay_out in ((gradient_distribute, _on_gradient), (distribute, constrain)):
         if rule is not None and buffers:
             buffers = tuple(map(lay_out, buffers, Placement(mesh, {"**": rule})._of_buffers(flat)))
     result: T = flat.rebuild(buffers)
@@ -52,5 +52,5 @@ def _on_gradient(x: Any, sharding: Any) -> Any:
 
 _on_gradient.defvjp(
     lambda x, sharding: (x, None),
-    lambda sharding, _, gradient: (devices.constrain(gradient, sharding),),
+    lambda sharding, _, gradient: (constrain(gradient, sharding),),
 )

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 from jax.sharding import Sharding
 
-from paramtree._tree.devices import replicated, with_leading
-from paramtree._tree.dtypes import Shape, shape_of
-from paramtree._tree.layout import Layout
+from paramtree._base.dtypes import Shape, shape_of
+from paramtree._base.shardings import replicated, with_leading
+from paramtree._layout.layout import Layout
 from paramtree._tree.node import Node, is_node
 
 Leaders = dict[str, tuple[Shape, Sharding]]

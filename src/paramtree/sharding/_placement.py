@@ -7,14 +7,17 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from paramtree._tree import devices
-from paramtree._tree.dispatch import check_alive, fresh
-from paramtree._tree.dtypes import Shape, is_key, shape_of, to_device, to_host
-from paramtree._tree.errors import ArgumentTypeError, PlacementError, Row, count, listing, shorten
+from paramtree._base.axes import constrain
+from paramtree._base.dtypes import Shape, is_key, shape_of, to_device, to_host
+from paramtree._base.errors import ArgumentTypeError, PlacementError
+from paramtree._base.messages import Row, count, listing, shorten
+from paramtree._base.shardings import put
+from paramtree._base.tracing import tracing
+from paramtree._exec.dispatch import check_alive, fresh
+from paramtree._layout.layout import Buffers, Layout
+from paramtree._layout.selectors import first_matches, rule_table
 from paramtree._tree.flat import Flat, flatten
-from paramtree._tree.layout import Buffers, Layout
 from paramtree._tree.node import Holder
-from paramtree._tree.selectors import first_matches, rule_table
 from paramtree.sharding._follow import follow, leaders
 from paramtree.sharding._rules import Over, Rule, broadcast, check_rule, partition_spec, split
 
@@ -104,7 +107,7 @@ class Placement:
         _specs(
             "batch", names, [rule] * len(names), list(map(shape_of, flat.buffers)), local, remedy
         )
-        if devices.tracing() or not self.mesh.is_multi_process:
+        if tracing() or not self.mesh.is_multi_process:
             buffers = move(names, flat.buffers, [sharding] * len(names))
         else:
             buffers = tuple(
@@ -169,11 +172,11 @@ def is_split(sharding: NamedSharding) -> bool:
 
 def move(names: Sequence[str], buffers: Sequence[Any], shardings: Sequence[Any]) -> Buffers:
     check_alive(names, buffers)
-    if devices.tracing():
-        return tuple(map(devices.constrain, map(to_device, names, buffers), shardings))
+    if tracing():
+        return tuple(map(constrain, map(to_device, names, buffers), shardings))
     # `device_put` reuses the parts that are already in place, and donating would delete them.
     moved = [
-        devices.put(x, s) if isinstance(x, jax.Array) else to_device(name, x, s)
+        put(x, s) if isinstance(x, jax.Array) else to_device(name, x, s)
         for name, x, s in zip(names, buffers, shardings, strict=True)
     ]
     return fresh(moved)

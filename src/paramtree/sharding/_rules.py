@@ -7,9 +7,10 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
-from paramtree._tree.devices import axis_names, parts
-from paramtree._tree.dtypes import Shape
-from paramtree._tree.errors import ArgumentTypeError, PlacementError, shorten
+from paramtree._base.axes import axis_names, count_parts
+from paramtree._base.dtypes import Shape
+from paramtree._base.errors import ArgumentTypeError, PlacementError
+from paramtree._base.messages import shorten
 
 Over = str | Sequence[str] | None
 
@@ -73,7 +74,7 @@ def partition_spec(rule: Rule | PartitionSpec, shape: Shape, mesh: Any) -> Parti
         over = rule._over or tuple(mesh.axis_names)
         axis: int | None = rule._number if rule._kind == "split" else None
         if rule._kind == "fsdp" and math.prod(shape) >= rule._number:
-            even = [i for i, size in enumerate(shape) if size % parts(over, mesh) == 0]
+            even = [i for i, size in enumerate(shape) if size % count_parts(over, mesh) == 0]
             axis = max(even, key=shape.__getitem__, default=None)
         if axis is None:
             return PartitionSpec()
@@ -84,9 +85,9 @@ def partition_spec(rule: Rule | PartitionSpec, shape: Shape, mesh: Any) -> Parti
         return f"shape {shape} has fewer axes than {rule}"
     for i, entry in enumerate(rule):
         names = axis_names(entry)
-        if shape[i] % parts(names, mesh):
+        if shape[i] % count_parts(names, mesh):
             return (
                 f"axis {i} of shape {shape} has size {shape[i]}, which does not divide by "
-                f"{parts(names, mesh)} (mesh axes {', '.join(map(repr, names))})"
+                f"{count_parts(names, mesh)} (mesh axes {', '.join(map(repr, names))})"
             )
     return rule

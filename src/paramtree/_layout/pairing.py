@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from paramtree._tree.dtypes import Shape, castable
-from paramtree._tree.errors import Row, StructureError, count, listing, suggest
-from paramtree._tree.layout import Layout, Mask
+from paramtree._base.dtypes import Shape, castable
+from paramtree._base.errors import StructureError
+from paramtree._base.messages import Row, count, listing, suggest
+from paramtree._layout.layout import Layout, Mask
 
 Described = Mapping[str, tuple[Shape, Any]]
 Fits = Callable[[tuple[Shape, Any], tuple[Shape, Any]], bool]

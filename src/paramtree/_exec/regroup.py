@@ -13,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from paramtree._tree import devices
-from paramtree._tree.dispatch import CHUNK, check_alive, chunks
-from paramtree._tree.dtypes import Shape, cast, is_complex, widest
-from paramtree._tree.layout import CACHE_SIZE, Buffers, Layout
+from paramtree._base.axes import split_like, unsplit
+from paramtree._base.dtypes import Shape, cast, is_complex, widest
+from paramtree._base.shardings import beside
+from paramtree._base.tracing import is_concrete, tracing
+from paramtree._exec.dispatch import CHUNK, check_alive, chunks
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout
 
 Source = tuple[Layout, Sequence[Any]]
 
@@ -47,7 +49,7 @@ def regroup(layout: Layout, *sources: Source, dtypes: Sequence[Any] | None = Non
         source.check_buffers(own)
     buffers = [buffer for _, own in sources for buffer in own]
     recipes, cuts, used = _plan(layout, *(source for source, _ in sources))
-    if not devices.tracing():
+    if not tracing():
         check_alive(used.values(), [buffers[i] for i in used])
     pieces: dict[_Run, Any] = {}
     for buffer, runs in cuts.items():
@@ -128,7 +130,7 @@ def _step(*static: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
     def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
         compiled = jax.jit(fn, static_argnums=static)
-        return lambda *args: (fn if devices.tracing() else compiled)(*args)
+        return lambda *args: (fn if tracing() else compiled)(*args)
 
     return wrap
 
@@ -139,8 +141,8 @@ def _convert(x: Any, dtype: Any) -> Any:
 
 
 def _cut(buffer: Any, runs: Sequence[_Run]) -> list[Any]:
-    if devices.tracing():
-        return _split(devices.unsplit(buffer, 1), _relative(runs, 0))
+    if tracing():
+        return _split(unsplit(buffer, 1), _relative(runs, 0))
     pieces = []
     for chunk in chunks(runs):
         pieces += _split_at(buffer, chunk[0].start, _relative(chunk, chunk[0].start))
@@ -153,7 +155,7 @@ def _relative(runs: Sequence[_Run], origin: int) -> tuple[tuple[int, int, Any], 
 
 @partial(jax.jit, static_argnums=2)
 def _split_at(buffer: Any, start: Any, spans: Sequence[tuple[int, int, Any]]) -> list[Any]:
-    window = lax.dynamic_slice_in_dim(devices.unsplit(buffer, 1), start, spans[-1][1], axis=-1)
+    window = lax.dynamic_slice_in_dim(unsplit(buffer, 1), start, spans[-1][1], axis=-1)
     return _split(window, spans)
 
 
@@ -173,13 +175,13 @@ def _split(buffer: Any, spans: Sequence[tuple[int, int, Any]]) -> list[Any]:
 
 
 def _join(parts: Sequence[Any], ndims: Sequence[int], dtype: Any) -> Any:
-    if not devices.tracing():
+    if not tracing():
         if len(parts) > CHUNK:
             joined = [_join(*c, dtype) for c in zip(chunks(parts), chunks(ndims), strict=True)]
             return _join(joined, [1] * len(joined), dtype)
-        anchor = next((x for x in parts if devices.is_concrete(x) and x.committed), None)
+        anchor = next((x for x in parts if is_concrete(x) and x.committed), None)
         if anchor is not None:
-            parts = [devices.beside(x, anchor.sharding) for x in parts]
+            parts = [beside(x, anchor.sharding) for x in parts]
     return _concatenate(parts, tuple(ndims), dtype)
 
 
@@ -188,8 +190,8 @@ def _concatenate(parts: Sequence[Any], ndims: Sequence[int], dtype: Any) -> Any:
     flat: list[Any] = []
     for x, ndim in zip(parts, ndims, strict=True):
         lead, own = x.shape[: x.ndim - ndim], x.shape[x.ndim - ndim :]
-        x = devices.unsplit(jnp.asarray(x), ndim).reshape((*lead, math.prod(own)))
-        flat.append(devices.split_like(_convert(x, dtype), (flat or [x])[0]))
+        x = unsplit(jnp.asarray(x), ndim).reshape((*lead, math.prod(own)))
+        flat.append(split_like(_convert(x, dtype), (flat or [x])[0]))
     return jnp.concatenate(flat, axis=-1)
 
 
@@ -209,14 +211,14 @@ def _gather(buffers: Sequence[Any], runs: Sequence[_Run], block: int, dtype: Any
         if result is None:
             result = _take_rows(source, np.where(owners == last.buffer, rows, 0), block, dtype)
         elif len(own):
-            source = devices.beside(source, result.sharding) if not devices.tracing() else source
+            source = beside(source, result.sharding) if not tracing() else source
             result = _put_rows(result, own, _take_rows(source, rows[own], block, dtype), block)
     return result
 
 
 @_step(2, 3)
 def _take_rows(buffer: Any, index: Any, block: int, dtype: Any) -> Any:
-    taken = _rows(devices.unsplit(buffer, 1), block).at[..., index, :].get(mode="promise_in_bounds")
+    taken = _rows(unsplit(buffer, 1), block).at[..., index, :].get(mode="promise_in_bounds")
     return _convert(taken, dtype).reshape((*buffer.shape[:-1], len(index) * block))
 
 

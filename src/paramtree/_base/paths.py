@@ -4,14 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from paramtree._tree.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    Row,
-    StructureError,
-    listing,
-    shorten,
-)
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
+from paramtree._base.messages import Row, listing, shorten
 
 MAX_DEPTH = 128
 

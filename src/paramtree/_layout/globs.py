@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from paramtree._tree.paths import segments
+from paramtree._base.paths import segments
 
 
 def compile_glob(pattern: str) -> Callable[[str], bool]:

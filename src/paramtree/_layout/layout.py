@@ -12,9 +12,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 import numpy.typing as npt
 
-from paramtree._tree.dtypes import MAX_ELEMENTS, Shape, is_floating, shape_of
-from paramtree._tree.errors import ArgumentError, ArgumentTypeError, StructureError, shorten
-from paramtree._tree.paths import segments
+from paramtree._base.dtypes import MAX_ELEMENTS, Shape, is_floating, shape_of
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
+from paramtree._base.messages import shorten
+from paramtree._base.paths import segments
 
 # The bound of every cache of plans and programs.
 CACHE_SIZE = 128

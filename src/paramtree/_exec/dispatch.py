@@ -9,17 +9,20 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from paramtree._tree import devices
-from paramtree._tree.dtypes import cast, is_key, to_device
-from paramtree._tree.errors import (
-    DonationError,
-    ParamtreeError,
-    PlacementError,
-    Row,
-    listing,
-    shorten,
+from paramtree._base.axes import split_like
+from paramtree._base.dtypes import cast, is_key, to_device
+from paramtree._base.errors import DonationError, ParamtreeError, PlacementError
+from paramtree._base.messages import Row, listing, shorten
+from paramtree._base.shardings import (
+    beside,
+    home_of,
+    nowhere_else,
+    on_one_mesh,
+    only_one_cpu,
+    with_leading,
 )
-from paramtree._tree.layout import CACHE_SIZE, Buffers
+from paramtree._base.tracing import is_concrete, tracing
+from paramtree._layout.layout import CACHE_SIZE, Buffers
 
 T = TypeVar("T")
 
@@ -45,7 +48,7 @@ def check_alive(names: Iterable[str], buffers: Sequence[Any]) -> None:
     gone: list[Row] = [
         (name, "")
         for name, x in zip(names, buffers, strict=True)
-        if devices.is_concrete(x) and x.is_deleted()
+        if is_concrete(x) and x.is_deleted()
     ]
     if gone:
         headline = "These leaves were deleted, most likely by a call that donates."
@@ -87,7 +90,7 @@ class Program:
                 out_shardings=(out, None),
                 # `copy` never reads the buffers that it is donated, or that give it a device.
                 # Not for users' code: with this, JAX 0.12 holds on to what a function closes over.
-                keep_unused=leaves is not None and not (template and devices.only_one_cpu()),
+                keep_unused=leaves is not None and not (template and only_one_cpu()),
             )
         )
         self._last: tuple[Any, Callable[..., Any]] = (None, body)
@@ -104,9 +107,9 @@ class Program:
         """Run the body. `foreign` means that some tree is not ours, and may hold NumPy arrays."""
         key: tuple[Any, ...] | None
         try:
-            if not foreign and not self._chunked and devices.nowhere_else(written or read):
+            if not foreign and not self._chunked and nowhere_else(written or read):
                 key = (donate,)
-            elif devices.tracing():
+            elif tracing():
                 key = None
             else:
                 # Shardings are the same objects from call to call, so comparing them is cheap.
@@ -115,7 +118,7 @@ class Program:
             key = None
         if key is None:
             written, read = self._on_device(written, read)
-            if devices.tracing():
+            if tracing():
                 return self._jit(False, None)(written, read, extra, static)
             key = (donate, *map(_sharding, written + read))
         last, route = self._last
@@ -145,7 +148,7 @@ class Program:
         for name, x in zip(*self._named(written, read, extra), strict=True):
             if getattr(x, "committed", False):
                 ids = sorted(device.id for device in x.sharding.device_set)
-                first.setdefault(devices.home(x.sharding), (name, f"is on devices {shorten(ids)}"))
+                first.setdefault(home_of(x.sharding), (name, f"is on devices {shorten(ids)}"))
         if len(first) > 1:
             headline = f"{self._what}: one call cannot take arrays from different sets of devices."
             remedy = "Bring them together with pt.sharding.place or placement.batch."
@@ -156,10 +159,10 @@ class Program:
         return both[: len(written)], both[len(written) :]
 
     def _route(self, written: Buffers, read: Buffers, extra: Any, donate: bool) -> Any:
-        homes = [devices.home(x.sharding) for x in written + read]
-        out = devices.on_one_mesh([x.sharding for x in written])
+        homes = [home_of(x.sharding) for x in written + read]
+        out = on_one_mesh([x.sharding for x in written])
         compiled = self._jit(donate, out)
-        on_mesh = devices.on_one_mesh([x.sharding for x in written + read]) is not None
+        on_mesh = on_one_mesh([x.sharding for x in written + read]) is not None
         strangers = [i for i, h in enumerate(homes[len(written) :]) if h != homes[0]]
         can_step = self._leaves is not None
         must_step = can_step and (self._chunked or len(set(homes[: len(written)])) > 1)
@@ -181,7 +184,7 @@ class Program:
             if stepwise:
                 return self._body(written, read, extra, static, donate=donate)
             if can_step and written:
-                extra = tuple([devices.beside(x, written[0].sharding) for x in extra])
+                extra = tuple([beside(x, written[0].sharding) for x in extra])
             return compiled(written, read, extra, static)
 
         return route
@@ -211,7 +214,7 @@ def resident(scalar: Any) -> Any:
     Sending a scalar along costs a tenth of a small update, and a `device_put` a whole one.
     """
     uses = _uses(scalar, jax.enable_x64.value)
-    if len(uses) < 3 and not devices.tracing():
+    if len(uses) < 3 and not tracing():
         copy = jax.device_put(scalar) if len(uses) == 2 and jax.device_count() == 1 else None
         uses.append(scalar if copy is None or copy.committed else copy)
     return uses[-1] if uses else scalar
@@ -224,7 +227,7 @@ def _uses(scalar: Any, x64: bool) -> list[Any]:
 
 def _address(x: Any) -> Any:
     """Equal for arrays that share memory, as `device_put` can make them."""
-    if not devices.is_concrete(x) or x.size == 0 or x.is_deleted() or is_key(x.dtype):
+    if not is_concrete(x) or x.size == 0 or x.is_deleted() or is_key(x.dtype):
         return id(x)
     return x.addressable_data(0).unsafe_buffer_pointer()
 
@@ -244,19 +247,19 @@ def each(
     The results are new buffers, with `lead` more leading axes than `old`. Outside a trace this
     runs one program for each set of devices and each chunk, and moves `new` where it is needed.
     """
-    if devices.tracing():
+    if tracing():
         return _apply(op, modes, old, new, range(len(old)), extra)
     by_home: dict[Any, list[int]] = {}
     for i, x in enumerate(old):
-        by_home.setdefault(devices.home(x.sharding), []).append(i)
+        by_home.setdefault(home_of(x.sharding), []).append(i)
     results: list[Any] = [None] * len(old)
     for home, members in by_home.items():
-        near = tuple(devices.beside(x, old[members[0]].sharding) for x in extra)
+        near = tuple(beside(x, old[members[0]].sharding) for x in extra)
         for chunk in chunks(members, CHUNK if len(old) > MAX_LEAVES else MAX_LEAVES):
-            out = devices.on_one_mesh([devices.with_leading(old[i].sharding, lead) for i in chunk])
+            out = on_one_mesh([with_leading(old[i].sharding, lead) for i in chunk])
             moved = [
                 new[i]
-                if devices.home(new[i].sharding) == home
+                if home_of(new[i].sharding) == home
                 else jax.device_put(new[i], old[i].sharding)
                 for i in chunk
             ]
@@ -269,7 +272,7 @@ def each(
 
 def _apply(op: Any, modes: Any, old: Any, new: Any, positions: Any, extra: Any) -> Buffers:
     return tuple(
-        op(mode, old[i], devices.split_like(new[i], old[i]), positions[i], *extra)
+        op(mode, old[i], split_like(new[i], old[i]), positions[i], *extra)
         for i, mode in enumerate(modes)
     )
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from paramtree._tree.errors import ArgumentError, ArgumentTypeError, shorten
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.messages import shorten
 
 Shape = tuple[int, ...]
 HOST_ARRAYS = (np.ndarray, np.number, np.bool_, jnp.dtype(jnp.bfloat16).type)

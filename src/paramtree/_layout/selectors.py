@@ -9,11 +9,12 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
-from paramtree._tree.dtypes import is_floating
-from paramtree._tree.errors import ArgumentTypeError, SelectorError, listing, shorten, some, suggest
-from paramtree._tree.globs import compile_glob
-from paramtree._tree.layout import CACHE_SIZE, STATE, TRAINABLE, Layout, Mask, bits, tag_set
-from paramtree._tree.paths import scopes, segments
+from paramtree._base.dtypes import is_floating
+from paramtree._base.errors import ArgumentTypeError, SelectorError
+from paramtree._base.messages import listing, shorten, some, suggest
+from paramtree._base.paths import scopes, segments
+from paramtree._layout.globs import compile_glob
+from paramtree._layout.layout import CACHE_SIZE, STATE, TRAINABLE, Layout, Mask, bits, tag_set
 
 V = TypeVar("V")
 Where: TypeAlias = "str | re.Pattern[str] | Selector | Callable[[str], object] | Sequence[Where]"

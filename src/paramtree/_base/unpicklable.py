@@ -2,7 +2,7 @@
 
 from typing import ClassVar, NoReturn, Self
 
-from paramtree._tree.errors import ArgumentTypeError
+from paramtree._base.errors import ArgumentTypeError
 
 
 class Unpicklable:

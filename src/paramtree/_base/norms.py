@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from paramtree._tree.dtypes import is_complex, wide, widest
+from paramtree._base.dtypes import is_complex, wide, widest
 
 
 def norm(arrays: Sequence[Any]) -> Any:

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from paramtree._tree.layout import Layout, Mask
-from paramtree._tree.selectors import Selector, resolve
+from paramtree._layout.layout import Layout, Mask
+from paramtree._layout.selectors import Selector, resolve
 
 
 class _Question(NamedTuple):

@@ -1,0 +1,112 @@
+"""All that differs between Auto and Explicit mesh axes.
+
+On Explicit axes a layout is part of an array's type, and `reshard` changes it. On Auto axes a
+tracer shows no layout, and only constraints and `out_shardings` steer the compiler.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from paramtree._base.shardings import on_one_mesh, put, replicated
+from paramtree._base.tracing import is_concrete, tracing
+
+
+def axis_names(entry: Any) -> tuple[Any, ...]:
+    """The mesh axes in one entry of a `PartitionSpec`."""
+    return () if entry is None else tuple(entry) if isinstance(entry, (tuple, list)) else (entry,)
+
+
+def count_parts(entry: Any, mesh: Any) -> int:
+    """Into how many parts one entry of a `PartitionSpec` splits its axis."""
+    return int(math.prod(mesh.shape[name] for name in axis_names(entry)))
+
+
+def explicit_spec(x: Any) -> tuple[Any, ...]:
+    """How `x` is split over Explicit axes: an entry for each of its axes."""
+    spec = jax.typeof(x).sharding.spec
+    return (*spec, *[None] * (x.ndim - len(spec)))
+
+
+def explicit_sharding(spec: Iterable[Any], *arrays: Any) -> NamedSharding | None:
+    """`spec` on the mesh of `arrays`, or `None` unless one of them is split over Explicit axes."""
+    split = next((x for x in arrays if any(explicit_spec(x))), None)
+    if split is None:
+        return None
+    return NamedSharding(jax.typeof(split).sharding.mesh, PartitionSpec(*spec))
+
+
+def _respec(x: Any, spec: tuple[Any, ...], *others: Any) -> Any:
+    if spec == explicit_spec(x):
+        return x
+    return jax.sharding.reshard(x, explicit_sharding(spec, x, *others))
+
+
+def split_like(x: Any, model: Any) -> Any:
+    """`x`, split over Explicit axes as `model` is, so that the two combine."""
+    return _respec(x, (None,) * (x.ndim - model.ndim) + explicit_spec(model), model)
+
+
+def unsplit(x: Any, ndim: int) -> Any:
+    """`x`, whole along its last `ndim` axes, so that they can be reshaped, cut or joined."""
+    return _respec(x, explicit_spec(x)[: x.ndim - ndim] + (None,) * ndim)
+
+
+def without_axes(spec: Iterable[Any], axes: Collection[Any]) -> tuple[Any, ...]:
+    kept = (tuple(name for name in axis_names(entry) if name not in axes) for entry in spec)
+    return tuple(names[0] if len(names) == 1 else names or None for names in kept)
+
+
+def gather_along(x: Any, axes: Collection[Any]) -> Any:
+    """`x`, no longer split over the Explicit mesh axes `axes`."""
+    return _respec(x, without_axes(explicit_spec(x), axes)) if axes else x
+
+
+def explicit_axes(mesh: Any) -> set[Any]:
+    kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
+    return {name for name, kind in kinds if kind == AxisType.Explicit}
+
+
+def constrain(x: Any, sharding: NamedSharding) -> Any:
+    """Give `x` the layout `sharding`, inside or outside a trace, on either kind of mesh axis."""
+    if not tracing():
+        return put(x, sharding)
+    explicit = explicit_axes(sharding.mesh)
+    auto = set(sharding.mesh.axis_names) - explicit
+    for apply, own, other in (
+        (jax.sharding.reshard, explicit, auto),
+        (jax.lax.with_sharding_constraint, auto, explicit),
+    ):
+        if own:
+            spec = PartitionSpec(*without_axes(sharding.spec, other))
+            x = apply(x, sharding.update(spec=spec))  # type: ignore[no-untyped-call]
+    return x
+
+
+def created_in(fn: Callable[..., Any], sharding: NamedSharding) -> Callable[..., Any]:
+    """`fn`, traced so that each device computes only its own part of the result."""
+
+    def create(*args: Any) -> Any:
+        if explicit_axes(sharding.mesh) != set(sharding.mesh.axis_names):
+            return constrain(fn(*args), sharding)
+        # Explicit axes would type every new array in `fn` as whole on each device.
+        with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
+            return jax.sharding.auto_axes(fn, out_sharding=sharding.spec)(*args)
+
+    return create
+
+
+def counter(value: int, buffers: Sequence[Any]) -> jax.Array:
+    """An int32 scalar, laid out as a program over `buffers` would return it."""
+    result: jax.Array
+    if tracing():
+        result, whole = jax.device_put(np.int32(value)), explicit_sharding((), *buffers)
+        return result if whole is None else jax.sharding.reshard(result, whole)
+    committed = [x.sharding for x in buffers if is_concrete(x) and x.committed]
+    shardings = on_one_mesh(committed) or committed
+    result = jax.device_put(np.int32(value), replicated(shardings[0]) if shardings else None)
+    return result

@@ -1,0 +1,105 @@
+"""Shardings of arrays that live on devices, and moving arrays between them."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from paramtree._base.dtypes import is_key
+from paramtree._base.errors import PlacementError
+from paramtree._base.tracing import is_concrete, tracing
+
+
+def nowhere_else(buffers: Sequence[Any]) -> bool:
+    """Whether there is no trace and no layout to keep, so that no other sharding need be read."""
+    if not buffers or not only_one_cpu() or tracing():
+        return False
+    return type(buffers[0].sharding) is not NamedSharding
+
+
+@cache
+def only_one_cpu() -> bool:
+    # Beside a single GPU there is always the CPU.
+    return jax.default_backend() == "cpu" and jax.device_count() == 1
+
+
+def home_of(sharding: Sharding) -> Any:
+    """Equal for arrays that one program can take together."""
+    return sharding.mesh if isinstance(sharding, NamedSharding) else frozenset(sharding.device_set)
+
+
+def replicated(sharding: Sharding) -> Sharding:
+    """A whole copy on each of the devices of `sharding`."""
+    named = isinstance(sharding, NamedSharding)
+    return NamedSharding(home_of(sharding), PartitionSpec()) if named else sharding
+
+
+def with_leading(sharding: Sharding, ndim: int) -> Sharding:
+    """`sharding` for an array with `ndim` more leading axes, which are not split."""
+    if not ndim or not isinstance(sharding, NamedSharding):
+        return sharding
+    return sharding.update(spec=PartitionSpec(*[None] * ndim, *sharding.spec))
+
+
+def on_one_mesh(shardings: Sequence[Sharding]) -> tuple[Sharding, ...] | None:
+    """`shardings` as the `out_shardings` of one program, or `None` where there is no mesh.
+
+    Naming a single device would commit the results to it, and the next call would compile again.
+    """
+    named = next((s for s in shardings if isinstance(s, NamedSharding)), None)
+    if named is None:
+        return None
+    whole = replicated(named)
+    return tuple(s if isinstance(s, NamedSharding) else whole for s in shardings)
+
+
+def on_real_devices(shardings: Sequence[Any]) -> list[Any]:
+    """`shardings`, with devices for the abstract meshes that `jax.eval_shape` gives.
+
+    They are those of an equal mesh beside it or of `jax.set_mesh`, and else `jax.make_mesh`'s.
+    """
+    meshes = {s.mesh for s in shardings if isinstance(s, NamedSharding)}
+    abstract = [mesh for mesh in meshes if isinstance(mesh, AbstractMesh)]
+    if not abstract:
+        return list(shardings)
+    real = {m.abstract_mesh: m for m in (jax.sharding.get_mesh(), *meshes) if isinstance(m, Mesh)}
+    for mesh in set(abstract) - real.keys():
+        if mesh.size > jax.device_count():
+            raise PlacementError(
+                f"The abstract shapes are split over {mesh.size} devices, and there are "
+                f"{jax.device_count()}. Pass placement= with a mesh that exists."
+            )
+        real[mesh] = jax.make_mesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types)
+    return [
+        NamedSharding(real[s.mesh], s.spec)
+        if isinstance(s, NamedSharding) and isinstance(s.mesh, AbstractMesh)
+        else s
+        for s in shardings
+    ]
+
+
+def put(x: Any, sharding: Sharding) -> Any:
+    """`jax.device_put`, also from a device of this process to a mesh that spans processes."""
+    if x.is_fully_addressable and not sharding.is_fully_addressable:
+        if is_key(x.dtype):
+            data = put(jax.random.key_data(x), sharding)
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+        x = np.asarray(x)
+    return jax.device_put(x, sharding)
+
+
+def beside(x: Any, sharding: Sharding) -> Any:
+    """`x`, copied to the devices of `sharding` if it is committed to others."""
+    if is_concrete(x) and x.committed and home_of(x.sharding) != home_of(sharding):
+        return put(x, replicated(sharding))
+    return x
+
+
+def to_numpy(x: Any) -> Any:
+    """All of `x` on the host. Where it spans processes, each of them must call this."""
+    if isinstance(x, jax.Array) and not x.is_fully_addressable:
+        x = jax.device_put(x, replicated(x.sharding))
+    return np.asarray(x)
