@@ -60,6 +60,7 @@ def main(argv=None):
             "hardware": hardware(),
             "backend": jax.default_backend(),
             "jax": jax.__version__,
+            "devices": jax.device_count(),
             "quick": args.quick,
         }
         run |= {"bandwidth": measure.bandwidth(args.quick), "cases": []}
@@ -76,4 +77,6 @@ def main(argv=None):
 
 
 if __name__ == "__main__":
+    # Two devices make a mesh, and stand for a machine that has a GPU beside its CPU.
+    jax.config.update("jax_num_cpu_devices", 2)
     main()

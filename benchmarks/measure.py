@@ -57,7 +57,8 @@ def run(case, quick):
             rows[name] = {"skipped": str(reason)}
             continue
         contender.wait(contender.state)
-        first, contender = _time(contender, 1, case.cold)
+        # Cold, so that no contender profits from a program that the one before it compiled.
+        first, contender = _time(contender, 1, cold=True)
         if contender.result is not None:
             found = _sample(contender.result(contender.state))
             expected = found if expected is None else expected

@@ -11,7 +11,10 @@ from pathlib import Path
 import jax
 import numpy as np
 
+import paramtree as pt
+
 FOUR = ("sac", "resnet50", "gpt2", "many")
+LAYERS = {"small24": 12, "small200": 100, "many": 500, "deep": 1000}
 BUFFERS = (".attn.bias", ".running_mean", ".running_var", ".num_batches_tracked")
 
 
@@ -39,7 +42,7 @@ def shapes(tree, quick=False, buffers=False):
             | mlp("q2/l", [23, 256, 256, 1])
         )
     else:
-        found = mlp("l", [64] * (1 + {"small24": 12, "small200": 100, "many": 500}[tree]))
+        found = mlp("l", [64] * (1 + LAYERS[tree]))
     return (
         {path: tuple(min(n, 4) for n in shape) for path, shape in list(found.items())[:4]}
         if quick
@@ -57,6 +60,12 @@ def on_host(table, seed):
 def on_device(table, seed):
     """A plain dict, in memory that JAX allocated itself and can therefore reuse when donated."""
     return {path: jax.device_put(x).copy() for path, x in on_host(table, seed).items()}
+
+
+def on_mesh(table, seed):
+    """The same on all devices, with each matrix split and each vector whole."""
+    rules = {pt.match(lambda path: len(table[path]) > 1): pt.sharding.fsdp(min_size=1)}
+    return pt.sharding.place(on_host(table, seed), pt.sharding.Placement(jax.devices(), rules))
 
 
 def nbytes(table):

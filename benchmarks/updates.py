@@ -11,14 +11,20 @@ from benchmarks import trees
 from benchmarks.measure import Case, Contender, Goal, Skip
 
 TAU, RATE = 0.005, 1e-3
-FORMS = {"Params": pt.Params, "Packed": pt.pack, "one buffer": partial(pt.pack, max_size=None)}
+FORMS = {
+    "Params": pt.Params,
+    "nested dict": lambda tree: pt.Params(tree).to_nested(),
+    "Packed": pt.pack,
+    "one buffer": partial(pt.pack, max_size=None),
+}
+FEW_LEAVES = ("small24", "sac", "resnet50", "gpt2")
 PASSES = {"copy": 2, "polyak": 3, "adam": 7}
 CPU_GOALS = {"small24": 2, "sac": 2, "many": 8, "resnet50": 0.95, "gpt2": 0.95}
 GPU_GOALS = {"sac": 2, "resnet50": 4, "many": 100}
 
 
-def peer(op, table):
-    tree, other = trees.on_device(table, 0), trees.on_device(table, 1)
+def peer(op, table, fill=trees.on_device):
+    tree, other = fill(table, 0), fill(table, 1)
     tx = optax.adam(RATE)
 
     def adam(state, grads):
@@ -38,8 +44,8 @@ def peer(op, table):
     return Contender(lambda target: step(target, other), tree)
 
 
-def ours(op, table, form):
-    tree, other = form(trees.on_device(table, 0)), form(trees.on_device(table, 1))
+def ours(op, table, form, fill=trees.on_device):
+    tree, other = form(fill(table, 0)), form(fill(table, 1))
     if op == "copy":
         return Contender(lambda target: pt.copy(target, source=other, donate=True), tree)
     if op == "polyak":
@@ -96,7 +102,13 @@ def stochastic(table):
 
 
 def goals(op, tree):
-    yield Goal("1", "Params", 0.9)
+    if tree in FEW_LEAVES:
+        yield Goal("1", "Params", 0.95)
+        yield Goal("1", "nested dict", 0.8)
+    else:
+        yield Goal("1", "Params", 0.85)
+        if op != "adam":
+            yield Goal("5", "Params", 2, "first ratio")
     if op == "copy":
         return
     yield Goal("2", "Packed", CPU_GOALS[tree], backend="cpu")
@@ -111,6 +123,27 @@ def goals(op, tree):
 
 
 def cases(args):
+    yield from on_one_device(args)
+    for tree in ("small24", "sac", "resnet50"):
+        for op in PASSES:
+            yield beside_peer(
+                f"mesh/{op}/{tree}", op, trees.shapes(tree, args.quick), 0.9, trees.on_mesh
+            )
+    for op in ("copy", "polyak"):
+        yield beside_peer(
+            f"chunks/{op}/deep", op, trees.shapes("deep", args.quick), 0.85, trees.on_device
+        )
+
+
+def beside_peer(name, op, table, goal, fill):
+    contenders = {
+        "optax": partial(peer, op, table, fill),
+        "Params": partial(ours, op, table, pt.Params, fill),
+    }
+    return Case(name, contenders, [Goal("1", "Params", goal)], trees.nbytes(table), PASSES[op])
+
+
+def on_one_device(args):
     for tree in ("small24", *trees.FOUR):
         table = trees.shapes(tree, args.quick)
         for op, passes in PASSES.items():

@@ -35,9 +35,11 @@ def contender(op, table, form):
 
 def cases(args):
     forms = {"ravel_pytree": pt.Params.to_nested, "Params": pt.Params, "Packed": pt.pack}
-    for tree in trees.FOUR:
-        table, goals = trees.shapes(tree, args.quick), [Goal("6", "Params", 0.9)]
+    for tree in (*trees.FOUR, "deep"):
+        table = trees.shapes(tree, args.quick)
+        goals = [Goal("6", "Params", 0.85 if tree in ("many", "deep") else 0.9)]
         if tree == "many":
+            goals += [Goal("5", "Params", 2, "first ratio")]
             goals += [Goal("6", "Packed", 3), Goal("6", "Packed", 3, "first ratio")]
         for op in ("ravel", "unravel"):
             contenders = {name: partial(contender, op, table, form) for name, form in forms.items()}

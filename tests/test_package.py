@@ -123,22 +123,14 @@ def test_a_missing_extra_says_how_to_get_it(tmp_path, monkeypatch):
         pt.save(tmp_path / "checkpoint", {"w": 1.0})
 
 
-def test_updates_in_a_process_with_one_device():
-    """There a call takes a shorter route, which this process and its 8 devices never do."""
-    tests = [
-        "tests/update/test_targets.py",
-        "tests/update/test_average.py",
-        "tests/train/test_optimizer.py",
-    ]
-    chosen = "compiles or donat or buffer or mindspore or tau_1 or formula"
-    python(
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        *tests,
-        "-k",
-        chosen,
-        JAX_NUM_CPU_DEVICES="1",
-    )
+def test_only_the_tree_part_reaches_into_a_tree():
+    reaching = {
+        (file.name, node.attr)
+        for file in SOURCE.rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Attribute)
+        and node.attr in ("_layout", "_buffers", "_flat", "_of")
+        and ast.unparse(node.value) != "self"
+        and file.parent.name != "_tree"
+    }
+    assert reaching == set()

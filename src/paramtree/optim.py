@@ -19,7 +19,7 @@ from paramtree._layout.layout import subset
 from paramtree._layout.pairing import check_pair, described
 from paramtree._layout.questions import ask
 from paramtree._layout.selectors import is_optional, is_selector, match
-from paramtree._tree.flat import flatten
+from paramtree._tree.flatten import flatten
 from paramtree._tree.packed import tree_of
 
 __all__ = ["adam", "adamw", "piecewise_constant", "rmsprop", "sgd"]
@@ -226,7 +226,8 @@ def _masked(inner: Any, mask: Any) -> Any:
                 "adamw decays the parameters, so pass them: tx.update(grads, state, params)."
             )
         flat, decayed = flatten(updates), part_of(params)
-        own = decayed._with(regroup(decayed._layout, flat.source))
+        part = flatten(decayed)
+        own = part.rebuild(regroup(part.layout, flat.source))
         own, state = inner.update(own, state, decayed)
         return flat.rebuild(regroup(flat.layout, flatten(own).source, flat.source)), state
 

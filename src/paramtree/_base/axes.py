@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from paramtree._base.shardings import on_one_mesh, put, replicated
+from paramtree._base.shardings import out_shardings, put, replicated
 from paramtree._base.tracing import is_concrete, tracing
 
 
@@ -107,6 +107,6 @@ def counter(value: int, buffers: Sequence[Any]) -> jax.Array:
         result, whole = jax.device_put(np.int32(value)), explicit_sharding((), *buffers)
         return result if whole is None else jax.sharding.reshard(result, whole)
     committed = [x.sharding for x in buffers if is_concrete(x) and x.committed]
-    shardings = on_one_mesh(committed) or committed
+    shardings = out_shardings(committed) or committed
     result = jax.device_put(np.int32(value), replicated(shardings[0]) if shardings else None)
     return result

@@ -84,6 +84,12 @@ def cast(x: Any, dtype: Any) -> Any:
     return x if is_key(dtype) else x.astype(dtype)
 
 
+def strong(x: Any) -> Any:
+    """`x` as an array that is not weakly typed. A weak one makes the next call compile anew."""
+    x = jnp.asarray(x)
+    return cast(x, x.dtype)
+
+
 def is_raw_key(x: Any) -> bool:
     """Whether `x` looks like the result of `jax.random.PRNGKey`."""
     return isinstance(x, ARRAYS) and x.dtype == np.uint32 and x.shape == (2,)

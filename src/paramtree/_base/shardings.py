@@ -1,7 +1,6 @@
 """Shardings of arrays that live on devices, and moving arrays between them."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -10,31 +9,30 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Shard
 
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import PlacementError
-from paramtree._base.tracing import is_concrete, tracing
+from paramtree._base.memory import is_offloaded, not_offloaded
+from paramtree._base.tracing import is_concrete
+
+# Before 0.11.1, a warm program on a mesh kills the process where XLA refuses one of its buffers.
+MESH_CRASHES_ON_REFUSAL = jax.__version_info__ < (0, 11, 1)
 
 
-def nowhere_else(buffers: Sequence[Any]) -> bool:
-    """Whether there is no trace and no layout to keep, so that no other sharding need be read."""
-    if not buffers or not only_one_cpu() or tracing():
-        return False
-    return type(buffers[0].sharding) is not NamedSharding
+def sharding_of(x: Any) -> Any:
+    """The sharding of `x`, or `None` for a value that is on no device."""
+    return getattr(x, "sharding", None)
 
 
-@cache
-def only_one_cpu() -> bool:
-    # Beside a single GPU there is always the CPU.
-    return jax.default_backend() == "cpu" and jax.device_count() == 1
-
-
-def home_of(sharding: Sharding) -> Any:
+def home_of(sharding: Sharding | None) -> Any:
     """Equal for arrays that one program can take together."""
-    return sharding.mesh if isinstance(sharding, NamedSharding) else frozenset(sharding.device_set)
+    if isinstance(sharding, NamedSharding):
+        return sharding.mesh
+    return sharding and frozenset(sharding.device_set)
 
 
 def replicated(sharding: Sharding) -> Sharding:
-    """A whole copy on each of the devices of `sharding`."""
-    named = isinstance(sharding, NamedSharding)
-    return NamedSharding(home_of(sharding), PartitionSpec()) if named else sharding
+    """A whole copy on each of the devices of `sharding`, in their own memory."""
+    if isinstance(sharding, NamedSharding):
+        return NamedSharding(sharding.mesh, PartitionSpec())
+    return not_offloaded(sharding)
 
 
 def with_leading(sharding: Sharding, ndim: int) -> Sharding:
@@ -44,16 +42,31 @@ def with_leading(sharding: Sharding, ndim: int) -> Sharding:
     return sharding.update(spec=PartitionSpec(*[None] * ndim, *sharding.spec))
 
 
-def on_one_mesh(shardings: Sequence[Sharding]) -> tuple[Sharding, ...] | None:
-    """`shardings` as the `out_shardings` of one program, or `None` where there is no mesh.
+def out_shardings(shardings: Sequence[Any]) -> tuple[Sharding, ...] | None:
+    """`shardings` as one program can give them, or `None` where JAX needs no telling.
 
     Naming a single device would commit the results to it, and the next call would compile again.
     """
     named = next((s for s in shardings if isinstance(s, NamedSharding)), None)
-    if named is None:
-        return None
-    whole = replicated(named)
-    return tuple(s if isinstance(s, NamedSharding) else whole for s in shardings)
+    if named is not None:
+        whole = replicated(named)
+        return tuple(s if isinstance(s, NamedSharding) else whole for s in shardings)
+    return tuple(shardings) if any(map(is_offloaded, shardings)) else None
+
+
+def staying_on(sharding: Sharding | None, program: Callable[..., Any]) -> Callable[..., Any]:
+    """`program`, kept from moving uncommitted arrays off `sharding` to the default device."""
+    if sharding is None or isinstance(sharding, NamedSharding) or sharding.num_devices > 1:
+        return program
+    (device,) = sharding.device_set
+    if device == (jax.default_device.value or jax.local_devices()[0]):
+        return program
+
+    def run(*args: Any) -> Any:
+        with jax.default_device(device):
+            return program(*args)
+
+    return run
 
 
 def on_real_devices(shardings: Sequence[Any]) -> list[Any]:
@@ -91,7 +104,7 @@ def put(x: Any, sharding: Sharding) -> Any:
     return jax.device_put(x, sharding)
 
 
-def beside(x: Any, sharding: Sharding) -> Any:
+def beside(x: Any, sharding: Any) -> Any:
     """`x`, copied to the devices of `sharding` if it is committed to others."""
     if is_concrete(x) and x.committed and home_of(x.sharding) != home_of(sharding):
         return put(x, replicated(sharding))

@@ -4,26 +4,32 @@ Packing, unpacking, raveling, and reading or writing part of a `Packed` are all 
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from collections.abc import Sequence
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from paramtree._base.axes import split_like, unsplit
 from paramtree._base.dtypes import Shape, cast, is_complex, widest
-from paramtree._base.shardings import beside
-from paramtree._base.tracing import is_concrete, tracing
-from paramtree._exec.dispatch import CHUNK, check_alive, chunks
+from paramtree._base.tracing import tracing
+from paramtree._exec.checks import check_alive
+from paramtree._exec.steps import chunks, per_buffer, step
 from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout
+from paramtree._layout.picks import Picks
 
 Source = tuple[Layout, Sequence[Any]]
+_Spans = tuple[tuple[int, int, Any], ...]  # The start, the stop and the shape of each cut.
 
 # A gather's index costs memory, so one is used only up to this many entries.
 _MAX_INDEX = 2**22
+# Beyond this many runs, one gather compiles faster than a cut for each.
+_MAX_RUNS = 64
+# A chunk of more elements is not joined apart, which would cost a pass over memory and a copy.
+_MAX_JOINED_TWICE = 2**22
 _FLAT = (-1,)
 
 
@@ -48,67 +54,70 @@ def regroup(layout: Layout, *sources: Source, dtypes: Sequence[Any] | None = Non
     for source, own in sources:
         source.check_buffers(own)
     buffers = [buffer for _, own in sources for buffer in own]
-    recipes, cuts, used = _plan(layout, *(source for source, _ in sources))
+    plan = _plan(layout, *(source for source, _ in sources))
     if not tracing():
-        check_alive(used.values(), [buffers[i] for i in used])
+        check_alive(plan.names.values(), [buffers[i] for i in plan.names])
     pieces: dict[_Run, Any] = {}
-    for buffer, runs in cuts.items():
+    for buffer, runs in plan.cuts.items():
         pieces.update(zip(runs, _cut(buffers[buffer], runs), strict=True))
     results = []
-    for n, (runs, block) in enumerate(recipes):
-        if dtypes is None and len(runs) == 1 and runs[0].shape is None:
-            results.append(buffers[runs[0].buffer])
+    for n, (runs, block) in enumerate(plan.results):
+        if not block and len(runs) == 1 and not runs[0].ndim:
+            results.append(pieces.get(runs[0], buffers[runs[0].buffer]))
             continue
         dtype = widest(buffers[run.buffer].dtype for run in runs) if dtypes is None else dtypes[n]
         if block:
             results.append(_gather(buffers, runs, block, dtype))
-            continue
-        parts = [buffers[run.buffer] if run.shape is None else pieces[run] for run in runs]
-        if len(runs) > 1 or runs[0].ndim:
-            results.append(_join(parts, [run.ndim for run in runs], dtype))
         else:
-            results.append(parts[0] if parts[0].dtype == dtype else _convert(parts[0], dtype))
-    return tuple(results)
+            parts = [pieces.get(run, buffers[run.buffer]) for run in runs]
+            results.append(_join(parts, [run.ndim for run in runs], dtype))
+    return tuple(results) if dtypes is None else _in_dtypes(results, dtypes)
+
+
+class _Plan(NamedTuple):
+    """What `regroup` needs that follows from the layouts alone."""
+
+    results: list[tuple[list[_Run], int]]  # The runs of each, and its gather block or 0.
+    cuts: dict[int, list[_Run]]  # For each source buffer that is cut, in their order in it.
+    names: dict[int, str]  # For each source buffer that is read.
 
 
 @lru_cache(CACHE_SIZE)
-def _plan(
-    layout: Layout, *sources: Layout
-) -> tuple[list[tuple[list[_Run], int]], dict[int, list[_Run]], dict[int, str]]:
-    """What `regroup` needs that follows from the layouts alone.
-
-    That is the runs and the gather block (or 0) of each result, the cuts of each source buffer,
-    and the name of each source buffer that is read.
-    """
-    offsets = np.cumsum([0, *(len(source.groups) for source in sources)]).tolist()
-    recipes, cuts = [], dict[int, list[_Run]]()
+def _plan(layout: Layout, *sources: Layout) -> _Plan:
+    results, cuts = [], dict[int, list[_Run]]()
     for group in layout.groups:
-        runs: list[_Run] = []
-        for i in group:
-            path, wanted = layout.paths[i], layout.packed_shapes.get(i)
-            k = next(k for k, source in enumerate(sources) if path in source.index)
-            source, j = sources[k], sources[k].index[path]
-            (buffer, start, stop), shape = source.places[j], source.packed_shapes.get(j)
-            run = _Run(offsets[k] + buffer, start, stop, shape, len(wanted or ()))
-            if shape is None:
-                run = run._replace(stop=math.prod(wanted or ()))
-            elif shape == wanted:
-                last = runs[-1] if runs else None
-                if last and (last.buffer, last.stop, last.shape) == (run.buffer, start, _FLAT):
-                    start = runs.pop().start
-                run = _Run(run.buffer, start, stop, _FLAT, 1)
-            runs.append(run)
-        if runs[0].shape == _FLAT and len(runs) == 1 and len(source.groups[buffer]) == len(group):
-            runs = [_Run(runs[0].buffer, 0, 0, None, 0)]
+        runs = _runs(layout, group, sources)
         block = _block(runs)
-        recipes.append((runs, block))
+        results.append((runs, block))
         for run in runs:
             if run.shape is not None and not block:
                 cuts.setdefault(run.buffer, []).append(run)
-    cuts = {buffer: sorted(runs, key=lambda r: r[1:3]) for buffer, runs in cuts.items()}
+    for runs in cuts.values():
+        runs.sort(key=attrgetter("start", "stop"))
     names = [name for source in sources for name in source.buffer_names]
-    used = sorted({run.buffer for runs, _ in recipes for run in runs})
-    return recipes, cuts, {buffer: names[buffer] for buffer in used}
+    used = sorted({run.buffer for runs, _ in results for run in runs})
+    return _Plan(results, cuts, {buffer: names[buffer] for buffer in used})
+
+
+def _runs(layout: Layout, group: Sequence[int], sources: Sequence[Layout]) -> list[_Run]:
+    """Where the members of one buffer of `layout` come from."""
+    runs: list[_Run] = []
+    for i in group:
+        path, wanted = layout.paths[i], layout.packed_shapes.get(i)
+        k = next(k for k, source in enumerate(sources) if path in source.index)
+        source, j = sources[k], sources[k].index[path]
+        (own, start, stop), shape = source.places[j], source.packed_shapes.get(j)
+        buffer = own + sum(len(earlier.groups) for earlier in sources[:k])
+        if shape is None:  # It is a buffer of its own.
+            runs.append(_Run(buffer, 0, math.prod(wanted or ()), None, len(wanted or ())))
+        elif shape != wanted:  # It is cut out, and takes its shape.
+            runs.append(_Run(buffer, start, stop, shape, len(wanted or ())))
+        elif runs and (runs[-1].buffer, runs[-1].stop, runs[-1].shape) == (buffer, start, _FLAT):
+            runs[-1] = runs[-1]._replace(stop=stop)  # It stays beside its neighbour.
+        else:
+            runs.append(_Run(buffer, start, stop, _FLAT, 1))
+    is_whole = len(runs) == 1 and runs[0].shape == _FLAT and len(source.groups[own]) == len(group)
+    return [_Run(buffer, 0, 0, None, 0)] if is_whole else runs
 
 
 def _block(runs: Sequence[_Run]) -> int:
@@ -116,7 +125,7 @@ def _block(runs: Sequence[_Run]) -> int:
 
     Many short runs from a few buffers compile a hundred times faster as one gather.
     """
-    if len(runs) <= CHUNK or len({run.buffer for run in runs}) > CHUNK:
+    if len(runs) <= _MAX_RUNS or len({run.buffer for run in runs}) > _MAX_RUNS:
         return 0
     if any(run.shape not in (None, _FLAT) for run in runs):
         return 0
@@ -125,49 +134,54 @@ def _block(runs: Sequence[_Run]) -> int:
     return block if small else 0
 
 
-def _step(*static: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Compile a function outside a trace, and inline it inside one."""
-
-    def wrap(fn: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = jax.jit(fn, static_argnums=static)
-        return lambda *args: (fn if tracing() else compiled)(*args)
-
-    return wrap
-
-
 def _convert(x: Any, dtype: Any) -> Any:
     # A real leaf comes back from a complex vector.
     return cast(x.real if is_complex(x.dtype) and not is_complex(dtype) else x, dtype)
 
 
+def _in_dtypes(buffers: Sequence[Any], dtypes: Sequence[Any]) -> Buffers:
+    picks = Picks([i for i, x in enumerate(buffers) if x.dtype != dtypes[i]], len(buffers))
+    if not (others := picks.pick(buffers)):
+        return tuple(buffers)
+    return picks.put(buffers, *per_buffer(_converted, picks.pick(dtypes), [others]))
+
+
+def _converted(dtype: Any, position: Any, x: Any) -> tuple[Any]:
+    return (_convert(x, dtype),)
+
+
 def _cut(buffer: Any, runs: Sequence[_Run]) -> list[Any]:
-    if tracing():
-        return _split(unsplit(buffer, 1), _relative(runs, 0))
-    pieces = []
-    for chunk in chunks(runs):
-        pieces += _split_at(buffer, chunk[0].start, _relative(chunk, chunk[0].start))
-    return pieces
+    windows = chunks(runs)
+    if len(windows) == 1:
+        return list(step(_split, _spans(runs, 0), buffer))
+    # A window's start is an operand, so that windows of equal shapes share a program.
+    return [
+        piece
+        for own in windows
+        for piece in step(_split_window, _spans(own, own[0].start), buffer, own[0].start)
+    ]
 
 
-def _relative(runs: Sequence[_Run], origin: int) -> tuple[tuple[int, int, Any], ...]:
+def _spans(runs: Sequence[_Run], origin: int) -> _Spans:
     return tuple((run.start - origin, run.stop - origin, run.shape) for run in runs)
 
 
-@partial(jax.jit, static_argnums=2)
-def _split_at(buffer: Any, start: Any, spans: Sequence[tuple[int, int, Any]]) -> list[Any]:
-    window = lax.dynamic_slice_in_dim(unsplit(buffer, 1), start, spans[-1][1], axis=-1)
-    return _split(window, spans)
+def _split_window(spans: _Spans, buffer: Any, start: Any) -> list[Any]:
+    return _split(spans, lax.dynamic_slice_in_dim(unsplit(buffer, 1), start, spans[-1][1], axis=-1))
 
 
-def _split(buffer: Any, spans: Sequence[tuple[int, int, Any]]) -> list[Any]:
-    # One `split` transposes to one concatenate, where slices would transpose to a pad each.
+def _split(spans: _Spans, buffer: Any) -> list[Any]:
+    # The derivative of one `split` is one concatenate, where that of each slice would be a pad.
     sizes, wanted, at = [], [], 0
     for start, stop, _ in spans:
-        sizes += [start - at] * (start > at) + [stop - start]
-        wanted.append(len(sizes) - 1)
+        if start > at:
+            sizes.append(start - at)
+        wanted.append(len(sizes))
+        sizes.append(stop - start)
         at = stop
-    sizes += [buffer.shape[-1] - at] * (buffer.shape[-1] > at)
-    parts = lax.split(buffer, sizes, axis=buffer.ndim - 1)
+    if buffer.shape[-1] > at:
+        sizes.append(buffer.shape[-1] - at)
+    parts = lax.split(unsplit(buffer, 1), sizes, axis=buffer.ndim - 1)
     return [
         parts[i] if shape == _FLAT else parts[i].reshape(buffer.shape[:-1] + shape)
         for i, (_, _, shape) in zip(wanted, spans, strict=True)
@@ -175,59 +189,59 @@ def _split(buffer: Any, spans: Sequence[tuple[int, int, Any]]) -> list[Any]:
 
 
 def _join(parts: Sequence[Any], ndims: Sequence[int], dtype: Any) -> Any:
-    if not tracing():
-        if len(parts) > CHUNK:
-            joined = [_join(*c, dtype) for c in zip(chunks(parts), chunks(ndims), strict=True)]
-            return _join(joined, [1] * len(joined), dtype)
-        anchor = next((x for x in parts if is_concrete(x) and x.committed), None)
-        if anchor is not None:
-            parts = [beside(x, anchor.sharding) for x in parts]
-    return _concatenate(parts, tuple(ndims), dtype)
+    pieces = chunks(list(zip(parts, ndims, strict=True)))
+    if len(pieces) > 1:
+        parts, ndims = [], []
+        for chunk in pieces:
+            own, own_ndims = zip(*chunk, strict=True)
+            if sum(x.size for x in own) <= _MAX_JOINED_TWICE:
+                own, own_ndims = (step(_concatenate, (own_ndims, dtype), own),), (1,)
+            parts += own
+            ndims += own_ndims
+    return step(_concatenate, (tuple(ndims), dtype), parts)
 
 
-@_step(1, 2)
-def _concatenate(parts: Sequence[Any], ndims: Sequence[int], dtype: Any) -> Any:
-    flat: list[Any] = []
+def _concatenate(static: tuple[Sequence[int], Any], parts: Sequence[Any]) -> Any:
+    (ndims, dtype), flat = static, list[Any]()
     for x, ndim in zip(parts, ndims, strict=True):
         lead, own = x.shape[: x.ndim - ndim], x.shape[x.ndim - ndim :]
-        x = unsplit(jnp.asarray(x), ndim).reshape((*lead, math.prod(own)))
-        flat.append(split_like(_convert(x, dtype), (flat or [x])[0]))
+        x = _convert(unsplit(jnp.asarray(x), ndim).reshape((*lead, math.prod(own))), dtype)
+        flat.append(split_like(x, flat[0]) if flat else x)
     return jnp.concatenate(flat, axis=-1)
 
 
 def _gather(buffers: Sequence[Any], runs: Sequence[_Run], block: int, dtype: Any) -> Any:
+    """The runs, joined, by moving rows of `block` elements."""
     lengths = np.array([run.stop - run.start for run in runs]) // block
     shifts = np.array([run.start for run in runs]) // block - (lengths.cumsum() - lengths)
-    rows = (np.arange(lengths.sum()) + np.repeat(shifts, lengths)).astype(np.int32)
+    # For each row of the result, the source buffer that has it, and its row there.
     owners = np.repeat([run.buffer for run in runs], lengths)
-    # Gather all rows from the largest source, and write the others over theirs. Joining the
-    # sources first would be one more pass over all of them.
+    rows = (np.arange(lengths.sum()) + np.repeat(shifts, lengths)).astype(np.int32)
+    # All rows are taken from the largest source, and those of the others are written over them.
+    # Joining the sources first would be one more pass over all of them.
     lasts = sorted({run.buffer: run for run in runs}.values(), key=lambda run: -run.stop)
-    result = None
-    for last in lasts:
-        source = buffers[last.buffer]
-        source = source if last.shape else _join([source], [last.ndim], dtype)
-        own = np.flatnonzero(owners == last.buffer).astype(np.int32)
-        if result is None:
-            result = _take_rows(source, np.where(owners == last.buffer, rows, 0), block, dtype)
-        elif len(own):
-            source = beside(source, result.sharding) if not tracing() else source
-            result = _put_rows(result, own, _take_rows(source, rows[own], block, dtype), block)
-    return result
+    sources = [
+        buffers[run.buffer] if run.shape else _join([buffers[run.buffer]], [run.ndim], dtype)
+        for run in lasts
+    ]
+    places = [np.flatnonzero(owners == run.buffer).astype(np.int32) for run in lasts[1:]]
+    others = [(x, rows[own], own) for x, own in zip(sources[1:], places, strict=True) if len(own)]
+    first = np.where(owners == lasts[0].buffer, rows, 0)
+    return step(_move_rows, (block, dtype), sources[0], first, others)
 
 
-@_step(2, 3)
-def _take_rows(buffer: Any, index: Any, block: int, dtype: Any) -> Any:
-    taken = _rows(unsplit(buffer, 1), block).at[..., index, :].get(mode="promise_in_bounds")
-    return _convert(taken, dtype).reshape((*buffer.shape[:-1], len(index) * block))
+def _move_rows(static: tuple[int, Any], source: Any, index: Any, others: Any) -> Any:
+    block, dtype = static
 
+    def take(buffer: Any, index: Any) -> Any:
+        rows = _rows(unsplit(jnp.asarray(buffer), 1), block)
+        return _convert(rows.at[..., index, :].get(mode="promise_in_bounds"), dtype)
 
-@_step(3)
-def _put_rows(buffer: Any, index: Any, values: Any, block: int) -> Any:
-    place = _rows(buffer, block).at[..., index, :]
-    return place.set(_rows(values, block), mode="promise_in_bounds", unique_indices=True).reshape(
-        buffer.shape
-    )
+    result = take(source, index)
+    for other, rows, places in others:
+        place = result.at[..., places, :]
+        result = place.set(take(other, rows), mode="promise_in_bounds", unique_indices=True)
+    return result.reshape((*source.shape[:-1], len(index) * block))
 
 
 def _rows(buffer: Any, block: int) -> Any:

@@ -3,8 +3,8 @@
 import math
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, lru_cache, partial
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
 from itertools import compress
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
@@ -16,6 +16,7 @@ from paramtree._base.dtypes import MAX_ELEMENTS, Shape, is_floating, shape_of
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import shorten
 from paramtree._base.paths import segments
+from paramtree._layout.picks import Picks
 
 # The bound of every cache of plans and programs.
 CACHE_SIZE = 128
@@ -46,6 +47,14 @@ def bits(mask: Mask) -> npt.NDArray[np.bool_]:
 
 def union(masks: Sequence[Mask]) -> Mask:
     return bytes(np.any([bits(mask) for mask in masks], axis=0).tobytes())
+
+
+def both(a: Mask, b: Mask) -> Mask:
+    return (bits(a) & bits(b)).tobytes()
+
+
+def complement(mask: Mask) -> Mask:
+    return (~bits(mask)).tobytes()
 
 
 class Shared(NamedTuple):
@@ -199,29 +208,13 @@ def subset(layout: Layout, *masks: Mask) -> Layout:
     return grouped(part, keys, [layout.packed_shapes.get(i, ()) for i in kept])
 
 
-class Cover:
-    """The whole buffers of a tree that a selection touches."""
+class Cover(Picks):
+    """The whole buffers of a tree that a selection touches, and their layout."""
 
     def __init__(self, layout: Layout, mask: Mask) -> None:
         touched = [any(mask[i] for i in group) for group in layout.groups]
-        self.layout = subset(layout, bytes(touched[b] for b, _, _ in layout.places))
-        self.whole, self._picks = all(touched), list(compress(range(len(touched)), touched))
-        # `tuple` returns a tuple as it is, and without a Python call.
-        self.pick: Callable[[Buffers], Buffers] = (
-            tuple if self.whole else partial(_pick, self._picks)
-        )
-
-    def put(self, buffers: Buffers, new: Buffers) -> Buffers:
-        if self.whole:
-            return new
-        result = list(buffers)
-        for i, buffer in zip(self._picks, new, strict=True):
-            result[i] = buffer
-        return tuple(result)
-
-
-def _pick(picks: list[int], buffers: Buffers) -> Buffers:
-    return tuple([buffers[i] for i in picks])
+        super().__init__(list(compress(range(len(touched)), touched)), len(touched))
+        self.layout = subset(layout, bytes(touched[buffer] for buffer, _, _ in layout.places))
 
 
 def partners(layout: Layout, other: Layout) -> Mask:

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 from paramtree._layout.layout import Layout, Mask
-from paramtree._layout.selectors import Selector, resolve
+from paramtree._layout.selectors import Selector, holds_function, resolve
 
 
 class _Question(NamedTuple):
@@ -34,7 +34,7 @@ class Questions:
         """The answers that are no longer the first ones: a key for the program that fits them."""
         if not self._asked:
             return ()
-        answers = (resolve(*question[:3]) for question in self._asked)
+        answers = (resolve(q.layout, q.selector, q.what) for q in self._asked)
         return tuple((i, a) for i, a in enumerate(answers) if a != self._asked[i].first_answer)
 
 
@@ -44,7 +44,8 @@ _recorder: ContextVar[list[_Question] | None] = ContextVar("paramtree questions"
 def ask(layout: Layout, selector: Selector, what: str) -> Mask:
     """`resolve`, for code that runs inside someone else's program."""
     answer, asked = resolve(layout, selector, what), _recorder.get()
-    is_new = asked is not None and not any(q[:2] == (layout, selector) for q in asked)
-    if asked is not None and is_new and not selector._cacheable:
+    if asked is None or not holds_function(selector):
+        return answer
+    if not any((q.layout, q.selector) == (layout, selector) for q in asked):
         asked.append(_Question(layout, selector, what, answer))
     return answer

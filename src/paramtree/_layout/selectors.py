@@ -5,17 +5,26 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import compress
-from typing import Any, Generic, TypeAlias, TypeVar
-
-import numpy as np
+from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
 
 from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentTypeError, SelectorError
 from paramtree._base.messages import listing, shorten, some, suggest
 from paramtree._base.paths import scopes, segments
 from paramtree._layout.globs import compile_glob
-from paramtree._layout.layout import CACHE_SIZE, STATE, TRAINABLE, Layout, Mask, bits, tag_set
+from paramtree._layout.layout import (
+    CACHE_SIZE,
+    STATE,
+    TRAINABLE,
+    Layout,
+    Mask,
+    both,
+    complement,
+    tag_set,
+    union,
+)
 
+P = ParamSpec("P")
 V = TypeVar("V")
 Where: TypeAlias = "str | re.Pattern[str] | Selector | Callable[[str], object] | Sequence[Where]"
 
@@ -26,8 +35,7 @@ class Selector:
 
     _kind: str
     _args: tuple[Any, ...]
-    # A function may change its answer or hold arrays, so its matches are never cached.
-    _cacheable: bool = field(default=True, compare=False)
+    _cacheable: bool = field(default=True, compare=False)  # False where it holds a function.
 
     def __and__(self, other: Where) -> "Selector":
         return _combine("&", self, other)
@@ -118,68 +126,81 @@ def _combine(kind: str, *parts: Where) -> Selector:
     return Selector(kind, selectors, all(s._cacheable for s in selectors))
 
 
+def holds_function(where: Any) -> bool:
+    """Whether `where` may answer otherwise the next time, or keep the user's arrays alive."""
+    if isinstance(where, Selector):
+        return not where._cacheable
+    if isinstance(where, tuple):
+        return any(map(holds_function, where))
+    return not isinstance(where, (str, re.Pattern))  # A list can change too.
+
+
+class Planner(Generic[P, V]):
+    """A function that is cached, unless a selector among its arguments holds a function."""
+
+    def __init__(self, plan: Callable[P, V], size: int = CACHE_SIZE) -> None:
+        self._afresh = plan
+        self._cached: Any = lru_cache(size)(plan)
+
+    def given(self, *wheres: Any) -> Callable[P, V]:
+        """The function to call with these selectors."""
+        for where in wheres:
+            if where is not None and holds_function(where):
+                return self._afresh
+        cached: Callable[P, V] = self._cached
+        return cached
+
+
 def resolve(layout: Layout, where: "Where | None", what: str) -> Mask:
     """The paths that `where` selects. `None` selects all."""
     if where is None:
         return layout.everything
     selector = match(where)
-    return (_cached if selector._cacheable else _evaluate)(layout, selector, what, False)
+    return _masks.given(selector)(layout, selector, what, False)
 
 
 def _evaluate(layout: Layout, selector: Selector, what: str, optional: bool) -> Mask:
     kind, args = selector._kind, selector._args
     if kind == "optional":
         return _evaluate(layout, args[0], what, True)
-    if kind in "&|~":
-        parts = [bits(_evaluate(layout, arg, what, optional)) for arg in args]
-        rows = np.array(parts, bool).reshape(len(args), len(layout.paths))
-        return bytes((rows.any(0) if kind == "|" else rows.all(0) ^ (kind == "~")).tobytes())
     if kind == "tags":
         return bytes(tags.issuperset(args) for tags in layout.tags)
-    test, text = args[0], ""
-    if kind == "glob":
-        test, text = compile_glob(args[0]), args[0]
+    if kind == "function":
+        return bytes(bool(args[0](path)) for path in layout.paths)
+    if kind in ("glob", "regex"):
+        return _matches(layout, args[0], what, optional)
+    masks = [_evaluate(layout, arg, what, optional) for arg in args]
+    if kind == "~":
+        return complement(masks[0])
+    if kind == "&":
+        return both(*masks)
+    return union(masks) if masks else complement(layout.everything)
+
+
+_masks = Planner(_evaluate, 4 * CACHE_SIZE)
+
+
+def _matches(layout: Layout, pattern: str | re.Pattern[str], what: str, optional: bool) -> Mask:
+    test: Callable[[str], object]
+    if isinstance(pattern, str):
+        test, text, any_depth = compile_glob(pattern), pattern, "**/"
         if "" in segments(text):
             raise SelectorError(
                 f"{what}: the glob '{shorten(text)}' has an empty segment. Write it without a "
                 "leading, trailing or double slash; '**' selects everything."
             )
-    elif kind == "regex":
-        test, text = args[0].fullmatch, args[0].pattern
+    else:
+        test, text, any_depth = pattern.fullmatch, pattern.pattern, "(.*/)?"
     mask = bytes(bool(test(path)) for path in layout.paths)
-    if kind != "function" and not optional and not any(mask):
+    if not optional and not any(mask):
         hint = suggest(text, [*layout.paths, *scopes(layout.paths)])
         raise SelectorError(
             f"{what}: '{shorten(text)}' matches no path{hint}.\n"
             f"The tree has: {some(layout.paths)}.\n"
-            "A pattern matches whole segments from the root, so start with "
-            f"'{'**/' if kind == 'glob' else '(.*/)?'}' for any depth. To let this one match "
-            "nothing, pass pt.match(..., optional=True)."
+            f"A pattern matches whole segments from the root, so start with '{any_depth}' for any "
+            "depth. To let this one match nothing, pass pt.match(..., optional=True)."
         )
     return mask
-
-
-_cached = lru_cache(4 * CACHE_SIZE)(_evaluate)
-
-
-class Planner(Generic[V]):
-    """`plan(*args)`, cached unless a selector among `args` holds a function or is a list.
-
-    Between two dispatches Python runs on cold caches, so a repeated call is one lookup.
-    """
-
-    def __init__(self, plan: Callable[..., V]) -> None:
-        self.always, self.cached = plan, lru_cache(CACHE_SIZE)(plan)
-
-    def given(self, where: Any, other: Any = None) -> Callable[..., V]:
-        for selector in (where, other):
-            if (
-                selector is not None
-                and type(selector) is not str
-                and not getattr(selector, "_cacheable", False)
-            ):
-                return self.always
-        return self.cached
 
 
 def require_some(layout: Layout, mask: Mask, what: str, kind: str = "leaf") -> None:
@@ -224,11 +245,11 @@ def first_matches(layout: Layout, wheres: Sequence[Any], what: str) -> tuple[Mas
 
 @lru_cache(CACHE_SIZE)
 def _exclusive(left: Mask, *masks: Mask) -> tuple[Mask, ...]:
-    parts, rest = [], bits(left)
+    parts = []
     for mask in masks:
-        parts.append((rest & bits(mask)).tobytes())
-        rest = rest & ~bits(mask)
-    return (*parts, rest.tobytes())
+        parts.append(both(left, mask))
+        left = both(left, complement(mask))
+    return (*parts, left)
 
 
 def rule_table(rules: Mapping[Any, V], what: str) -> tuple[tuple[Selector, ...], tuple[V, ...]]:

@@ -1,7 +1,8 @@
 """The state of one call of a model, which all scopes of that call share."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -10,9 +11,12 @@ import jax.numpy as jnp
 from paramtree._base.dtypes import Shape, is_key
 from paramtree._base.errors import ScopeError, StructureError
 from paramtree._base.messages import shorten
+from paramtree._base.paths import scopes
 from paramtree._base.tracing import current_trace
-from paramtree._layout.layout import STATE
+from paramtree._layout.layout import STATE, Layout
 from paramtree._model.deferred import Deferred
+from paramtree._tree.flatten import flatten
+from paramtree._tree.packed import params_of
 from paramtree._tree.params import Params
 from paramtree._tree.spec import Spec
 
@@ -94,16 +98,29 @@ class Frame:
         self.clock += self.mode.writes
         self.state[path], self.written_at[path] = value, self.clock
 
-    def current(self) -> Params:
-        if not self.state:
-            return self.params
-        leaves = zip(self.params, self.params._buffers, strict=True)
-        return self.params._with(self.state.get(path, leaf) for path, leaf in leaves)
+    def current(self, prefix: str = "", also: Iterable[str] = ()) -> Params:
+        """The variables below `prefix` and at the paths `also`, with all writes so far.
 
-    def lend(self, prefix: str) -> Params:
-        """The current variables below `prefix`, for an inner run."""
-        span, n = self.params._layout.under(prefix), len(self.params)
-        return self.current()._masked(bytes(span.start) + b"\1" * len(span) + bytes(n - span.stop))
+        It costs what it holds, so a model's many inner runs do not each pay for the whole tree.
+        """
+        if not prefix and not self.state:
+            return self.params
+        layout = flatten(self.params).layout
+        others = (layout.index[path] for path in also if path in layout.index)
+        chosen = sorted({*layout.under(prefix), *others})
+        own = Layout((layout.paths[i] for i in chosen), (layout.tags[i] for i in chosen))
+        return params_of(own, map(self.read, own.paths))
+
+    def taps_below(self, prefix: str) -> Mapping[Tap, Any]:
+        return self._taps_by_scope.get(prefix, {}) if prefix else self.taps
+
+    @cached_property
+    def _taps_by_scope(self) -> dict[str, dict[Tap, Any]]:
+        found: dict[str, dict[Tap, Any]] = {}
+        for (path, depth), zero in self.taps.items():
+            for scope in scopes([path]):
+                found.setdefault(scope, {})[path, depth] = zero
+        return found
 
     def check_writable(self, verb: str, path: str) -> None:
         if self.trace is not None and self.trace == current_trace():
@@ -128,7 +145,3 @@ class Frame:
                 f"probe: '{shorten(path)}' is watched twice. Give each watch its own name."
             )
         self.watched[path] = value
-
-
-def is_below(path: str, prefix: str) -> bool:
-    return not prefix or path.startswith(prefix + "/")

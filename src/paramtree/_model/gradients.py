@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,31 @@ from paramtree._layout.layout import Buffers, Layout, subset
 from paramtree._layout.selectors import IS_TRAINABLE, Where, require_floats, resolve
 from paramtree._model.frame import Recorder
 from paramtree._model.result import Result
-from paramtree._model.running import call, enter, packed_like, root
+from paramtree._model.running import Model, call, enter, packed_like, root
 from paramtree._model.scope import Scope
-from paramtree._tree.flat import flatten
-from paramtree._tree.packed import Packed, tree_of
-from paramtree._tree.params import Params
+from paramtree._tree.flatten import flatten
+from paramtree._tree.packed import Packed, params_of, tree_of
+
+P = ParamSpec("P")
+Aux = TypeVar("Aux")
 
 
+@overload
+def value_and_grad(
+    fn: Model[P, tuple[Any, Aux]],
+    where: "Where | None" = IS_TRAINABLE,
+    *,
+    has_aux: Literal[True],
+    fill: bool = False,
+) -> Callable[Concatenate[Any, P], tuple[Result[jax.Array, Aux], Any]]: ...
+@overload
+def value_and_grad(
+    fn: Model[P, Any],
+    where: "Where | None" = IS_TRAINABLE,
+    *,
+    has_aux: bool = False,
+    fill: bool = False,
+) -> Callable[Concatenate[Any, P], tuple[Result[jax.Array, Any], Any]]: ...
 def value_and_grad(
     fn: Callable[..., Any],
     where: "Where | None" = IS_TRAINABLE,
@@ -71,7 +89,7 @@ def differentiate(
     everything = params[0].unpacked()
 
     def loss(buffers: Buffers) -> tuple[Any, Result]:
-        tree = Params._of(everything, regroup(everything, (chosen, buffers), params))
+        tree = params_of(everything, regroup(everything, (chosen, buffers), params))
         result = call(fn, enter(tree, args, kw), args, kw)
         if has_aux:
             if not isinstance(result.out, (tuple, list)) or len(result.out) != 2:
@@ -106,7 +124,7 @@ def differentiate(
 
 
 def probe(
-    fn: Callable[..., Any], params: Any, /, *args: Any, **kw: Any
+    fn: Model[P, Any], params: Any, /, *args: P.args, **kw: P.kwargs
 ) -> tuple[dict[str, jax.Array], dict[str, jax.Array] | None]:
     """The value at every `s.watch` of `fn(scope, *args, **kw)`, and the loss's gradient there.
 
@@ -119,7 +137,8 @@ def probe(
         >>> float(values["h"]), float(grads["h"])
         (6.0, 12.0)
     """
-    frame, survey = enter(params, args, kw)._frame, Recorder()
+    whole = replace(params, _prefix="") if isinstance(params, Scope) else params
+    frame, survey = enter(whole, args, kw)._frame, Recorder()
 
     def run(probe: Recorder | bool, taps: Any) -> tuple[Any, dict[str, jax.Array]]:
         result = call(fn, root(frame.params, replace(frame.mode, probe=probe), taps), args, kw)

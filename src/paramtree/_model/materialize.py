@@ -21,6 +21,7 @@ from paramtree._base.tracing import tracing
 from paramtree._layout.layout import CACHE_SIZE
 from paramtree._model.deferred import held, is_plain
 from paramtree._tree.mapping import read_mapping
+from paramtree._tree.packed import params_of
 from paramtree._tree.params import Params
 from paramtree._tree.spec import Initializer, Spec
 from paramtree.sharding._placement import Placement, checked_placement
@@ -52,7 +53,7 @@ def materialize(
     Args:
         specs: From path to `Spec`, flat or nested.
         key: One random key. Each variable folds a 64-bit hash of its path into it.
-        placement: Create each variable in its layout. The values are the same without it.
+        placement: Create each variable in its sharding. The values are the same without it.
 
     Examples:
         >>> table = {"w": pt.Spec((2,), jnp.float32, pt.initializers.ones())}
@@ -83,7 +84,7 @@ def materialize(
         except Exception as error:
             error.add_note(f"While initializing '{printable(layout.paths[members[0]])}'.")
             raise
-    return Params._of(layout, leaves)
+    return params_of(layout, leaves)
 
 
 def _hash(path: str) -> Any:

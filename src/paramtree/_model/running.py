@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -16,18 +16,20 @@ from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import subset
 from paramtree._layout.selectors import IS_STATE, resolve
 from paramtree._model.deferred import TracedInitializerError
-from paramtree._model.frame import Frame, Mode, Recorder, Tap, is_below
+from paramtree._model.frame import Frame, Mode, Recorder, Tap
 from paramtree._model.materialize import materialize
 from paramtree._model.result import Outside, Result
 from paramtree._model.scope import Scope
-from paramtree._tree.flat import flatten
+from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Node
-from paramtree._tree.packed import Packed
+from paramtree._tree.packed import Packed, packed_of, params_of
 from paramtree._tree.params import Params
 from paramtree._tree.spec import Spec
 from paramtree._tree.statics import split_static
 
+P = ParamSpec("P")
 T = TypeVar("T")
+Model: TypeAlias = Callable[Concatenate[Scope, P], T]
 
 
 def specs(fn: Callable[..., Any], /, *args: Any, **kw: Any) -> dict[str, Spec]:
@@ -67,7 +69,7 @@ def _record(fn: Any, args: Any, kw: Any, fold_constants: bool) -> dict[str, Spec
     return recorder.specs
 
 
-def init(fn: Callable[..., Any], key: jax.Array, /, *args: Any, **kw: Any) -> Params:
+def init(fn: Model[P, Any], key: jax.Array, /, *args: P.args, **kw: P.kwargs) -> Params:
     """The first variables of `fn(scope, *args, **kw)`: `specs`, then `materialize`."""
     if callable(key) and not callable(fn):
         raise ArgumentTypeError("init takes the model first, and then the key.")
@@ -75,7 +77,7 @@ def init(fn: Callable[..., Any], key: jax.Array, /, *args: Any, **kw: Any) -> Pa
     return materialize(specs(fn, *args, **kw), key)
 
 
-def apply(fn: Callable[..., T], params: Any, /, *args: Any, **kw: Any) -> T:
+def apply(fn: Model[P, T], params: Any, /, *args: P.args, **kw: P.kwargs) -> T:
     """The output of `fn(scope, *args, **kw)`. It raises if `fn` assigns: use `run` for that.
 
     `params` is `Params`, a `Packed`, any other tree with the model's paths, or a `Scope`.
@@ -86,7 +88,7 @@ def apply(fn: Callable[..., T], params: Any, /, *args: Any, **kw: Any) -> T:
     return out
 
 
-def run(fn: Callable[..., Any], params: Any, /, *args: Any, **kw: Any) -> Result:
+def run(fn: Model[P, T], params: Any, /, *args: P.args, **kw: P.kwargs) -> Result[T, None]:
     """The output of `fn(scope, *args, **kw)`, with its state and losses.
 
     Inside a model `params` may be a `Scope`, whose `absorb` then takes the result.
@@ -110,11 +112,12 @@ def enter(params: Any, args: Any, kw: Any) -> Scope:
     if not isinstance(params, Scope):
         flat = flatten(params).on_device()
         return root(
-            Params._of(flat.layout.unpacked(), flat.leaves()),
+            params_of(flat.layout.unpacked(), flat.leaves()),
             Mode(batch_axes=_split_axes(args, kw)),
         )
     outer = params._frame
-    frame = Frame(outer.mode, outer.current(), outer.taps, live=True, clock=int(outer.clock))
+    own, taps = outer.current(params.path, outer.bound), outer.taps_below(params.path)
+    frame = Frame(outer.mode, own, taps, live=True, clock=int(outer.clock))
     frame.bound = outer.bound
     return replace(params, _frame=frame)
 
@@ -129,12 +132,7 @@ def call(fn: Callable[..., Any], scope: Scope, args: Any, kw: Any) -> Result:
         out = fn(scope, *args, **kw)
     finally:
         frame.trace = None
-    state = frame.current()
-    if not frame.mode.init:
-        state = state.select(IS_STATE)
-        state = state._masked(
-            bytes(is_below(path, scope.path) or path in frame.bound for path in state)
-        )
+    state = frame.current() if frame.mode.init else frame.current().select(IS_STATE)
     return Result(out, state, frame.losses, frame.watched, _started=frame.started)
 
 
@@ -142,8 +140,9 @@ def packed_like(params: Any, result: Result) -> Result:
     """`result` with its state in the buffers that `params` has it in."""
     if not isinstance(params, Packed):
         return result
-    layout = subset(params._layout, resolve(params._layout, IS_STATE, "run"))
-    return replace(result, state=Packed._of(layout, regroup(layout, flatten(result.state).source)))
+    everything = flatten(params).layout
+    layout = subset(everything, resolve(everything, IS_STATE, "run"))
+    return replace(result, state=packed_of(layout, regroup(layout, flatten(result.state).source)))
 
 
 def _split_axes(args: Any, kw: Any) -> frozenset[Any]:

@@ -36,10 +36,10 @@ from paramtree._layout.layout import STATE, TRAINABLE, Tags, tag_set
 from paramtree._layout.pairing import reordering
 from paramtree._layout.selectors import IS_STATE
 from paramtree._model.deferred import Deferred
-from paramtree._model.frame import Frame, Recorder, is_below
+from paramtree._model.frame import Frame, Recorder
 from paramtree._model.materialize import Stacked
 from paramtree._model.result import Outside, Result
-from paramtree._tree.flat import ROOT, flatten
+from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.node import Key
 from paramtree._tree.params import Params
 from paramtree._tree.spec import Initializer, Spec, as_shape
@@ -167,21 +167,22 @@ class Scope:
             if flat.layout.paths == (ROOT,)
             else [join(path, n) for n in flat.layout.buffer_names]
         )
-        result: T = flat.rebuild(map(self._tap, names, flat.buffers))
-        return result
+        return flat.rebuild(map(self._tap, names, flat.buffers))
 
     def current_state(self) -> Params:
         """The `state` leaves below this scope, by full path, to start a `scan` carry with."""
         frame = self._frame
         frame.carried_at = frame.clock
-        return Params() if frame.mode.init else frame.lend(self._prefix).select(IS_STATE)
+        return Params() if frame.mode.init else frame.current(self._prefix).select(IS_STATE)
 
     def with_state(self, state: Mapping[str, Any]) -> "Scope":
         """This scope with `state` as its current state, for `pt.run` inside a `scan`."""
         frame, given = self._frame, Params(state)
-        params = given if frame.mode.init else frame.current().set(given)
+        params = given if frame.mode.init else frame.current(self._prefix, given).set(given)
         clock = frame.clock if frame.carried_at is None else frame.carried_at
-        snapshot = Frame(frame.mode, params, frame.taps, live=False, clock=clock)
+        snapshot = Frame(
+            frame.mode, params, frame.taps_below(self._prefix), live=False, clock=clock
+        )
         snapshot.bound = frozenset(given)
         return replace(self, _frame=snapshot)
 
@@ -230,11 +231,11 @@ class Scope:
         frame, prefix = self._frame, self._prefix
         taps = {
             (path, depth): tap
-            for (path, depth), tap in frame.taps.items()
-            if is_below(path, prefix) and depth >= len(self._stack)
+            for (path, depth), tap in frame.taps_below(prefix).items()
+            if depth >= len(self._stack)
         }
         static = frame.mode, frame.clock, prefix, self._frozen, self._stack
-        return (frame.lend(prefix), taps, self._marker), static
+        return (frame.current(prefix), taps, self._marker), static
 
     def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         children, static = self._flatten()

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from itertools import compress
-from typing import Any, TypeVar, overload
+from typing import Any, TypeAlias, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -20,18 +20,21 @@ from paramtree._layout.selectors import Where, match, require_some, resolve
 from paramtree._storage import fitting
 from paramtree._storage.archive import Archive
 from paramtree._storage.opening import PathLike, reading
-from paramtree._tree.flat import Flat, flatten, settings
+from paramtree._tree.flat import Flat
+from paramtree._tree.flatten import flatten, settings
+from paramtree._tree.packed import params_of
 from paramtree._tree.params import Params
 from paramtree._tree.spec import Spec
 from paramtree.sharding._placement import Placement, checked_placement
 
 T = TypeVar("T")
+Specs: TypeAlias = Mapping[str, "Spec | Specs"]
 
 
 @overload
 def load(
     path: PathLike,
-    like: None = None,
+    like: Specs | None = None,
     *,
     where: "Where | None" = None,
     placement: Placement | None = None,
@@ -60,10 +63,10 @@ def load(
         path: A safetensors file, a Hugging Face folder, an Orbax directory, step or run, an `.npz`,
             or a file of Flax's `to_bytes`. In other people's safetensors and `.npz` files, the dots
             in a name become slashes.
-        like: A tree that gives the result its structure, dtypes, tags and layouts. Abstract shapes
-            will do, and a spec table gives `Params`. Without it the result is `Params`.
+        like: A tree that gives the result its structure, dtypes, tags and shardings. Abstract
+            shapes will do, and a spec table gives `Params`. Without it the result is `Params`.
         where: Read only these leaves. With `like`, the others come from it.
-        placement: Lay the result out by this.
+        placement: Shard the result by this.
         strict: With `False`, leaves that the file lacks come from `like`, and those that `like`
             lacks are dropped. A notice lists both. A wrong shape or kind of dtype raises all the
             same, and so do missing moments of an optimizer whose count the file has.
@@ -80,7 +83,7 @@ def _load(
     """The tree, and the text of a notice."""
     if like is None:
         specs = (Spec(entry.shape, entry.dtype) for entry in archive.entries.values())
-        flat = flatten(Params._of(archive.layout, specs))
+        flat = flatten(params_of(archive.layout, specs))
     else:
         flat = flatten(like, numbers=True)
     mask = resolve(flat.layout, where, "load")
@@ -89,7 +92,7 @@ def _load(
     shardings = _shardings(like, flat, placement)
     is_table = isinstance(like, Mapping) and all(isinstance(x, Spec) for x in flat.buffers)
     if like is None or (is_table and flat.buffers):
-        flat = flatten(Params._of(flat.layout, flat.buffers)._masked(mask))
+        flat = flatten(params_of(subset(flat.layout, mask), compress(flat.buffers, mask)))
         shardings, mask = list(compress(shardings, mask)), flat.layout.everything
     # A setting that the file lacks, like a dropout rate, stays as it is.
     absent = settings(like) - archive.entries.keys()
@@ -108,7 +111,7 @@ def _load(
     return result, fitting.skipped(archive, kept, dropped)
 
 
-def _shardings(like: Any, flat: Flat, placement: Placement | None) -> list[Any]:
+def _shardings(like: Any, flat: Flat[Any], placement: Placement | None) -> list[Any]:
     """Where each buffer goes. `None` leaves it to JAX."""
     if placement is not None:
         tree = flat.rebuild(flat.buffers) if like is None else like
@@ -123,7 +126,7 @@ def _shardings(like: Any, flat: Flat, placement: Placement | None) -> list[Any]:
 
 
 def _fill(
-    archive: Archive, flat: Flat, old: Buffers, ours: Described, shardings: list[Any]
+    archive: Archive, flat: Flat[Any], old: Buffers, ours: Described, shardings: list[Any]
 ) -> list[Any]:
     """The buffers of `flat`, with the file's values at those paths of `ours` that it has."""
     layout = flat.layout

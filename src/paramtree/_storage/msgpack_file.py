@@ -12,7 +12,7 @@ from paramtree._base.dtypes import NUMBERS, is_numeric
 from paramtree._base.errors import import_extra
 from paramtree._base.paths import join
 from paramtree._storage.archive import Archive, foreign_entry, refusal, unreadable
-from paramtree._tree.flat import ROOT
+from paramtree._tree.flatten import ROOT
 
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
 _CHUNKED = "__msgpack_chunked_array__"

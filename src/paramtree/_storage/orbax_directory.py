@@ -28,7 +28,7 @@ from paramtree._storage.archive import (
 )
 from paramtree._storage.manifest import read_manifest, write_manifest
 from paramtree._storage.processes import check_agreement, is_local
-from paramtree._tree.flat import ROOT, key_names
+from paramtree._tree.flatten import ROOT, key_names
 
 STEP_METADATA = "_CHECKPOINT_METADATA"
 _OWN_FILES = (

@@ -15,7 +15,7 @@ from paramtree._base.tracing import is_concrete
 from paramtree._storage import orbax_directory, safetensors_file
 from paramtree._storage.archive import own_entry
 from paramtree._storage.opening import PathLike, full_path
-from paramtree._tree.flat import flatten
+from paramtree._tree.flatten import flatten
 
 _OTHER_FORMATS = (".safetensor", ".npz", ".npy", ".pt", ".pth", ".bin", ".pkl")
 

@@ -14,7 +14,7 @@ from paramtree._base.errors import StructureError
 from paramtree._base.messages import Row, listing
 from paramtree._layout.layout import Buffers
 from paramtree._model.result import Result
-from paramtree._tree.flat import key_path
+from paramtree._tree.flatten import key_path
 from paramtree._tree.params import Params
 from paramtree._tree.statics import split_static
 

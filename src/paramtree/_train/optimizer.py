@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, ParamSpec, Protocol, Self, TypeVar, overload
 
+import jax
 import optax
 
 from paramtree._base.dtypes import ARRAYS
@@ -14,17 +15,28 @@ from paramtree._base.unpicklable import Unpicklable
 from paramtree._layout.layout import TRAINABLE
 from paramtree._layout.selectors import IS_TRAINABLE, Where, match, require_floats, rule_table
 from paramtree._model.result import Result
+from paramtree._model.running import Model
 from paramtree._train.rules import TREES, Rules, recipes
 from paramtree._train.start import Starter
-from paramtree._train.state import TrainState
-from paramtree._train.steps import gradient_step, loss_step, rest_of
-from paramtree._tree.flat import flatten
+from paramtree._train.state import TrainState, rest_of
+from paramtree._train.steps import gradient_step, loss_step
+from paramtree._tree.flatten import flatten
 from paramtree._tree.packed import Packed
 from paramtree._tree.statics import check_integers, split_static
 from paramtree._update.bounds import Bound, read_bounds
 from paramtree.sharding._placement import Placement, checked_placement
 
+P = ParamSpec("P")
 T = TypeVar("T")
+Aux = TypeVar("Aux", covariant=True)
+
+
+class TrainStep(Protocol[P, Aux]):
+    """What `minimize` gives. It takes the loss's arguments, with a state in place of the scope."""
+
+    def __call__(
+        self, state: TrainState[T], /, *args: P.args, **kw: P.kwargs
+    ) -> tuple[TrainState[T], Result[jax.Array, Aux]]: ...
 
 
 class Optimizer(Unpicklable):
@@ -95,9 +107,9 @@ class Optimizer(Unpicklable):
         """A state that holds a copy of `params`.
 
         Args:
-            params: Any pytree. Optimizer state is laid out like its parameter.
-            placement: Lay out the optimizer state alone by this, as if it were the parameters.
-                Inside `jit` on Auto axes it is the only way to know a layout.
+            params: Any pytree. Optimizer state is sharded like its parameter.
+            placement: Shard the optimizer state alone by this, as if it were the parameters.
+                Inside `jit` on Auto axes it is the only way to know a sharding.
         """
         flat = flatten(params).on_device()
         if not any(TRAINABLE in tags for tags in flat.layout.tags):
@@ -126,6 +138,24 @@ class Optimizer(Unpicklable):
         _check_state(state, "Optimizer.step")
         return self._apply(state, grads, extra, donate)
 
+    @overload
+    def minimize(
+        self,
+        loss_fn: Model[P, tuple[Any, Aux]],
+        *,
+        has_aux: Literal[True],
+        microbatches: int = 1,
+        donate: bool = False,
+    ) -> TrainStep[P, Aux]: ...
+    @overload
+    def minimize(
+        self,
+        loss_fn: Model[P, Any],
+        *,
+        has_aux: bool = False,
+        microbatches: int = 1,
+        donate: bool = False,
+    ) -> TrainStep[P, Any]: ...
     def minimize(
         self,
         loss_fn: Callable[..., Any],
@@ -133,7 +163,7 @@ class Optimizer(Unpicklable):
         has_aux: bool = False,
         microbatches: int = 1,
         donate: bool = False,
-    ) -> Callable[..., tuple[TrainState[Any], Result]]:
+    ) -> Callable[..., Any]:
         """A compiled `(state, batch, *extra) -> (state, Result)` for `loss_fn(s, batch, *extra)`.
 
         State writes land in `state.params`. Strings and bools in `extra` are static, and it may
@@ -158,25 +188,28 @@ class Optimizer(Unpicklable):
             state: TrainState[T], batch: Any, *extra: Any, **named: Any
         ) -> tuple[TrainState[T], Result]:
             _check_state(state, "The step from minimize")
-            flat = flatten(state.params)
-            rest, treedef = rest_of(state)
-            step = compiled(self._recipe(flat.layout), treedef, isinstance(state.params, Packed))
+            flat, rest = flatten(state.params), rest_of(state)
+            packed = isinstance(state.params, Packed)
+            job, questions = compiled(self._recipe(flat.layout), rest.treedef, packed)
             traced, static = split_static((batch, (extra, named)), _is_traced)
             check_integers({"batch": batch, "extra": extra, "keywords": named}, traced)
-            return step(flat, rest, flat, traced, static, donate)
+            params, new, result = job(
+                (flat, rest, flat), traced, (static, questions.changes()), donate
+            )
+            return TrainState(params, *new), result
 
         return train_step
 
     def _apply(
         self, state: TrainState[T], grads: Any, extra: dict[str, Any], donate: bool
     ) -> TrainState[T]:
-        flat, given = flatten(state.params), flatten(grads)
-        rest, treedef = rest_of(state)
-        step = self._gradient_step(self._recipe(flat.layout), treedef, given.layout)
+        flat, rest, given = flatten(state.params), rest_of(state), flatten(grads)
+        job, questions = self._gradient_step(self._recipe(flat.layout), rest.treedef, given.layout)
         traced, static = split_static(extra, _is_traced) if extra else (None, None)
         if traced:
             check_integers(extra, traced)
-        return step(flat, rest, given, traced, static, donate)[0]
+        params, new, _ = job((flat, rest, given), traced, (static, questions.changes()), donate)
+        return TrainState(params, *new)
 
 
 def _is_traced(x: Any) -> bool:

@@ -7,8 +7,15 @@ from typing import Any
 
 from paramtree._base.errors import SelectorError
 from paramtree._base.messages import listing, shorten
-from paramtree._layout.layout import Layout, Mask, bits, subset
-from paramtree._layout.selectors import Selector, first_matches, is_optional, require_some, resolve
+from paramtree._layout.layout import Layout, Mask, both, subset
+from paramtree._layout.selectors import (
+    Planner,
+    Selector,
+    first_matches,
+    is_optional,
+    require_some,
+    resolve,
+)
 from paramtree._train.recipe import Recipe
 from paramtree._update.bounds import Bound
 
@@ -30,7 +37,7 @@ class Rules:
         self, layout: Layout, within: Mask, matches: tuple[Mask, ...], bounded: tuple[Mask, ...]
     ) -> Recipe:
         require_some(layout, within, "Optimizer", "trainable leaf")
-        *masks, left = ((bits(mask) & bits(within)).tobytes() for mask in matches)
+        *masks, left = (both(mask, within) for mask in matches)
         if 1 in left:
             rows = [(path, "") for path in subset(layout, left).paths]
             remedy = "End the table with '**': a transformation, or None to freeze the rest."
@@ -74,5 +81,4 @@ def recipes(rules: Rules) -> Callable[[Layout], Recipe]:
             first_matches(layout, rules.bounded, "Optimizer: constraints=")[:-1],
         )
 
-    fixed = all(s._cacheable for s in (rules.within, *rules.selectors, *rules.bounded))
-    return lru_cache(TREES)(find) if fixed else find
+    return Planner(find, TREES).given(rules.within, *rules.selectors, *rules.bounded)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from paramtree._base.axes import explicit_spec
 from paramtree._base.dtypes import is_floating
 from paramtree._layout.layout import Buffers, Layout
-from paramtree._tree.flat import flatten
+from paramtree._tree.flatten import flatten
 from paramtree._tree.node import is_node
 
 # Buffers of one layout, before and after a step.

@@ -1,40 +1,49 @@
-"""The first `TrainState`, laid out as every later one will be."""
+"""The first `TrainState`, sharded as every later one will be."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import compress
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from paramtree._base.axes import constrain, counter, explicit_sharding, explicit_spec
-from paramtree._base.errors import PlacementError
+from paramtree._base.dtypes import is_floating, strong, wide
+from paramtree._base.errors import ArgumentTypeError, PlacementError
+from paramtree._base.memory import in_device_memory, is_offloaded, not_offloaded
 from paramtree._base.messages import Row, listing, shorten
-from paramtree._base.shardings import home_of, on_one_mesh, put
+from paramtree._base.shardings import home_of, out_shardings, put
 from paramtree._base.tracing import tracing
-from paramtree._exec.dispatch import fresh
-from paramtree._layout.layout import Buffers
+from paramtree._exec.copies import fresh
+from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import Buffers, Layout, grouped
+from paramtree._layout.pairing import described
 from paramtree._train.recipe import Recipe
+from paramtree._train.residual import narrow_part
 from paramtree._train.state import OptState, TrainState
+from paramtree._train.transforms import optax_promotion
 from paramtree._tree.flat import Flat
+from paramtree._tree.packed import tree_of
 from paramtree.sharding._follow import Leaders, follow, leaders
 from paramtree.sharding._placement import Placement, is_split
 
 
 class Starter:
-    """Compiles `recipe.init` once for each layout of the state."""
+    """Compiles the first optimizer state once for each of its shardings."""
 
     def __init__(self, recipe: Recipe) -> None:
+        first = partial(_first_state, recipe)
         self._program = lru_cache(8)(
             lambda treedef, shardings: jax.jit(
-                recipe.init,
+                first,
                 static_argnums=1,
                 out_shardings=None if treedef is None else treedef.unflatten(shardings),
                 keep_unused=True,  # Zeros then land on the parameters' device.
             )
         )
 
-    def __call__(self, flat: Flat, placement: Placement | None) -> TrainState[Any]:
+    def __call__(self, flat: Flat[Any], placement: Placement | None) -> TrainState[Any]:
         buffers = fresh(flat.buffers if tracing() else _on_one_mesh(flat, placement))
         table, apart = _leaders(flat.holding(buffers), placement)
         plain = self._program(None, None)
@@ -47,11 +56,49 @@ class Starter:
                 state = jax.tree.map(constrain, plain(buffers, apart), out)
             else:
                 shardings, treedef = jax.tree.flatten(out)
-                state = self._program(treedef, tuple(shardings))(buffers, apart)
+                state = self._program(treedef, tuple(map(not_offloaded, shardings)))(buffers, apart)
+                if any(map(is_offloaded, shardings)):
+                    state = jax.device_put(state, out)
         return TrainState(flat.rebuild(buffers), state, counter(0, buffers))
 
 
-def _on_one_mesh(flat: Flat, placement: Placement | None) -> Buffers:
+def _first_state(recipe: Recipe, buffers: Buffers, apart: frozenset[str]) -> OptState:
+    """The state of the paths in `apart` shares no buffer."""
+    trained = recipe.trained
+    old = regroup(trained, (recipe.layout, in_device_memory(buffers)))
+    rows: list[Row] = [
+        (path, str(dtype))
+        for path, (_, dtype) in described(trained, old).items()
+        if not is_floating(dtype)
+    ]
+    if rows:
+        headline = (
+            "Optimizer: only floating leaves can be trained, but these are tagged 'trainable'."
+        )
+        raise ArgumentTypeError(listing(headline, rows, "Freeze them with p.freeze(where)."))
+    exact = (trained, [x.astype(wide(x.dtype)) for x in old])
+
+    def tree(layout: Layout) -> Any:
+        layout = _separated(layout, apart)
+        return tree_of(layout, regroup(layout, exact))
+
+    with optax_promotion():
+        rules = tuple(() if tx is None else tx.init(tree(view)) for tx, view in recipe.rules())
+    narrow = narrow_part(trained, old).layout
+    residual = jax.tree.map(jnp.zeros_like, tree(narrow)) if narrow.paths else None
+    state: OptState = jax.tree.map(strong, OptState(rules, residual))
+    return state
+
+
+def _separated(layout: Layout, apart: frozenset[str]) -> Layout:
+    keys = [
+        None if path in apart else buffer
+        for path, (buffer, _, _) in zip(layout.paths, layout.places, strict=True)
+    ]
+    return grouped(layout, keys, [layout.packed_shapes.get(i, ()) for i in range(len(keys))])
+
+
+def _on_one_mesh(flat: Flat[Any], placement: Placement | None) -> Buffers:
     """The parameters, with those that are on a single device replicated where the others are."""
     meshes = [x.sharding.mesh for x in flat.buffers if isinstance(x.sharding, NamedSharding)]
     meshes = meshes if placement is None else [placement.mesh]
@@ -76,8 +123,8 @@ def _on_one_mesh(flat: Flat, placement: Placement | None) -> Buffers:
     return tuple(x if x.committed or not fixed else jax.device_put(x, fixed[0][1]) for x in buffers)
 
 
-def _leaders(flat: Flat, placement: Placement | None) -> tuple[Leaders, frozenset[str]]:
-    """The layouts for the state to follow, if any, and the paths whose state is split."""
+def _leaders(flat: Flat[Any], placement: Placement | None) -> tuple[Leaders, frozenset[str]]:
+    """The shardings for the state to follow, if any, and the paths whose state is split."""
     layout = flat.layout
     if placement is not None:
         shapes = [shape for shape, _ in flat.describe()]
@@ -90,5 +137,5 @@ def _leaders(flat: Flat, placement: Placement | None) -> tuple[Leaders, frozense
         specs = map(explicit_spec, flat.buffers)
         shardings = whole and [whole.update(spec=PartitionSpec(*spec)) for spec in specs]
     else:
-        shardings = on_one_mesh([x.sharding for x in flat.buffers])
+        shardings = out_shardings([x.sharding for x in flat.buffers])
     return leaders(*flat.source, shardings) if shardings else {}, frozenset()

@@ -6,6 +6,8 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 
+from paramtree._exec.operand import Operand
+from paramtree._layout.layout import Buffers
 from paramtree._tree.exporting import exportable
 from paramtree._tree.node import Holder
 from paramtree._tree.packed import Packed
@@ -31,8 +33,6 @@ class TrainState(Holder, Generic[T]):
         step: The number of steps so far, skipped ones included.
     """
 
-    __slots__ = ("_rest",)  # A step may leave `(opt_state, step)` here, flattened for the next.
-
     params: T
     opt_state: Any
     step: jax.Array
@@ -49,6 +49,19 @@ class TrainState(Holder, Generic[T]):
 
     def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
         return type(self)(on_parameters(self.params), on_rest(self.opt_state), on_rest(self.step))
+
+
+class Rest(Operand[tuple[Any, Any]]):
+    """The leaves of `(opt_state, step)`, and their structure."""
+
+    def __init__(self, leaves: Buffers, treedef: Any) -> None:
+        super().__init__(leaves, lambda new, shardings=None: treedef.unflatten(new))
+        self.treedef = treedef
+
+
+def rest_of(state: TrainState[Any]) -> Rest:
+    leaves, treedef = jax.tree.flatten((state.opt_state, state.step))
+    return Rest(tuple(leaves), treedef)
 
 
 exportable(TrainState)

@@ -10,11 +10,12 @@ import numpy as np
 from paramtree._base.dtypes import ARRAYS, shape_of, unwrapped
 from paramtree._base.errors import ArgumentError, StructureError
 from paramtree._base.messages import Row, listing, printable
-from paramtree._exec.dispatch import check_alive
+from paramtree._exec.checks import check_alive
 from paramtree._exec.regroup import regroup
 from paramtree._layout.pairing import LEAVE_OUT, check_pair, described
 from paramtree._layout.selectors import Where, resolve
-from paramtree._tree.flat import flatten
+from paramtree._tree.flatten import flatten
+from paramtree._tree.node import is_node
 
 T = TypeVar("T")
 
@@ -52,7 +53,7 @@ def map(fn: Callable[..., Any], tree: T, *others: Any, where: "Where | None" = N
         )
         # `fn` may return its argument, and `Params` must not share NumPy's memory.
         own = (x.copy() if isinstance(x, np.ndarray) else x for x in theirs.buffers)
-        theirs = theirs if flat.foreign else theirs.holding(tuple(own))
+        theirs = theirs.holding(tuple(own)) if is_node(tree) else theirs
         partners.append(dict(zip(theirs.layout.paths, theirs.leaves(), strict=True)))
     leaves = list(flat.leaves())
     for i, path in enumerate(layout.paths):
@@ -78,8 +79,7 @@ def map(fn: Callable[..., Any], tree: T, *others: Any, where: "Where | None" = N
     if changed:
         headline = "map: fn changes the shapes in a Packed, or only some dtypes."
         raise StructureError(listing(headline, changed, "Call pt.unpack first."))
-    result: T = flat.rebuild(regroup(layout, (layout.unpacked(), leaves)))
-    return result
+    return flat.rebuild(regroup(layout, (layout.unpacked(), leaves)))
 
 
 def stack(trees: Iterable[T]) -> T:
@@ -93,8 +93,7 @@ def stack(trees: Iterable[T]) -> T:
         theirs = (f"tree {n}", described(*flat.source))
         check_pair("stack", ("tree 0", ours), theirs, "All trees need the same paths and shapes.")
         columns.append(regroup(first.layout, flat.source, dtypes=dtypes))
-    result: T = first.rebuild(jnp.stack(row) for row in zip(*columns, strict=True))
-    return result
+    return first.rebuild(jnp.stack(row) for row in zip(*columns, strict=True))
 
 
 def unstack(tree: T) -> list[T]:

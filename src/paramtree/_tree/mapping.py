@@ -27,7 +27,7 @@ from paramtree._base.tracing import is_concrete
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers, Layout, Tags
 from paramtree._layout.pairing import check_pair, described, takes_values
-from paramtree._tree.flat import flatten, key_path, settings
+from paramtree._tree.flatten import flatten, key_path, settings
 from paramtree._tree.node import Node
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class PathMapping(Node, Mapping[str, jax.Array]):
         return dict(zip(self, self._leaves(), strict=True)).values()
 
     def _leaves(self) -> Buffers:
-        return regroup(self._layout.unpacked(), (self._layout, self._buffers))
+        return self._flat.leaves()
 
     def _position(self, path: str) -> int:
         if (i := self._layout.index.get(path)) is not None:
@@ -106,7 +106,9 @@ class PathMapping(Node, Mapping[str, jax.Array]):
             allow_missing=True,
         )
         dtypes = [x.dtype for x in self._buffers]
-        return self._with(regroup(layout, (given, values), (layout, self._buffers), dtypes=dtypes))
+        return self._flat.rebuild(
+            regroup(layout, (given, values), (layout, self._buffers), dtypes=dtypes)
+        )
 
     def _adopt(self, path: str, value: Any) -> Any:
         """A host `value` as an array, on the devices of the leaf that it replaces."""
@@ -143,8 +145,7 @@ class PathMapping(Node, Mapping[str, jax.Array]):
             unfit_remedy="A Packed takes only values of its own shapes. Call pt.unpack on like.",
             fits=takes_values if target.layout.shared else lambda a, b: True,
         )
-        result: T = target.rebuild(regroup(target.layout, (self._layout, self._buffers)))
-        return result
+        return target.rebuild(regroup(target.layout, self._flat.source))
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, PathMapping):

@@ -2,12 +2,15 @@
 
 import enum
 from collections.abc import Callable, Iterable
+from functools import partial
 from operator import attrgetter
 from typing import Any, Self
 
 import jax
 
+from paramtree._exec.operand import Shardings
 from paramtree._layout.layout import Buffers, Layout
+from paramtree._tree.flat import Flat
 
 
 class Key(enum.Enum):
@@ -23,20 +26,19 @@ class Key(enum.Enum):
 class Node:
     """A layout and its buffers: the storage and the pytree protocol of `Params` and `Packed`."""
 
-    __slots__ = ("__weakref__", "_buffers", "_layout")
+    __slots__ = ("__weakref__", "_buffers", "_flat", "_layout")
     _layout: Layout
     _buffers: Buffers
+    _flat: "Flat[Self]"
 
     @classmethod
-    def _of(cls, layout: Layout, buffers: Iterable[Any]) -> Self:
+    def _of(
+        cls, layout: Layout, buffers: Iterable[Any], shardings: Shardings | None = None
+    ) -> Self:
         # JAX rebuilds trees around placeholders, so nothing may be checked here.
         node = object.__new__(cls)
         node._layout, node._buffers = layout, tuple(buffers)
-        return node
-
-    def _with(self, buffers: Iterable[Any]) -> Self:
-        node = object.__new__(type(self))
-        node._layout, node._buffers = self._layout, tuple(buffers)
+        node._flat = Flat(layout, node._buffers, partial(cls._of, layout), shardings)
         return node
 
     def __reduce__(self) -> tuple[Any, ...]:

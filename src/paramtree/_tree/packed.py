@@ -32,5 +32,14 @@ exportable(Params, write_layout, read_layout)
 exportable(Packed, write_layout, read_layout)
 
 
+def params_of(layout: Layout, leaves: Iterable[Any]) -> Params:
+    """`Params` around `leaves` as they are, with nothing checked or copied."""
+    return Params._of(layout, leaves)
+
+
+def packed_of(layout: Layout, buffers: Iterable[Any]) -> Packed:
+    return Packed._of(layout, buffers)
+
+
 def tree_of(layout: Layout, buffers: Iterable[Any], packed: bool = False) -> Params | Packed:
     return (Packed if packed or layout.shared else Params)._of(layout, buffers)

@@ -13,7 +13,7 @@ from paramtree._base.paths import checked, path_order, scopes
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import STATE, TRAINABLE, Layout, Mask, Tags, subset, tag_set
 from paramtree._layout.selectors import Where, first_matches, resolve
-from paramtree._tree.flat import flatten
+from paramtree._tree.flatten import flatten
 from paramtree._tree.mapping import PathMapping, read_mapping
 from paramtree._tree.node import Node
 from paramtree._tree.spec import Spec
@@ -27,7 +27,7 @@ class Params(PathMapping):
     NaN as equal to NaN.
 
     Args:
-        mapping: Flat or nested. `Params` inside it keep their tags.
+        mapping: Flat[Any] or nested. `Params` inside it keep their tags.
 
     Examples:
         >>> p = pt.Params({"fc": {"w": jnp.ones((2, 3)), "b": jnp.zeros(3)}, "step": 0})
@@ -83,7 +83,7 @@ class Params(PathMapping):
 
     def mask(self, where: Where) -> "Params":
         """This tree with a Python bool at each path, as optax takes masks."""
-        return self._with(map(bool, resolve(self._layout, where, "mask")))
+        return self._flat.rebuild(map(bool, resolve(self._layout, where, "mask")))
 
     def rename(self, mapping_or_fn: Mapping[str, str] | Callable[[str], str]) -> "Params":
         """These leaves under new paths.

@@ -7,7 +7,7 @@ import jax
 
 from paramtree._base.dtypes import unwrapped
 from paramtree._base.errors import ArgumentError
-from paramtree._tree.flat import key_names
+from paramtree._tree.flatten import key_names
 
 _TRACED = object()
 

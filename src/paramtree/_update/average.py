@@ -12,19 +12,52 @@ import jax.numpy as jnp
 from paramtree._base.axes import counter
 from paramtree._base.dtypes import cast, increment, is_floating, wide
 from paramtree._base.errors import ArgumentError
+from paramtree._base.memory import in_memory_of
 from paramtree._base.tracing import is_tracer
-from paramtree._exec.dispatch import fresh
-from paramtree._layout.layout import CACHE_SIZE, Mask, bits
+from paramtree._exec.copies import fresh
+from paramtree._exec.operand import bare
+from paramtree._layout.layout import CACHE_SIZE, Mask, complement
 from paramtree._layout.selectors import Where, require_some, resolve
 from paramtree._tree.exporting import exportable
-from paramtree._tree.flat import flatten
+from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Holder
-from paramtree._update.rewrite import Update, plan
-from paramtree._update.targets import BLEND, blend
+from paramtree._update.blending import blend
+from paramtree._update.elementwise import Update, update_job
+from paramtree._update.targets import BLEND
 from paramtree.sharding._placement import Placement, place
 
 T = TypeVar("T")
 _WHAT = "MovingAverage.update"
+
+
+@dataclass(frozen=True)
+class _Average(Update):
+    decay: float | None
+    debias: bool
+    sides = ("average", "tree")
+    unfit_remedy = "Pass a tree with the paths and shapes that MovingAverage.of was given."
+    remedy = unfit_remedy + " A Python int counts as no array: write 1.0."
+
+    def prepare(self, *scalars: Any) -> tuple[tuple[Any, ...], Any]:
+        count = increment(scalars[0])
+        t = count.astype(float)
+        if self.decay is None:
+            return (1 / t,), count
+        if not self.debias or self.decay == 0:
+            return (1 - self.decay,), count
+        # 1 - d**t loses most of its digits in float32 while d**t is near 1.
+        weight = (1 - self.decay) / -jnp.expm1(t * math.log(self.decay))
+        return (jnp.where(count == 1, 1, weight),), count
+
+    def apply(self, mode: int, position: Any, old: Any, *operands: Any) -> Any:
+        new, weight = operands
+        averaged = mode == BLEND and is_floating(old.dtype)
+        return cast(blend(old, new, weight) if averaged else new.copy(), old.dtype)
+
+
+class _Zero(Update):
+    def apply(self, mode: int, position: Any, old: Any, *operands: Any) -> Any:
+        return jnp.where(True, 0, old) if is_floating(old.dtype) else old
 
 
 @jax.tree_util.register_dataclass
@@ -44,7 +77,7 @@ class MovingAverage(Holder, Generic[T]):
 
     value: T
     count: jax.Array
-    _update: "_Average" = field(metadata={"static": True}, repr=False)
+    _update: _Average = field(metadata={"static": True}, repr=False)
     _mask: Mask = field(metadata={"static": True}, repr=False)
 
     @classmethod
@@ -65,7 +98,7 @@ class MovingAverage(Holder, Generic[T]):
             debias: Update `t` moves `(1 - d) / (1 - d**t)` of the distance, so the first one is a
                 copy and a constant stays exact. Otherwise the average starts from zero.
             where: The leaves to average. The rest, and all that are not floating, are copied.
-            placement: The layout of the average. By default, that of `tree`.
+            placement: Where the average lives. By default, where `tree` does.
         """
         if decay is not None and (is_tracer(decay) or not 0 <= decay < 1):
             raise ArgumentError(
@@ -75,12 +108,11 @@ class MovingAverage(Holder, Generic[T]):
         flat = flatten(tree).on_device()
         mask = resolve(flat.layout, where, "MovingAverage")
         require_some(flat.layout, mask, "MovingAverage")
-        flat = flat.holding(fresh(flat.buffers, [wide(x.dtype) for x in flat.buffers]))
-        buffers = (
-            flat.buffers
-            if debias
-            else plan(_ZERO, flat.layout, flat.layout, (mask,), True)(flat, flat)[0]
-        )
+        buffers = fresh(flat.buffers, [wide(x.dtype) for x in flat.buffers])
+        if not debias:
+            buffers, _ = update_job(_Zero("MovingAverage.of"), (mask,), flat.layout)(
+                [bare(buffers)]
+            )
         update = _Average(_WHAT, None if decay is None else float(decay), bool(debias))
         average = cls(flat.rebuild(buffers), counter(0, buffers), update, mask)
         return average if placement is None else place(average, placement)
@@ -88,47 +120,15 @@ class MovingAverage(Holder, Generic[T]):
     def update(self, tree: Any, *, donate: bool = False) -> Self:
         """The average with `tree` folded in. `donate` reuses, and uses up, this one's memory."""
         flat, given = flatten(self.value), flatten(tree)
-        update = plan(self._update, flat.layout, given.layout, _with_rest(self._mask), False)
-        new, count = update(flat, given, (self.count,), donate)
-        return type(self)(flat.rebuild(new), count, self._update, self._mask)
+        job = update_job(self._update, _with_rest(self._mask), flat.layout, given.layout)
+        value, count = job((flat, given), (self.count,), None, donate)
+        return type(self)(value, in_memory_of(count, self.count), self._update, self._mask)
 
     def _parameters(self) -> Any:
         return self.value
 
     def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
         return replace(self, value=on_parameters(self.value), count=on_rest(self.count))
-
-
-@dataclass(frozen=True)
-class _Average(Update):
-    decay: float | None
-    debias: bool
-    sides = ("average", "tree")
-    unfit_remedy = "Pass a tree with the paths and shapes that MovingAverage.of was given."
-    remedy = unfit_remedy + " A Python int counts as no array: write 1.0."
-
-    def prepare(self, *extra: Any) -> tuple[tuple[Any, ...], Any]:
-        count = increment(extra[0])
-        t = count.astype(float)
-        if self.decay is None:
-            return (1 / t,), count
-        if not self.debias or self.decay == 0:
-            return (1 - self.decay,), count
-        # 1 - d**t loses most of its digits in float32 while d**t is near 1.
-        weight = (1 - self.decay) / -jnp.expm1(t * math.log(self.decay))
-        return (jnp.where(count == 1, 1, weight),), count
-
-    def __call__(self, mode: int, old: Any, new: Any, position: Any, *values: Any) -> Any:
-        averaged = mode == BLEND and is_floating(old.dtype)
-        return cast(blend(old, new, values[0]) if averaged else new.copy(), old.dtype)
-
-
-class _Zero(Update):
-    def __call__(self, mode: int, old: Any, new: Any, position: Any, *values: Any) -> Any:
-        return jnp.where(True, 0, old) if is_floating(old.dtype) else old
-
-
-_ZERO = _Zero("MovingAverage.of")
 
 
 exportable(
@@ -140,4 +140,4 @@ exportable(
 
 @lru_cache(CACHE_SIZE)
 def _with_rest(mask: Mask) -> tuple[Mask, Mask]:
-    return mask, (~bits(mask)).tobytes()
+    return mask, complement(mask)

@@ -1,6 +1,7 @@
 """Keeping leaves within bounds: `project` and `violations`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import compress
 from typing import Any, TypeVar
 
@@ -22,12 +23,17 @@ from paramtree._base.dtypes import (
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import shorten
 from paramtree._base.tracing import is_tracer
-from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import Buffers, Layout, Mask, subset
+from paramtree._exec.checks import on_device
+from paramtree._exec.job import Job
+from paramtree._exec.operand import bare, covered
+from paramtree._exec.regroup import Source, regroup
+from paramtree._exec.runners import Columns
+from paramtree._exec.steps import per_buffer
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Cover, Layout, Mask, complement, subset
 from paramtree._layout.selectors import Selector, first_matches, rule_table
-from paramtree._tree.flat import Flat, flatten
+from paramtree._tree.flatten import flatten
 from paramtree._update import edges
-from paramtree._update.rewrite import Update, plan
+from paramtree._update.elementwise import Update, update_job
 
 T = TypeVar("T")
 Bound = tuple[Any, Any] | Callable[[jax.Array], jax.Array]
@@ -48,8 +54,7 @@ def project(tree: T, rules: Mapping[Any, Bound]) -> T:
     """
     flat, (selectors, bounds) = flatten(tree), read_bounds(rules, "project")
     masks = first_matches(flat.layout, selectors, "project")[:-1]
-    result: T = flat.rebuild(bounded(flat, masks, bounds))
-    return result
+    return flat.rebuild(bounded(flat.source, masks, bounds))
 
 
 def violations(tree: Any, rules: Mapping[Any, Bound]) -> dict[str, jax.Array]:
@@ -59,16 +64,24 @@ def violations(tree: Any, rules: Mapping[Any, Bound]) -> dict[str, jax.Array]:
     """
     flat, (selectors, bounds) = flatten(tree).on_device(), read_bounds(rules, "violations")
     *masks, rest = first_matches(flat.layout, selectors, "violations")
-    ruled = subset(flat.layout.unpacked(), bytes(not left for left in rest))
-    before, after = (
-        regroup(ruled, flat.source),
-        regroup(ruled, (flat.layout, bounded(flat, masks, bounds))),
-    )
-    return dict(zip(ruled.paths, map(_excess, before, after), strict=True))
+    after = bare(bounded(flat.source, masks, bounds))
+    (excess,) = _excess_job(flat.layout, complement(rest))([flat, after])
+    return dict(zip(compress(flat.layout.paths, complement(rest)), excess, strict=True))
 
 
-@jax.jit
-def _excess(before: Any, after: Any) -> Any:
+@lru_cache(CACHE_SIZE)
+def _excess_job(layout: Layout, mask: Mask) -> Job:
+    cover, ruled = Cover(layout, mask), subset(layout.unpacked(), mask)
+
+    def body(_: Columns, read: Columns, extra: Any, static: None) -> tuple[Columns, Any]:
+        pairs = [regroup(ruled, (cover.layout, buffers)) for buffers in read]
+        columns = per_buffer(_excess, [None] * len(ruled.paths), [], pairs)
+        return [], columns[0] if columns else ()
+
+    return Job("violations", body, [], [covered(cover)] * 2, leaves=len(ruled.paths))
+
+
+def _excess(mode: None, position: Any, before: Any, after: Any) -> tuple[Any]:
     if jnp.issubdtype(before.dtype, jnp.integer):
         # Subtracted first, since floats cannot tell large integers apart, and without a sign,
         # so that no distance overflows.
@@ -78,7 +91,7 @@ def _excess(before: Any, after: Any) -> Any:
     else:
         dtype = wide(before.dtype) if is_floating(before.dtype) else float
         distance = jnp.abs(before.astype(dtype) - after.astype(dtype))
-    return jnp.max(jnp.where(before == after, 0, distance), initial=0)
+    return (jnp.max(jnp.where(before == after, 0, distance), initial=0),)
 
 
 def read_bounds(
@@ -102,31 +115,28 @@ def read_bounds(
     return selectors, bounds
 
 
-def bounded(flat: Flat, masks: Sequence[Mask], bounds: Sequence[Bound]) -> Buffers:
-    """The buffers of `flat` with each of the disjoint `masks` within its bound."""
+def bounded(tree: Source, masks: Sequence[Mask], bounds: Sequence[Bound]) -> Buffers:
+    """The buffers of `tree` with each of the disjoint `masks` within its bound."""
+    layout, buffers = tree
     # Scalar bounds are elementwise, and so run on whole buffers. The rest need single leaves.
-    scalar = [not callable(bound) and not any(map(shape_of, bound)) for bound in bounds]
-    if any(scalar):
-        masks_of_scalars = tuple(compress(masks, scalar))
-        dtypes = [dtype for _, dtype in flat.describe()]
+    is_scalar = [not callable(bound) and not any(map(shape_of, bound)) for bound in bounds]
+    if any(is_scalar):
+        scalar_masks = tuple(compress(masks, is_scalar))
+        dtypes = [dtype for _, dtype in layout.describe(buffers)]
         limits = tuple(
             limit
-            for mask, bound in zip(masks_of_scalars, compress(bounds, scalar), strict=True)
+            for mask, bound in zip(scalar_masks, compress(bounds, is_scalar), strict=True)
             for limit in _for_dtypes(bound, set(compress(dtypes, mask)))
         )
-        clipped, _ = plan(_CLIP, flat.layout, flat.layout, masks_of_scalars, True)(
-            flat, flat, limits
-        )
-        flat = flat.holding(clipped)
+        buffers, _ = update_job(_Clip("project"), scalar_masks, layout)([bare(buffers)], limits)
     sources = []
-    for mask, bound, done in zip(masks, bounds, scalar, strict=True):
+    for mask, bound, done in zip(masks, bounds, is_scalar, strict=True):
         if not done:
-            part = subset(flat.layout.unpacked(), mask)
-            leaves = regroup(part, flat.on_device().source)
-            sources.append(
-                (part, [_bound_leaf(p, x, bound) for p, x in zip(part.paths, leaves, strict=True)])
-            )
-    return regroup(flat.layout, *sources, flat.source)
+            part = subset(layout.unpacked(), mask)
+            leaves = regroup(part, (layout, on_device(layout.buffer_names, buffers)))
+            new = [_bound_leaf(p, x, bound) for p, x in zip(part.paths, leaves, strict=True)]
+            sources.append((part, new))
+    return regroup(layout, *sources, (layout, buffers))
 
 
 def _bound_leaf(path: str, x: Any, bound: Bound) -> Any:
@@ -185,8 +195,6 @@ class _Clip(Update):
         for group, x in zip(layout.groups, old, strict=True):
             _check_ordered(layout.paths[group[0]], x.dtype)
 
-    def __call__(self, mode: int, old: Any, new: Any, position: Any, *values: Any) -> Any:
-        return _clip(old, *values[2 * mode : 2 * mode + 2])
-
-
-_CLIP = _Clip("project")
+    def apply(self, mode: int, position: Any, old: Any, *operands: Any) -> Any:
+        low, high = operands[2 * mode : 2 * mode + 2]
+        return _clip(old, low, high)

@@ -12,7 +12,7 @@ from paramtree._base.axes import counter
 from paramtree._base.errors import ArgumentError
 from paramtree._base.tracing import is_tracer
 from paramtree._tree.exporting import exportable
-from paramtree._tree.flat import flatten
+from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Holder
 from paramtree._update.targets import clone, overwrite
 
@@ -56,8 +56,7 @@ class Delayed(Holder, Generic[T]):
             return self.slots[int(self.cursor)]
         flats = [flatten(slot) for slot in self.slots]
         branches = [partial(_pick, i) for i in range(len(flats))]
-        result: T = flats[0].rebuild(lax.switch(self.cursor, branches, [f.buffers for f in flats]))
-        return result
+        return flats[0].rebuild(lax.switch(self.cursor, branches, [f.buffers for f in flats]))
 
     def push(self, tree: Any, *, donate: bool = False) -> Self:
         """The ring with a copy of `tree` in place of its oldest version.

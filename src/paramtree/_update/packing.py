@@ -8,13 +8,15 @@ import jax
 
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._exec.dispatch import fresh
+from paramtree._exec.copies import fresh
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers, Layout, grouped
+from paramtree._layout.picks import Picks
 from paramtree._layout.selectors import Where, resolve
-from paramtree._tree.flat import Flat, flatten
+from paramtree._tree.flat import Flat
+from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Holder, is_node
-from paramtree._tree.packed import Packed
+from paramtree._tree.packed import Packed, packed_of, params_of
 from paramtree._tree.params import Params
 from paramtree.sharding._placement import Placement, checked_placement, is_split, place
 
@@ -35,7 +37,7 @@ def pack(
         by: Selectors that later calls will use. Work on whole buffers is the fastest.
         max_size: A leaf with more elements keeps a buffer of its own, in its own shape: packing it
             would save no time and cost a copy at every use. `None` is no limit.
-        placement: Lay the result out by this. Leaves that it splits keep their own buffers.
+        placement: Shard the result by this. Leaves that it splits keep their own buffers.
 
     Examples:
         >>> packed = pt.pack(pt.Params({"a": jnp.ones((2, 2)), "b": jnp.zeros(3)}))
@@ -65,11 +67,11 @@ def pack(
     ]
     if placement is None:
         layout = grouped(layout, keys, shapes)
-        return Packed._of(layout, _regrouped_anew(layout, flat))
+        return packed_of(layout, _regrouped_anew(layout, flat))
     shardings = checked_placement(placement, "pack")._of_paths(layout, shapes)
     keys = [None if is_split(s) else key for key, s in zip(keys, shardings, strict=True)]
     layout = grouped(layout, keys, shapes)
-    return place(Packed._of(layout, regroup(layout, flat.source)), placement)
+    return place(packed_of(layout, regroup(layout, flat.source)), placement)
 
 
 @overload
@@ -85,16 +87,14 @@ def unpack(packed: Any) -> Any:
     def one(node: Any) -> Any:
         if not isinstance(node, Packed):
             return node
-        layout = node._layout.unpacked()
-        return Params._of(layout, _regrouped_anew(layout, flatten(node).on_device()))
+        flat = flatten(node).on_device()
+        return params_of(flat.layout.unpacked(), _regrouped_anew(flat.layout.unpacked(), flat))
 
     return jax.tree.map(one, packed, is_leaf=is_node)
 
 
-def _regrouped_anew(layout: Layout, flat: Flat) -> Buffers:
+def _regrouped_anew(layout: Layout, flat: Flat[Any]) -> Buffers:
     """Buffers that pass through are copied too, or donating would delete just some of `flat`."""
-    buffers, old = list(regroup(layout, flat.source)), set(map(id, flat.buffers))
-    kept = [i for i, buffer in enumerate(buffers) if id(buffer) in old]
-    for i, buffer in zip(kept, fresh([buffers[i] for i in kept]), strict=True):
-        buffers[i] = buffer
-    return tuple(buffers)
+    buffers, old = regroup(layout, flat.source), set(map(id, flat.buffers))
+    passed_on = Picks([i for i, buffer in enumerate(buffers) if id(buffer) in old], len(buffers))
+    return passed_on.put(buffers, fresh(passed_on.pick(buffers)))

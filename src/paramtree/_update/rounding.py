@@ -70,8 +70,8 @@ def _uniform(shape: tuple[int, ...], seed: Any, position: Any) -> Any:
     for axis in reversed(range(len(shape))):
         index += lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(stride % 2**32)
         stride *= shape[axis]
-    # This is seed[1] + position. XLA bakes a scalar constant, or [0, 1] times one, into a kernel.
-    # This vector stays an operand, so buffers of one shape share their compiled code.
+    # This is seed[1] + position. With `position` as a constant, XLA would compile one kernel for
+    # each buffer. A vector stays an operand, unless one of its entries is 0: hence the unused 2.
     stream = _mix((seed + np.array([2, 1], np.uint32) * jnp.uint32(position))[1])
     word = _mix((index * np.uint32(0x9E3779B9) ^ stream) + seed[0])
     return (word >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 from paramtree._base.errors import ArgumentError, WaitTimeoutError
 from paramtree._base.tracing import tracing
 from paramtree._base.unpicklable import Unpicklable
-from paramtree._tree.flat import flatten
+from paramtree._tree.flatten import flatten
 from paramtree._update.targets import clone, overwrite
 
 T = TypeVar("T")

@@ -16,17 +16,17 @@ from paramtree._base.dtypes import (
     is_floating,
     is_narrow,
     typed_key,
-    wide,
-    widest,
 )
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import Row, listing, shorten
 from paramtree._base.tracing import is_tracer
-from paramtree._exec.dispatch import fresh, resident
-from paramtree._layout.layout import Buffers, Layout, bits
+from paramtree._exec.copies import fresh
+from paramtree._exec.job import Job
+from paramtree._layout.layout import Buffers, Layout, both, complement
 from paramtree._layout.selectors import Planner, Where, require_some, resolve
-from paramtree._tree.flat import flatten
-from paramtree._update.rewrite import Rewrite, Update, plan
+from paramtree._tree.flatten import flatten
+from paramtree._update.blending import blend
+from paramtree._update.elementwise import Update, update_job
 from paramtree._update.rounding import round_stochastic, with_gradient_of
 
 T = TypeVar("T")
@@ -47,8 +47,7 @@ def clone(tree: T, *, dtype: DTypeLike | None = None) -> T:
             new if is_floating(x.dtype) and is_complex(new) >= is_complex(x.dtype) else None
             for x in flat.buffers
         ]
-    result: T = flat.rebuild(fresh(flat.buffers, dtypes))
-    return result
+    return flat.rebuild(fresh(flat.buffers, dtypes))
 
 
 def copy(
@@ -78,11 +77,9 @@ def copy(
     """
     flat, given = flatten(target), flatten(source)
     phase = None if step is None and every == 1 else _phase(step, every, "copy")
-    new, _ = _plan_copy.given(where)(flat.layout, given.layout, where, every)(
-        flat, given, (phase,), donate
-    )
-    result: T = flat.rebuild(new)
-    return result
+    job = _plan_copy.given(where)(flat.layout, given.layout, where, every)
+    new: T = job((flat, given), (phase,), None, donate)[0]
+    return new
 
 
 def polyak(
@@ -116,59 +113,34 @@ def polyak(
         >>> float(pt.polyak({"w": 0.0}, source={"w": 8.0}, tau=0.25)["w"])
         2.0
     """
-    flat, given, narrow = flatten(target), flatten(source), key is not None
+    flat, given, allow_narrow = flatten(target), flatten(source), key is not None
     phase = None if step is None and every == 1 else _phase(step, every, "polyak")
     if type(tau) is not float or not 0 < tau < 1:
         tau = _checked_tau(tau)
         # Nothing is rounded at 0 or 1. Other trees keep their one program for every `tau`.
-        narrow = narrow or (
-            type(tau) is float and tau in (0, 1) and any(is_narrow(x.dtype) for x in flat.buffers)
-        )
-    update = _plan_polyak.given(where, hard)(flat.layout, given.layout, where, hard, every, narrow)
-    new, _ = update(flat, given, (phase, resident(tau) if type(tau) is float else tau, key), donate)
-    result: T = flat.rebuild(new)
-    return result
+        if type(tau) is float and tau in (0, 1) and any(is_narrow(x.dtype) for x in flat.buffers):
+            allow_narrow = True
+    job = _plan_polyak.given(where, hard)(
+        flat.layout, given.layout, where, hard, every, allow_narrow
+    )
+    new: T = job((flat, given), (phase, tau, key), None, donate)[0]
+    return new
 
 
 def overwrite(held: T, tree: Any, what: str, donate: bool = False) -> T:
     """The next version of a tree that `Delayed` or `Store` holds: a copy of all of `tree`."""
     flat, source = flatten(held), flatten(tree)
-    update = plan(_Overwrite(what, 1), flat.layout, source.layout, (flat.layout.everything,), False)
-    new, _ = update(flat, source, (None,), donate)
-    # Where the structures agree, the leaves that are no arrays are the new tree's too.
-    same = source.layout is flat.layout and operator.eq(*map(jax.tree.structure, (tree, held)))
-    result: T = (source if same else flat).rebuild(new)
-    return result
-
-
-def blend(old: Any, new: Any, weight: Any) -> Any:
-    """`old + weight * (new - old)`, in float32 or wider. A weight of 0 or 1 is exact."""
-    dtype = widest([wide(old.dtype), wide(new.dtype)])
-    return _blend(old.astype(dtype), new.astype(dtype), jnp.asarray(weight).astype(dtype))
-
-
-@jax.custom_jvp
-def _mix(old: Any, new: Any, weight: Any) -> Any:
-    # Clamped, because inf - inf would make a NaN in an attention mask.
-    limit = jnp.finfo(old.dtype).max
-    finite = old if is_complex(old.dtype) else jax.lax.clamp(-limit, old, limit)
-    mixed = old + weight * (new - finite)
-    # Select, don't blend: 0 * NaN would keep a NaN that a weight of 1 must replace.
-    return jnp.where(weight == 1, new, jnp.where(weight == 0, old, mixed))
-
-
-@_mix.defjvp
-def _mix_jvp(primals: Any, tangents: Any) -> Any:
-    """The derivative of the formula, which the selections would cut off at both ends."""
-    (old, new, weight), (d_old, d_new, d_weight) = primals, tangents
-    gap = jnp.where(jnp.isfinite(new - old), new - old, 0)
-    return _mix(old, new, weight), (1 - weight) * d_old + weight * d_new + gap * d_weight
-
-
-_blend = jax.jit(_mix)  # Traced once for each shape, and not for each buffer.
+    job = update_job(_Overwrite(what, 1), (flat.layout.everything,), flat.layout, source.layout)
+    if source.layout is flat.layout and operator.eq(*map(jax.tree.structure, (tree, held))):
+        flat = source.holding(flat.buffers)  # The leaves that are no arrays are the new tree's.
+    new: T = job((flat, source), (None,), None, donate)[0]
+    return new
 
 
 def _is_due(step: Any, every: int) -> Any:
+    """Whether `step` is a multiple of `every`. `None`, for no step, stands for always."""
+    if step is None:
+        return None
     info = jnp.iinfo(step.dtype)
     if every <= info.max:
         return step % np.asarray(every, step.dtype) == 0
@@ -180,11 +152,11 @@ def _is_due(step: Any, every: int) -> Any:
 class _Copy(Update):
     every: int
 
-    def prepare(self, *extra: Any) -> tuple[tuple[Any, ...], Any]:
-        return (None if extra[0] is None else _is_due(extra[0], self.every),), None
+    def prepare(self, *scalars: Any) -> tuple[tuple[Any, ...], Any]:
+        return (_is_due(scalars[0], self.every),), None
 
-    def __call__(self, mode: int, old: Any, new: Any, position: Any, *values: Any) -> Any:
-        new, due = cast(new, old.dtype), values[0]
+    def apply(self, mode: int, position: Any, old: Any, *operands: Any) -> Any:
+        new, due = cast(operands[0], old.dtype), operands[1]
         return new.copy() if due is None else jnp.where(due, new, old)
 
 
@@ -214,13 +186,13 @@ class _Polyak(_Copy):
             )
             raise ArgumentTypeError(listing(headline, rows, remedy))
 
-    def prepare(self, *extra: Any) -> tuple[tuple[Any, ...], Any]:
-        step, tau, key = extra
+    def prepare(self, *scalars: Any) -> tuple[tuple[Any, ...], Any]:
+        step, tau, key = scalars
         seed = None if key is None else jax.random.bits(typed_key(key, "polyak"), (2,), jnp.uint32)
-        return (True if step is None else _is_due(step, self.every), tau, seed), None
+        return (_is_due(step, self.every), tau, seed), None
 
-    def __call__(self, mode: int, old: Any, new: Any, position: Any, *values: Any) -> Any:
-        due, tau, seed = values
+    def apply(self, mode: int, position: Any, old: Any, *operands: Any) -> Any:
+        new, due, tau, seed = operands
         if mode == BLEND and is_floating(old.dtype):
             mixed = blend(old, new, tau)
             if seed is not None and is_narrow(old.dtype):
@@ -229,25 +201,26 @@ class _Polyak(_Copy):
             new = mixed.astype(old.dtype)
             if mixed.dtype != old.dtype:  # The way there and back can change the bits of a NaN.
                 new = with_gradient_of(new, jnp.where(tau == 0, old, new))
-        return jnp.where(due, cast(new, old.dtype), old)
+        return super().apply(mode, position, old, new, due)
 
 
 @Planner
-def _plan_copy(target: Layout, source: Layout, where: Any, every: int) -> Rewrite:
+def _plan_copy(target: Layout, source: Layout, where: Any, every: int) -> Job:
     mask = resolve(target, where, "copy")
     require_some(target, mask, "copy")
-    return plan(_Copy("copy", int(every)), target, source, (mask,), where is not None)
+    return update_job(_Copy("copy", int(every)), (mask,), target, source, where is not None)
 
 
 @Planner
 def _plan_polyak(
-    target: Layout, source: Layout, where: Any, hard: Any, every: int, narrow: bool
-) -> Rewrite:
+    target: Layout, source: Layout, where: Any, hard: Any, every: int, allow_narrow: bool
+) -> Job:
     mask = resolve(target, where, "polyak")
     require_some(target, mask, "polyak")
-    copied = bits(mask) & bits(resolve(target, () if hard is None else hard, "polyak: hard="))
-    masks = (bits(mask) & ~copied).tobytes(), copied.tobytes()
-    return plan(_Polyak("polyak", int(every), narrow), target, source, masks, where is not None)
+    is_hard = resolve(target, () if hard is None else hard, "polyak: hard=")
+    masks = both(mask, complement(is_hard)), both(mask, is_hard)
+    update = _Polyak("polyak", int(every), allow_narrow)
+    return update_job(update, masks, target, source, where is not None)
 
 
 def _checked_tau(tau: Any) -> Any:
@@ -279,7 +252,7 @@ def _phase(step: Any, every: int, what: str) -> Any:
         return step.astype(step.dtype) if step.weak_type else step
     try:
         # Reduced on the host, so that a step beyond 32 bits works.
-        return resident(np.int32(operator.index(step) % int(every) != 0))
+        return np.int32(operator.index(step) % int(every) != 0)
     except TypeError:
         raise ArgumentTypeError(
             f"{what}: step is one integer, not {shorten(repr(step))}."

@@ -7,7 +7,6 @@ from itertools import accumulate, compress
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -15,8 +14,12 @@ from paramtree._base.axes import unsplit
 from paramtree._base.dtypes import Shape, floating_dtype, is_complex, is_floating, to_device, widest
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import Row, listing
-from paramtree._exec.dispatch import Program, each
+from paramtree._exec.copies import fresh
+from paramtree._exec.job import Job
+from paramtree._exec.operand import bare, covered, whole
 from paramtree._exec.regroup import regroup
+from paramtree._exec.runners import Columns
+from paramtree._exec.steps import step
 from paramtree._layout.layout import (
     CACHE_SIZE,
     Buffers,
@@ -29,7 +32,7 @@ from paramtree._layout.layout import (
     subset,
 )
 from paramtree._layout.selectors import IS_TRAINABLE, Planner, Where, require_floats, resolve
-from paramtree._tree.flat import flatten
+from paramtree._tree.flatten import flatten
 
 T = TypeVar("T")
 
@@ -56,10 +59,8 @@ def ravel(
     if not isinstance(batch_ndim, int) or batch_ndim < 0:
         raise ArgumentError(f"ravel: batch_ndim must be an int of 0 or more, not {batch_ndim!r}.")
     flat, dtype = flatten(tree), None if dtype is None else floating_dtype(dtype, "ravel")
-    cover, program = _plan.given(where)(_ravel_plan, "ravel", flat.layout, where)
-    vector: jax.Array = program(
-        (), cover.pick(flat.buffers), (), (dtype, batch_ndim), False, flat.foreign
-    )[1]
+    job = _plan.given(where)(_ravel_job, "ravel", flat.layout, where)
+    vector: jax.Array = job((flat,), (), (dtype, batch_ndim))[0]
     return vector
 
 
@@ -78,14 +79,11 @@ def unravel(vector: Any, like: T, where: "Where | None" = IS_TRAINABLE) -> T:
             "vector", np.asarray(vector) if isinstance(vector, (list, tuple)) else vector
         )
     flat, lead = flatten(like), vector.shape[:-1]
-    cover, program = _plan.given(where)(_unravel_plan, "unravel", flat.layout, where)
-    buffers = flat.buffers
+    job = _plan.given(where)(_unravel_job, "unravel", flat.layout, where)
     if lead:
-        buffers = flat.on_device().buffers
-        buffers = each(_repeat, [lead] * len(buffers), buffers, buffers, lead=len(lead))
-    new, _ = program(cover.pick(buffers), (vector,), (), None, False, flat.foreign)
-    result: T = flat.rebuild(cover.put(buffers, new))
-    return result
+        flat = flat.holding(fresh(flat.on_device().buffers, lead=lead))
+    new: T = job((flat, bare((vector,))))[0]
+    return new
 
 
 def ravel_index(tree: Any, where: "Where | None" = IS_TRAINABLE) -> dict[str, slice]:
@@ -123,9 +121,7 @@ class _Vector:
 
 
 @Planner
-def _plan(
-    make: Callable[[Layout, Mask], tuple[Cover, Program]], what: str, layout: Layout, where: Any
-) -> tuple[Cover, Program]:
+def _plan(make: Callable[[Layout, Mask], Job], what: str, layout: Layout, where: Any) -> Job:
     return make(layout, resolve(layout, where, what))
 
 
@@ -136,39 +132,45 @@ def _covered(layout: Layout, mask: Mask, what: str) -> tuple[Cover, Mask]:
 
 
 @lru_cache(CACHE_SIZE)
-def _ravel_plan(layout: Layout, mask: Mask) -> tuple[Cover, Program]:
+def _ravel_job(layout: Layout, mask: Mask) -> Job:
     cover, mask = _covered(layout, mask, "ravel")
 
-    def body(_: Buffers, read: Buffers, extra: Any, static: Any, donate: bool = False) -> Any:
+    def body(_: Columns, read: Columns, extra: Any, static: Any) -> tuple[Columns, Any]:
         dtype, batch_ndim = static
-        vector = _Vector(cover.layout, read, mask, batch_ndim, "ravel")
+        vector = _Vector(cover.layout, read[0], mask, batch_ndim, "ravel")
         dtype = vector.dtype if dtype is None else dtype
         if is_complex(vector.dtype) and not is_complex(dtype):
             raise ArgumentTypeError(
                 f"ravel: {dtype} cannot hold the complex leaves. Leave dtype= out."
             )
-        (buffer,) = regroup(vector.layout, (cover.layout, read), dtypes=[dtype])
-        return (), unsplit(buffer, buffer.ndim - batch_ndim).reshape((*vector.lead, vector.size))
+        (buffer,) = regroup(vector.layout, (cover.layout, read[0]), dtypes=[dtype])
+        if not vector.layout.shared:  # A single leaf is a buffer in its own shape.
+            buffer = step(_reshaped, (batch_ndim, (vector.size,)), buffer)
+        return [], buffer
 
-    return cover, Program("ravel", body, cover.layout.buffer_names, len(mask))
+    return Job("ravel", body, [], [covered(cover)], leaves=len(mask))
 
 
 @lru_cache(CACHE_SIZE)
-def _unravel_plan(layout: Layout, mask: Mask) -> tuple[Cover, Program]:
+def _unravel_job(layout: Layout, mask: Mask) -> Job:
     cover, mask = _covered(layout, mask, "unravel")
 
-    def body(old: Buffers, read: Buffers, extra: Any, _: None, donate: bool = False) -> Any:
-        (given,) = read
+    def body(written: Columns, read: Columns, extra: Any, _: None) -> tuple[Columns, None]:
+        old, given = written[0], read[0][0]
         vector = _Vector(cover.layout, old, mask, max(given.ndim - 1, 0), "unravel")
         _check_vector(given, vector)
         if not vector.layout.shared:
-            given = unsplit(given, 1).reshape(vector.lead + vector.shapes[0])
+            given = step(_reshaped, (given.ndim - 1, vector.shapes[0]), given)
         sources = (vector.layout, (given,)), (cover.layout, old)
-        new = regroup(cover.layout, *sources, dtypes=[x.dtype for x in old])
-        return each(_take, [None] * len(old), old, new), None
+        return [regroup(cover.layout, *sources, dtypes=[x.dtype for x in old])], None
 
-    names = [*cover.layout.buffer_names, "vector"]
-    return cover, Program("unravel", body, names, len(mask), template=True)
+    return Job("unravel", body, [covered(cover)], [whole(["vector"])], leaves=len(mask))
+
+
+def _reshaped(static: tuple[int, Shape], x: Any) -> Any:
+    """`x` with its first `batch_ndim` axes, and then `shape`."""
+    batch_ndim, shape = static
+    return unsplit(x, x.ndim - batch_ndim).reshape(x.shape[:batch_ndim] + shape)
 
 
 def _check_vector(given: Any, vector: _Vector) -> None:
@@ -188,11 +190,3 @@ def _check_vector(given: Any, vector: _Vector) -> None:
         )
         remedy = "Pass the where= that ravel was given, and one unstacked tree as like."
         raise StructureError(listing(headline, rows, remedy))
-
-
-def _repeat(lead: Shape, old: Any, new: Any, position: Any) -> Any:
-    return jnp.broadcast_to(old, lead + old.shape)
-
-
-def _take(mode: None, old: Any, new: Any, position: Any) -> Any:
-    return new

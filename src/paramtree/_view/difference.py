@@ -12,9 +12,10 @@ from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import Row, listing
 from paramtree._base.shardings import to_numpy
 from paramtree._base.tracing import is_concrete, tracing
-from paramtree._exec.dispatch import check_alive
+from paramtree._exec.checks import check_alive
 from paramtree._layout.pairing import Described, described
-from paramtree._tree.flat import Flat, flatten, settings
+from paramtree._tree.flat import Flat
+from paramtree._tree.flatten import flatten, settings
 from paramtree._view.outline import natural
 
 _ROWS, _BLOCK = 40, 2**20
@@ -84,7 +85,7 @@ def diff(a: Any, b: Any) -> Diff:
     return compare(_side(first, settings(a) - shared), _side(second, settings(b) - shared))
 
 
-def _side(flat: Flat, ignored: set[str]) -> Side:
+def _side(flat: Flat[Any], ignored: set[str]) -> Side:
     check_alive(flat.layout.buffer_names, flat.buffers)
     flat = flat.holding(tuple(map(_number_as_array, flat.buffers)))
     leaves = dict(zip(flat.layout.paths, flat.leaves(), strict=True))

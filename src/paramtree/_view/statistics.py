@@ -12,7 +12,7 @@ from paramtree._base.norms import norm
 from paramtree._base.tracing import tracing
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import subset
-from paramtree._tree.flat import flatten
+from paramtree._tree.flatten import flatten
 
 
 class Stats(NamedTuple):

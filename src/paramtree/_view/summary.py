@@ -11,7 +11,7 @@ from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import count, shorten
 from paramtree._base.tracing import is_tracer
 from paramtree._layout.layout import TRAINABLE, Layout
-from paramtree._tree.flat import flatten
+from paramtree._tree.flatten import flatten
 from paramtree._view import page
 from paramtree._view.outline import HEADINGS, folded, outline, size_text
 

@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec
 
 from paramtree._base.axes import constrain, explicit_axes
 from paramtree._base.errors import PlacementError
-from paramtree._tree.flat import flatten
+from paramtree._tree.flatten import flatten
 from paramtree.sharding._placement import Placement, checked_placement
 from paramtree.sharding._rules import Rule
 
@@ -41,8 +41,7 @@ def parallel_cast(
     for rule, lay_out in ((gradient_distribute, _on_gradient), (distribute, constrain)):
         if rule is not None and buffers:
             buffers = tuple(map(lay_out, buffers, Placement(mesh, {"**": rule})._of_buffers(flat)))
-    result: T = flat.rebuild(buffers)
-    return result
+    return flat.rebuild(buffers)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))

@@ -9,6 +9,7 @@ from jax.sharding import Sharding
 from paramtree._base.dtypes import Shape, shape_of
 from paramtree._base.shardings import replicated, with_leading
 from paramtree._layout.layout import Layout
+from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Node, is_node
 
 Leaders = dict[str, tuple[Shape, Sharding]]
@@ -24,18 +25,18 @@ def follow(state: Any, table: Leaders, anywhere: Sharding) -> Any:
     """Shardings for `state`: its parameter's for an array of that path and shape, else whole."""
     whole = replicated(anywhere)
 
-    def lay_out(node: Any) -> Any:
+    def shardings_of(node: Any) -> Any:
         if not isinstance(node, Node):
             return whole
-        children = []
-        for group, child in zip(node._layout.groups, node._buffers, strict=True):
-            shape, sharding = table.get(node._layout.paths[group[0]], ((), whole))
+        flat, children = flatten(node), []
+        for group, child in zip(flat.layout.groups, flat.buffers, strict=True):
+            shape, sharding = table.get(flat.layout.paths[group[0]], ((), whole))
             leaves, treedef = jax.tree.flatten(child)
             own = [_like(shape_of(x), shape, sharding) for x in leaves]
             children.append(jax.tree.unflatten(treedef, own))
-        return node._with(children)
+        return flat.rebuild(children)
 
-    return jax.tree.map(lay_out, state, is_leaf=is_node)
+    return jax.tree.map(shardings_of, state, is_leaf=is_node)
 
 
 def _like(own: Shape, shape: Shape, sharding: Sharding) -> Sharding:

@@ -13,10 +13,12 @@ from paramtree._base.errors import ArgumentTypeError, PlacementError
 from paramtree._base.messages import Row, count, listing, shorten
 from paramtree._base.shardings import put
 from paramtree._base.tracing import tracing
-from paramtree._exec.dispatch import check_alive, fresh
+from paramtree._exec.checks import check_alive
+from paramtree._exec.copies import fresh
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.selectors import first_matches, rule_table
-from paramtree._tree.flat import Flat, flatten
+from paramtree._tree.flat import Flat
+from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Holder
 from paramtree.sharding._follow import follow, leaders
 from paramtree.sharding._rules import Over, Rule, broadcast, check_rule, partition_spec, split
@@ -113,8 +115,7 @@ class Placement:
             buffers = tuple(
                 _from_local(n, x, sharding) for n, x in zip(names, flat.buffers, strict=True)
             )
-        result: T = flat.rebuild(buffers)
-        return result
+        return flat.rebuild(buffers)
 
     def _of_paths(self, layout: Layout, shapes: Sequence[Shape]) -> list[NamedSharding]:
         masks = first_matches(layout, self._selectors, "Placement")
@@ -129,7 +130,7 @@ class Placement:
         shardings = {spec: NamedSharding(self.mesh, spec) for spec in set(specs)}
         return [shardings[spec] for spec in specs]
 
-    def _of_buffers(self, flat: Flat) -> list[NamedSharding]:
+    def _of_buffers(self, flat: Flat[Any]) -> list[NamedSharding]:
         layout = flat.layout
         found = self._of_paths(layout, [shape for shape, _ in flat.describe()])
         rows: list[Row] = [
@@ -153,8 +154,7 @@ def place(tree: T, placement: Placement) -> T:
     """
     flat = flatten(tree)
     shardings = flat.buffers_of(checked_placement(placement, "place").shardings(tree))
-    result: T = flat.rebuild(move(flat.layout.buffer_names, flat.buffers, shardings))
-    return result
+    return flat.rebuild(move(flat.layout.buffer_names, flat.buffers, shardings))
 
 
 def checked_placement(placement: Placement, what: str) -> Placement:

@@ -1,0 +1,36 @@
+"""Arrays that are offloaded: they belong to a device, but stand in the host's memory."""
+
+from typing import Any
+
+import jax
+from jax.sharding import Sharding
+
+from paramtree._base.tracing import is_tracer
+
+_OWN_MEMORY = "device"
+
+
+def is_offloaded(sharding: Sharding | None) -> bool:
+    return sharding is not None and sharding.memory_kind not in (None, _OWN_MEMORY)
+
+
+def not_offloaded(sharding: Sharding) -> Sharding:
+    return sharding.with_memory_kind(_OWN_MEMORY) if is_offloaded(sharding) else sharding
+
+
+def in_device_memory(tree: Any) -> Any:
+    """The traced arrays of `tree` where arithmetic can combine them."""
+    return jax.tree.map(lambda x: _in_space(x, jax.memory.Space.Device), tree)
+
+
+def in_memory_of(x: Any, model: Any) -> Any:
+    """`x`, offloaded if `model` is."""
+    if is_tracer(x):
+        return _in_space(x, jax.typeof(model).memory_space)
+    if is_offloaded(getattr(model, "sharding", None)):
+        return jax.device_put(x, x.sharding.with_memory_kind(model.sharding.memory_kind))
+    return x
+
+
+def _in_space(x: Any, space: Any) -> Any:
+    return jax.device_put(x, space) if is_tracer(x) and jax.typeof(x).memory_space != space else x

@@ -1,0 +1,196 @@
+"""The executor: it picks the buffers of some trees, runs a body on them, and puts them back."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache, partial
+from itertools import chain
+from typing import Any, NamedTuple
+
+import jax
+from jax.sharding import NamedSharding
+
+from paramtree._base.axes import split_like
+from paramtree._base.errors import ParamtreeError
+from paramtree._base.memory import in_device_memory, in_memory_of
+from paramtree._base.shardings import MESH_CRASHES_ON_REFUSAL, home_of, with_leading
+from paramtree._base.tracing import tracing
+from paramtree._exec.checks import (
+    check_alive,
+    check_distinct,
+    check_together,
+    look_sound,
+    on_device,
+)
+from paramtree._exec.operand import Operand, Part, Shardings
+from paramtree._exec.route import Route, route
+from paramtree._exec.runners import Columns, OneProgram, StepByStep
+
+# `(written, read, extra, static) -> (new written, result)`, with a tuple of buffers for each tree.
+Body = Callable[[Columns, Columns, Any, Any], tuple[Columns, Any]]
+
+
+class _Plan(NamedTuple):
+    """What follows from the shardings of a call."""
+
+    run: Callable[[Columns, Columns, Any, Any], Any]
+    checks_first: bool = False  # Whether JAX's own refusal of a bad buffer would come too late.
+    by_address: bool = False
+    keeps: Any = None  # If the results keep all shardings, that of the first.
+
+
+class Job:
+    """Work on the buffers of some trees, planned for their layouts.
+
+    Each new buffer has the devices, the sharding and the memory kind of the one that it replaces,
+    and only those are donated. The body checks shapes and dtypes before it computes: while JAX
+    traces it or its steps are recorded, and so at no cost on a repeated call.
+
+    Args:
+        what: The public function, for errors.
+        body: The work. Its result may be anything, such as a reduction. `static` is hashable.
+        written: What it takes of each tree that it rewrites.
+        read: What it takes of each other tree.
+        leaves: How many leaves the body handles one by one, if it is built from `steps` and
+            `regroup` alone and `extra` is a tuple of scalars. Without it, it is always one program.
+        lead: How many more leading axes the new buffers have.
+    """
+
+    def __init__(
+        self,
+        what: str,
+        body: Body,
+        written: Sequence[Part] = (),
+        read: Sequence[Part] = (),
+        *,
+        leaves: int | None = None,
+        lead: int = 0,
+    ) -> None:
+        self._what, self._parts, self._n_written = what, [*written, *read], len(written)
+        traced = _as_traced(body, leaves is not None)
+        self._inline = _Plan(jax.jit(traced, static_argnums=3))
+        self._plan = lru_cache(16)(partial(_plan, body, traced, len(written), leaves, lead))
+        self._last: tuple[Any, _Plan] = (None, self._inline)
+
+    def __call__(
+        self,
+        trees: Sequence[Operand[Any]],
+        extra: Any = (),
+        static: Hashable = None,
+        donate: bool = False,
+    ) -> list[Any]:
+        """The new written trees, and then the body's result. `trees` has the written ones first."""
+        last, plan = self._last
+        if tracing():
+            trees, plan, donate = self._on_device(trees), self._inline, False
+        elif _situation(trees, donate) != last:
+            trees, plan = self._plan_anew(trees, extra, donate)
+        parts, n = self._parts, self._n_written
+        buffers = [part.picks.pick(tree.buffers) for part, tree in zip(parts, trees, strict=True)]
+        if plan.checks_first:
+            self._check(buffers, extra, donate, plan.by_address)
+        try:
+            new, result = plan.run(buffers[:n], buffers[n:], extra, static)
+        except (ValueError, RuntimeError) as error:
+            self._explain(error, buffers, extra, donate)
+            raise
+        # A mesh in the context or in `extra` can still take uncommitted buffers away, all together.
+        kept = plan.keeps is not None and new[0][0].sharding == plan.keeps
+        return [
+            *[
+                tree.rebuild(part.picks.put(tree.buffers, own), tree.shardings if kept else None)
+                for own, part, tree in zip(new, parts, trees, strict=False)
+            ],
+            result,
+        ]
+
+    def _on_device(self, trees: Sequence[Operand[Any]]) -> list[Operand[Any]]:
+        return [
+            Operand(
+                picks.put(tree.buffers, on_device(names, picks.pick(tree.buffers))), tree.rebuild
+            )
+            for (picks, names), tree in zip(self._parts, trees, strict=True)
+        ]
+
+    def _plan_anew(
+        self, trees: Sequence[Operand[Any]], extra: Any, donate: bool
+    ) -> tuple[list[Operand[Any]], _Plan]:
+        trees = self._on_device(trees)
+        situation = _situation(trees, donate)
+        pairs = list(zip(self._parts, trees, strict=True))
+        shardings = tuple(part.picks.pick(tree.read_shardings()) for part, tree in pairs)
+        plan = self._plan(shardings, *situation[:3])
+        if plan.checks_first:
+            self._check(
+                [part.picks.pick(tree.buffers) for part, tree in pairs], extra, donate, True
+            )
+        self._last = situation, plan
+        return trees, plan
+
+    def _check(self, buffers: Columns, extra: Any, donate: bool, by_address: bool) -> None:
+        arrays, donated = self._arrays(buffers, extra, donate)
+        if not look_sound(arrays, donated, by_address):
+            check_alive(self._names(len(arrays)), arrays)
+            check_distinct(self._what, self._names(len(arrays)), arrays, donated)
+
+    def _explain(self, error: Exception, buffers: Columns, extra: Any, donate: bool) -> None:
+        """JAX refuses a bad call before it deletes anything, so only then is the cause sought."""
+        if isinstance(error, ParamtreeError) or tracing():
+            return
+        if "delet" in str(error) or "donat" in str(error):
+            self._check(buffers, extra, donate, True)
+        if "incompatible devices" in str(error):
+            arrays, _ = self._arrays(buffers, extra, donate)
+            check_together(self._what, self._names(len(arrays)), arrays)
+
+    def _arrays(self, buffers: Columns, extra: Any, donate: bool) -> tuple[list[Any], int]:
+        """All arrays of a call, and how many at their start are donated."""
+        others = [x for x in jax.tree.leaves(extra) if isinstance(x, jax.Array)]
+        donated = sum(map(len, buffers[: self._n_written])) if donate else 0
+        return [*chain(*buffers), *others], donated
+
+    def _names(self, n: int) -> list[str]:
+        names = [name for part in self._parts for name in part.names]
+        return names + ["another argument"] * (n - len(names))
+
+
+def _situation(trees: Sequence[Operand[Any]], donate: bool) -> tuple[Any, ...]:
+    """All that a plan depends on. Each call brings the same objects, which compare quickly."""
+    shardings = [tree.shardings or tree.read_shardings() for tree in trees]
+    return donate, jax.default_device.value, jax.enable_x64.value, shardings
+
+
+def _plan(
+    body: Body,
+    traced: Body,
+    n_written: int,
+    leaves: int | None,
+    lead: int,
+    shardings: Sequence[Shardings],
+    donate: bool,
+    *settings: Any,
+) -> _Plan:
+    """JAX's `settings` only tell cache entries apart."""
+    everything, old = [*chain(*shardings)], [*chain(*shardings[:n_written])]
+    wanted = [tuple(with_leading(s, lead) for s in own) for own in shardings[:n_written]]
+    crashes = MESH_CRASHES_ON_REFUSAL and any(isinstance(s, NamedSharding) for s in everything)
+    keeps = old[0] if wanted and wanted[0] and not lead else None
+    if route(False, everything, leaves) is Route.STEP_BY_STEP:
+        # A later step may be refused when an earlier one has already used its buffers up.
+        return _Plan(StepByStep(body, wanted, donate), crashes or donate, True, keeps)
+    anchor = everything[0] if everything and leaves is not None else None
+    together = len(set(map(home_of, old))) == 1
+    run = OneProgram(traced, wanted, anchor, donate)
+    return _Plan(run, crashes, False, keeps if together else None)
+
+
+def _as_traced(body: Body, with_extra: bool) -> Body:
+    """`body`, whose new buffers have the Explicit axes and the memory of the old ones."""
+
+    def like(x: Any, old: Any) -> Any:
+        return in_memory_of(split_like(x, old), old)
+
+    def run(written: Columns, read: Columns, extra: Any, static: Any) -> tuple[Columns, Any]:
+        extra = in_device_memory(extra) if with_extra else extra
+        new, result = body(in_device_memory(written), in_device_memory(read), extra, static)
+        return [tuple(map(like, own, old)) for own, old in zip(new, written, strict=True)], result
+
+    return run

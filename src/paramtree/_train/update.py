@@ -1,0 +1,96 @@
+"""The arithmetic of one step: from a gradient to new parameters and a new optimizer state."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from paramtree._base.axes import split_like
+from paramtree._base.dtypes import is_floating, strong, wide
+from paramtree._base.errors import StructureError
+from paramtree._base.norms import clip_by_norm
+from paramtree._exec.regroup import Source, regroup
+from paramtree._layout.layout import Buffers, Cover, Layout
+from paramtree._layout.pairing import check_pair, described
+from paramtree._train.recipe import START_OVER, Recipe
+from paramtree._train.residual import (
+    check_residual,
+    narrow_part,
+    next_residual,
+    restored,
+    rounded_like,
+)
+from paramtree._train.state import OptState
+from paramtree._train.transforms import EVERY_LEAF, transform
+
+
+def update(
+    recipe: Recipe, params: Source, state: OptState, grads: Source, extra: Mapping[str, Any]
+) -> tuple[Buffers, OptState, Buffers]:
+    """The new buffers of `recipe.trained`, the new state, and the gradient in such buffers."""
+    old = regroup(recipe.trained, params)
+    gradient = _paired(recipe.trained, old, grads)
+    narrow = narrow_part(recipe.trained, old)
+    _check_state(recipe, state, narrow)
+    exact = restored(narrow, old, state.residual)
+    stepped, rules = _stepped(recipe, exact, _guarded(recipe, gradient), state.rules, extra)
+    stepped = recipe.bounded(stepped)
+    new, residual = rounded_like(stepped, old), None
+    if state.residual is not None:
+        new = recipe.bounded(new, functions=False)  # Rounding may have crossed a bound.
+        residual = next_residual(narrow, stepped, new, state.residual)
+    return new, jax.tree.map(_as_before, OptState(rules, residual), state), gradient
+
+
+def _paired(trained: Layout, old: Buffers, grads: Source) -> Buffers:
+    """The gradient of each of `old`, in float32 or wider."""
+    check_pair(
+        "Optimizer",
+        ("params", described(trained, old)),
+        ("grads", described(*grads)),
+        EVERY_LEAF,
+        unfit_remedy="A gradient has its parameter's shape. For a batch of them, use jax.vmap.",
+        allow_extra=True,
+    )
+    gradient = regroup(trained, grads, dtypes=[wide(x.dtype) for x in old])
+    return tuple(map(split_like, gradient, old))
+
+
+def _check_state(recipe: Recipe, state: Any, narrow: Cover) -> None:
+    if not isinstance(state, OptState) or len(state.rules) != len(recipe.transforms):
+        raise StructureError(f"Optimizer: opt_state does not fit the rules.\n{START_OVER}")
+    check_residual(narrow, state.residual)
+
+
+def _guarded(recipe: Recipe, gradient: Buffers) -> Buffers:
+    """`gradient` after `skip_nonfinite` and `clip_norm`."""
+    if recipe.skip_nonfinite:
+        # Such a step is dropped, but its NaNs would still reach a derivative through it.
+        gradient = tuple(jnp.where(jnp.isfinite(g), g, 1) for g in gradient)
+    return gradient if recipe.clip_norm is None else clip_by_norm(gradient, recipe.clip_norm)
+
+
+def _stepped(
+    recipe: Recipe, exact: Buffers, gradient: Buffers, states: Any, extra: Mapping[str, Any]
+) -> tuple[Buffers, tuple[Any, ...]]:
+    """`exact` after the step of each rule, and the rules' new states."""
+    params, grads = (recipe.trained, exact), (recipe.trained, gradient)
+    steps, states = [], list(states)
+    for n, (tx, view) in enumerate(recipe.rules()):
+        if tx is not None:
+            step, states[n] = transform(tx, view, states[n], params, grads, extra)
+            steps.append(step)
+    pairs = zip(exact, regroup(recipe.trained, *steps), strict=True)
+    return tuple(x + split_like(step.astype(x.dtype), x) for x, step in pairs), tuple(states)
+
+
+def _as_before(new: Any, old: Any) -> Any:
+    """`new` in the type of `old`, so that the next step runs the same program."""
+    new = strong(new)
+    if new.shape != old.shape:
+        raise StructureError(
+            f"Optimizer: a leaf of opt_state has shape {old.shape}, where {new.shape} is needed.\n"
+            f"{START_OVER}"
+        )
+    return split_like(new.astype(old.dtype) if is_floating(old.dtype) else new, old)

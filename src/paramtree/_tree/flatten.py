@@ -1,0 +1,157 @@
+"""Any pytree, seen as a layout and buffers."""
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax.tree_util import DictKey, GetAttrKey, SequenceKey
+
+from paramtree._base.dtypes import HOST_ARRAYS, NUMBERS, Shape, canonical
+from paramtree._base.errors import ArgumentTypeError
+from paramtree._base.paths import checked, join, path_order
+from paramtree._exec.operand import Shardings
+from paramtree._layout.layout import CACHE_SIZE, Layout, Shared, Tags, default_tags
+from paramtree._layout.picks import Picks
+from paramtree._tree.flat import Flat
+from paramtree._tree.node import Key, Node, is_node
+from paramtree._tree.opaque import Strangers, strangers_of
+from paramtree._tree.spec import Spec
+
+# The path of a tree that is one bare array.
+ROOT = "value"
+T = TypeVar("T")
+_ARRAYS = (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, *HOST_ARRAYS)
+
+
+def flatten(tree: T, *, numbers: bool = False, saving: bool = False) -> Flat[T]:
+    """See `tree` by path. Leaves that are no arrays stay out, and `rebuild` puts them back.
+
+    Args:
+        tree: Any pytree. `Params` and `Packed` inside it keep their tags and their buffers.
+        numbers: Count every Python number as a leaf, and leave it as it is.
+        saving: What stays out is lost, so look for data in it on every call.
+    """
+    if isinstance(tree, Node):
+        return tree._flat
+    treedef: Any
+    leaves, treedef = jax.tree.flatten(tree)
+    kinds = tuple(map(operator.call, _kind_readers(*map(type, leaves)), leaves))
+    survey = _survey(treedef, kinds, numbers)
+    if survey.has_odd_keys:
+        # The keys 1, 1.0 and True are equal, and so are their treedefs. Their paths are not.
+        survey = _survey(treedef, kinds, numbers, repr(treedef))
+    layout, picks, floats, strangers, _ = survey
+    strangers.report(leaves, saving)
+    for i in floats:
+        leaves[i] = np.asarray(leaves[i], canonical(float))
+
+    def rebuild(buffers: Iterable[Any], shardings: Shardings | None = None) -> Any:
+        return treedef.unflatten(picks.put(leaves, tuple(buffers)))
+
+    return Flat(layout, picks.pick(leaves), rebuild, None, picks.pick)
+
+
+def settings(tree: Any) -> set[str]:
+    """The paths of the Python numbers that count as no arrays. Only files have a use for them."""
+    return flatten(tree, numbers=True).layout.index.keys() - flatten(tree).layout.paths
+
+
+@lru_cache(CACHE_SIZE)
+def _kind_readers(*types: type) -> list[Callable[[Any], Any]]:
+    """For each leaf, what reads all that the layout needs to know: a dtype, tags, or the type."""
+    dtype, tags = operator.attrgetter("dtype"), operator.attrgetter("tags")
+    return [
+        dtype if issubclass(t, _ARRAYS) else tags if issubclass(t, Spec) else type for t in types
+    ]
+
+
+class _Entry(NamedTuple):
+    """One pytree leaf: a parameter, a buffer of several, or something else."""
+
+    paths: tuple[str, ...]
+    tags: tuple[Tags, ...] | None  # Known where the leaf stands in `Params` or `Packed`.
+    shapes: tuple[Shape, ...] = ()
+    plain: bool = False  # Whether it stands in a mapping or a list, or is the root.
+    odd_keys: bool = False  # Whether a key on the way to it is neither a string nor a position.
+
+
+def _walk(tree: Any, prefix: str = "") -> Iterator[_Entry]:
+    for keys, leaf in jax.tree.flatten_with_path(tree, is_leaf=is_node)[0]:
+        path = join(prefix, key_path(keys))
+        odd = any(isinstance(key, DictKey) and type(key.key) is not str for key in keys)
+        if not isinstance(leaf, Node):
+            plain = not keys or isinstance(keys[-1], (DictKey, SequenceKey))
+            hidden = any(key is Key.HIDDEN for key in keys)
+            yield _Entry(() if hidden else (path or ROOT,), None, plain=plain, odd_keys=odd)
+            continue
+        layout = leaf._layout
+        for group, child in zip(layout.groups, leaf._buffers, strict=True):
+            paths = tuple(join(path, layout.paths[i]) for i in group)
+            if jax.tree_util.all_leaves([child]):
+                shapes = tuple(layout.packed_shapes.get(i, ()) for i in group)
+                yield _Entry(paths, tuple(layout.tags[i] for i in group), shapes, odd_keys=odd)
+            else:  # optax puts empty nodes and lists in the place of leaves.
+                yield from _walk(child, paths[0])
+
+
+def key_names(keys: Sequence[Any]) -> list[str]:
+    return [str(_key_name(key)) for key in keys if key is not Key.UNNAMED]
+
+
+def _key_name(key: Any) -> Any:
+    if isinstance(key, GetAttrKey):
+        return key.name
+    return key.idx if isinstance(key, SequenceKey) else getattr(key, "key", key)
+
+
+def key_path(keys: Sequence[Any]) -> str:
+    names = key_names(keys)
+    return checked("/".join(names)) if names else ""
+
+
+class _Survey(NamedTuple):
+    layout: Layout
+    picks: Picks  # The pytree leaf behind each buffer.
+    floats: list[int]  # The Python floats among those.
+    strangers: Strangers
+    has_odd_keys: bool
+
+
+@lru_cache(CACHE_SIZE)
+def _survey(treedef: Any, kinds: tuple[Any, ...], numbers: bool, spelling: str = "") -> _Survey:
+    """What follows from a tree's structure. `spelling` only tells cache entries apart."""
+    if treedef.node_data() is None and isinstance(kinds[0], type) and kinds[0] not in NUMBERS:
+        raise ArgumentTypeError(
+            f"Expected a pytree of arrays, but got a {kinds[0].__name__}. Pass Params, nested "
+            "dicts, or an object that is registered as a JAX pytree."
+        )
+    paths: list[str] = []
+    tags: list[Tags] = []
+    found, floats, others = [], [], {}
+    entries = list(_walk(treedef.unflatten([object() for _ in kinds])))
+    for i, entry in enumerate(entries):
+        kind, own = kinds[i], entry.tags
+        if not entry.paths:
+            continue
+        if own is None and not isinstance(kind, type):
+            own = (kind if isinstance(kind, frozenset) else default_tags(kind),)
+        elif own is None and (kind in NUMBERS if numbers else kind is float and entry.plain):
+            own = (default_tags(np.dtype(kind)),)
+            floats += [] if numbers else [i]
+        if own is not None:
+            found.append((i, range(len(paths), len(paths) + len(own)), entry.shapes))
+            paths += entry.paths
+            tags += own
+        elif kind not in (*NUMBERS, str):
+            others[i] = entry.paths[0]
+    order = path_order(paths, "Reading a tree by path")
+    rank = np.argsort(order).tolist()
+    shared = [Shared(tuple(rank[j] for j in members), shapes) for _, members, shapes in found]
+    layout = Layout((paths[j] for j in order), (tags[j] for j in order), shared)
+    by_first_member = sorted((rank[members[0]], i) for i, members, _ in found)
+    picks = Picks([i for _, i in by_first_member], len(kinds))
+    strangers = strangers_of(treedef, tuple((i, path, kinds[i]) for i, path in others.items()))
+    return _Survey(layout, picks, floats, strangers, any(entry.odd_keys for entry in entries))

@@ -1,0 +1,101 @@
+"""Rewriting the selected leaves of a tree, alone or from their partners in another."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from paramtree._exec.job import Job
+from paramtree._exec.operand import covered
+from paramtree._exec.regroup import Source, regroup
+from paramtree._exec.runners import Columns
+from paramtree._exec.steps import per_buffer, step
+from paramtree._layout.layout import (
+    CACHE_SIZE,
+    Buffers,
+    Cover,
+    Layout,
+    Mask,
+    partners,
+    subset,
+    union,
+)
+from paramtree._layout.pairing import LEAVE_OUT, check_pair, described
+
+
+@dataclass(frozen=True)
+class Update:
+    """Elementwise arithmetic, so that it is the same on one leaf as on a buffer of many."""
+
+    what: str
+    sides = ("target", "source")
+    remedy = "To update only part of the target, or from a larger source, pass where=."
+    unfit_remedy = LEAVE_OUT
+
+    def check(self, layout: Layout, modes: list[int], old: Buffers) -> None:
+        """Raise for buffers that this update cannot take."""
+
+    def prepare(self, *scalars: Any) -> tuple[tuple[Any, ...], Any]:
+        """From a call's scalars, the values for every buffer and a result for the caller."""
+        return scalars, None
+
+    def apply(self, mode: int, position: Any, old: Any, *operands: Any) -> Any:
+        """One new buffer. `operands` are its partner, if there is a source, and then the values.
+
+        `mode` is the number of the mask that selected it, and `position` its place in the work.
+        """
+        raise NotImplementedError
+
+    def __call__(self, *args: Any) -> tuple[Any]:
+        return (self.apply(*args),)
+
+
+@lru_cache(CACHE_SIZE)
+def update_job(
+    update: Update,
+    masks: tuple[Mask, ...],
+    target: Layout,
+    source: Layout | None = None,
+    allow_extra: bool = False,
+) -> Job:
+    """`update` on the disjoint `masks`. With `allow_extra`, `source` may have other paths too."""
+    work = subset(target, *masks)
+    firsts = [target.index[work.paths[group[0]]] for group in work.groups]
+    modes = [next(n for n, mask in enumerate(masks) if mask[i]) for i in firsts]
+    ours = Cover(target, union(masks))
+    theirs = [] if source is None else [Cover(source, partners(source, work))]
+
+    def body(written: Columns, read: Columns, scalars: Any, _: None) -> tuple[Columns, Any]:
+        old = (ours.layout, written[0])
+        given = [(cover.layout, own) for cover, own in zip(theirs, read, strict=True)]
+        if source is not None:
+            _check_partners(update, work, old, source, given[0], allow_extra)
+        before = regroup(work, old)
+        update.check(work, modes, before)
+        values, result = step(type(update).prepare, update, *scalars)
+        partner = [regroup(work, own) for own in given]
+        (after,) = per_buffer(update, modes, [before], partner, values, last_use=True)
+        return [regroup(ours.layout, (work, after), old)], result
+
+    is_whole = all(c.layout.shared == work.shared for c in (ours, *theirs))
+    return Job(
+        update.what,
+        body,
+        [covered(ours, update.sides[0])],
+        [covered(cover, update.sides[1]) for cover in theirs],
+        leaves=len(work.groups if is_whole else work.paths),
+    )
+
+
+def _check_partners(
+    update: Update, work: Layout, old: Source, source: Layout, given: Source, allow_extra: bool
+) -> None:
+    # Of the source's paths outside `given`, only the names count.
+    theirs = dict.fromkeys(source.paths, ((), None)) | described(*given)
+    check_pair(
+        update.what,
+        (update.sides[0], described(*old, partners(old[0], work))),
+        (update.sides[1], theirs),
+        update.remedy,
+        unfit_remedy=update.unfit_remedy,
+        allow_extra=allow_extra,
+    )
