@@ -1,7 +1,7 @@
 """All that differs between Auto and Explicit mesh axes.
 
-On Explicit axes a layout is part of an array's type, and `reshard` changes it. On Auto axes a
-tracer shows no layout, and only constraints and `out_shardings` steer the compiler.
+On Explicit axes a sharding is part of an array's type, and `reshard` changes it. On Auto axes a
+tracer shows no sharding, and only constraints and `out_shardings` steer the compiler.
 """
 
 import math
@@ -72,7 +72,7 @@ def explicit_axes(mesh: Any) -> set[Any]:
 
 
 def constrain(x: Any, sharding: NamedSharding) -> Any:
-    """Give `x` the layout `sharding`, inside or outside a trace, on either kind of mesh axis."""
+    """`x` in `sharding`, inside or outside a trace, on either kind of mesh axis."""
     if not tracing():
         return put(x, sharding)
     explicit = explicit_axes(sharding.mesh)
@@ -101,7 +101,7 @@ def created_in(fn: Callable[..., Any], sharding: NamedSharding) -> Callable[...,
 
 
 def counter(value: int, buffers: Sequence[Any]) -> jax.Array:
-    """An int32 scalar, laid out as a program over `buffers` would return it."""
+    """An int32 scalar, sharded as a program over `buffers` would return it."""
     result: jax.Array
     if tracing():
         result, whole = jax.device_put(np.int32(value)), explicit_sharding((), *buffers)

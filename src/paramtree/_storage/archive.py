@@ -80,7 +80,7 @@ class Entry(NamedTuple):
 
 
 # From the wanted paths to their stored arrays, in that order. A sharding is a hint: a format that
-# can read shard by shard gives a JAX array in that layout, and any other gives a NumPy array.
+# can read shard by shard gives a JAX array that has it, and any other gives a NumPy array.
 Read = Callable[[Mapping[str, Sharding | None]], Iterator[Any]]
 
 

@@ -182,9 +182,9 @@ class _Convolution:
         x = self.x.reshape((math.prod(batch), *self.x.shape[-n - 1 :]))
         # On Explicit axes JAX convolves only where nothing but the batch is split.
         x, w = unsplit(x, n + 1), unsplit(w, w.ndim)
-        layout = (f"N{axes}C", f"{axes}IO", f"N{axes}C")
+        orders = (f"N{axes}C", f"{axes}IO", f"N{axes}C")
         y = lax.conv_general_dilated(
-            x.astype(dtype), w.astype(dtype), strides, pads, spread, self.dilation, layout, groups
+            x.astype(dtype), w.astype(dtype), strides, pads, spread, self.dilation, orders, groups
         )
         y = y.reshape(batch + y.shape[1:])
         y = y if b is None else add_bias(y, b)

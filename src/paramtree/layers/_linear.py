@@ -77,7 +77,7 @@ def embedding(
 
 
 def _rows_by_columns(x: Any, ndim: int, w: Any) -> Any:
-    """On Explicit axes, the layout with the first `ndim` axes of `x` and the last axis of `w`."""
+    """On Explicit axes, the sharding with the first `ndim` axes of `x` and the last axis of `w`."""
     rows = explicit_spec(x)[:ndim]
     used = {name for entry in rows for name in axis_names(entry)}
     return explicit_sharding(rows + without_axes(explicit_spec(w)[1:], used), x, w)

@@ -1,4 +1,4 @@
-"""Laying trees out over devices, on JAX's own `Mesh` and `NamedSharding`."""
+"""Sharding trees over devices, on JAX's own `Mesh` and `NamedSharding`."""
 
 from paramtree.sharding._cast import parallel_cast
 from paramtree.sharding._devices import devices

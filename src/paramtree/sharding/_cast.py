@@ -1,4 +1,4 @@
-"""One layout for a value, and another for its gradient."""
+"""One sharding for a value, and another for its gradient."""
 
 from functools import partial
 from typing import Any, TypeVar
@@ -21,20 +21,20 @@ def parallel_cast(
     distribute: Rule | PartitionSpec | None = None,
     gradient_distribute: Rule | PartitionSpec | None = None,
 ) -> T:
-    """The identity, with one layout forward and another for the gradient.
+    """The identity, with one sharding forward and another for the gradient.
 
     Args:
         x: An array or a tree.
         placement: Gives the mesh.
-        distribute: The layout of the result. `None` leaves the layout as it is.
-        gradient_distribute: The layout of the gradient with respect to `x`. It needs Auto mesh
+        distribute: The sharding of the result. `None` leaves it as it is.
+        gradient_distribute: The sharding of the gradient with respect to `x`. It needs Auto mesh
             axes and rules out `jvp`. Without it this is a plain constraint.
     """
     mesh, flat = checked_placement(placement, "parallel_cast").mesh, flatten(x).on_device()
     if gradient_distribute is not None and explicit_axes(mesh):
         raise PlacementError(
             f"parallel_cast: gradient_distribute needs Auto mesh axes, but "
-            f"{sorted(explicit_axes(mesh))} are Explicit, where a gradient has the layout "
+            f"{sorted(explicit_axes(mesh))} are Explicit, where a gradient has the sharding "
             "of its value. Leave it out, or make the mesh with jax.sharding.Mesh."
         )
     buffers = flat.buffers

@@ -1,4 +1,4 @@
-"""`Placement`: a mesh, and a rule table that lays a tree out on it."""
+"""`Placement`: a mesh, and a rule table that shards a tree over it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
@@ -147,7 +147,7 @@ class Placement:
 
 
 def place(tree: T, placement: Placement) -> T:
-    """`tree` in new buffers, laid out by `placement`.
+    """`tree` in new buffers, sharded by `placement`.
 
     In a `TrainState`, optimizer state goes where its parameter goes. With several processes,
     each must pass the same values. Inside `jit` this is a sharding constraint.

@@ -1,4 +1,4 @@
-"""How one array is laid out on a mesh."""
+"""How one array is sharded on a mesh."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ Over = str | Sequence[str] | None
 
 @dataclass(frozen=True, repr=False)
 class Rule:
-    """A layout for a `Placement`. Make one with `split`, `broadcast` or `fsdp`."""
+    """A sharding for a `Placement`. Make one with `split`, `broadcast` or `fsdp`."""
 
     _kind: str
     _number: int = 0  # The axis of `split`, or the `min_size` of `fsdp`.
@@ -69,7 +69,7 @@ def check_rule(rule: Any, mesh: Any, what: str) -> None:
 
 
 def partition_spec(rule: Rule | PartitionSpec, shape: Shape, mesh: Any) -> PartitionSpec | str:
-    """The layout of an array under `rule`, or the reason why it has none."""
+    """The sharding of an array under `rule`, or the reason why it has none."""
     if isinstance(rule, Rule):
         over = rule._over or tuple(mesh.axis_names)
         axis: int | None = rule._number if rule._kind == "split" else None
