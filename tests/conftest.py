@@ -34,10 +34,10 @@ def x64():
         yield
 
 
-# Most of a test's time is LLVM's. These test what is settled before it runs: paths, layouts,
+# Most of a test's time is LLVM's. These test what is settled before it runs: paths, shardings,
 # collectives and formulas. Rounding, ranges and whole programs are tested on optimized code.
 UNOPTIMIZED = re.compile(
-    r"(layers|model|sharding|storage|tree|view)/.*"
+    r"(exec|layers|model|sharding|storage|tree|view)/.*"
     r"|test_(benchmarks|conventions|docs|functions|initializers|other_libraries|remedies|scale)\.py"
 )
 

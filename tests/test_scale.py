@@ -56,6 +56,23 @@ def test_work_grows_in_proportion_and_chunks_share_their_programs(tmp_path):
     assert len(seen) < 30
 
 
+@pytest.mark.parametrize("inside", [lambda run: run, jax.checkpoint], ids=["plain", "checkpoint"])
+def test_an_inner_run_costs_what_its_own_scope_holds(inside):
+    def layer(s):
+        s.assign("n", s.state("n", (), pt.initializers.zeros()) + 1)
+
+    def cost(n):
+        def model(s):
+            for i in range(n):
+                s.absorb(inside(lambda own: pt.run(layer, own))(s / f"l{i}"))
+
+        params = pt.Params({f"l{i}/n": 0.0 for i in range(n)}).tag("**", "state")
+        return calls(lambda: jax.eval_shape(lambda p: pt.run(model, p).state, params))
+
+    cost(2)
+    assert cost(300) < 11 * cost(30)
+
+
 def test_a_chunked_donation_checks_everything_first():
     target, source = wide_tree(1100), wide_tree(1100, 1)
     with raises(ValueError, "l99/w"):

@@ -1,0 +1,152 @@
+"""The executor itself: several trees and reductions, on every route."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import paramtree as pt
+from paramtree._exec.job import Job
+from paramtree._exec.operand import Part, bare
+from paramtree._exec.steps import per_buffer, step
+from paramtree._layout.picks import Picks
+from tests.helpers import addresses, alive, assert_same, compilations, make_mesh, named, raises
+
+CPUS = jax.devices("cpu")
+# The number of leaves, and where leaf `i` of tree `n` is.
+SITUATIONS = {
+    "one program": (4, lambda n, i: None),
+    "mesh": (4, lambda n, i: named(make_mesh((8,)), "data")),
+    "chunks": (200, lambda n, i: None),
+    "a device for each tree": (4, lambda n, i: CPUS[n]),
+    "a device for each leaf": (4, lambda n, i: CPUS[i]),
+}
+
+
+def row(mode, position, a, b, c, d, scale):
+    return a + scale * c, b * d, jnp.sum(a * d)
+
+
+def total(_, parts):
+    return jnp.sum(jnp.stack(parts))
+
+
+def two_from_two(n, runs):
+    """It leaves the first leaf of each tree out, and notes each time that Python runs it."""
+
+    def body(written, read, extra, static):
+        runs.append(1)
+        *new, products = per_buffer(row, [None] * (n - 1), written, read, extra, last_use=True)
+        return new, step(total, None, products)
+
+    parts = [Part(Picks(range(1, n), n), [f"{t}{i}" for i in range(1, n)]) for t in "abcd"]
+    return Job("test", body, parts[:2], parts[2:], leaves=n - 1)
+
+
+def trees(situation, seed, size=8):
+    n, place = SITUATIONS[situation]
+    values = np.random.default_rng(seed).integers(-4, 5, (4, n, size)).astype(np.float32)
+    return values, [
+        [jax.device_put(x, place(t, i)).copy() for i, x in enumerate(tree)]
+        for t, tree in enumerate(values)
+    ]
+
+
+def check(results, values, scale):
+    a, b, c, d = values
+    np.testing.assert_array_equal(results[0], [a[0], *(a + scale * c)[1:]])
+    np.testing.assert_array_equal(results[1], [b[0], *(b * d)[1:]])
+    assert results[2] == np.sum((a * d)[1:])
+
+
+@pytest.mark.parametrize("donate", [False, True])
+@pytest.mark.parametrize("situation", SITUATIONS)
+def test_two_trees_are_written_from_two_others_with_a_reduction(situation, donate):
+    runs = []
+    job = two_from_two(SITUATIONS[situation][0], runs)
+    for seed, scale in enumerate([2.0, 2.0, 2.0, 3.0]):
+        values, given = trees(situation, seed)
+        before = [[x.sharding for x in tree] for tree in given[:2]]
+        results = job(list(map(bare, given)), (scale,), None, donate)
+        check(results, values, scale)
+        assert [[x.sharding for x in tree] for tree in results[:2]] == before
+        # A buffer that has to travel to its row's device is donated only as that copy.
+        at_home = [*given[0][1:], *given[1][1:] * (before[0] == before[1])]
+        assert {x.is_deleted() for x in at_home} == {donate}
+        assert alive(given[2:], given[0][0], given[1][0])
+    assert len(runs) == 1
+
+
+def test_inside_a_trace_the_same_job_is_part_of_the_callers_program():
+    values, given = trees("chunks", 0)
+    job = two_from_two(200, [])
+    with compilations() as seen:
+        results = jax.jit(lambda given: job(list(map(bare, given)), (2.0,), None, True))(given)
+    check(results, values, 2.0)
+    assert len(seen) == 1
+    assert alive(given)
+
+
+def test_other_shapes_are_planned_anew_and_the_first_plan_is_kept():
+    runs = []
+    job = two_from_two(4, runs)
+    for seed, size in enumerate([8, 3, 8, 3]):
+        values, given = trees("a device for each tree", seed, size)
+        check(job(list(map(bare, given)), (2.0,)), values, 2.0)
+    assert len(runs) == 2
+
+
+def wide(value, n=200):
+    return pt.Params({f"l{i}": np.full(2, value + i, np.float32) for i in range(n)})
+
+
+def test_a_plan_made_where_one_array_stood_twice_does_not_serve_other_calls():
+    a, b = wide(0), wide(8)
+    assert_same(pt.polyak(a, source=a, tau=0.5), a)
+    assert_same(pt.polyak(a, source=b, tau=0.5), wide(4))
+    assert_same(pt.polyak(b, source=b, tau=0.5), b)
+
+
+def test_a_kept_plan_still_refuses_a_wrong_shape_before_it_donates():
+    target = pt.copy(wide(0), source=wide(1), donate=True)
+    with raises(ValueError, "l199"):
+        pt.copy(target, source=pt.merge(wide(1).drop("l199"), {"l199": jnp.ones(3)}), donate=True)
+    assert_same(target, wide(1))
+
+
+@pytest.mark.parametrize("n", [4, 200])
+def test_a_result_never_shares_the_buffer_that_it_equals(n):
+    packed = pt.pack(wide(0, n), max_size=None)
+    for _ in range(2):
+        vector = pt.ravel(packed)
+        results = packed, vector, pt.unravel(vector, packed), pt.copy(packed, source=packed)
+        assert len(addresses(results)) == 4
+
+
+@pytest.mark.parametrize("n", [4, 200])
+@pytest.mark.parametrize("place", ["default", "committed", "mesh"])
+def test_no_later_call_compiles_whatever_the_rate(place, n):
+    to = {"default": None, "committed": CPUS[1], "mesh": named(make_mesh((8,)))}[place]
+    target, source = (pt.clone(jax.device_put(wide(value, n), to)) for value in (0, 64))
+    target = pt.polyak(target, source=source, tau=0.5, donate=True)
+    with compilations() as seen:
+        for tau in (0.5, 0.5, 0.25, 0.5):
+            target = pt.polyak(target, source=source, tau=tau, donate=True)
+    assert seen == []
+    assert_same(target, wide(61, n))
+
+
+@pytest.mark.parametrize("n", [4, 200])
+def test_a_target_that_is_not_committed_stays_on_its_device(n):
+    with jax.default_device(CPUS[2]):
+        target = pt.clone(wide(0, n))
+    source = wide(8, n)
+    for _ in range(3):
+        results = [
+            pt.clone(target),
+            pt.copy(target, source=source),
+            pt.polyak(target, source=source, tau=0.5),
+            pt.unravel(pt.ravel(source), target),
+        ]
+        assert {x.device for x in jax.tree.leaves(results)} == {CPUS[2]}
+    assert_same(results[2], wide(4, n))
