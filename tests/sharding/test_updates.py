@@ -143,6 +143,17 @@ def test_a_buffer_that_stands_twice_is_refused_on_a_mesh(mesh):
     assert alive(a, b, tree)
 
 
+def test_memory_that_one_device_of_a_mesh_shares_is_refused_after_warm_calls(mesh):
+    """Left to JAX, the other devices would run, and its next call would hang."""
+    target, source = (pt.clone(jax.device_put(random_tree(), named(mesh))) for _ in range(2))
+    for _ in range(3):
+        target = pt.polyak(target, source=source, tau=0.5, donate=True)
+    a, b = (jax.device_put(tree, named(mesh)) for tree in [random_tree()] * 2)
+    with raises(pt.DonationError, "fc1/w", "Nothing was deleted"):
+        pt.polyak(a, source=b, tau=0.5, donate=True)
+    assert_same(pt.polyak(a, source=b, tau=0.5), random_tree())
+
+
 def test_one_optimizer_needs_one_set_of_devices():
     tree = {"a": jax.device_put(1.0, CPUS[1]), "b": jax.device_put(1.0, CPUS[2])}
     with raises(ValueError, "b", "place"):

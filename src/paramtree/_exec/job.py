@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 from itertools import chain
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import jax
 from jax.sharding import NamedSharding
@@ -32,9 +33,11 @@ class _Plan(NamedTuple):
     """What follows from the shardings of a call."""
 
     run: Callable[[Columns, Columns, Any, Any], Any]
-    checks_first: bool = False  # Whether JAX's own refusal of a bad buffer would come too late.
-    by_address: bool = False
     keeps: Any = None  # If the results keep all shardings, that of the first.
+    checks_first: bool = False  # Whether JAX's own refusal of a bad buffer would come too late.
+    by_address: bool = False  # Whether that check compares memory, and not only array objects.
+    # Where it donates on a mesh, the first buffer of each of its results, by `id`.
+    made: WeakValueDictionary[int, Any] | None = None
 
 
 class Job:
@@ -82,16 +85,22 @@ class Job:
         if tracing():
             trees, plan, donate = self._on_device(trees), self._inline, False
         elif _situation(trees, donate) != last:
-            trees, plan = self._plan_anew(trees, extra, donate)
+            trees, plan = self._plan_anew(trees, donate)
         parts, n = self._parts, self._n_written
         buffers = [part.picks.pick(tree.buffers) for part, tree in zip(parts, trees, strict=True)]
-        if plan.checks_first:
+        if plan.made is not None and id(buffers[0][0]) not in plan.made:
+            # Two arrays can share memory on one device of a mesh. The others would run without
+            # it, and JAX would hang. Addresses are slow to read, and a result shares nothing.
+            self._check(buffers, extra, donate, by_address=True)
+        elif plan.checks_first:
             self._check(buffers, extra, donate, plan.by_address)
         try:
             new, result = plan.run(buffers[:n], buffers[n:], extra, static)
         except (ValueError, RuntimeError) as error:
             self._explain(error, buffers, extra, donate)
             raise
+        if plan.made is not None:
+            plan.made[id(new[0][0])] = new[0][0]
         # A mesh in the context or in `extra` can still take uncommitted buffers away, all together.
         kept = plan.keeps is not None and new[0][0].sharding == plan.keeps
         return [
@@ -111,17 +120,12 @@ class Job:
         ]
 
     def _plan_anew(
-        self, trees: Sequence[Operand[Any]], extra: Any, donate: bool
+        self, trees: Sequence[Operand[Any]], donate: bool
     ) -> tuple[list[Operand[Any]], _Plan]:
         trees = self._on_device(trees)
-        situation = _situation(trees, donate)
-        pairs = list(zip(self._parts, trees, strict=True))
-        shardings = tuple(part.picks.pick(tree.read_shardings()) for part, tree in pairs)
-        plan = self._plan(shardings, *situation[:3])
-        if plan.checks_first:
-            self._check(
-                [part.picks.pick(tree.buffers) for part, tree in pairs], extra, donate, True
-            )
+        *settings, shardings = situation = _situation(trees, donate)
+        picked = (part.picks.pick(own) for part, own in zip(self._parts, shardings, strict=True))
+        plan = self._plan(tuple(picked), *settings)
         self._last = situation, plan
         return trees, plan
 
@@ -136,7 +140,7 @@ class Job:
         if isinstance(error, ParamtreeError) or tracing():
             return
         if "delet" in str(error) or "donat" in str(error):
-            self._check(buffers, extra, donate, True)
+            self._check(buffers, extra, donate, by_address=True)
         if "incompatible devices" in str(error):
             arrays, _ = self._arrays(buffers, extra, donate)
             check_together(self._what, self._names(len(arrays)), arrays)
@@ -171,15 +175,19 @@ def _plan(
     """JAX's `settings` only tell cache entries apart."""
     everything, old = [*chain(*shardings)], [*chain(*shardings[:n_written])]
     wanted = [tuple(with_leading(s, lead) for s in own) for own in shardings[:n_written]]
-    crashes = MESH_CRASHES_ON_REFUSAL and any(isinstance(s, NamedSharding) for s in everything)
-    keeps = old[0] if wanted and wanted[0] and not lead else None
+    on_mesh = any(isinstance(s, NamedSharding) for s in everything)
+    crashes = on_mesh and MESH_CRASHES_ON_REFUSAL
+    first = wanted[0][0] if wanted and wanted[0] and not lead else None
     if route(False, everything, leaves) is Route.STEP_BY_STEP:
         # A later step may be refused when an earlier one has already used its buffers up.
-        return _Plan(StepByStep(body, wanted, donate), crashes or donate, True, keeps)
+        return _Plan(StepByStep(body, wanted, donate), first, crashes or donate, by_address=True)
     anchor = everything[0] if everything and leaves is not None else None
-    together = len(set(map(home_of, old))) == 1
-    run = OneProgram(traced, wanted, anchor, donate)
-    return _Plan(run, crashes, False, keeps if together else None)
+    return _Plan(
+        OneProgram(traced, wanted, anchor, donate),
+        keeps=first if len(set(map(home_of, old))) == 1 else None,
+        checks_first=crashes,
+        made=WeakValueDictionary() if on_mesh and donate and first else None,
+    )
 
 
 def _as_traced(body: Body, with_extra: bool) -> Body:
