@@ -150,3 +150,13 @@ def test_a_target_that_is_not_committed_stays_on_its_device(n):
         ]
         assert {x.device for x in jax.tree.leaves(results)} == {CPUS[2]}
     assert_same(results[2], wide(4, n))
+
+
+@pytest.mark.parametrize("on_mesh", [False, True])
+def test_a_rate_that_is_kept_on_the_device_has_the_precision_of_the_leaves(on_mesh):
+    whole = named(make_mesh((8,))) if on_mesh else None
+    for x64, dtype in [(False, np.float32), (True, np.float64)]:
+        with jax.enable_x64(x64):
+            zero, one = (pt.Params({"w": jax.device_put(dtype(x), whole)}) for x in (0, 1))
+            for _ in range(3):
+                assert pt.polyak(zero, source=one, tau=0.1)["w"] == dtype(0.1)

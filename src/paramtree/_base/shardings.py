@@ -69,6 +69,16 @@ def staying_on(sharding: Sharding | None, program: Callable[..., Any]) -> Callab
     return run
 
 
+def resident_on(sharding: Any, value: Any) -> jax.Array:
+    """A host value where a program on `sharding` takes it with no transfer."""
+    if isinstance(sharding, NamedSharding):
+        # `device_put` would compare the value among all processes.
+        value = np.asarray(value)
+        return jax.make_array_from_callback(value.shape, replicated(sharding), lambda _: value)
+    result: jax.Array = staying_on(sharding, jax.device_put)(value)
+    return result
+
+
 def on_real_devices(shardings: Sequence[Any]) -> list[Any]:
     """`shardings`, with devices for the abstract meshes that `jax.eval_shape` gives.
 

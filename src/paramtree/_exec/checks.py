@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from operator import methodcaller
 from typing import Any
 
 from paramtree._base.dtypes import is_key, to_device
@@ -11,8 +10,6 @@ from paramtree._base.messages import Row, listing, shorten
 from paramtree._base.shardings import home_of
 from paramtree._base.tracing import is_concrete
 from paramtree._layout.layout import Buffers
-
-_is_deleted, _pointer = methodcaller("is_deleted"), methodcaller("unsafe_buffer_pointer")
 
 
 def on_device(names: Sequence[str], buffers: Sequence[Any]) -> Buffers:
@@ -39,9 +36,10 @@ def look_sound(arrays: Sequence[Any], donated: int, by_address: bool) -> bool:
     Only an address shows that two arrays share memory, as `device_put` can make them.
     """
     if not donated or not by_address:
-        return not any(map(_is_deleted, arrays)) and _stand_once(list(map(id, arrays)), donated)
+        alive = True not in [x.is_deleted() for x in arrays]
+        return alive and (not donated or _stand_once(list(map(id, arrays)), donated))
     with suppress(ValueError, RuntimeError):  # A deleted or a split array has no one address.
-        return _stand_once(list(map(_pointer, arrays)), donated)
+        return _stand_once([x.unsafe_buffer_pointer() for x in arrays], donated)
     return False
 
 

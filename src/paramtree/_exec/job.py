@@ -1,9 +1,11 @@
 """The executor: it picks the buffers of some trees, runs a body on them, and puts them back."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import chain
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 from weakref import WeakValueDictionary
 
 import jax
@@ -28,16 +30,33 @@ from paramtree._exec.runners import Columns, OneProgram, StepByStep
 # `(written, read, extra, static) -> (new written, result)`, with a tuple of buffers for each tree.
 Body = Callable[[Columns, Columns, Any, Any], tuple[Columns, Any]]
 
+_buffers = attrgetter("buffers")
 
-class _Plan(NamedTuple):
+
+@dataclass(slots=True)
+class _Plan:
     """What follows from the shardings of a call."""
 
     run: Callable[[Columns, Columns, Any, Any], Any]
     keeps: Any = None  # If the results keep all shardings, that of the first.
     checks_first: bool = False  # Whether JAX's own refusal of a bad buffer would come too late.
-    by_address: bool = False  # Whether that check compares memory, and not only array objects.
-    # Where it donates on a mesh, the first buffer of each of its results, by `id`.
+    # Two arrays from `device_put` can share memory. JAX notices that only once earlier steps, or
+    # the other devices of a mesh, have run. Addresses are slow to read and a result shares nothing,
+    # so a plan that donates there keeps the first buffer of each of its results, by `id`.
     made: WeakValueDictionary[int, Any] | None = None
+
+    def confirm(self, first: Any) -> bool:
+        """Note the first buffer of a result, and tell whether the shardings were kept.
+
+        A mesh in the context or in `extra` can take uncommitted buffers away, all together.
+        """
+        if self.made is not None:
+            self.made[id(first)] = first
+        sharding = first.sharding
+        if sharding is not self.keeps and sharding != self.keeps:
+            return False
+        self.keeps = sharding
+        return True
 
 
 class Job:
@@ -68,6 +87,7 @@ class Job:
         lead: int = 0,
     ) -> None:
         self._what, self._parts, self._n_written = what, [*written, *read], len(written)
+        self._partial = [(i, p.picks) for i, p in enumerate(self._parts) if not p.picks.whole]
         traced = _as_traced(body, leaves is not None)
         self._inline = _Plan(jax.jit(traced, static_argnums=3))
         self._plan = lru_cache(16)(partial(_plan, body, traced, len(written), leaves, lead))
@@ -77,39 +97,42 @@ class Job:
         self,
         trees: Sequence[Operand[Any]],
         extra: Any = (),
-        static: Hashable = None,
+        static: Any = None,
         donate: bool = False,
     ) -> list[Any]:
         """The new written trees, and then the body's result. `trees` has the written ones first."""
-        last, plan = self._last
         if tracing():
             trees, plan, donate = self._on_device(trees), self._inline, False
-        elif _situation(trees, donate) != last:
-            trees, plan = self._plan_anew(trees, donate)
-        parts, n = self._parts, self._n_written
-        buffers = [part.picks.pick(tree.buffers) for part, tree in zip(parts, trees, strict=True)]
+        else:
+            (last, plan), situation = self._last, _situation(trees, donate)
+            if situation != last:
+                trees = self._on_device(trees)
+                situation = _situation(trees, donate)
+                plan = self._plan_for(*situation)
+            # Also where it is equal: the next call's shardings are most likely these objects.
+            self._last = situation, plan
+        buffers, n = list(map(_buffers, trees)), self._n_written
+        for i, picks in self._partial:
+            buffers[i] = picks.pick(buffers[i])
         if plan.made is not None and id(buffers[0][0]) not in plan.made:
-            # Two arrays can share memory on one device of a mesh. The others would run without
-            # it, and JAX would hang. Addresses are slow to read, and a result shares nothing.
             self._check(buffers, extra, donate, by_address=True)
         elif plan.checks_first:
-            self._check(buffers, extra, donate, plan.by_address)
+            self._check(buffers, extra, donate, by_address=False)
+        if type(plan.run) is StepByStep:
+            static = static, [tree.types or tree.read_types() for tree in trees]
         try:
             new, result = plan.run(buffers[:n], buffers[n:], extra, static)
         except (ValueError, RuntimeError) as error:
             self._explain(error, buffers, extra, donate)
             raise
-        if plan.made is not None:
-            plan.made[id(new[0][0])] = new[0][0]
-        # A mesh in the context or in `extra` can still take uncommitted buffers away, all together.
-        kept = plan.keeps is not None and new[0][0].sharding == plan.keeps
-        return [
-            *[
-                tree.rebuild(part.picks.put(tree.buffers, own), tree.shardings if kept else None)
-                for own, part, tree in zip(new, parts, trees, strict=False)
-            ],
-            result,
-        ]
+        kept = plan.keeps is not None and plan.confirm(new[0][0])
+        results = []
+        for i, own in enumerate(new):
+            tree, picks = trees[i], self._parts[i].picks
+            own = own if picks.whole else picks.put(tree.buffers, own)
+            results.append(tree.rebuild(own, tree if kept else None))
+        results.append(result)
+        return results
 
     def _on_device(self, trees: Sequence[Operand[Any]]) -> list[Operand[Any]]:
         return [
@@ -119,15 +142,9 @@ class Job:
             for (picks, names), tree in zip(self._parts, trees, strict=True)
         ]
 
-    def _plan_anew(
-        self, trees: Sequence[Operand[Any]], donate: bool
-    ) -> tuple[list[Operand[Any]], _Plan]:
-        trees = self._on_device(trees)
-        *settings, shardings = situation = _situation(trees, donate)
+    def _plan_for(self, shardings: Sequence[Shardings], *settings: Any) -> _Plan:
         picked = (part.picks.pick(own) for part, own in zip(self._parts, shardings, strict=True))
-        plan = self._plan(tuple(picked), *settings)
-        self._last = situation, plan
-        return trees, plan
+        return self._plan(tuple(picked), *settings)
 
     def _check(self, buffers: Columns, extra: Any, donate: bool, by_address: bool) -> None:
         arrays, donated = self._arrays(buffers, extra, donate)
@@ -147,9 +164,9 @@ class Job:
 
     def _arrays(self, buffers: Columns, extra: Any, donate: bool) -> tuple[list[Any], int]:
         """All arrays of a call, and how many at their start are donated."""
-        others = [x for x in jax.tree.leaves(extra) if isinstance(x, jax.Array)]
+        arrays = [x for x in jax.tree.leaves(extra) if isinstance(x, jax.Array)]
         donated = sum(map(len, buffers[: self._n_written])) if donate else 0
-        return [*chain(*buffers), *others], donated
+        return [*chain(*buffers, arrays)], donated
 
     def _names(self, n: int) -> list[str]:
         names = [name for part in self._parts for name in part.names]
@@ -157,9 +174,9 @@ class Job:
 
 
 def _situation(trees: Sequence[Operand[Any]], donate: bool) -> tuple[Any, ...]:
-    """All that a plan depends on. Each call brings the same objects, which compare quickly."""
+    """All that a plan depends on. Shardings compare quickly where they are the same objects."""
     shardings = [tree.shardings or tree.read_shardings() for tree in trees]
-    return donate, jax.default_device.value, jax.enable_x64.value, shardings
+    return shardings, donate, jax.default_device.value, jax.enable_x64.value
 
 
 def _plan(
@@ -178,16 +195,14 @@ def _plan(
     on_mesh = any(isinstance(s, NamedSharding) for s in everything)
     crashes = on_mesh and MESH_CRASHES_ON_REFUSAL
     first = wanted[0][0] if wanted and wanted[0] and not lead else None
-    if route(False, everything, leaves) is Route.STEP_BY_STEP:
+    in_steps = route(False, everything, leaves) is Route.STEP_BY_STEP
+    keeps = first if in_steps or len(set(map(home_of, old))) == 1 else None
+    made = WeakValueDictionary[int, Any]() if first and donate and (on_mesh or in_steps) else None
+    if in_steps:
         # A later step may be refused when an earlier one has already used its buffers up.
-        return _Plan(StepByStep(body, wanted, donate), first, crashes or donate, by_address=True)
+        return _Plan(StepByStep(body, wanted, donate), keeps, crashes or donate, made)
     anchor = everything[0] if everything and leaves is not None else None
-    return _Plan(
-        OneProgram(traced, wanted, anchor, donate),
-        keeps=first if len(set(map(home_of, old))) == 1 else None,
-        checks_first=crashes,
-        made=WeakValueDictionary() if on_mesh and donate and first else None,
-    )
+    return _Plan(OneProgram(traced, wanted, anchor, donate), keeps, crashes, made)
 
 
 def _as_traced(body: Body, with_extra: bool) -> Body:

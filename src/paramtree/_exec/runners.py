@@ -3,14 +3,13 @@
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding, Sharding
 
-from paramtree._base.shardings import beside, out_shardings, staying_on
+from paramtree._base.shardings import beside, out_shardings, resident_on, staying_on
 from paramtree._exec.operand import Shardings
 from paramtree._exec.steps import moved, per_buffer
 from paramtree._exec.tape import Tape
@@ -20,7 +19,6 @@ from paramtree._layout.picks import Picks
 Columns = Sequence[Buffers]
 
 _MAX_SCALARS, _MAX_TAPES = 16, 8
-_shape, _dtype = attrgetter("shape"), attrgetter("dtype")
 
 
 class OneProgram:
@@ -68,13 +66,12 @@ class OneProgram:
             return resident
         # Sending a scalar along costs a tenth of a small update, and `device_put` a whole one. So
         # one is kept on the device from its second call on, which a schedule's value never sees.
-        is_repeated = key in self._resident
+        # On a mesh, a program for each of the two ways would be compiled.
+        keep = key in self._resident or isinstance(self._anchor, NamedSharding)
         if len(self._resident) >= _MAX_SCALARS:
             self._resident = {}
-        self._resident[key] = (
-            staying_on(self._anchor, jax.device_put)(scalar) if is_repeated else None
-        )
-        return scalar
+        resident = self._resident[key] = resident_on(self._anchor, scalar) if keep else None
+        return scalar if resident is None else resident
 
 
 class StepByStep:
@@ -84,18 +81,18 @@ class StepByStep:
         self._body, self._wanted, self._donate = body, wanted, donate
         self._tapes: list[tuple[Any, Tape]] = []
 
-    def __call__(self, written: Columns, read: Columns, extra: Any, static: Hashable) -> Any:
+    def __call__(self, written: Columns, read: Columns, extra: Any, key: Any) -> Any:
+        """`key` is the body's static argument, and the shapes and dtypes of the trees."""
         scalars, treedef = jax.tree.flatten(extra)
         scalars = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in scalars]
         inputs = [*chain(*written, *read), *scalars]
         # The body has checked these, so on a replay nothing can fail after a donation.
-        types = [*map(_shape, inputs)], [*map(_dtype, inputs)]
-        signature = types, [(x.sharding, jax.typeof(x)) for x in scalars], treedef, static
+        signature = key, [(x.sharding, jax.typeof(x)) for x in scalars], treedef
         for known, tape in self._tapes:
             if known == signature:
                 return tape.replay(inputs)
         tape = Tape(self._donate)
-        args = written, read, jax.tree.unflatten(treedef, scalars), static
+        args = written, read, jax.tree.unflatten(treedef, scalars), key[0]
         result = tape.record(partial(self._settled, inputs, *args), inputs)
         if tape.can_replay:
             self._tapes = [(signature, tape), *self._tapes][:_MAX_TAPES]

@@ -18,7 +18,7 @@ from paramtree._model.result import Result
 from paramtree._model.running import Model
 from paramtree._train.rules import TREES, Rules, recipes
 from paramtree._train.start import Starter
-from paramtree._train.state import TrainState, rest_of
+from paramtree._train.state import TrainState, rest_of, state_of
 from paramtree._train.steps import gradient_step, loss_step
 from paramtree._tree.flatten import flatten
 from paramtree._tree.packed import Packed
@@ -189,14 +189,14 @@ class Optimizer(Unpicklable):
         ) -> tuple[TrainState[T], Result]:
             _check_state(state, "The step from minimize")
             flat, rest = flatten(state.params), rest_of(state)
-            packed = isinstance(state.params, Packed)
-            job, questions = compiled(self._recipe(flat.layout), rest.treedef, packed)
+            recipe, packed = self._recipe(flat.layout), isinstance(state.params, Packed)
+            job, questions = compiled(recipe, rest.treedef, packed)
             traced, static = split_static((batch, (extra, named)), _is_traced)
             check_integers({"batch": batch, "extra": extra, "keywords": named}, traced)
             params, new, result = job(
                 (flat, rest, flat), traced, (static, questions.changes()), donate
             )
-            return TrainState(params, *new), result
+            return state_of(params, new, recipe.is_ours), result
 
         return train_step
 
@@ -204,12 +204,13 @@ class Optimizer(Unpicklable):
         self, state: TrainState[T], grads: Any, extra: dict[str, Any], donate: bool
     ) -> TrainState[T]:
         flat, rest, given = flatten(state.params), rest_of(state), flatten(grads)
-        job, questions = self._gradient_step(self._recipe(flat.layout), rest.treedef, given.layout)
+        recipe = self._recipe(flat.layout)
+        job, questions = self._gradient_step(recipe, rest.treedef, given.layout)
         traced, static = split_static(extra, _is_traced) if extra else (None, None)
         if traced:
             check_integers(extra, traced)
         params, new, _ = job((flat, rest, given), traced, (static, questions.changes()), donate)
-        return TrainState(params, *new)
+        return state_of(params, new, recipe.is_ours)
 
 
 def _is_traced(x: Any) -> bool:

@@ -36,7 +36,7 @@ class Recipe:
         """The trained leaves, in buffers that belong to one rule each."""
         return subset(self.layout, *self._active)
 
-    @property
+    @cached_property
     def is_ours(self) -> bool:
         """Whether every transformation is from `pt.optim`."""
         return all(tx is None or isinstance(tx, _Elementwise) for tx in self.transforms)

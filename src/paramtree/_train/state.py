@@ -1,13 +1,13 @@
 """What training carries from step to step. The field names are paths in saved files."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 
 from paramtree._exec.operand import Operand
-from paramtree._layout.layout import Buffers
 from paramtree._tree.exporting import exportable
 from paramtree._tree.node import Holder
 from paramtree._tree.packed import Packed
@@ -33,6 +33,8 @@ class TrainState(Holder, Generic[T]):
         step: The number of steps so far, skipped ones included.
     """
 
+    __slots__ = ("_flattened",)  # See `state_of`.
+
     params: T
     opt_state: Any
     step: jax.Array
@@ -51,17 +53,31 @@ class TrainState(Holder, Generic[T]):
         return type(self)(on_parameters(self.params), on_rest(self.opt_state), on_rest(self.step))
 
 
-class Rest(Operand[tuple[Any, Any]]):
+class Rest(Operand["Rest"]):
     """The leaves of `(opt_state, step)`, and their structure."""
 
-    def __init__(self, leaves: Buffers, treedef: Any) -> None:
-        super().__init__(leaves, lambda new, shardings=None: treedef.unflatten(new))
+    __slots__ = ("treedef",)
+
+    def __init__(self, treedef: Any, leaves: Iterable[Any], like: Any = None) -> None:
+        Operand.__init__(self, tuple(leaves), partial(Rest, treedef), like)
         self.treedef = treedef
 
 
 def rest_of(state: TrainState[Any]) -> Rest:
+    known: Rest | None = getattr(state, "_flattened", None)
+    if known is not None:
+        return known
     leaves, treedef = jax.tree.flatten((state.opt_state, state.step))
-    return Rest(tuple(leaves), treedef)
+    return Rest(treedef, leaves)
+
+
+def state_of(params: T, rest: Rest, immutable: bool) -> TrainState[T]:
+    """A step's result. `immutable` says that `rest` has no dict or list that a user could edit."""
+    state = TrainState(params, *rest.treedef.unflatten(rest.buffers))
+    if immutable:
+        # Flattening it and reading its shardings again would take a tenth of a small step.
+        object.__setattr__(state, "_flattened", rest)
+    return state
 
 
 exportable(TrainState)

@@ -7,7 +7,7 @@ import jax
 
 from paramtree._base.dtypes import Shape
 from paramtree._exec.checks import on_device
-from paramtree._exec.operand import Operand, Rebuild, Shardings
+from paramtree._exec.operand import Operand, Rebuild
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers, Layout
 
@@ -24,12 +24,12 @@ class Flat(Operand[T_co]):
         layout: Layout,
         buffers: Buffers,
         rebuild: Rebuild[T_co],
-        shardings: Shardings | None = None,
+        like: Operand[Any] | None = None,
         pick: Callable[[Sequence[Any]], Buffers] = tuple,
     ) -> None:
         """`pick` finds the buffers among the tree's pytree leaves."""
-        self.layout, self.buffers, self.rebuild = layout, buffers, rebuild
-        self.shardings, self._pick = shardings, pick
+        self.layout, self.buffers, self.rebuild, self._pick = layout, buffers, rebuild, pick
+        self.shardings, self.types = (None, None) if like is None else (like.shardings, like.types)
 
     @property
     def source(self) -> tuple[Layout, Buffers]:

@@ -12,7 +12,6 @@ from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 from paramtree._base.dtypes import HOST_ARRAYS, NUMBERS, Shape, canonical
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.paths import checked, join, path_order
-from paramtree._exec.operand import Shardings
 from paramtree._layout.layout import CACHE_SIZE, Layout, Shared, Tags, default_tags
 from paramtree._layout.picks import Picks
 from paramtree._tree.flat import Flat
@@ -48,7 +47,7 @@ def flatten(tree: T, *, numbers: bool = False, saving: bool = False) -> Flat[T]:
     for i in floats:
         leaves[i] = np.asarray(leaves[i], canonical(float))
 
-    def rebuild(buffers: Iterable[Any], shardings: Shardings | None = None) -> Any:
+    def rebuild(buffers: Iterable[Any], like: Any = None) -> Any:
         return treedef.unflatten(picks.put(leaves, tuple(buffers)))
 
     return Flat(layout, picks.pick(leaves), rebuild, None, picks.pick)

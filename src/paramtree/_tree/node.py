@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import jax
 
-from paramtree._exec.operand import Shardings
+from paramtree._exec.operand import Operand
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._tree.flat import Flat
 
@@ -32,13 +32,11 @@ class Node:
     _flat: "Flat[Self]"
 
     @classmethod
-    def _of(
-        cls, layout: Layout, buffers: Iterable[Any], shardings: Shardings | None = None
-    ) -> Self:
+    def _of(cls, layout: Layout, buffers: Iterable[Any], like: Operand[Any] | None = None) -> Self:
         # JAX rebuilds trees around placeholders, so nothing may be checked here.
         node = object.__new__(cls)
         node._layout, node._buffers = layout, tuple(buffers)
-        node._flat = Flat(layout, node._buffers, partial(cls._of, layout), shardings)
+        node._flat = Flat(layout, node._buffers, partial(cls._of, layout), like)
         return node
 
     def __reduce__(self) -> tuple[Any, ...]:
