@@ -1,4 +1,4 @@
-"""Cold `init`, and the cost of passing a tree to `jit`, beside other libraries: targets 7 and 8."""
+"""Cold `init`, and the cost of passing a tree to `jit`, beside other libraries."""
 
 from functools import cache, partial
 

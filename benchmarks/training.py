@@ -1,4 +1,4 @@
-"""A whole train step (forward, backward, Adam, Polyak) on 200 small leaves: target 4."""
+"""A whole train step (forward, backward, Adam, Polyak) on 200 small leaves."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Copy, Polyak and Adam on whole trees: targets 1, 2, 3, 5 and 9."""
+"""Copy, Polyak and Adam on whole trees: on one device, on a mesh, and in chunks."""
 
 from functools import partial
 

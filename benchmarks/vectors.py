@@ -1,4 +1,4 @@
-"""`ravel` and `unravel` beside jitted `ravel_pytree`: target 6."""
+"""`ravel` and `unravel` beside jitted `ravel_pytree`."""
 
 from functools import partial
 
