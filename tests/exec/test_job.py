@@ -160,3 +160,45 @@ def test_a_rate_that_is_kept_on_the_device_has_the_precision_of_the_leaves(on_me
             zero, one = (pt.Params({"w": jax.device_put(dtype(x), whole)}) for x in (0, 1))
             for _ in range(3):
                 assert pt.polyak(zero, source=one, tau=0.1)["w"] == dtype(0.1)
+
+
+@pytest.mark.parametrize("alias_in", ["source", "target"])
+def test_shared_memory_is_refused_before_the_first_step_of_a_warm_call(alias_in):
+    trees = {"target": pt.copy(wide(0), source=wide(1), donate=True), "source": wide(2)}
+    alias = jax.device_put(trees["target"]["l98"], CPUS[0])
+    trees[alias_in] = trees[alias_in].set({"l99": alias})
+    with raises(pt.DonationError, "l98", "l99", "Nothing was deleted"):
+        pt.copy(trees["target"], source=trees["source"], donate=True)
+    assert alive(trees)
+
+
+@pytest.mark.parametrize(("n", "n_on_mesh"), [(4, 0), (4, 1), (200, 0), (200, 1)])
+def test_a_mesh_in_the_context_takes_uncommitted_leaves_only_while_it_is_set(n, n_on_mesh, mesh):
+    def tree(value):
+        placed = {
+            f"l{i}": jax.device_put(wide(value)[f"l{i}"], named(mesh)) for i in range(n_on_mesh)
+        }
+        return wide(value, n).set(placed)
+
+    start, source = tree(0), tree(8)
+    for _ in range(2):
+        with jax.set_mesh(mesh):
+            target = start
+            for _ in range(3):
+                target = pt.polyak(target, source=source, tau=0.5)
+            assert pt.violations(start, {"l3": (0, 1)}) == {"l3": 2}
+            assert_same(pt.MovingAverage.of(start, 0.9).update(source).value, source)
+        assert_same(target, wide(7, n))
+        outside = pt.polyak(start, source=source, tau=0.5)["l3"]
+        assert (outside.devices(), outside.committed) == ({CPUS[0]}, False)
+        assert_same(pt.copy(target, source=jax.device_put(source, CPUS[0])), source)
+
+
+@pytest.mark.parametrize("on_mesh", [False, True])
+def test_a_replay_sends_nothing_from_the_host(on_mesh):
+    whole = named(make_mesh((8,))) if on_mesh else None
+    target, source = (jax.device_put(wide(value), whole) for value in (0, 1))
+    pt.unravel(pt.ravel(pt.copy(target, source=source)), target)
+    with jax.transfer_guard("disallow"):
+        result = pt.unravel(pt.ravel(pt.copy(target, source=source)), target)
+    assert_same(result, wide(1))

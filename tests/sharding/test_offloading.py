@@ -136,3 +136,19 @@ def test_the_state_of_offloaded_parameters_starts_offloaded():
     opt = pt.Optimizer(pt.optim.adam(0.1))
     state = opt.step(opt.init(in_memory(random_tree(), HOST)), random_tree(1))
     assert kinds((state.params, state.opt_state.rules[0][0].mu)) == {HOST}
+
+
+@pytest.mark.parametrize("kind", [HOST, DEVICE])
+@pytest.mark.parametrize("place", PLACES)
+def test_bounds_that_are_arrays_or_functions_keep_a_leaf_in_its_place(place, kind):
+    tree = in_memory(jax.device_put(random_tree(a=8, b=8), PLACES[place]()), kind)
+    low = np.linspace(-1, 1, 8, dtype=np.float32)
+    result = pt.project(tree, {"a": (low, None), "b": lambda x: jnp.ones(8)})
+    assert [x.sharding for x in result.values()] == [x.sharding for x in tree.values()]
+    assert_close(result, {"a": np.maximum(np.asarray(tree["a"]), low), "b": np.ones(8)})
+
+
+@pytest.mark.parametrize(("own", "other"), [(HOST, DEVICE), (DEVICE, HOST)])
+def test_a_target_keeps_its_memory_with_jit_disabled(own, other):
+    with jax.disable_jit():
+        check_updates(in_memory(random_tree(0), own), in_memory(random_tree(1), other))

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.sharding import Sharding
 
-from paramtree._base.tracing import is_tracer
+from paramtree._base.tracing import is_concrete, is_tracer
 
 _OWN_MEMORY = "device"
 
@@ -19,18 +19,25 @@ def not_offloaded(sharding: Sharding) -> Sharding:
 
 
 def in_device_memory(tree: Any) -> Any:
-    """The traced arrays of `tree` where arithmetic can combine them."""
-    return jax.tree.map(lambda x: _in_space(x, jax.memory.Space.Device), tree)
+    """The arrays of `tree` where arithmetic can combine them."""
+    return jax.tree.map(_in_device_memory, tree)
+
+
+def _in_device_memory(x: Any) -> Any:
+    if is_tracer(x):
+        return _in_space(x, jax.memory.Space.Device)
+    offloaded = is_concrete(x) and is_offloaded(x.sharding)
+    return jax.device_put(x, not_offloaded(x.sharding)) if offloaded else x
 
 
 def in_memory_of(x: Any, model: Any) -> Any:
     """`x`, offloaded if `model` is."""
     if is_tracer(x):
         return _in_space(x, jax.typeof(model).memory_space)
-    if is_offloaded(getattr(model, "sharding", None)):
+    if is_concrete(model) and is_offloaded(model.sharding):
         return jax.device_put(x, x.sharding.with_memory_kind(model.sharding.memory_kind))
     return x
 
 
 def _in_space(x: Any, space: Any) -> Any:
-    return jax.device_put(x, space) if is_tracer(x) and jax.typeof(x).memory_space != space else x
+    return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)

@@ -1,8 +1,8 @@
 """Why JAX refuses a call: a buffer is deleted, donated twice, or on other devices."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from typing import Any
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 from paramtree._base.dtypes import is_key, to_device
 from paramtree._base.errors import DonationError, PlacementError
@@ -30,34 +30,38 @@ def check_alive(names: Iterable[str], buffers: Sequence[Any]) -> None:
         raise DonationError(listing(headline, gone, remedy)) from None
 
 
-def look_sound(arrays: Sequence[Any], donated: int, by_address: bool) -> bool:
-    """A quick test that `arrays` are alive, and that the first `donated` of them stand once.
+class Call(NamedTuple):
+    """All arrays of one call of a job."""
 
-    Only an address shows that two arrays share memory, as `device_put` can make them.
-    """
-    if not donated or not by_address:
-        alive = True not in [x.is_deleted() for x in arrays]
-        return alive and (not donated or _stand_once(list(map(id, arrays)), donated))
-    with suppress(ValueError, RuntimeError):  # A deleted or a split array has no one address.
-        return _stand_once([x.unsafe_buffer_pointer() for x in arrays], donated)
-    return False
+    what: str
+    names: Sequence[str]  # Of those at the start, which belong to trees.
+    arrays: Sequence[Any]
+    donated: int  # How many at the start are donated.
 
-
-def _stand_once(keys: Sequence[Any], n: int) -> bool:
-    first = set(keys[:n])
-    return len(first) == n and first.isdisjoint(keys[n:])
+    def named(self) -> list[tuple[str, Any]]:
+        return list(zip_longest(self.names, self.arrays, fillvalue="another argument"))
 
 
-def check_distinct(what: str, names: Sequence[str], arrays: Sequence[Any], donated: int) -> None:
-    """Raise if one of the first `donated` arrays shares its memory with another."""
+def explain(refusal: Exception, call: Call) -> None:
+    """Raise our own error for the cause of JAX's `refusal`, if it has a known one."""
+    if "delet" in str(refusal) or "donat" in str(refusal):
+        check_usable(call)
+    if "incompatible devices" in str(refusal):
+        _check_together(call)
+
+
+def check_usable(call: Call) -> None:
+    """Raise if an array is deleted, or if a donated one shares its memory with another."""
+    named = call.named()
+    check_alive([name for name, _ in named], call.arrays)
     first: dict[Any, int] = {}
     rows: list[Row] = []
-    for i, x in enumerate(arrays if donated else ()):
+    for i, (name, x) in enumerate(named if call.donated else ()):
         earlier = first.setdefault(_address(x), i)
-        if earlier != i and earlier < donated:
-            rows.append((names[earlier], f"is the same buffer as {shorten(names[i])}"))
+        if earlier != i and earlier < call.donated:
+            rows.append((call.names[earlier], f"is the same buffer as {shorten(name)}"))
     if rows:
-        headline = f"{what}: a donated buffer stands twice in the call. Nothing was deleted."
+        headline = f"{call.what}: a donated buffer stands twice in the call. Nothing was deleted."
         remedy = "Give each tree buffers of its own with pt.clone, or pass donate=False."
         raise DonationError(listing(headline, rows, remedy)) from None
 
@@ -68,14 +72,14 @@ def _address(x: Any) -> Any:
     return x.addressable_data(0).unsafe_buffer_pointer()
 
 
-def check_together(what: str, names: Sequence[str], arrays: Sequence[Any]) -> None:
-    """Raise if `arrays` are committed to different sets of devices."""
+def _check_together(call: Call) -> None:
+    """Raise if the arrays are committed to different sets of devices."""
     first: dict[Any, Row] = {}
-    for name, x in zip(names, arrays, strict=True):
+    for name, x in call.named():
         if x.committed:
             ids = sorted(device.id for device in x.sharding.device_set)
             first.setdefault(home_of(x.sharding), (name, f"is on devices {shorten(ids)}"))
     if len(first) > 1:
-        headline = f"{what}: one call cannot take arrays from different sets of devices."
+        headline = f"{call.what}: one call cannot take arrays from different sets of devices."
         remedy = "Bring them together with pt.sharding.place or placement.batch."
         raise PlacementError(listing(headline, list(first.values()), remedy)) from None

@@ -6,7 +6,6 @@ from functools import lru_cache, partial
 from itertools import chain
 from operator import attrgetter
 from typing import Any
-from weakref import WeakValueDictionary
 
 import jax
 from jax.sharding import NamedSharding
@@ -14,18 +13,13 @@ from jax.sharding import NamedSharding
 from paramtree._base.axes import split_like
 from paramtree._base.errors import ParamtreeError
 from paramtree._base.memory import in_device_memory, in_memory_of
-from paramtree._base.shardings import MESH_CRASHES_ON_REFUSAL, home_of, with_leading
+from paramtree._base.shardings import home_of, with_leading
 from paramtree._base.tracing import tracing
-from paramtree._exec.checks import (
-    check_alive,
-    check_distinct,
-    check_together,
-    look_sound,
-    on_device,
-)
+from paramtree._exec.checks import Call, explain, on_device
+from paramtree._exec.guards import Guard, guard_for
 from paramtree._exec.operand import Operand, Part, Shardings
 from paramtree._exec.route import Route, route
-from paramtree._exec.runners import Columns, OneProgram, StepByStep
+from paramtree._exec.runners import Columns, Inline, OneProgram, Runner, StepByStep
 
 # `(written, read, extra, static) -> (new written, result)`, with a tuple of buffers for each tree.
 Body = Callable[[Columns, Columns, Any, Any], tuple[Columns, Any]]
@@ -37,25 +31,16 @@ _buffers = attrgetter("buffers")
 class _Plan:
     """What follows from the shardings of a call."""
 
-    run: Callable[[Columns, Columns, Any, Any], Any]
-    keeps: Any = None  # If the results keep all shardings, that of the first.
-    checks_first: bool = False  # Whether JAX's own refusal of a bad buffer would come too late.
-    # Two arrays from `device_put` can share memory. JAX notices that only once earlier steps, or
-    # the other devices of a mesh, have run. Addresses are slow to read and a result shares nothing,
-    # so a plan that donates there keeps the first buffer of each of its results, by `id`.
-    made: WeakValueDictionary[int, Any] | None = None
+    run: Runner
+    guard: Guard | None = None  # Where JAX's own refusal of a bad buffer would come too late.
+    sharding: Any = None  # Of the first written buffer, if they are all on one set of devices.
 
-    def confirm(self, first: Any) -> bool:
-        """Note the first buffer of a result, and tell whether the shardings were kept.
-
-        A mesh in the context or in `extra` can take uncommitted buffers away, all together.
-        """
-        if self.made is not None:
-            self.made[id(first)] = first
-        sharding = first.sharding
-        if sharding is not self.keeps and sharding != self.keeps:
+    def keeps_shardings(self, first_result: Any) -> bool:
+        """A mesh in the context or in `extra` can take uncommitted buffers away, all together."""
+        found = first_result.sharding
+        if found is not self.sharding and found != self.sharding:
             return False
-        self.keeps = sharding
+        self.sharding = found  # The next result has this very object, which compares faster.
         return True
 
 
@@ -87,9 +72,10 @@ class Job:
         lead: int = 0,
     ) -> None:
         self._what, self._parts, self._n_written = what, [*written, *read], len(written)
+        self._names = [name for part in self._parts for name in part.names]
         self._partial = [(i, p.picks) for i, p in enumerate(self._parts) if not p.picks.whole]
         traced = _as_traced(body, leaves is not None)
-        self._inline = _Plan(jax.jit(traced, static_argnums=3))
+        self._inline = _Plan(Inline(traced))
         self._plan = lru_cache(16)(partial(_plan, body, traced, len(written), leaves, lead))
         self._last: tuple[Any, _Plan] = (None, self._inline)
 
@@ -114,18 +100,17 @@ class Job:
         buffers, n = list(map(_buffers, trees)), self._n_written
         for i, picks in self._partial:
             buffers[i] = picks.pick(buffers[i])
-        if plan.made is not None and id(buffers[0][0]) not in plan.made:
-            self._check(buffers, extra, donate, by_address=True)
-        elif plan.checks_first:
-            self._check(buffers, extra, donate, by_address=False)
-        if type(plan.run) is StepByStep:
-            static = static, [tree.types or tree.read_types() for tree in trees]
+        if plan.guard is not None:
+            plan.guard.check(self._call(buffers, extra, donate))
         try:
-            new, result = plan.run(buffers[:n], buffers[n:], extra, static)
+            new, result = plan.run(buffers[:n], buffers[n:], extra, static, trees)
         except (ValueError, RuntimeError) as error:
-            self._explain(error, buffers, extra, donate)
+            if not isinstance(error, ParamtreeError) and not tracing():
+                explain(error, self._call(buffers, extra, donate))
             raise
-        kept = plan.keeps is not None and plan.confirm(new[0][0])
+        if plan.guard is not None:
+            plan.guard.note(new)
+        kept = plan.sharding is not None and plan.keeps_shardings(new[0][0])
         results = []
         for i, own in enumerate(new):
             tree, picks = trees[i], self._parts[i].picks
@@ -146,31 +131,10 @@ class Job:
         picked = (part.picks.pick(own) for part, own in zip(self._parts, shardings, strict=True))
         return self._plan(tuple(picked), *settings)
 
-    def _check(self, buffers: Columns, extra: Any, donate: bool, by_address: bool) -> None:
-        arrays, donated = self._arrays(buffers, extra, donate)
-        if not look_sound(arrays, donated, by_address):
-            check_alive(self._names(len(arrays)), arrays)
-            check_distinct(self._what, self._names(len(arrays)), arrays, donated)
-
-    def _explain(self, error: Exception, buffers: Columns, extra: Any, donate: bool) -> None:
-        """JAX refuses a bad call before it deletes anything, so only then is the cause sought."""
-        if isinstance(error, ParamtreeError) or tracing():
-            return
-        if "delet" in str(error) or "donat" in str(error):
-            self._check(buffers, extra, donate, by_address=True)
-        if "incompatible devices" in str(error):
-            arrays, _ = self._arrays(buffers, extra, donate)
-            check_together(self._what, self._names(len(arrays)), arrays)
-
-    def _arrays(self, buffers: Columns, extra: Any, donate: bool) -> tuple[list[Any], int]:
-        """All arrays of a call, and how many at their start are donated."""
-        arrays = [x for x in jax.tree.leaves(extra) if isinstance(x, jax.Array)]
+    def _call(self, buffers: Columns, extra: Any, donate: bool) -> Call:
+        others = [x for x in jax.tree.leaves(extra) if isinstance(x, jax.Array)]
         donated = sum(map(len, buffers[: self._n_written])) if donate else 0
-        return [*chain(*buffers, arrays)], donated
-
-    def _names(self, n: int) -> list[str]:
-        names = [name for part in self._parts for name in part.names]
-        return names + ["another argument"] * (n - len(names))
+        return Call(self._what, self._names, [*chain(*buffers, others)], donated)
 
 
 def _situation(trees: Sequence[Operand[Any]], donate: bool) -> tuple[Any, ...]:
@@ -192,17 +156,15 @@ def _plan(
     """JAX's `settings` only tell cache entries apart."""
     everything, old = [*chain(*shardings)], [*chain(*shardings[:n_written])]
     wanted = [tuple(with_leading(s, lead) for s in own) for own in shardings[:n_written]]
-    on_mesh = any(isinstance(s, NamedSharding) for s in everything)
-    crashes = on_mesh and MESH_CRASHES_ON_REFUSAL
-    first = wanted[0][0] if wanted and wanted[0] and not lead else None
+    together = len(set(map(home_of, old))) == 1
+    first = old[0] if together and wanted[0] and not lead else None
     in_steps = route(False, everything, leaves) is Route.STEP_BY_STEP
-    keeps = first if in_steps or len(set(map(home_of, old))) == 1 else None
-    made = WeakValueDictionary[int, Any]() if first and donate and (on_mesh or in_steps) else None
+    on_mesh = any(isinstance(s, NamedSharding) for s in everything)
+    guard = guard_for(in_steps, on_mesh, donate and bool(wanted and wanted[0]))
     if in_steps:
-        # A later step may be refused when an earlier one has already used its buffers up.
-        return _Plan(StepByStep(body, wanted, donate), keeps, crashes or donate, made)
+        return _Plan(StepByStep(body, wanted, donate), guard, first)
     anchor = everything[0] if everything and leaves is not None else None
-    return _Plan(OneProgram(traced, wanted, anchor, donate), keeps, crashes, made)
+    return _Plan(OneProgram(traced, wanted, anchor, donate), guard, first)
 
 
 def _as_traced(body: Body, with_extra: bool) -> Body:

@@ -1,6 +1,6 @@
-"""The routes outside a trace. A runner is made once for a body and its buffers' shardings."""
+"""A runner for each route. It is made once for a body and its buffers' shardings."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -10,15 +10,27 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
 from paramtree._base.shardings import beside, out_shardings, resident_on, staying_on
-from paramtree._exec.operand import Shardings
+from paramtree._exec.operand import Operand, Shardings
 from paramtree._exec.steps import moved, per_buffer
 from paramtree._exec.tape import Tape
 from paramtree._layout.layout import Buffers
 from paramtree._layout.picks import Picks
 
 Columns = Sequence[Buffers]
+# It takes the arguments of a body, and then the trees that the buffers are from.
+Runner = Callable[[Columns, Columns, Any, Any, Sequence[Operand[Any]]], Any]
 
 _MAX_SCALARS, _MAX_TAPES = 16, 8
+
+
+class Inline:
+    """The body as part of the caller's trace. JAX traces it once for each set of shapes."""
+
+    def __init__(self, body: Callable[..., Any]) -> None:
+        self._program = jax.jit(body, static_argnums=3)
+
+    def __call__(self, written: Columns, read: Columns, extra: Any, static: Any, _: Any) -> Any:
+        return self._program(written, read, extra, static)
 
 
 class OneProgram:
@@ -51,7 +63,7 @@ class OneProgram:
         self._program, self._anchor = staying_on(anchor, program), anchor
         self._resident: dict[Any, Any] = {}
 
-    def __call__(self, written: Columns, read: Columns, extra: Any, static: Hashable) -> Any:
+    def __call__(self, written: Columns, read: Columns, extra: Any, static: Any, _: Any) -> Any:
         if self._anchor is not None:
             extra = [x if x is None else self._near(x) for x in extra]
         return self._program(written, read, extra, static)
@@ -66,11 +78,14 @@ class OneProgram:
             return resident
         # Sending a scalar along costs a tenth of a small update, and `device_put` a whole one. So
         # one is kept on the device from its second call on, which a schedule's value never sees.
-        # On a mesh, a program for each of the two ways would be compiled.
-        keep = key in self._resident or isinstance(self._anchor, NamedSharding)
+        # On a mesh it is kept at once, or a program would be compiled for each of the two ways.
+        on_mesh, is_repeated = isinstance(self._anchor, NamedSharding), key in self._resident
+        resident = resident_on(self._anchor, scalar) if on_mesh or is_repeated else None
+        if resident is not None and resident.committed and not on_mesh:
+            resident = None  # A mesh in the context has taken it, and may be gone at the next call.
         if len(self._resident) >= _MAX_SCALARS:
             self._resident = {}
-        resident = self._resident[key] = resident_on(self._anchor, scalar) if keep else None
+        self._resident[key] = resident
         return scalar if resident is None else resident
 
 
@@ -81,18 +96,26 @@ class StepByStep:
         self._body, self._wanted, self._donate = body, wanted, donate
         self._tapes: list[tuple[Any, Tape]] = []
 
-    def __call__(self, written: Columns, read: Columns, extra: Any, key: Any) -> Any:
-        """`key` is the body's static argument, and the shapes and dtypes of the trees."""
+    def __call__(
+        self,
+        written: Columns,
+        read: Columns,
+        extra: Any,
+        static: Any,
+        trees: Sequence[Operand[Any]],
+    ) -> Any:
         scalars, treedef = jax.tree.flatten(extra)
         scalars = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in scalars]
         inputs = [*chain(*written, *read), *scalars]
         # The body has checked these, so on a replay nothing can fail after a donation.
-        signature = key, [(x.sharding, jax.typeof(x)) for x in scalars], treedef
+        types = [tree.types or tree.read_types() for tree in trees]
+        types += [(x.sharding, jax.typeof(x)) for x in scalars]
+        signature = types, treedef, static, jax.sharding.get_mesh()
         for known, tape in self._tapes:
             if known == signature:
                 return tape.replay(inputs)
         tape = Tape(self._donate)
-        args = written, read, jax.tree.unflatten(treedef, scalars), key[0]
+        args = written, read, jax.tree.unflatten(treedef, scalars), static
         result = tape.record(partial(self._settled, inputs, *args), inputs)
         if tape.can_replay:
             self._tapes = [(signature, tape), *self._tapes][:_MAX_TAPES]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding, Sharding
 
 from paramtree._base.axes import split_like
 from paramtree._base.memory import in_device_memory, in_memory_of, is_offloaded, not_offloaded
@@ -19,6 +19,7 @@ from paramtree._base.shardings import (
     out_shardings,
     put,
     replicated,
+    resident_on,
     sharding_of,
     staying_on,
     with_leading,
@@ -48,7 +49,7 @@ def step(fn: Callable[..., Any], static: Hashable, *args: Any) -> Any:
     # Inside a job the executor places the results. Outside, what is offloaded stays so.
     offloaded = [x for x in arrays if is_offloaded(x.sharding) and recording.get() is None]
     program = partial(staying_on(anchor, _program(None, False)), _whole, (fn, static), ())
-    _, result = _call(program, _gathered(args, anchor))
+    _, result = _call(program, anchor, _gathered(args, anchor))
     return jax.tree.map(lambda x: in_memory_of(x, offloaded[0]), result) if offloaded else result
 
 
@@ -102,7 +103,8 @@ def per_buffer(
             compiled = _program(out, last_use and tape is not None and tape.donate)
             static = (op, tuple(modes[i] for i in chunk), n)
             program = partial(staying_on(anchor, compiled), _some_rows, static)
-            new, reductions = _call(program, old, (columns[n:], np.array(chunk, np.uint32), near))
+            positions = np.array(chunk, np.uint32)
+            new, reductions = _call(program, anchor, old, (columns[n:], positions, near))
             for k, i in enumerate(chunk):
                 results[i] = (*new[k :: len(chunk)], *reductions[k])
     return list(zip(*results, strict=True))
@@ -123,10 +125,14 @@ def _one_row(op: Any, mode: Any, position: Any, row: Buffers, values: Any) -> An
 
 def moved(arrays: Sequence[Any], shardings: Sequence[Sharding | None]) -> Buffers:
     """`arrays` in these shardings. One whose sharding is `None` stays as it is."""
+    if not jax.sharding.get_mesh().empty:
+        # Every program runs on the mesh of the context, and refuses arrays committed elsewhere.
+        shardings = [s if isinstance(s, NamedSharding) else None for s in shardings]
     picks = Picks([i for i, sharding in enumerate(shardings) if sharding], len(arrays))
     if not (wanted := picks.pick(shardings)):
         return tuple(arrays)
-    return picks.put(arrays, _call(lambda *xs: list(map(put, xs, wanted)), *picks.pick(arrays)))
+    new = _call(lambda *xs: list(map(put, xs, wanted)), None, *picks.pick(arrays))
+    return picks.put(arrays, new)
 
 
 def _beside(arrays: Sequence[Any], shardings: Sequence[Any]) -> Buffers:
@@ -146,9 +152,15 @@ def _gathered(tree: Any, anchor: Sharding | None) -> Any:
     return jax.tree.unflatten(treedef, _beside(leaves, [whole] * len(leaves)))
 
 
-def _call(program: Callable[..., Any], *args: Any) -> Any:
+def _call(program: Callable[..., Any], anchor: Sharding | None, *args: Any) -> Any:
     tape = recording.get()
-    return program(*args) if tape is None else tape.call(program, *args)
+    if tape is None:
+        return program(*args)
+
+    def kept(x: Any) -> Any:
+        return x if isinstance(x, jax.Array) else tape.constant(resident_on(anchor, x))
+
+    return tape.call(program, *jax.tree.map(kept, args))
 
 
 @lru_cache(CACHE_SIZE)

@@ -10,22 +10,20 @@ from paramtree._layout.picks import getter
 
 
 class _Reference(NamedTuple):
-    """A pytree whose leaves are found among all the values so far."""
+    """A pytree whose leaves are found among all the arrays so far."""
 
-    constants: list[Any]  # Its leaves that no call gave, such as an index from the host.
     pick: Callable[[list[Any]], Any]
     treedef: Any
 
     def find(self, values: list[Any]) -> Any:
-        values += self.constants
         return self.treedef.unflatten(self.pick(values))
 
 
 class Tape:
-    """The calls that a function makes through `call`. It holds none of their arrays."""
+    """The calls that a function makes through `call`. It holds no array but constants."""
 
     def __init__(self, donate: bool) -> None:
-        self.donate = donate
+        self.donate, self.can_replay = donate, False
         self._calls: list[tuple[Callable[..., Any], _Reference]] = []
         self._values: list[Any] = []
         self._positions: dict[int, int] = {}
@@ -50,6 +48,11 @@ class Tape:
         self._add(jax.tree.leaves(result))
         return result
 
+    def constant(self, x: jax.Array) -> jax.Array:
+        """`x`, such as an index, which every replay uses again."""
+        self.call(lambda: x)
+        return x
+
     def replay(self, inputs: list[Any]) -> Any:
         values = list(inputs)
         for program, args in self._calls:
@@ -64,13 +67,9 @@ class Tape:
 
     def _refer(self, tree: Any) -> _Reference:
         leaves, treedef = jax.tree.flatten(tree)
-        constants = [x for x in leaves if id(x) not in self._positions]
-        if any(isinstance(x, jax.Array) for x in constants):
-            raise AssertionError(
-                "An array was computed outside a step, so a replay would be stale."
-            )
-        self._add(constants)
-        return _Reference(constants, getter([self._positions[id(x)] for x in leaves]), treedef)
+        if any(id(x) not in self._positions for x in leaves):
+            raise AssertionError("A value was computed outside a step, so a replay would be stale.")
+        return _Reference(getter([self._positions[id(x)] for x in leaves]), treedef)
 
 
 recording: ContextVar[Tape | None] = ContextVar("paramtree tape", default=None)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from paramtree._base.axes import split_like
 from paramtree._base.dtypes import (
     ARRAYS,
     NUMBERS,
@@ -21,8 +22,10 @@ from paramtree._base.dtypes import (
     wide,
 )
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
+from paramtree._base.memory import in_device_memory, in_memory_of
 from paramtree._base.messages import shorten
-from paramtree._base.tracing import is_tracer
+from paramtree._base.shardings import put, staying_on
+from paramtree._base.tracing import is_tracer, tracing
 from paramtree._exec.checks import on_device
 from paramtree._exec.job import Job
 from paramtree._exec.operand import bare, covered
@@ -134,9 +137,17 @@ def bounded(tree: Source, masks: Sequence[Mask], bounds: Sequence[Bound]) -> Buf
         if not done:
             part = subset(layout.unpacked(), mask)
             leaves = regroup(part, (layout, on_device(layout.buffer_names, buffers)))
-            new = [_bound_leaf(p, x, bound) for p, x in zip(part.paths, leaves, strict=True)]
+            new = [_bound_in_place(p, x, bound) for p, x in zip(part.paths, leaves, strict=True)]
             sources.append((part, new))
     return regroup(layout, *sources, (layout, buffers))
+
+
+def _bound_in_place(path: str, x: Any, bound: Bound) -> Any:
+    """A user's function is no step of a job, so its result is brought to where `x` is."""
+    if tracing():
+        return in_memory_of(_bound_leaf(path, in_device_memory(x), bound), x)
+    new = staying_on(x.sharding, _bound_leaf)(path, in_device_memory(x), bound)
+    return put(new, x.sharding) if x.committed else new
 
 
 def _bound_leaf(path: str, x: Any, bound: Bound) -> Any:
@@ -181,11 +192,13 @@ def _check_ordered(path: str, dtype: Any) -> None:
         )
 
 
+@jax.jit
 def _clip(x: Any, low: Any, high: Any) -> Any:
     for limit, side, outside in zip((low, high), _SIDES, (jnp.less, jnp.greater), strict=True):
         if limit is not None:
             own = limit[x.dtype.name] if isinstance(limit, dict) else limit
             edge = edges.edge(own, x.dtype, side)
+            edge = split_like(edge, x) if shape_of(edge) else edge
             x = jnp.where(outside(x, edge), edge, x)
     return x
 
