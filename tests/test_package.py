@@ -123,6 +123,27 @@ def test_a_missing_extra_says_how_to_get_it(tmp_path, monkeypatch):
         pt.save(tmp_path / "checkpoint", {"w": 1.0})
 
 
+def test_updates_in_a_process_with_one_device():
+    """Most users have one, and this process has 8."""
+    tests = [
+        "tests/update/test_targets.py",
+        "tests/update/test_average.py",
+        "tests/train/test_optimizer.py",
+    ]
+    chosen = "compiles or donat or buffer or mindspore or tau_1 or formula"
+    python(
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        *tests,
+        "-k",
+        chosen,
+        JAX_NUM_CPU_DEVICES="1",
+    )
+
+
 def test_only_the_tree_part_reaches_into_a_tree():
     reaching = {
         (file.name, node.attr)
