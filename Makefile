@@ -11,11 +11,21 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/dqn_cartpole.py $(ARGS)
 
+PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
+# XLA's older code generator compiles up to three times as fast. A process cannot change generators,
+# and rounding must be tested on the one that users get, so the whole suite takes two passes.
+OLDER_GENERATOR := --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true
+
 # Compiling frees and takes memory all the time. With this, glibc keeps it and spares the page faults.
 test: export MALLOC_TRIM_THRESHOLD_ = 268435456
 test: export MALLOC_MMAP_THRESHOLD_ = 33554432
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+ifdef ARGS
+	$(PYTEST) $(ARGS)
+else
+	XLA_FLAGS="$(OLDER_GENERATOR) $$XLA_FLAGS" $(PYTEST) -m unoptimized
+	$(PYTEST) -m "not unoptimized"
+endif
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

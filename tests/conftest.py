@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 from tests.helpers import MESHES, ROOT
 
 # The workers fill the cores already, so compiling one program in parallel only adds work.
-os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
+os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1 " + os.getenv("XLA_FLAGS", "")
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 8)))
 jax.config.update("jax_default_matmul_precision", "highest")
 
@@ -42,8 +42,13 @@ UNOPTIMIZED = re.compile(
 )
 
 
+def pytest_itemcollected(item):
+    if UNOPTIMIZED.fullmatch(item.path.relative_to(ROOT / "tests").as_posix()):
+        item.add_marker("unoptimized")
+
+
 @pytest.fixture(autouse=True)
 def _quick_machine_code(request, monkeypatch):
-    quick = bool(UNOPTIMIZED.fullmatch(request.path.relative_to(ROOT / "tests").as_posix()))
+    quick = request.node.get_closest_marker("unoptimized") is not None
     jax.config.update("jax_disable_most_optimizations", quick)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(int(quick)))  # For child processes.
