@@ -78,7 +78,7 @@ def check_counts(archive: Archive, ours: Described, kept: Sequence[str]) -> None
     if rows:
         headline = (
             f"{loading(archive)}: it has the optimizer's count, but not these moments. New moments "
-            "under an old count make Adam's steps up to 6.5 times too large."
+            "under an old count can make Adam's steps over 6 times too large."
         )
         remedy = (
             f"To keep that state as it is in like, pass where=~pt.match({shorten(states, 300)})."
