@@ -31,6 +31,7 @@ MESHES = {
     "explicit8": lambda: make_mesh((8,), AxisType.Explicit),
     "explicit4x2": lambda: make_mesh((4, 2), AxisType.Explicit),
 }
+both_axis_types = pytest.mark.parametrize("mesh", ["auto4x2", "explicit4x2"], indirect=True)
 both_forms = pytest.mark.parametrize("form", [pt.Params, pt.pack], ids=["params", "packed"])
 
 

@@ -1,5 +1,7 @@
 import inspect
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -118,3 +120,112 @@ def test_piecewise_constant_holds_the_earlier_value_at_a_boundary():
     for boundaries, values in (([2], [1.0]), ([2, 2], [1, 2, 3])):
         with raises(ValueError, "one more value"):
             pt.optim.piecewise_constant(boundaries, values)
+
+
+@pytest.mark.parametrize(
+    ("name", "kw"),
+    [
+        ("adam", {}),
+        ("adam", {"b1": 0.0, "b2": 0.9, "eps": 0.1, "eps_root": 0.2}),
+        ("adamw", {"weight_decay": 0.3, "nesterov": True}),
+    ],
+)
+def test_where_nothing_was_reset_a_resettable_adam_is_optaxs(name, kw):
+    expected = plain_optax(getattr(optax, name)(0.1, **kw), dict(random_tree()))
+    tx = getattr(pt.optim, name)(0.1, resettable=True, **kw)
+    assert_close(ours(tx, pt.pack(random_tree())), expected, 2e-6)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-6), (np.float64, 1e-12)])
+def test_the_correction_is_accurate_at_every_age(x64, dtype, tolerance):
+    ages = np.unique(np.geomspace(1, 2**31 - 1, 2000).astype(np.int32))
+
+    @jax.jit
+    def step_and_age(b1):
+        # With these, the step is `mu / (1 - b1**age)`, and `mu` becomes `b1`.
+        tx, zeros = pt.optim.adam(-1.0, b1, 0.0, 1.0, resettable=True), np.zeros(len(ages), dtype)
+        first, rest = tx.init(zeros)
+        step, state = tx.update(zeros, (first._replace(age=ages, mu=zeros + 1), rest))
+        return step / b1, state[0].age
+
+    for b1 in map(dtype, (1e-9, 0.5, 0.9, 0.999, 0.999999)):
+        correction, age = step_and_age(b1)
+        expected = -1 / np.expm1((ages + 1.0) * np.log(np.float64(b1)))
+        np.testing.assert_allclose(correction, expected, rtol=tolerance)
+    assert (age[0], age[-1]) == (2, 2**31 - 1)
+
+
+def test_a_meta_gradient_through_a_tuned_resettable_adam_is_optaxs():
+    def loss(make, values):
+        tx, w = make(**values), jnp.array([1.0, -2.0])
+        state = tx.init(w)
+        for _ in range(3):
+            step, state = tx.update(w**3, state, w)
+            w += step
+        return jnp.sum(w**2)
+
+    values = {"learning_rate": 0.3, "b1": 0.8, "b2": 0.9}
+    make = partial(pt.optim.adam, resettable=True, tunable=True)
+    found, expected = (jax.jit(jax.grad(partial(loss, f)))(values) for f in (make, optax.adam))
+    assert_close(found, expected, 1e-4)
+
+
+def test_as_a_plain_transformation_the_state_keeps_its_16_bits():
+    tx, w = pt.optim.adam(0.1, resettable=True, tunable=True), jnp.ones(2, jnp.bfloat16)
+    state = tx.init(w)
+    after = jax.eval_shape(lambda: tx.update(w, state)[1])
+    assert [x.dtype for x in jax.tree.leaves(after)] == [x.dtype for x in jax.tree.leaves(state)]
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.lion(0.1),
+        optax.MultiSteps(optax.chain(optax.clip(0.5), optax.adabelief(0.1)), 2),
+        optax.scale(-0.1),
+    ],
+    ids=["lion", "accumulating", "without keywords"],
+)
+def test_elementwise_runs_another_transformation_on_whole_buffers(tx):
+    opt = pt.Optimizer(pt.optim.elementwise(tx))
+    state = opt.init(pt.pack(random_tree()))
+    assert {x.size for x in jax.tree.leaves(state)} == {1, 280}
+    for i in range(3):
+        state = opt.step(state, random_tree(i + 1), value=1.0)
+    assert_close(state.params, plain_optax(tx, dict(random_tree())))
+
+
+@pytest.mark.parametrize(
+    ("tx", "phrase"),
+    [
+        (optax.lamb(0.1), "combines elements"),
+        (optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.1)), "clip_norm="),
+        (optax.adafactor(0.1, clipping_threshold=None, multiply_by_parameter_scale=False), "sum"),
+        (optax.lbfgs(), "combines elements"),
+        (optax.apply_if_finite(optax.sgd(0.1), 1), "skip_nonfinite="),
+        (optax.stateless_with_tree_map(lambda g, _: jnp.cumsum(g, 0)), "cumsum"),
+        (optax.adamw(0.1, mask={"w": True}), "mask"),
+        (optax.adamw(0.1, mask=lambda p: p.mask("**/w")), "mask"),
+        (pt.optim.adamw(0.1, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)), "mask"),
+        (optax.contrib.muon(0.1), "labels"),
+    ],
+)
+def test_elementwise_refuses_masks_and_whatever_combines_elements(tx, phrase):
+    with raises(ValueError, phrase, "without elementwise"):
+        pt.optim.elementwise(tx)
+
+
+def test_elementwise_checks_a_transformation_that_needs_keywords_at_its_first_step():
+    def with_gain(scale):
+        def update(grads, state, params, *, gain, **extra):
+            return jax.tree.map(lambda g: gain * scale(g), grads), state
+
+        tx = optax.GradientTransformationExtraArgs(lambda _: (), update)
+        opt = pt.Optimizer(pt.optim.elementwise(tx))
+        return opt.step(opt.init({"w": 0.0}), {"w": 1.0}, gain=3.0).params["w"]
+
+    assert with_gain(jnp.negative) == -3
+    with raises(ValueError, "combines elements"):
+        with_gain(lambda g: g / g.sum())
+    with raises(TypeError, "no optax transformation"):
+        pt.optim.elementwise(optax.lion)

@@ -95,10 +95,9 @@ def test_another_shape_or_dtype_is_no_missing_path():
 def test_a_rate_that_is_passed_as_a_keyword():
     for tx in (SGD, optax.inject_hyperparams(pt.optim.sgd)(1.0)):
         state = (opt := pt.Optimizer(tx)).init({"w": 1.0})
-        with raises(TypeError, "learning_rate", "rules[n].hyperparams[name]"):
+        with raises(TypeError, "learning_rate", "opt.tune(state, name=value)"):
             opt.step(state, {"w": 1.0}, learning_rate=0.5)
-    state.opt_state.rules[0].hyperparams["learning_rate"] = jnp.float32(0.5)
-    assert opt.step(state, {"w": 1.0}).params["w"] == 0.5
+    assert opt.step(opt.tune(state, learning_rate=0.5), {"w": 1.0}).params["w"] == 0.5
 
 
 def test_optional_selectors_in_a_list():

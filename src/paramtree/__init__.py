@@ -112,4 +112,4 @@ __all__ = [
     "violations",
 ]
 
-_pickles.settle_names([_sys.modules[__name__], layers, sharding])
+_pickles.settle_names([_sys.modules[__name__], layers, optim, sharding])

@@ -16,8 +16,9 @@ from paramtree._model.result import Outside
 from paramtree._train.state import OptState
 from paramtree._update.average import _Average
 from paramtree._view.outline import Line
+from paramtree.optim._ages import ResettableAdamState
 
-_PRIVATE = (Layout, Line, OptState, Outside, Shared, Stacked, _Average)
+_PRIVATE = (Layout, Line, OptState, Outside, ResettableAdamState, Shared, Stacked, _Average)
 # The modules that pickles of version 0.1.0 name, and where their contents are.
 _MOVED = {"_tree.errors": errors, "_tree.layout": layout, "_tree.selectors": selectors}
 

@@ -112,6 +112,11 @@ def shape_of(leaf: Any) -> Shape:
     return tuple(getattr(leaf, "shape", ()))
 
 
+def broadcasts(shape: Shape, target: Shape) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(own in (1, size) for own, size in pairs)
+
+
 def is_numeric(dtype: Any) -> bool:
     """Whether a NumPy dtype is one of numbers or bools."""
     return dtype.kind not in "OUSMm" and dtype.type is not np.void

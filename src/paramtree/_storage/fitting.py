@@ -22,6 +22,10 @@ _RENAME = (
     "Load it without like=, fit its names with .scope or .rename, and pass that to like.set or "
     "call .to_tree(like) on it."
 )
+_CARRY = (
+    "To resume with other leaves or rules, load without like=, and pass the saved TrainState to "
+    "opt.init(params, carry=saved). It takes each parameter's optimizer state by path."
+)
 
 
 def loading(archive: Archive) -> str:
@@ -33,15 +37,18 @@ def check_fit(archive: Archive, ours: Described, strict: bool, partial: bool) ->
     """Raise unless the file has what `ours` describes, as far as `strict` asks for it."""
     shared = [path for path in ours if path in archive.entries]
     archive.check_readable(shared)
+    theirs = archive.describe()
+    differing = [p for p, own in ours.items() if p not in theirs or own[0] != theirs[p][0]]
+    carry = _carry_advice([*differing, *([] if partial else theirs.keys() - ours.keys())])
     check_pair(
         loading(archive),
         ("like", ours),
-        ("the file", archive.describe()),
-        "Pass strict=False to allow missing and extra paths, where= to read a part, or no like= "
-        "and rename."
+        ("the file", theirs),
+        f"{carry}Pass strict=False to allow missing and extra paths, where= to read a part, or no "
+        "like= and rename."
         if shared
         else _RENAME,
-        unfit_remedy=f"{LEAVE_OUT} To convert it, load without like=.",
+        unfit_remedy=f"{carry}{LEAVE_OUT} To convert it, load without like=.",
         fits=_fits,
         allow_missing=not strict,
         allow_extra=not strict or partial,
@@ -52,6 +59,12 @@ def check_fit(archive: Archive, ours: Described, strict: bool, partial: bool) ->
             f"It has: {some(archive.layout.paths)}.\n"
             f"like has: {some(list(ours))}.\n{_RENAME}"
         )
+
+
+def _carry_advice(paths: Sequence[str]) -> str:
+    """A line that names `carry=`, if any of `paths` is in the optimizer state of a `TrainState`."""
+    is_optimizer = any("/opt_state/rules/" in f"/{path}" for path in paths)
+    return f"{_CARRY}\n" if is_optimizer else ""
 
 
 def _fits(ours: tuple[Shape, Any], theirs: tuple[Shape, Any]) -> bool:
@@ -81,7 +94,8 @@ def check_counts(archive: Archive, ours: Described, kept: Sequence[str]) -> None
             "under an old count can make Adam's steps over 6 times too large."
         )
         remedy = (
-            f"To keep that state as it is in like, pass where=~pt.match({shorten(states, 300)})."
+            f"{_carry_advice([path for path, _ in rows])}To keep that state as it is in like, pass "
+            f"where=~pt.match({shorten(states, 300)})."
         )
         raise StructureError(listing(headline, rows, remedy))
 
@@ -96,4 +110,5 @@ def skipped(archive: Archive, kept: Sequence[str], dropped: Sequence[str]) -> st
         )
         if paths
     ]
-    return "\n".join([f"{loading(archive)} with strict=False.", *parts]) if parts else ""
+    lines = [f"{loading(archive)} with strict=False.", *parts, _carry_advice(kept)]
+    return "\n".join(lines).rstrip() if parts else ""

@@ -6,24 +6,38 @@ from typing import Any, Literal, ParamSpec, Protocol, Self, TypeVar, overload
 
 import jax
 import optax
+from jax.typing import ArrayLike
 
-from paramtree._base.dtypes import ARRAYS
+from paramtree._base.dtypes import ARRAYS, shape_of
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._base.messages import shorten
 from paramtree._base.tracing import is_tracer
 from paramtree._base.unpicklable import Unpicklable
-from paramtree._layout.layout import TRAINABLE
-from paramtree._layout.selectors import IS_TRAINABLE, Where, match, require_floats, rule_table
+from paramtree._layout.layout import CACHE_SIZE, TRAINABLE, Mask
+from paramtree._layout.selectors import (
+    IS_TRAINABLE,
+    Where,
+    match,
+    require_floats,
+    require_some,
+    resolve,
+    rule_table,
+)
 from paramtree._model.result import Result
 from paramtree._model.running import Model
+from paramtree._train.carry import carried
+from paramtree._train.hyperparams import read_hyperparams, reader
+from paramtree._train.recipe import Recipe
+from paramtree._train.reset import read_mask, reset_job
 from paramtree._train.rules import TREES, Rules, recipes
 from paramtree._train.start import Starter
 from paramtree._train.state import TrainState, rest_of, state_of
 from paramtree._train.steps import gradient_step, loss_step
+from paramtree._train.tuning import tuned
 from paramtree._tree.flatten import flatten
 from paramtree._tree.packed import Packed
 from paramtree._tree.statics import check_integers, split_static
 from paramtree._update.bounds import Bound, read_bounds
+from paramtree.optim._keywords import check_transformation
 from paramtree.sharding._placement import Placement, checked_placement
 
 P = ParamSpec("P")
@@ -85,11 +99,8 @@ class Optimizer(Unpicklable):
         rules = tx_or_rules if isinstance(tx_or_rules, Mapping) else {IS_TRAINABLE: tx_or_rules}
         selectors, transforms = rule_table(rules, "Optimizer")
         for tx in transforms:
-            if tx is not None and not (hasattr(tx, "init") and hasattr(tx, "update")):
-                raise ArgumentTypeError(
-                    f"Optimizer: {shorten(repr(tx))} is no optax transformation. Make one with a "
-                    "call like pt.optim.adam(1e-3)."
-                )
+            if tx is not None:
+                check_transformation(tx, "Optimizer")
         if clip_norm is not None and not is_tracer(clip_norm) and not 0 < clip_norm < float("inf"):
             raise ArgumentError(
                 f"Optimizer: clip_norm must be above 0 and finite, or None, not {clip_norm}."
@@ -102,20 +113,49 @@ class Optimizer(Unpicklable):
         )
         self._starter = lru_cache(TREES)(Starter)
         self._gradient_step = lru_cache(TREES)(gradient_step)
+        self._reset_job = lru_cache(CACHE_SIZE)(reset_job)
+        self._reader = lru_cache(CACHE_SIZE)(reader)
 
-    def init(self, params: T, *, placement: Placement | None = None) -> TrainState[T]:
+    def init(
+        self,
+        params: T,
+        *,
+        placement: Placement | None = None,
+        carry: TrainState[Any] | Mapping[str, Any] | None = None,
+        keep_count: bool = False,
+    ) -> TrainState[T]:
         """A state that holds a copy of `params`.
 
         Args:
             params: Any pytree. Optimizer state is sharded like its parameter.
             placement: Shard the optimizer state alone by this, as if it were the parameters.
                 Inside `jit` on Auto axes it is the only way to know a sharding.
+            carry: An earlier `TrainState`, or what `pt.load` gives for a saved one. Its `step` is
+                taken over, and each parameter's optimizer state by path and field name, whatever
+                its rule was. New and reshaped leaves start afresh, and a notice lists them and what
+                was dropped. The values are those of `params`, and the hyperparameters this
+                optimizer's.
+            keep_count: Let leaves that start afresh share the count of those that go on, and join
+                rules at the largest of their counts. Adam's steps may then be too large.
+
+        Raises:
+            ArgumentError: If leaves of different ages would share a count.
+
+        Examples:
+            >>> old = pt.Optimizer(pt.optim.adam(0.1))
+            >>> state = old.step(old.init({"a": 1.0}), {"a": 1.0})
+            >>> opt = pt.Optimizer({"b": pt.optim.sgd(0.1), "a": pt.optim.adam(0.01)})
+            >>> state = opt.init(state.params | {"b": 0.0}, carry=state)
+            >>> int(state.step), round(float(state.opt_state.rules[1][0].mu["a"]), 6)
+            (1, 0.1)
         """
         flat = flatten(params).on_device()
         if not any(TRAINABLE in tags for tags in flat.layout.tags):
             require_floats(*flat.source, flat.layout.everything, "Optimizer")
         placement = None if placement is None else checked_placement(placement, "Optimizer.init")
-        return self._starter(self._recipe(flat.layout))(flat, placement)
+        recipe = self._recipe(flat.layout)
+        first: TrainState[T] = self._starter(recipe)(flat, placement)
+        return first if carry is None else carried(recipe, first, carry, keep_count)
 
     def update(self, params: T, opt_state: Any, grads: Any, **extra: Any) -> tuple[T, Any]:
         """The next `(params, opt_state)`. With this, several optimizers can share one tree.
@@ -196,9 +236,110 @@ class Optimizer(Unpicklable):
             params, new, result = job(
                 (flat, rest, flat), traced, (static, questions.changes()), donate
             )
-            return state_of(params, new, recipe.is_ours), result
+            return state_of(params, new, recipe.has_immutable_state), result
 
         return train_step
+
+    def reset(
+        self,
+        state: TrainState[T],
+        where: "Where | None" = None,
+        *,
+        params: Any = None,
+        mask: Any = None,
+        keep_count: bool = False,
+    ) -> TrainState[T]:
+        """`state`, in which the selected parameters step as under a new optimizer.
+
+        `state.step`, schedules and tuned values run on. The result has the structure, dtypes and
+        shardings of `state`, so this works in a `scan`.
+
+        Args:
+            state: It stays as it is.
+            where: The parameters to reset, by default all.
+            params: A tree with their new values, also for those that are not trained. It may have
+                other leaves too. Without it they keep their values.
+            mask: One bool, or a tree with a bool array for each selected leaf, which broadcasts
+                against it. Only true elements are reset and take new values. It may be traced.
+            keep_count: Leave the count that a rule's leaves share, and any other scalar beside
+                their moments. Adam's steps may then be over 6 times too large.
+
+        Raises:
+            ArgumentError: If part of a rule that shares a count is reset, as a `mask` tree always
+                does. `resettable=True` makes that exact for Adam.
+
+        Examples:
+            >>> opt = pt.Optimizer(pt.optim.adam(0.1, resettable=True))
+            >>> state = opt.step(opt.init({"a": 1.0, "b": 1.0}), {"a": 1.0, "b": 1.0})
+            >>> state = opt.reset(state, "b", params={"b": 5.0})
+            >>> {path: int(x) for path, x in state.opt_state.rules[0][0].age.items()}
+            {'a': 1, 'b': 0}
+        """
+        recipe, selection = self._selected(state, where, "Optimizer.reset")
+        if shape_of(state.step):
+            raise ArgumentError(
+                "Optimizer.reset takes one state, and this is a population. Call it under jax.vmap."
+            )
+        flat, rest, (flag, masks) = flatten(state.params), rest_of(state), read_mask(mask)
+        given = [None if params is None else flatten(params), masks]
+        layouts = [tree and tree.layout for tree in given]
+        job = self._reset_job(recipe, rest.treedef, selection, *layouts, keep_count)
+        new, rest, _ = job((flat, rest, *filter(None, given)), flag)
+        return state_of(new, rest, recipe.has_immutable_state)
+
+    def hyperparams(
+        self, state: TrainState[Any], where: "Where | None" = None
+    ) -> dict[str, jax.Array]:
+        """The values that the next step will use, by name, those of schedules included.
+
+        It serves every optimizer from `pt.optim`, and `optax.inject_hyperparams`.
+
+        Args:
+            state: One state, or the stacked states of a population, with a value for each member.
+            where: Picks the rules that train these parameters. The result has the names that all
+                of them have.
+
+        Raises:
+            ArgumentError: If the picked rules disagree on a value.
+
+        Examples:
+            >>> opt = pt.Optimizer(pt.optim.sgd(lambda step: 0.5**step))
+            >>> state = opt.step(opt.init({"w": 1.0}), {"w": 1.0})
+            >>> float(opt.hyperparams(state)["learning_rate"])
+            0.5
+        """
+        recipe, selection = self._selected(state, where, "Optimizer.hyperparams")
+        return read_hyperparams(recipe, state, selection, self._reader)
+
+    def tune(
+        self, state: TrainState[T], where: "Where | None" = None, **values: ArrayLike
+    ) -> TrainState[T]:
+        """`state` with new hyperparameters. Nothing compiles, and all other buffers are shared.
+
+        Args:
+            state: Of rules with `tunable=True`, or from `optax.inject_hyperparams`.
+            where: The parameters of the rules to tune. It covers each of them wholly.
+            **values: A number for each name, or for stacked states one for each member. They may
+                be traced.
+
+        Raises:
+            ArgumentError: For a name that a picked rule lacks, or that follows a schedule.
+
+        Examples:
+            >>> opt = pt.Optimizer(pt.optim.sgd(1.0, tunable=True))
+            >>> state = opt.tune(opt.init({"w": 1.0}), learning_rate=0.25)
+            >>> float(opt.step(state, {"w": 1.0}).params["w"])
+            0.75
+        """
+        recipe, selection = self._selected(state, where, "Optimizer.tune")
+        return tuned(recipe, state, selection, values)
+
+    def _selected(self, state: Any, where: "Where | None", what: str) -> tuple[Recipe, Mask]:
+        _check_state(state, what)
+        layout = flatten(state.params).layout
+        selection = resolve(layout, where, what)
+        require_some(layout, selection, what)
+        return self._recipe(layout), selection
 
     def _apply(
         self, state: TrainState[T], grads: Any, extra: dict[str, Any], donate: bool
@@ -210,7 +351,7 @@ class Optimizer(Unpicklable):
         if traced:
             check_integers(extra, traced)
         params, new, _ = job((flat, rest, given), traced, (static, questions.changes()), donate)
-        return state_of(params, new, recipe.is_ours)
+        return state_of(params, new, recipe.has_immutable_state)
 
 
 def _is_traced(x: Any) -> bool:

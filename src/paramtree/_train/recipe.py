@@ -5,13 +5,21 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from paramtree._base.errors import StructureError
 from paramtree._layout.layout import Buffers, Layout, Mask, partners, subset, union
+from paramtree._train.state import OptState
 from paramtree._update.bounds import Bound, bounded
-from paramtree.optim import _Elementwise
+from paramtree.optim._marks import marks_of
 
 START_OVER = (
     "This state belongs to another optimizer or tree. After freezing, unfreezing, adding or "
-    "casting leaves, call opt.init again."
+    "casting leaves or changing rules, call opt.init again: opt.init(params, carry=state) keeps "
+    "what still fits."
+)
+OLD_COUNT = "New moments under an old count can make Adam's steps over 6 times too large."
+EXACT_WAYS = (
+    "Give leaves that start at another time a rule of their own, or count for each element with "
+    "pt.optim.adam(..., resettable=True). To accept the old count, pass keep_count=True."
 )
 
 
@@ -38,21 +46,37 @@ class Recipe:
 
     @cached_property
     def is_ours(self) -> bool:
-        """Whether every transformation is from `pt.optim`."""
-        return all(tx is None or isinstance(tx, _Elementwise) for tx in self.transforms)
+        """Whether every transformation is an optimizer from `pt.optim`."""
+        return all(tx is None or marks_of(tx).is_ours for tx in self.transforms)
+
+    @cached_property
+    def has_immutable_state(self) -> bool:
+        """Whether its state has no dict that a user could edit, as injected schedules have."""
+        marks = map(marks_of, self.transforms)
+        return self.is_ours and not any(own.tunable and own.has_schedule for own in marks)
 
     @property
     def _active(self) -> list[Mask]:
         return [m for tx, m in zip(self.transforms, self.masks, strict=True) if tx is not None]
 
+    def part(self, n: int) -> Layout:
+        """The leaves of rule `n`."""
+        return subset(self.layout, self.masks[n])
+
+    def view(self, n: int) -> Layout:
+        """What the transformation of rule `n` sees: buffers if it is elementwise, else leaves."""
+        return self.part(n) if marks_of(self.transforms[n]).elementwise else self.part(n).unpacked()
+
     def rules(self) -> Iterator[tuple[Any, Layout]]:
-        """Each transformation, and what it sees: buffers if it is elementwise, otherwise leaves."""
-        for tx, mask in zip(self.transforms, self.masks, strict=True):
-            view = subset(self.layout, mask)
-            yield tx, view if isinstance(tx, _Elementwise) else view.unpacked()
+        return ((tx, self.view(n)) for n, tx in enumerate(self.transforms))
 
     def bounded(self, buffers: Buffers, functions: bool = True) -> Buffers:
         """The buffers of `trained` within their bounds. `functions` includes the callable ones."""
         chosen = [n for n, bound in enumerate(self.bounds) if functions or not callable(bound)]
         masks = [partners(self.trained, subset(self.layout, self.bound_masks[n])) for n in chosen]
         return bounded((self.trained, buffers), masks, [self.bounds[n] for n in chosen])
+
+
+def check_opt_state(recipe: Recipe, state: Any, what: str) -> None:
+    if not isinstance(state, OptState) or len(state.rules) != len(recipe.transforms):
+        raise StructureError(f"{what}: opt_state does not fit the rules.\n{START_OVER}")

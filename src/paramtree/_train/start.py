@@ -1,6 +1,6 @@
 """The first `TrainState`, sharded as every later one will be."""
 
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import compress
 from typing import Any
 
@@ -16,7 +16,7 @@ from paramtree._base.messages import Row, listing, shorten
 from paramtree._base.shardings import home_of, out_shardings, put
 from paramtree._base.tracing import tracing
 from paramtree._exec.copies import fresh
-from paramtree._exec.regroup import regroup
+from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout, grouped
 from paramtree._layout.pairing import described
 from paramtree._train.recipe import Recipe
@@ -33,7 +33,9 @@ class Starter:
     """Compiles the first optimizer state once for each of its shardings."""
 
     def __init__(self, recipe: Recipe) -> None:
-        first = partial(_first_state, recipe)
+        def first(buffers: Buffers, apart: frozenset[str]) -> OptState:
+            return first_state(recipe, (recipe.layout, in_device_memory(buffers)), apart)
+
         self._program = lru_cache(8)(
             lambda treedef, shardings: jax.jit(
                 first,
@@ -62,10 +64,10 @@ class Starter:
         return TrainState(flat.rebuild(buffers), state, counter(0, buffers))
 
 
-def _first_state(recipe: Recipe, buffers: Buffers, apart: frozenset[str]) -> OptState:
+def first_state(recipe: Recipe, params: Source, apart: frozenset[str] = frozenset()) -> OptState:
     """The state of the paths in `apart` shares no buffer."""
     trained = recipe.trained
-    old = regroup(trained, (recipe.layout, in_device_memory(buffers)))
+    old = regroup(trained, params)
     rows: list[Row] = [
         (path, str(dtype))
         for path, (_, dtype) in described(trained, old).items()

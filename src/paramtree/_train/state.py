@@ -7,8 +7,9 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 
-from paramtree._exec.operand import Operand
+from paramtree._exec.operand import Operand, Part, whole
 from paramtree._tree.exporting import exportable
+from paramtree._tree.flatten import key_path
 from paramtree._tree.node import Holder
 from paramtree._tree.packed import Packed
 from paramtree._tree.params import Params
@@ -61,6 +62,13 @@ class Rest(Operand["Rest"]):
     def __init__(self, treedef: Any, leaves: Iterable[Any], like: Any = None) -> None:
         Operand.__init__(self, tuple(leaves), partial(Rest, treedef), like)
         self.treedef = treedef
+
+
+def rest_part(treedef: Any) -> Part:
+    """All of a `Rest`, for a job."""
+    opt_state, step = treedef.unflatten(range(treedef.num_leaves))
+    names = [f"opt_state {key_path(keys)}" for keys, _ in jax.tree.leaves_with_path(opt_state)]
+    return whole(names if step is None else [*names, "step"])
 
 
 def rest_of(state: TrainState[Any]) -> Rest:

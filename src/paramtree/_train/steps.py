@@ -10,7 +10,7 @@ from paramtree._base.dtypes import increment
 from paramtree._base.errors import ArgumentTypeError, ScopeError
 from paramtree._base.messages import listing, some
 from paramtree._exec.job import Body, Job
-from paramtree._exec.operand import Part, covered, whole
+from paramtree._exec.operand import Part, covered
 from paramtree._exec.regroup import Source, regroup
 from paramtree._exec.runners import Columns
 from paramtree._layout.layout import (
@@ -28,15 +28,16 @@ from paramtree._layout.selectors import IS_STATE, resolve
 from paramtree._model.gradients import differentiate
 from paramtree._model.result import Result
 from paramtree._model.running import packed_like
-from paramtree._train.keywords import CHANGE_A_SETTING
 from paramtree._train.microbatches import accumulate
 from paramtree._train.recipe import Recipe
 from paramtree._train.skipping import state_changes, stays_finite
+from paramtree._train.state import rest_part
 from paramtree._train.update import update
-from paramtree._tree.flatten import flatten, key_path
+from paramtree._tree.flatten import flatten
 from paramtree._tree.packed import params_of, tree_of
 from paramtree._tree.params import Params
 from paramtree._tree.statics import Static
+from paramtree.optim._keywords import CHANGE_A_SETTING
 
 # What code that is written for any optax transformation may pass.
 _OPTAX_KEYWORDS = {"value", "grad", "value_fn", "obj_fn"}
@@ -138,10 +139,7 @@ def _advance(
 
 
 def _compiled(what: str, body: Body, params: Cover, treedef: Any, read: Part) -> Compiled:
-    opt_state, step = treedef.unflatten(range(treedef.num_leaves))
-    names = [f"opt_state {key_path(keys)}" for keys, _ in jax.tree.leaves_with_path(opt_state)]
-    rest = whole(names if step is None else [*names, "step"])
-    questions = Questions()
+    rest, questions = rest_part(treedef), Questions()
 
     def recorded(written: Columns, read: Columns, traced: Any, static: Any) -> Any:
         own, _answers = static  # The answers only tell programs apart.

@@ -9,13 +9,13 @@ from paramtree._base.axes import split_like
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Layout
 from paramtree._layout.pairing import check_pair, described
-from paramtree._train.keywords import call_update
 from paramtree._train.recipe import START_OVER
 from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import is_node
+from paramtree._tree.node import fields_of
 from paramtree._tree.packed import tree_of
-from paramtree.optim import _Elementwise
+from paramtree.optim._keywords import call_update
+from paramtree.optim._marks import marks_of
 
 EVERY_LEAF = "Every trained leaf needs a gradient. To train fewer, pass where= to the Optimizer."
 
@@ -29,10 +29,10 @@ def transform(
     tx: Any, view: Layout, state: Any, params: Source, grads: Source, extra: Mapping[str, Any]
 ) -> tuple[Source, Any]:
     """The step that `tx` takes on the paths of `view`, and its new state."""
-    nodes = [flatten(node) for node in jax.tree.leaves(state, is_leaf=is_node) if is_node(node)]
+    nodes = [flatten(node) for _, node in fields_of(state)]
     # The state may be packed or split otherwise than the parameters. It is the larger, so it leads.
     leader = next((flat for flat in nodes if flat.layout.paths == view.paths), None)
-    if leader is not None and leader.layout.shared and not isinstance(tx, _Elementwise):
+    if leader is not None and leader.layout.shared and not marks_of(tx).elementwise:
         leader = None
     view = view if leader is None else leader.layout
 
@@ -42,7 +42,7 @@ def transform(
 
     own, keywords = flatten(tree := seen(params)), dict(extra)
     # A line search takes a gradient of its own. Other rules may ignore one that is not theirs.
-    given = flatten(None if isinstance(tx, _Elementwise) else keywords.get("grad"))
+    given = flatten(None if marks_of(tx).is_ours else keywords.get("grad"))
     if given.layout.index.keys() >= set(view.paths):
         _check_grad(own, given)
         keywords["grad"] = seen(given.source, [x.dtype for x in own.buffers])

@@ -11,9 +11,9 @@ from paramtree._base.dtypes import is_floating, strong, wide
 from paramtree._base.errors import StructureError
 from paramtree._base.norms import clip_by_norm
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import Buffers, Cover, Layout
+from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.pairing import check_pair, described
-from paramtree._train.recipe import START_OVER, Recipe
+from paramtree._train.recipe import START_OVER, Recipe, check_opt_state
 from paramtree._train.residual import (
     check_residual,
     narrow_part,
@@ -32,7 +32,8 @@ def update(
     old = regroup(recipe.trained, params)
     gradient = _paired(recipe.trained, old, grads)
     narrow = narrow_part(recipe.trained, old)
-    _check_state(recipe, state, narrow)
+    check_opt_state(recipe, state, "Optimizer")
+    check_residual(narrow, state.residual)
     exact = restored(narrow, old, state.residual)
     stepped, rules = _stepped(recipe, exact, _guarded(recipe, gradient), state.rules, extra)
     stepped = recipe.bounded(stepped)
@@ -55,12 +56,6 @@ def _paired(trained: Layout, old: Buffers, grads: Source) -> Buffers:
     )
     gradient = regroup(trained, grads, dtypes=[wide(x.dtype) for x in old])
     return tuple(map(split_like, gradient, old))
-
-
-def _check_state(recipe: Recipe, state: Any, narrow: Cover) -> None:
-    if not isinstance(state, OptState) or len(state.rules) != len(recipe.transforms):
-        raise StructureError(f"Optimizer: opt_state does not fit the rules.\n{START_OVER}")
-    check_residual(narrow, state.residual)
 
 
 def _guarded(recipe: Recipe, gradient: Buffers) -> Buffers:

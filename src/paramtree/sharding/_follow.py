@@ -10,7 +10,7 @@ from paramtree._base.dtypes import Shape, shape_of
 from paramtree._base.shardings import replicated, with_leading
 from paramtree._layout.layout import Layout
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import Node, is_node
+from paramtree._tree.node import is_field, is_node
 
 Leaders = dict[str, tuple[Shape, Sharding]]
 
@@ -25,9 +25,9 @@ def follow(state: Any, table: Leaders, anywhere: Sharding) -> Any:
     """Shardings for `state`: its parameter's for an array of that path and shape, else whole."""
     whole = replicated(anywhere)
 
-    def shardings_of(node: Any) -> Any:
-        if not isinstance(node, Node):
-            return whole
+    def shardings_of(keys: Any, node: Any) -> Any:
+        if not is_field(keys, node):
+            return jax.tree.map(lambda _: whole, node)
         flat, children = flatten(node), []
         for group, child in zip(flat.layout.groups, flat.buffers, strict=True):
             shape, sharding = table.get(flat.layout.paths[group[0]], ((), whole))
@@ -36,7 +36,7 @@ def follow(state: Any, table: Leaders, anywhere: Sharding) -> Any:
             children.append(jax.tree.unflatten(treedef, own))
         return flat.rebuild(children)
 
-    return jax.tree.map(shardings_of, state, is_leaf=is_node)
+    return jax.tree.map_with_path(shardings_of, state, is_leaf=is_node)
 
 
 def _like(own: Shape, shape: Shape, sharding: Sharding) -> Sharding:

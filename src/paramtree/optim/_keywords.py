@@ -7,12 +7,20 @@ from typing import Any
 import optax
 
 from paramtree._base.errors import ArgumentTypeError
-from paramtree._base.messages import some
+from paramtree._base.messages import shorten, some
 
 CHANGE_A_SETTING = (
-    "To change a setting between steps, use a schedule, or optax.inject_hyperparams and assign to "
-    "state.opt_state.rules[n].hyperparams[name]."
+    "To change a setting between steps, use a schedule, or call opt.tune(state, name=value). That "
+    "needs tunable=True on an optimizer from pt.optim, or optax.inject_hyperparams on any other."
 )
+
+
+def check_transformation(tx: Any, what: str) -> None:
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
+        raise ArgumentTypeError(
+            f"{what}: {shorten(repr(tx))} is no optax transformation. Make one with a call like "
+            "pt.optim.adam(1e-3)."
+        )
 
 
 def call_update(tx: Any, grads: Any, state: Any, params: Any, keywords: Mapping[str, Any]) -> Any:

@@ -1,0 +1,272 @@
+"""`Optimizer.init(carry=)`: which array of an old state each array of a new one takes over."""
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from paramtree._base.axes import split_like
+from paramtree._base.dtypes import Shape, cast, castable, is_floating
+from paramtree._base.errors import ArgumentError, StructureError
+from paramtree._base.memory import in_device_memory
+from paramtree._base.messages import Row, listing, notice, shorten, some
+from paramtree._base.tracing import is_tracer
+from paramtree._layout.layout import subset
+from paramtree._layout.pairing import described
+from paramtree._layout.selectors import match
+from paramtree._train.charts import WHAT, Chart, chart_of, place_in_chain, read_carry
+from paramtree._train.recipe import EXACT_WAYS, OLD_COUNT, Recipe
+from paramtree._train.stages import AGE, COUNT, HYPERPARAMS, RESIDUAL, Stage
+from paramtree._train.state import TrainState
+from paramtree._tree.flat import Flat
+from paramtree._tree.mapping import same_leaf
+from paramtree._update.targets import copy
+
+T = TypeVar("T")
+
+
+def carried(recipe: Recipe, first: TrainState[T], carry: Any, keep_count: bool) -> TrainState[T]:
+    """`first`, which is used up, with the step and the optimizer state of `carry`."""
+    new = chart_of(first)
+    handover = _Handover(new, read_carry(carry), keep_count)
+    for n, mask in enumerate(recipe.masks):
+        handover.take_rule(n, subset(recipe.layout, mask).paths)
+    handover.take_residual()
+    values, rest = handover.values, {"opt_state": first.opt_state, "step": first.step}
+    rest = copy(rest, source=values, where=match(values.__contains__), donate=True)
+    if text := handover.report():
+        notice(text)
+    return first.replace(**rest)
+
+
+class _Handover:
+    """Collects `values`: for paths of the new state, arrays that are made from the old."""
+
+    def __init__(self, new: Chart, old: Chart, keep_count: bool) -> None:
+        self._new, self._old, self._keep_count = new, old, keep_count
+        self._arrays = _leaves(old.rest)
+        self._wanted, self._found = described(*new.rest.source), described(*old.rest.source)
+        self._shapes = described(*new.params.source), described(*old.params.source)
+        self._unused = set(self._arrays)
+        self._afresh: dict[str, str] = {}
+        self.values: dict[str, Any] = {}
+        self._put("step", self._take("step"))
+
+    def take_rule(self, n: int, parameters: Sequence[str]) -> None:
+        stages = [stage for stage in self._new.stages if stage.rule == n]
+        origins: set[int] = set()
+        for stage in stages:
+            if stage.own:
+                origins |= self._take_moments(stage)
+            elif stage.is_opaque:
+                self._afresh[stage.prefix] = "is not kept by the paths of parameters"
+        goes_on = not any(s.has_moments for s in stages) and not all(map(self._is_new, parameters))
+        for stage in stages:
+            if stage.is_schedule and origins:
+                counts = [x for rule in sorted(origins) for x in self._steps_of(rule, stage)]
+                # optax counts the steps beside injected values, and never reads that count.
+                is_idle = f"{stage.prefix}/{HYPERPARAMS}" in self._new.places
+                self._put(stage.shared[COUNT], self._common(counts, stage, COUNT, is_idle))
+            elif stage.is_schedule and goes_on:
+                self._put(stage.shared[COUNT], self._take("step"))
+            elif not stage.is_schedule and not stage.has_moments:
+                self._take_scalars(stage, self._rules_without_moments() if goes_on else origins)
+
+    def _take_moments(self, stage: Stage) -> set[int]:
+        """Take the fields of `stage` and what they share. The result is the rules that gave any."""
+        ours = [s for s in self._new.stages if self._is_same_kind(stage, s, self._new)]
+        theirs = [s for s in self._old.stages if self._is_same_kind(stage, s, self._old)]
+        origins: dict[Stage, list[str]] = {}
+        fresh: list[Row] = []
+        for parameter in stage.own:
+            origin = None if self._is_new(parameter) else _partner(stage, parameter, ours, theirs)
+            if origin is not None and self._take_fields(stage, origin, parameter):
+                origins.setdefault(origin, []).append(parameter)
+            else:
+                fresh.append((parameter, self._why_afresh(stage, parameter)))
+                self._afresh.setdefault(parameter, self._why_afresh(stage, parameter))
+        if origins and fresh and stage.shared and not self._keep_count:
+            headline = (
+                f"{WHAT}: these leaves start afresh, but share {some(list(stage.shared))} with "
+                f"others of their rule that go on. {OLD_COUNT}"
+            )
+            raise ArgumentError(listing(headline, fresh, EXACT_WAYS))
+        for name, path in stage.shared.items() if origins else ():
+            values = [x for origin, own in origins.items() for x in self._shared(origin, name, own)]
+            self._put(path, self._common(values, stage, name))
+        return {origin.rule for origin in origins}
+
+    def _is_same_kind(self, stage: Stage, other: Stage, chart: Chart) -> bool:
+        if other.is_opaque or stage.kind != other.kind:
+            return False
+        if stage.fields != {"trace"}:
+            return True
+        if _fields_before(stage, self._new) != _fields_before(other, chart):
+            return False
+        if (includes_rate := chart.includes_rate(other)) is None:
+            return place_in_chain(stage)[1] == place_in_chain(other)[1]
+        return includes_rate == self._new.includes_rate(stage)
+
+    def _take_fields(self, stage: Stage, origin: Stage, parameter: str) -> bool:
+        """Take all the state of one parameter, if all of it fits."""
+        ours, theirs = stage.own[parameter], origin.own[parameter]
+        pairs = [(path, theirs.get(name)) for name, path in ours.items() if name != AGE]
+        pairs += [(stage.shared[n], path) for n, path in origin.shared.items() if n in stage.shared]
+        if not all(old and _fits(self._wanted[new], self._found[old]) for new, old in pairs):
+            return False
+        for name, path in ours.items():
+            if name in theirs:
+                self._put(path, self._take(theirs[name]))
+            else:  # The count becomes an age.
+                count, moment = self._take(origin.shared[COUNT]), self._take(min(theirs.values()))
+                self._put(path, jnp.zeros_like(moment, count.dtype) + count)
+        return True
+
+    def _shared(self, origin: Stage, name: str, parameters: Iterable[str]) -> list[Any]:
+        """A shared array of `origin`. For a count that it keeps as ages, their extremes."""
+        if name in origin.shared:
+            return [self._take(origin.shared[name])]
+        ages = [self._take(origin.own[parameter][AGE]) for parameter in parameters]
+        ends = [end for age in ages if age.size for end in (age.min(), age.max())]
+        return ends or [self._take("step")]
+
+    def _steps_of(self, rule: int, schedule: Stage) -> list[Any]:
+        """Where `schedule` goes on, for the moments that came from the old `rule`."""
+        ours = [s for s in self._new.stages if s.rule == schedule.rule and s.is_schedule]
+        stages = [s for s in self._old.stages if s.rule == rule]
+        if theirs := [s for s in stages if s.is_schedule]:
+            place = ours.index(schedule) if len(ours) == len(theirs) else 0
+            return [self._take(theirs[place].shared[COUNT])]
+        for stage in stages:
+            if stage.own and (COUNT in stage.shared or AGE in stage.fields):
+                return [reduce(jnp.maximum, self._shared(stage, COUNT, stage.own))]
+        return [self._take("step")]
+
+    def _take_scalars(self, stage: Stage, rules: set[int]) -> None:
+        """Take a stage that is about no parameter, such as that of `reduce_on_plateau`."""
+        ours = [s for s in self._new.stages if s.rule == stage.rule and s.kind == stage.kind]
+        theirs = [s for s in self._old.stages if s.rule in rules and s.kind == stage.kind]
+        origin = theirs[ours.index(stage)] if len(ours) == len(theirs) else None
+        pairs = [(path, origin.shared[name]) for name, path in stage.shared.items() if origin]
+        if pairs and all(_fits(self._wanted[new], self._found[old]) for new, old in pairs):
+            for new, old in pairs:
+                self._put(new, self._take(old))
+        else:
+            self._afresh[stage.prefix] = f"has no one {some(list(stage.shared))} in carry"
+
+    def _rules_without_moments(self) -> set[int]:
+        stages = self._old.stages
+        return {s.rule for s in stages} - {s.rule for s in stages if s.has_moments}
+
+    def _common(self, values: list[Any], stage: Stage, name: str, lenient: bool = False) -> Any:
+        """The one value that `values` agree on. With `keep_count`, the largest count among them."""
+        first, is_known = values[0], not any(map(is_tracer, values))
+        if len(values) == 1 or (is_known and all(same_leaf(first, x) for x in values[1:])):
+            return first
+        if self._keep_count or lenient:
+            is_count = jnp.issubdtype(first.dtype, jnp.integer)
+            return reduce(jnp.maximum, values) if is_count else first
+        shown = some(list(dict.fromkeys(map(str, values)))) if is_known else ""
+        raise ArgumentError(
+            f"{WHAT}: '{shorten(stage.shared[name])}' is one value for all leaves of its rule, but "
+            + (f"in carry they have {shown}." if shown else "inside jit theirs cannot be compared.")
+            + f"\n{_KEEP_APART if stage.is_schedule else EXACT_WAYS}"
+        )
+
+    def take_residual(self) -> None:
+        """A residual belongs to the value that it was rounded from."""
+        new, old = self._shapes
+        paths = {
+            path: name
+            for path in new
+            if (name := f"{RESIDUAL}/{path}") in self._wanted
+            and name in self._found
+            and new[path] == old.get(path)
+        }
+        if not paths:
+            return
+        before = {path: x for path, x in _leaves(self._old.params).items() if path in paths}
+        now = copy(before, source=_leaves(self._new.params), where="**")
+        lost = {path: self._take(name) for path, name in paths.items()}
+        for path, kept in _where_equal(before, now, lost).items():
+            self._put(paths[path], kept)
+
+    def report(self) -> str:
+        """What started afresh and what was dropped, or no text."""
+        lost: dict[str, list[str]] = {}
+        for stage in self._old.stages:
+            for parameter, own in stage.own.items():
+                lost.setdefault(parameter, []).extend(n for n in own if own[n] in self._unused)
+            if not stage.own and not stage.is_schedule:
+                lost[stage.prefix] = [n for n, path in stage.shared.items() if path in self._unused]
+        for path in self._shapes[1]:
+            if f"{RESIDUAL}/{path}" in self._unused:
+                lost.setdefault(path, []).append("residual")
+        dropped = {path: some(names) for path, names in lost.items() if names}
+        parts = [
+            listing(headline, list(rows.items()), "")
+            for headline, rows in (("Started afresh:", self._afresh), ("Dropped:", dropped))
+            if rows
+        ]
+        return "\n".join([f"{WHAT} with carry=.", *parts]) if parts else ""
+
+    def _is_new(self, parameter: str) -> bool:
+        new, old = self._shapes
+        return parameter not in old or not _fits(new[parameter], old[parameter])
+
+    def _why_afresh(self, stage: Stage, parameter: str) -> str:
+        if not self._is_new(parameter):
+            return f"has no such {some(sorted(stage.fields - {AGE}))} in carry"
+        shape, dtype = self._shapes[1].get(parameter, ((), None))
+        return "is new" if dtype is None else f"was {dtype}{list(shape)}"
+
+    def _take(self, path: str) -> Any:
+        self._unused.discard(path)
+        return in_device_memory(self._arrays[path])
+
+    def _put(self, path: str, value: Any) -> None:
+        dtype = self._wanted[path][1]
+        self.values[path] = value if is_floating(dtype) else cast(value, dtype)
+
+
+_KEEP_APART = (
+    "Give each of those schedules a rule of its own, or pass keep_count=True to go on from the "
+    "furthest."
+)
+
+
+@jax.jit
+def _where_equal(a: Any, b: Any, values: Any) -> Any:
+    def one(a: Any, b: Any, value: Any) -> Any:
+        return jnp.where(split_like(a == b, value), value, 0)
+
+    return jax.tree.map(one, *in_device_memory((a, b)), values)
+
+
+def _leaves(flat: Flat[Any]) -> dict[str, Any]:
+    return dict(zip(flat.layout.paths, flat.on_device().leaves(), strict=True))
+
+
+def _fits(new: tuple[Shape, Any], old: tuple[Shape, Any]) -> bool:
+    integers = all(jnp.issubdtype(dtype, jnp.integer) for _, dtype in (new, old))
+    return new[0] == old[0] and (integers or castable(old[1], new[1]))
+
+
+def _fields_before(stage: Stage, chart: Chart) -> set[str]:
+    """The fields that come earlier in its chain, and so have scaled what `stage` gets."""
+    chain, earlier = place_in_chain(stage)[0], chart.stages[: chart.stages.index(stage)]
+    return {name for s in earlier if place_in_chain(s)[0] == chain for name in s.fields} - {AGE}
+
+
+def _partner(stage: Stage, parameter: str, ours: list[Stage], theirs: list[Stage]) -> Stage | None:
+    """A parameter's stages of one kind pair in order."""
+    ours, theirs = ([s for s in stages if parameter in s.own] for stages in (ours, theirs))
+    if theirs and len(ours) != len(theirs):
+        raise StructureError(
+            f"{WHAT}: '{shorten(parameter)}' has {len(theirs)} of {some(sorted(stage.fields))} in "
+            f"carry and {len(ours)} in this optimizer, so it is not known which is which.\n"
+            "Keep their number, or leave carry= out and start afresh."
+        )
+    return theirs[ours.index(stage)] if theirs else None

@@ -1,0 +1,105 @@
+"""Both sides of a carry: a `TrainState`, or the paths of a saved one, read alike."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
+from paramtree._base.messages import shorten, some
+from paramtree._base.paths import scopes, segments
+from paramtree._layout.pairing import described
+from paramtree._train.stages import (
+    RESIDUAL,
+    RULES,
+    Stage,
+    fields_in_file,
+    fields_in_memory,
+    places_in_memory,
+    stages_of,
+)
+from paramtree._train.state import OptState, TrainState
+from paramtree._tree.flat import Flat
+from paramtree._tree.flatten import ROOT, flatten
+from paramtree._tree.node import is_node
+
+WHAT = "Optimizer.init"
+
+
+@dataclass(frozen=True)
+class Chart:
+    """The arrays of a `TrainState` by path, and their stages."""
+
+    params: Flat[Any]
+    rest: Flat[Any]  # Its paths start at `opt_state` and `step`.
+    stages: list[Stage]
+    places: set[str]  # The paths of the states in its rules.
+    shows_empty_states: bool
+
+    def includes_rate(self, stage: Stage) -> bool | None:
+        """Whether a `trace` comes after the rate in its chain, or `None` where that is unknown."""
+        chain, place = place_in_chain(stage)
+        later = (path.rpartition("/") for path in self.places)
+        if not place or any(a == chain and n.isdigit() and int(n) > place for a, _, n in later):
+            return False
+        return True if self.shows_empty_states else None
+
+
+def place_in_chain(stage: Stage) -> tuple[str, int]:
+    """The path of the innermost chain around `stage`, and its position there."""
+    names = segments(stage.prefix)
+    i = max((i for i in range(3, len(names)) if names[i].isdigit()), default=None)
+    return (stage.prefix, 0) if i is None else ("/".join(names[:i]), int(names[i]))
+
+
+def chart_of(state: TrainState[Any]) -> Chart:
+    params = flatten(state.params)
+    rest = flatten({"opt_state": state.opt_state, "step": state.step}, numbers=True)
+    rules = state.opt_state.rules
+    stages = stages_of(described(*rest.source), fields_in_memory(rules), params.layout.index)
+    return Chart(params, rest, stages, places_in_memory(rules), True)
+
+
+def read_carry(carry: Any) -> Chart:
+    if isinstance(carry, TrainState) and isinstance(carry.opt_state, OptState):
+        chart = chart_of(carry)
+    elif is_node(carry) or isinstance(carry, dict):
+        chart = _chart_of_file(flatten(carry, numbers=True))
+    else:
+        raise ArgumentTypeError(
+            f"{WHAT}: carry= takes a TrainState that an Optimizer made, or what pt.load gives for "
+            f"a saved one, not this {type(carry).__name__}. For a bare opt_state, pass "
+            "pt.TrainState(params, opt_state, step)."
+        )
+    step = described(*chart.rest.source).get("step")
+    if step is None or step[0]:
+        raise ArgumentError(
+            f"{WHAT}: the step of carry= must be one number. For a population, use jax.vmap."
+        )
+    return chart
+
+
+def _chart_of_file(flat: Flat[Any]) -> Chart:
+    paths, leaves = flat.layout.paths, dict(zip(flat.layout.paths, flat.leaves(), strict=True))
+    params = {
+        path.partition("/")[2] or ROOT: x
+        for path, x in leaves.items()
+        if segments(path)[0] == "params"
+    }
+    rest = {p: x for p, x in leaves.items() if f"{p}/".startswith((f"{RULES}/", f"{RESIDUAL}/"))}
+    if not params or "step" not in leaves or len(params) + len(rest) + 1 != len(leaves):
+        raise StructureError(
+            f"{WHAT}: carry= is no saved TrainState, which has only params, {RULES}, {RESIDUAL} "
+            f"and step.\nIt has: {some(paths)}.\n{_where_to_find_one(paths)}"
+        )
+    state = flatten(rest | {"step": leaves["step"]}, numbers=True)
+    found = described(*state.source)
+    stages = stages_of(found, fields_in_file(found, params), params)
+    return Chart(flatten(params), state, stages, scopes(rest), False)
+
+
+def _where_to_find_one(paths: tuple[str, ...]) -> str:
+    known = scopes(paths).union(paths)
+    for path in paths:
+        scope, _, name = path.rpartition("/")
+        if scope and name == "step" and f"{scope}/params" in known:
+            return f"Pass the part that is one: pt.load(path).scope('{shorten(scope)}')."
+    return "Pass all of what pt.save wrote for one. Without an old state, leave carry= out."

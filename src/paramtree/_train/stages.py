@@ -1,0 +1,142 @@
+"""An optimizer's state, read by path: what belongs to each parameter, and what they share.
+
+A stage is the state of one transformation in a rule's chain, such as `opt_state/rules/0/0`. Its
+fields, such as `mu`, are keyed by parameter. States in memory and from files are read alike.
+"""
+
+from collections.abc import Collection, Container, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jax
+
+from paramtree._base.dtypes import is_floating
+from paramtree._base.paths import join, scopes, segments
+from paramtree._layout.pairing import Described
+from paramtree._tree.flatten import key_path
+from paramtree._tree.node import fields_of, is_node
+
+RULES, RESIDUAL = "opt_state/rules", "opt_state/residual"
+AGE, COUNT, HYPERPARAMS = "age", "count", "hyperparams"
+# Under these names, optax's wrappers keep the state of what they wrap.
+_WRAPPED = ("inner_state", "inner_states", "inner_opt_state", "base_optimizer_state")
+
+
+@dataclass(eq=False)
+class Stage:
+    """The paths of one transformation's arrays, each under its name within the stage."""
+
+    prefix: str
+    own: dict[str, dict[str, str]] = field(default_factory=dict)  # Those of each parameter.
+    fields: set[str] = field(default_factory=set)
+    shared: dict[str, str] = field(default_factory=dict)
+    # It has arrays that no path ties to a parameter, as after `optax.flatten`.
+    is_opaque: bool = False
+
+    @cached_property
+    def rule(self) -> int:
+        return int(segments(self.prefix)[2])
+
+    @property
+    def kind(self) -> tuple[set[str], set[str]]:
+        """The names of its fields and of what they share. An age stands for a count."""
+        return self.fields - {AGE}, set(self.shared) | ({COUNT} if AGE in self.fields else set())
+
+    @property
+    def has_moments(self) -> bool:
+        return bool(self.own) or self.is_opaque
+
+    @property
+    def is_schedule(self) -> bool:
+        return not self.has_moments and self.shared.keys() == {COUNT}
+
+
+def stages_of(state: Described, fields: Collection[str], parameters: Container[str]) -> list[Stage]:
+    """The stages among the paths of `state`, in the order of the rules and of their chains.
+
+    Args:
+        state: The shape and dtype at each path of a `TrainState`.
+        fields: The paths of its fields.
+        parameters: The paths of its parameters.
+    """
+    held = {path: _first_in(fields, path) for path in state if path.startswith(f"{RULES}/")}
+    loose = [path for path, name in held.items() if not name and HYPERPARAMS not in segments(path)]
+    arrays = {path for path in loose if state[path][0] and is_floating(state[path][1])}
+    counted = {_parent(path) for path in loose if path not in arrays}
+    bare = counted - set(map(_parent, fields))
+    stages: dict[str, Stage] = {}
+
+    def stage_of(path: str, has_moments: bool) -> tuple[Stage, str]:
+        prefix = _parent(path)
+        if has_moments and prefix not in counted:
+            prefix = next((above for above in _enclosing(prefix) if above in bare), prefix)
+        return stages.setdefault(prefix, Stage(prefix)), path[len(prefix) + 1 :]
+
+    for path, prefix in held.items():
+        if prefix:
+            stage, name = stage_of(prefix, True)
+            within = path[len(prefix) + 1 :]
+            parameter = _first_in(parameters, within) or within
+            stage.fields.add(name)
+            stage.own.setdefault(parameter, {})[name + within[len(parameter) :]] = path
+    for path in loose:
+        stage, name = stage_of(path, path in arrays)
+        stage.shared[name] = path
+        stage.is_opaque |= path in arrays and not stage.own
+    return sorted(stages.values(), key=lambda s: [(len(n), n) for n in segments(s.prefix)])
+
+
+def _first_in(known: Container[str], path: str) -> str:
+    """`path` or the scope above it that is `known`, or else no text."""
+    while path and path not in known:
+        path = path.rpartition("/")[0]
+    return path
+
+
+def _parent(path: str) -> str:
+    """The scope of `path`. A rule's whole state may be one field or array, and is then its own."""
+    parent = path.rpartition("/")[0]
+    return path if parent == RULES else parent
+
+
+def _enclosing(prefix: str) -> Iterator[str]:
+    """The scopes above `prefix` whose scalars may count for it, as a wrapper's do not."""
+    while _parent(prefix) != prefix and not prefix.endswith("/inner_state"):
+        yield (prefix := _parent(prefix))
+
+
+def fields_in_memory(rules: Any) -> set[str]:
+    return {join(RULES, key_path(keys)) for keys, _ in fields_of(rules)}
+
+
+def places_in_memory(rules: Any) -> set[str]:
+    """The path of every state in `rules`, also of the empty ones, which a file does not show."""
+
+    def is_last(x: Any) -> bool:
+        return is_node(x) or (isinstance(x, tuple) and not x)
+
+    found = {join(RULES, key_path(keys)) for keys, _ in jax.tree.leaves_with_path(rules, is_last)}
+    return found | scopes(found)
+
+
+def fields_in_file(state: Described, parameters: Container[str]) -> set[str]:
+    """The outermost named scopes below which every path is a parameter's."""
+
+    def search(prefix: str, paths: list[str]) -> list[str]:
+        name = prefix.rpartition("/")[2]
+        # A schedule's count is no field, even where a parameter has that name.
+        is_count = paths == [COUNT] and name != AGE and not is_floating(state[f"{prefix}/count"][1])
+        if name.startswith(HYPERPARAMS) or is_count:
+            return []
+        is_named = not name.isdigit() and name not in _WRAPPED and prefix != RULES
+        if is_named and all(_first_in(parameters, path) for path in paths):
+            return [prefix]
+        below: dict[str, list[str]] = {}
+        for head, _, rest in (path.partition("/") for path in paths if "/" in path):
+            below.setdefault(f"{prefix}/{head}", []).append(rest)
+        found = [own for child in below.items() for own in search(*child)]
+        is_unnamed_field = not found and prefix != RULES and all(p in parameters for p in paths)
+        return [prefix] if is_unnamed_field else found
+
+    return set(search(RULES, [p[len(RULES) + 1 :] for p in state if p.startswith(f"{RULES}/")]))

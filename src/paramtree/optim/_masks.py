@@ -1,0 +1,97 @@
+"""The masks of weight decay: selectors, trees of bools, and optax's functions."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import optax
+
+from paramtree._base.errors import ArgumentError, SelectorError
+from paramtree._base.messages import shorten, some
+from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import subset
+from paramtree._layout.pairing import check_pair, described
+from paramtree._layout.questions import ask
+from paramtree._layout.selectors import is_optional, is_selector, match
+from paramtree._tree.flatten import flatten
+from paramtree._tree.packed import tree_of
+
+
+def is_function(mask: Any) -> bool:
+    """Whether `mask` is optax's function of the tree, which needs a leaf for each parameter."""
+    return callable(mask) and not isinstance(mask, type)
+
+
+def weight_decay_within(weight_decay: Any, mask: Any) -> Any:
+    """`optax.add_decayed_weights`, for any kind of mask."""
+    if is_function(mask):
+        return optax.add_decayed_weights(weight_decay, _of_the_tree(mask))
+    if mask is None or isinstance(mask, bool):
+        return optax.add_decayed_weights(weight_decay, mask)
+    return _masked(optax.add_decayed_weights(weight_decay), mask)
+
+
+def _of_the_tree(mask: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A function that is optax's kind of mask, checked not to be meant for a path."""
+    remedy = (
+        "A bare function gets the whole tree, and returns a tree of bools. For a function of the "
+        "path, pass mask=pt.match(function)."
+    )
+
+    def checked(tree: Any) -> Any:
+        try:
+            answer = mask(tree)
+        except Exception as error:
+            error.add_note(f"In adamw's mask=. {remedy}")
+            raise
+        if isinstance(answer, (bool, np.bool_)):
+            by_path = set()
+            with suppress(Exception):  # Then it is no function of a path.
+                by_path = {bool(mask(path)) for path in flatten(tree).layout.paths}
+            if by_path - {bool(answer)}:
+                raise SelectorError(
+                    f"adamw: mask= gives {answer} for all leaves at once.\n{remedy}"
+                )
+        return answer
+
+    return checked
+
+
+def _masked(inner: Any, mask: Any) -> Any:
+    """`inner` on the leaves that `mask` selects, which in a `Packed` may be parts of buffers."""
+    selector = match(mask) if is_selector(mask) else None
+
+    def part_of(tree: Any) -> Any:
+        flat = flatten(tree)
+        if selector is not None:
+            chosen = ask(flat.layout, selector, "adamw: mask=")
+            if 1 not in chosen and not is_optional(selector):
+                raise SelectorError(
+                    f"adamw: mask={shorten(repr(mask))} selects none of its rule's leaves "
+                    f"({some(flat.layout.paths)}), so nothing would decay.\n"
+                    "To allow this, pass pt.match(..., optional=True). Otherwise select by path, "
+                    "like '**/w', or add the tag to Params with p.tag(where, tag): leaves from "
+                    "other programs and their files have none but 'trainable'."
+                )
+        else:
+            flags = flatten(mask, numbers=True)
+            sides = ("params", described(*flat.source)), ("mask", described(*flags.source))
+            remedy = "A mask tree needs a bool for each parameter. A selector is simpler."
+            check_pair("adamw", *sides, remedy, fits=lambda a, b: b[0] == (), allow_extra=True)
+            chosen = bytes(bool(flags.buffers[flags.layout.index[p]]) for p in flat.layout.paths)
+        layout = subset(flat.layout, chosen)
+        return tree_of(layout, regroup(layout, flat.source))
+
+    def update(updates: Any, state: Any, params: Any = None) -> Any:
+        if params is None:
+            raise ArgumentError(
+                "adamw decays the parameters, so pass them: tx.update(grads, state, params)."
+            )
+        flat, decayed = flatten(updates), part_of(params)
+        part = flatten(decayed)
+        own = part.rebuild(regroup(part.layout, flat.source))
+        own, state = inner.update(own, state, decayed)
+        return flat.rebuild(regroup(flat.layout, flatten(own).source, flat.source)), state
+
+    return optax.GradientTransformation(lambda params: inner.init(part_of(params)), update)

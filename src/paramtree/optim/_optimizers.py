@@ -1,0 +1,214 @@
+"""SGD, Adam, AdamW and RMSProp."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from paramtree.optim._ages import scale_by_resettable_adam
+from paramtree.optim._marks import Marks, marked
+from paramtree.optim._masks import is_function, weight_decay_within
+from paramtree.optim._tunable import injected
+
+
+def sgd(
+    learning_rate: optax.ScalarOrSchedule,
+    momentum: float | None = None,
+    nesterov: bool = False,
+    accumulator_dtype: Any = None,
+    *,
+    lr_in_velocity: bool = False,
+    tunable: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.sgd`: `v = momentum * v + g`, and a step of `-learning_rate * v`.
+
+    Args:
+        learning_rate: A number, or a function of the steps so far.
+        momentum: With `None`, the step is `-learning_rate * g` and there is no `v`.
+        nesterov: Step along `g + momentum * v`.
+        accumulator_dtype: The dtype of `v`.
+        lr_in_velocity: Use `v = momentum * v - learning_rate * g` and a step of `v`, as OneFlow
+            does. The two forms differ once the rate changes.
+        tunable: Keep the numbers in the state, where `Optimizer.tune` changes them.
+    """
+
+    def build(learning_rate: Any, momentum: Any) -> Any:
+        if not lr_in_velocity or momentum is None:
+            return optax.sgd(learning_rate, momentum, nesterov, accumulator_dtype)
+        velocity = optax.trace(momentum, nesterov, accumulator_dtype)
+        return optax.chain(optax.scale_by_learning_rate(learning_rate), velocity)
+
+    return _optimizer(build, tunable, learning_rate=learning_rate, momentum=momentum)
+
+
+def adam(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    eps_root: float = 0.0,
+    mu_dtype: Any = None,
+    *,
+    nesterov: bool = False,
+    bias_correction: bool = True,
+    resettable: bool = False,
+    tunable: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.adam`: a step of `-learning_rate * m / (sqrt(v + eps_root) + eps)`.
+
+    After `t` steps, `m = mu / (1 - b1**t)` and `v = nu / (1 - b2**t)`.
+
+    Args:
+        learning_rate: A number, or a function of the steps so far.
+        b1: The decay of `mu`, the moving average of the gradient.
+        b2: The decay of `nu`, that of its square.
+        eps: Added outside the root.
+        eps_root: Added inside it, which a derivative through the step needs.
+        mu_dtype: The dtype of `mu`.
+        nesterov: Look ahead with the momentum, as NAdam does.
+        bias_correction: With `False`, `m` is `mu` and `v` is `nu`.
+        resettable: Keep a `t` for each element, in the int32 field `age`. Any leaf or element can
+            then be reset, added or unfrozen exactly. It takes memory and time.
+        tunable: Keep the numbers in the state, where `Optimizer.tune` changes them.
+    """
+
+    def build(learning_rate: Any, b1: Any, b2: Any, eps: Any, eps_root: Any) -> Any:
+        scale = scale_by_resettable_adam if resettable else _scale_by_adam
+        return optax.chain(
+            scale(b1, b2, eps, eps_root, mu_dtype, nesterov, bias_correction),
+            optax.scale_by_learning_rate(learning_rate),
+        )
+
+    return _optimizer(
+        build, tunable, learning_rate=learning_rate, b1=b1, b2=b2, eps=eps, eps_root=eps_root
+    )
+
+
+def adamw(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    eps_root: float = 0.0,
+    mu_dtype: Any = None,
+    weight_decay: optax.ScalarOrSchedule = 1e-4,
+    mask: Any = None,
+    *,
+    nesterov: bool = False,
+    resettable: bool = False,
+    tunable: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.adamw`: the step of `adam`, less `learning_rate * weight_decay * parameter`.
+
+    Args:
+        learning_rate: A number, or a function of the steps so far.
+        b1: As for `adam`.
+        b2: As for `adam`.
+        eps: As for `adam`.
+        eps_root: As for `adam`.
+        mu_dtype: As for `adam`.
+        weight_decay: A number, or a function of the steps so far.
+        mask: The leaves to decay: a selector such as `pt.tagged("regularizable")`, or a tree of
+            bools, which is paired by path. A bare function is optax's kind, from the tree to its
+            mask, and runs leaf by leaf. Wrap a function of the path in `pt.match`.
+        nesterov: As for `adam`.
+        resettable: As for `adam`.
+        tunable: Keep the numbers in the state, where `Optimizer.tune` changes them.
+    """
+
+    def build(
+        learning_rate: Any, b1: Any, b2: Any, eps: Any, eps_root: Any, weight_decay: Any
+    ) -> Any:
+        scale = scale_by_resettable_adam if resettable else _scale_by_adam
+        return optax.chain(
+            scale(b1, b2, eps, eps_root, mu_dtype, nesterov, True),
+            weight_decay_within(weight_decay, mask),
+            optax.scale_by_learning_rate(learning_rate),
+        )
+
+    return _optimizer(
+        build,
+        tunable,
+        not is_function(mask),
+        learning_rate=learning_rate,
+        b1=b1,
+        b2=b2,
+        eps=eps,
+        eps_root=eps_root,
+        weight_decay=weight_decay,
+    )
+
+
+def rmsprop(
+    learning_rate: optax.ScalarOrSchedule,
+    decay: float = 0.9,
+    eps: float = 1e-8,
+    initial_scale: float = 0.0,
+    eps_in_sqrt: bool = True,
+    centered: bool = False,
+    momentum: float | None = None,
+    nesterov: bool = False,
+    bias_correction: bool = False,
+    *,
+    tunable: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.rmsprop`: a step of `-learning_rate * g / sqrt(nu + eps)`.
+
+    Args:
+        learning_rate: A number, or a function of the steps so far.
+        decay: That of `nu`, the moving average of the squared gradient.
+        eps: Keeps the step finite.
+        initial_scale: The first value of `nu`.
+        eps_in_sqrt: With `False`, divide by `sqrt(nu) + eps`, as PyTorch does.
+        centered: Subtract the square of the gradient's moving average from `nu`.
+        momentum: Step along `v = momentum * v + step`, a velocity that includes the rate.
+        nesterov: Step along `step + momentum * v`.
+        bias_correction: Divide the averages by `1 - decay**t` after `t` steps.
+        tunable: Keep the numbers in the state, where `Optimizer.tune` changes them.
+    """
+
+    def build(learning_rate: Any, decay: Any, eps: Any, initial_scale: Any, momentum: Any) -> Any:
+        return optax.rmsprop(
+            learning_rate,
+            decay,
+            eps,
+            initial_scale,
+            eps_in_sqrt,
+            centered,
+            momentum,
+            nesterov,
+            bias_correction,
+        )
+
+    return _optimizer(
+        build,
+        tunable,
+        learning_rate=learning_rate,
+        decay=decay,
+        eps=eps,
+        initial_scale=initial_scale,
+        momentum=momentum,
+    )
+
+
+def _optimizer(
+    build: Callable[..., Any], tunable: bool, elementwise: bool = True, **numbers: Any
+) -> optax.GradientTransformationExtraArgs:
+    settings = {name: value for name, value in numbers.items() if value is not None}
+    tx = injected(build, numbers) if tunable else build(**numbers)
+    return marked(tx, Marks(elementwise, settings, tunable))
+
+
+def _scale_by_adam(
+    b1: Any, b2: Any, eps: Any, eps_root: Any, mu_dtype: Any, nesterov: bool, corrected: bool
+) -> optax.GradientTransformation:
+    scale = optax.scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
+
+    def uncorrected(grads: Any, state: Any, params: Any = None) -> Any:
+        _, state = scale.update(grads, state, params)
+        mean = optax.tree.update_moment(grads, state.mu, b1, 1) if nesterov else state.mu
+        return jax.tree.map(lambda m, v: m / (jnp.sqrt(v + eps_root) + eps), mean, state.nu), state
+
+    return scale if corrected else optax.GradientTransformation(scale.init, uncorrected)
