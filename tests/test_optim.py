@@ -153,6 +153,9 @@ def test_the_correction_is_accurate_at_every_age(x64, dtype, tolerance):
         expected = -1 / np.expm1((ages + 1.0) * np.log(np.float64(b1)))
         np.testing.assert_allclose(correction, expected, rtol=tolerance)
     assert (age[0], age[-1]) == (2, 2**31 - 1)
+    slope = jax.jvp(lambda b1: step_and_age(b1)[0], (dtype(0.9),), (dtype(1),))[1]
+    t = ages + 1.0
+    np.testing.assert_allclose(slope, t * 0.9 ** (t - 1) / (1 - 0.9**t) ** 2, rtol=1e-4, atol=1e-4)
 
 
 def test_a_meta_gradient_through_a_tuned_resettable_adam_is_optaxs():

@@ -233,11 +233,15 @@ def test_where_schedules_go_on(kept):
 
 
 def test_the_hyperparameters_are_those_of_the_new_optimizer(kept):
-    tx = pt.optim.adam(0.5, resettable=True, tunable=True)
+    tx = optax.inject_hyperparams(pt.optim.adam)(0.5, resettable=True)
     opt = pt.Optimizer({"head": tx, "**": tx})
     old = opt.init(TREE, carry=trained({"head": ADAM, "**": None}))
     carry = kept(opt.tune(old, learning_rate=0.25))
-    for own in (opt, pt.Optimizer(tx)):
+    for own in (
+        opt,
+        pt.Optimizer(tx),
+        pt.Optimizer(pt.optim.adam(0.5, resettable=True, tunable=True)),
+    ):
         assert own.hyperparams(own.init(TREE, carry=carry))["learning_rate"] == 0.5
 
 

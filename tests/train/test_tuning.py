@@ -70,8 +70,8 @@ def test_a_tuned_rate_compiles_nothing_and_leaves_the_old_state(opt, form):
 
 def test_a_tunable_state_is_a_handful_of_buffers_under_the_paths_of_optax():
     state = ADAM.init(pt.pack(TREE))
-    assert len(jax.tree.leaves(state)) == 7
-    assert_same(state, INJECTED.init(TREE))
+    assert len(jax.tree.leaves(state)) == 6
+    assert_same(state, pt.Params.from_tree(INJECTED.init(TREE)).drop("opt_state/rules/0/count"))
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ""])

@@ -8,10 +8,8 @@ import optax
 
 from paramtree._base.dtypes import increment, wide
 
-# From here on `1 / expm1(x)` is lost beside 1 in float32.
-_SATURATED = 20.0
-# expm1(y) / y for y from 0 to 5, highest power first. The fit minimizes the largest relative error
-# of the correction that is built from it, which is 4e-7.
+# expm1(y) / y as a polynomial, highest power first. The fit minimizes the largest relative error of
+# `1 + _excess(y)` over all positive y, which is 4e-7.
 _EXPM1 = (0.0025908467, 0.0064317409, 0.042845221, 0.16638429, 0.50001944, 1.0)
 
 
@@ -53,22 +51,32 @@ def scale_by_resettable_adam(
 
 
 def _debiased(moment: Any, decay: Any, age: Any) -> Any:
-    """`moment / (1 - decay**age)`, which is `moment * (1 + 1 / expm1(-age * log(decay)))`."""
+    """`moment / (1 - decay**age)`."""
     real = jnp.finfo(wide(moment.dtype))
-    x = age.astype(real.dtype) * -jnp.log(jnp.maximum(jnp.asarray(decay, real.dtype), real.tiny))
-    growth = jnp.expm1(jnp.minimum(x, 2 * _SATURATED)) if real.bits > 32 else _quick_expm1(x)
-    return (moment + moment / growth).astype(moment.dtype)
+    rate = -jnp.log(jnp.maximum(jnp.asarray(decay, real.dtype), real.tiny))
+    excess = _excess(age.astype(real.dtype) * (rate / 4))
+    return (moment + moment * excess).astype(moment.dtype)
 
 
-def _quick_expm1(x: Any) -> Any:
+@jax.custom_jvp
+def _excess(y: Any) -> Any:
+    """`1 / expm1(4 * y)`: by how much `1 / (1 - exp(-4 * y))` is above 1."""
+    if y.dtype == jnp.float64:
+        return 1 / jnp.expm1(4 * y)
     # Two calls of XLA's `exp` for each element would take longer than all the rest of a step.
-    y = jnp.where(x < _SATURATED, x, _SATURATED) / 4
-    result: Any = 0.0
+    growth: Any = 0.0
     for coefficient in _EXPM1:
-        result = (result + coefficient) * y
+        growth = (growth + coefficient) * y
     for _ in range(2):
-        result = result * (result + 2)  # From expm1(y) to expm1(2 * y).
-    return result
+        growth = growth * (growth + 2)  # From expm1(y) to expm1(2 * y).
+    return 1 / growth
+
+
+@_excess.defjvp
+def _excess_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    # At a great age the growth is infinite, and differentiating through it would give NaN.
+    excess = _excess(*primals)
+    return excess, -4 * excess * (1 + excess) * tangents[0]
 
 
 jax.export.register_namedtuple_serialization(

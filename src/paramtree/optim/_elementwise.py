@@ -34,6 +34,7 @@ def elementwise(tx: optax.GradientTransformation) -> optax.GradientTransformatio
             norm do. For global clipping, use `Optimizer(clip_norm=)`.
 
     Examples:
+        >>> import optax
         >>> opt = pt.Optimizer(pt.optim.elementwise(optax.lion(1e-4)))
         >>> state = opt.init(pt.pack({"w": jnp.ones((2, 3)), "b": jnp.ones(3)}))
         >>> [x.shape for x in jax.tree.leaves(state.opt_state)]

@@ -19,7 +19,8 @@ from paramtree._tree.packed import packed_of
 def injected(build: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
     """`build(**settings)`, which reads the settings from its state.
 
-    JAX pays for each leaf on each call, and five loose scalars would slow a small step by a third.
+    JAX pays for each leaf on each call, and loose scalars would slow a small step by a third. For
+    the same reason the state lacks the `count` that optax keeps there and never reads.
     """
     settings = {name: _as_float(name, value) for name, value in settings.items()}
 
@@ -32,11 +33,12 @@ def injected(build: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
         state = with_dtype(dtype).init(params)
         flat = flatten(jax.tree.map(lambda x: jnp.asarray(x, dtype), state.hyperparams))
         layout = grouped(flat.layout, [0] * len(flat.buffers), [()] * len(flat.buffers))
-        return state._replace(hyperparams=packed_of(layout, regroup(layout, flat.source)))
+        values = packed_of(layout, regroup(layout, flat.source))
+        return state._replace(count=None, hyperparams=values)
 
     def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
         held = flatten(state.hyperparams)
-        loose = state._replace(hyperparams=dict(zip(held.layout.paths, held.leaves(), strict=True)))
+        loose = state._replace(count=jnp.int32(0), hyperparams=dict(state.hyperparams.items()))
         steps, new = with_dtype(held.buffers[0].dtype).update(grads, loose, params, **extra)
         values = held.buffers
         if state.hyperparams_states:  # A schedule has written its value.
@@ -44,7 +46,7 @@ def injected(build: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
             values = regroup(held.layout, flatten(new.hyperparams).source, dtypes=dtypes)
         # Float32 values would widen 16-bit moments, which no `scan` accepts.
         inner = optax.tree.cast_like(new.inner_state, state.inner_state)
-        return steps, new._replace(hyperparams=held.rebuild(values), inner_state=inner)
+        return steps, new._replace(count=None, hyperparams=held.rebuild(values), inner_state=inner)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
