@@ -74,9 +74,11 @@ def temperature_loss(s: pt.Scope, obs: jax.Array, noise: jax.Array) -> jax.Array
 
 # Each loss reads the whole tree and is differentiated by one part, so none needs stop_gradient.
 LOSSES = {"critic": critic_loss, "actor": actor_loss, "temperature": temperature_loss}
+CRITIC_ADAM, ACTOR_ADAM = pt.optim.adam(2e-3), pt.optim.adam(1e-3)
+# A last layer has a rule of its own, so that Adam's count can start again with it.
 OPTIMIZERS = {
-    "critic": pt.Optimizer(pt.optim.adam(2e-3), where="critic"),
-    "actor": pt.Optimizer(pt.optim.adam(1e-3), where="actor"),
+    "critic": pt.Optimizer({"critic/head": CRITIC_ADAM, "**": CRITIC_ADAM}, where="critic"),
+    "actor": pt.Optimizer({"actor/head": ACTOR_ADAM, "**": ACTOR_ADAM}, where="actor"),
     "temperature": pt.Optimizer(pt.optim.adam(1e-3), where="temperature"),
 }
 
@@ -103,15 +105,32 @@ def learn(key: jax.Array, agent: Agent, batch: Transition) -> Agent:
     return agent._replace(target=target)
 
 
+def reset_heads(key: jax.Array, agent: Agent) -> Agent:
+    """New last layers for the actor and the critics, with new optimizer state and targets."""
+    new = pt.init(networks, key, jnp.zeros(3))
+    params, opt_states = agent.params, dict(agent.opt_states)
+    for part in ("actor", "critic"):
+        state = pt.TrainState(params, opt_states[part], step=0)
+        state = OPTIMIZERS[part].reset(state, f"{part}/head", params=new)
+        params, opt_states[part] = state.params, state.opt_state
+    return Agent(params, pt.copy(agent.target, source=new, where="critic/head"), opt_states)
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument(
         "--rounds", type=int, default=50, help=f"of {ENVS} episodes and {UPDATES} updates"
     )
+    parser.add_argument(
+        "--reset-every",
+        type=int,
+        metavar="N",
+        help="reset the last layers every N rounds, while at least N/2 are left to recover in",
+    )
     args = parser.parse_args(argv)
-    if args.rounds < 1:
-        parser.error("--rounds must be 1 or more")
+    if args.rounds < 1 or (args.reset_every is not None and args.reset_every < 1):
+        parser.error("--rounds and --reset-every must be 1 or more")
     init_key, train_key = jax.random.split(jax.random.key(args.seed))
 
     def collect(key, params):
@@ -135,6 +154,10 @@ def main(argv: list[str] | None = None) -> None:
             rows = jax.random.randint(row_key, (BATCH,), 0, len(steps.obs))
             return learn(noise_key, agent, jax.tree.map(lambda x: x[rounds, rows], replay)), None
 
+        if n := args.reset_every:
+            is_due = (i > 0) & (i % n == 0) & (args.rounds - i >= n / 2)
+            reset = partial(reset_heads, jax.random.fold_in(init_key, i))
+            agent = jax.lax.cond(is_due, reset, lambda agent: agent, agent)
         agent, _ = jax.lax.scan(update, agent, jax.random.split(learn_key, UPDATES))
         return agent, replay, steps.reward.sum() / ENVS
 

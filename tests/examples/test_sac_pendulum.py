@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
@@ -5,7 +7,7 @@ import sac_pendulum as sac
 from envs import Transition
 
 import paramtree as pt
-from tests.helpers import assert_close
+from tests.helpers import assert_close, assert_same
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +28,16 @@ def test_a_short_run_swings_the_pendulum_up(capsys):
     label, score = capsys.readouterr().out.splitlines()[-1].split(": ")
     assert label == "mean return"
     assert float(score) > -600  # Random torques score about -1200.
+
+
+def test_a_reset_renews_the_last_layers_with_their_optimizer_state_and_targets(agent):
+    key, old = jax.random.key(1), jax.jit(partial(jax.tree.map, lambda x: x + 1))(agent)
+    new, after = sac.new_agent(key), sac.reset_heads(key, old)
+    for found, kept, renewed in zip(after[:2], old, new, strict=False):
+        assert_same(found, kept.set(renewed.select("*/head")))
+    for part in ("actor", "critic"):
+        expected = new.opt_states[part].rules[0], old.opt_states[part].rules[1]
+        assert_same(after.opt_states[part].rules, expected)
 
 
 def test_the_twins_are_two_different_networks(agent, batch):
