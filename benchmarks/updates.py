@@ -44,13 +44,13 @@ def peer(op, table, fill=trees.on_device):
     return Contender(lambda target: step(target, other), tree)
 
 
-def ours(op, table, form, fill=trees.on_device):
+def ours(op, table, form, fill=trees.on_device, **options):
     tree, other = form(fill(table, 0)), form(fill(table, 1))
     if op == "copy":
         return Contender(lambda target: pt.copy(target, source=other, donate=True), tree)
     if op == "polyak":
         return Contender(lambda target: pt.polyak(target, source=other, tau=TAU, donate=True), tree)
-    opt = pt.Optimizer(pt.optim.adam(RATE))
+    opt = pt.Optimizer(pt.optim.adam(RATE, **options))
     return Contender(
         lambda state: opt.step(state, other, donate=True),
         opt.init(tree),
@@ -133,6 +133,11 @@ def cases(args):
         yield beside_peer(
             f"chunks/{op}/deep", op, trees.shapes("deep", args.quick), 0.85, trees.on_device
         )
+    for tree in (*FEW_LEAVES, "deep"):
+        packed = partial(ours, "adam", trees.shapes(tree, args.quick), pt.pack)
+        options = {"tunable": 0.9, "resettable": 0.6}
+        contenders = {"plain": packed} | {name: partial(packed, **{name: True}) for name in options}
+        yield Case(f"options/{tree}", contenders, [Goal("10", *row) for row in options.items()])
 
 
 def beside_peer(name, op, table, goal, fill):

@@ -33,6 +33,12 @@ def test_the_quick_mode_runs_every_kind_of_case(tmp_path, capsys, monkeypatch):
     assert capsys.readouterr().out == printed
 
 
+def test_adams_options_are_timed_beside_plain_adam(tmp_path):
+    main(["--quick", "--filter", "options/sac", "--json", str(file := tmp_path / "run.json")])
+    (case,) = json.loads(file.read_text())["cases"]
+    assert list(case["rows"]) == ["plain", "tunable", "resettable"]
+
+
 def test_a_contender_with_another_result_is_not_timed():
     def adding(n):
         return lambda: measure.Contender(lambda x: x + n, jnp.zeros(2))
