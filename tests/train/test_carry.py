@@ -245,6 +245,16 @@ def test_the_hyperparameters_are_those_of_the_new_optimizer(kept):
         assert own.hyperparams(own.init(TREE, carry=carry))["learning_rate"] == 0.5
 
 
+def test_so_are_those_that_optax_keeps_beside_the_moments(kept):
+    old = trained(optax.contrib.muon(0.1), TREE.select("head"), 1)
+    opt = pt.Optimizer(optax.contrib.muon(0.1, ns_coeffs=(3.0, -4.0, 2.0)))
+    found, before = (
+        s.opt_state.rules[0].inner_states["muon"].inner_state[0]
+        for s in (opt.init(old.params, carry=kept(old)), old)
+    )
+    assert_same(found, before._replace(ns_coeffs=np.float32([3, -4, 2])))
+
+
 @both_forms
 def test_a_residual_carries_with_the_value_that_it_belongs_to(kept, form):
     narrow = pt.clone(TREE, dtype=jnp.bfloat16)

@@ -1,3 +1,4 @@
+import pickle
 from typing import Any, NamedTuple
 
 import jax
@@ -245,6 +246,12 @@ def test_on_a_mesh_the_shardings_stay_and_nothing_compiles_after(mesh, kind):
 def test_bad_arguments_name_the_path_and_the_remedy(kw, error, phrases):
     with raises(error, *phrases):
         AGED.reset(AGED.init(OLD), **kw)
+
+
+def test_a_pickle_of_ages_names_no_module_that_may_move():
+    data = pickle.dumps(state := run(AGED, AGED.init(OLD), 1))
+    assert b"optim." not in data
+    assert_same(pickle.loads(data), state)
 
 
 def test_the_state_of_another_optimizer_raises():

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
+
 from paramtree._base.dtypes import Shape, castable
 from paramtree._base.errors import StructureError
 from paramtree._base.messages import Row, count, listing, suggest
@@ -29,6 +31,12 @@ def described(
 
 def takes_values(ours: tuple[Shape, Any], theirs: tuple[Shape, Any]) -> bool:
     return ours[0] == theirs[0] and castable(theirs[1], ours[1])
+
+
+def takes_any_integers(ours: tuple[Shape, Any], theirs: tuple[Shape, Any]) -> bool:
+    """`takes_values`, but integers of all widths pair, as stored counts must."""
+    integers = all(jnp.issubdtype(side[1], jnp.integer) for side in (ours, theirs))
+    return ours[0] == theirs[0] and (integers or castable(theirs[1], ours[1]))
 
 
 def check_pair(

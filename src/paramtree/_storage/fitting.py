@@ -2,16 +2,13 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from paramtree._base.dtypes import Shape, castable
 from paramtree._base.errors import StructureError
 from paramtree._base.messages import Row, listing, printable, shorten, some
 from paramtree._base.paths import scopes
-from paramtree._layout.pairing import LEAVE_OUT, Described, check_pair
+from paramtree._layout.pairing import LEAVE_OUT, Described, check_pair, takes_any_integers
 from paramtree._storage.archive import Archive
 
 # optax's states are known by their field names, since Flax NNX turns them into dicts. Those with a
@@ -49,7 +46,7 @@ def check_fit(archive: Archive, ours: Described, strict: bool, partial: bool) ->
         if shared
         else _RENAME,
         unfit_remedy=f"{carry}{LEAVE_OUT} To convert it, load without like=.",
-        fits=_fits,
+        fits=takes_any_integers,  # Their values are checked as they are read.
         allow_missing=not strict,
         allow_extra=not strict or partial,
     )
@@ -65,12 +62,6 @@ def _carry_advice(paths: Sequence[str]) -> str:
     """A line that names `carry=`, if any of `paths` is in the optimizer state of a `TrainState`."""
     is_optimizer = any("/opt_state/rules/" in f"/{path}" for path in paths)
     return f"{_CARRY}\n" if is_optimizer else ""
-
-
-def _fits(ours: tuple[Shape, Any], theirs: tuple[Shape, Any]) -> bool:
-    # Integers of any width pass here, and their values are checked as they are read.
-    integers = all(jnp.issubdtype(side[1], jnp.integer) for side in (ours, theirs))
-    return ours[0] == theirs[0] and (integers or castable(theirs[1], ours[1]))
 
 
 def check_counts(archive: Archive, ours: Described, kept: Sequence[str]) -> None:

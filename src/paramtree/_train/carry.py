@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 
 from paramtree._base.axes import split_like
-from paramtree._base.dtypes import Shape, cast, castable, is_floating
-from paramtree._base.errors import ArgumentError, StructureError
+from paramtree._base.dtypes import cast, is_floating
+from paramtree._base.errors import ArgumentError
 from paramtree._base.memory import in_device_memory
 from paramtree._base.messages import Row, listing, notice, shorten, some
 from paramtree._base.tracing import is_tracer
-from paramtree._layout.layout import subset
-from paramtree._layout.pairing import described
+from paramtree._layout.pairing import described, takes_any_integers
 from paramtree._layout.selectors import match
-from paramtree._train.charts import WHAT, Chart, chart_of, place_in_chain, read_carry
+from paramtree._train.charts import WHAT, Chart, chart_of, read_carry
+from paramtree._train.kinds import partners_of
 from paramtree._train.recipe import EXACT_WAYS, OLD_COUNT, Recipe
 from paramtree._train.stages import AGE, COUNT, HYPERPARAMS, RESIDUAL, Stage
 from paramtree._train.state import TrainState
@@ -25,14 +25,18 @@ from paramtree._tree.mapping import same_leaf
 from paramtree._update.targets import copy
 
 T = TypeVar("T")
+_KEEP_APART = (
+    "Give each of those schedules a rule of its own, or pass keep_count=True to go on from the "
+    "furthest."
+)
 
 
 def carried(recipe: Recipe, first: TrainState[T], carry: Any, keep_count: bool) -> TrainState[T]:
     """`first`, which is used up, with the step and the optimizer state of `carry`."""
     new = chart_of(first)
     handover = _Handover(new, read_carry(carry), keep_count)
-    for n, mask in enumerate(recipe.masks):
-        handover.take_rule(n, subset(recipe.layout, mask).paths)
+    for n in range(len(recipe.transforms)):
+        handover.take_rule(n, recipe.part(n).paths)
     handover.take_residual()
     values, rest = handover.values, {"opt_state": first.opt_state, "step": first.step}
     rest = copy(rest, source=values, where=match(values.__contains__), donate=True)
@@ -55,6 +59,7 @@ class _Handover:
         self._put("step", self._take("step"))
 
     def take_rule(self, n: int, parameters: Sequence[str]) -> None:
+        """Take the moments of rule `n`, and then the rest from the rules that those came from."""
         stages = [stage for stage in self._new.stages if stage.rule == n]
         origins: set[int] = set()
         for stage in stages:
@@ -62,6 +67,7 @@ class _Handover:
                 origins |= self._take_moments(stage)
             elif stage.is_opaque:
                 self._afresh[stage.prefix] = "is not kept by the paths of parameters"
+        # No moment shows where such a rule was, so it has the age of the run.
         goes_on = not any(s.has_moments for s in stages) and not all(map(self._is_new, parameters))
         for stage in stages:
             if stage.is_schedule and origins:
@@ -76,12 +82,11 @@ class _Handover:
 
     def _take_moments(self, stage: Stage) -> set[int]:
         """Take the fields of `stage` and what they share. The result is the rules that gave any."""
-        ours = [s for s in self._new.stages if self._is_same_kind(stage, s, self._new)]
-        theirs = [s for s in self._old.stages if self._is_same_kind(stage, s, self._old)]
+        partners = partners_of(stage, self._new, self._old)
         origins: dict[Stage, list[str]] = {}
         fresh: list[Row] = []
         for parameter in stage.own:
-            origin = None if self._is_new(parameter) else _partner(stage, parameter, ours, theirs)
+            origin = None if self._is_new(parameter) else partners.get(parameter)
             if origin is not None and self._take_fields(stage, origin, parameter):
                 origins.setdefault(origin, []).append(parameter)
             else:
@@ -98,23 +103,12 @@ class _Handover:
             self._put(path, self._common(values, stage, name))
         return {origin.rule for origin in origins}
 
-    def _is_same_kind(self, stage: Stage, other: Stage, chart: Chart) -> bool:
-        if other.is_opaque or stage.kind != other.kind:
-            return False
-        if stage.fields != {"trace"}:
-            return True
-        if _fields_before(stage, self._new) != _fields_before(other, chart):
-            return False
-        if (includes_rate := chart.includes_rate(other)) is None:
-            return place_in_chain(stage)[1] == place_in_chain(other)[1]
-        return includes_rate == self._new.includes_rate(stage)
-
     def _take_fields(self, stage: Stage, origin: Stage, parameter: str) -> bool:
         """Take all the state of one parameter, if all of it fits."""
         ours, theirs = stage.own[parameter], origin.own[parameter]
         pairs = [(path, theirs.get(name)) for name, path in ours.items() if name != AGE]
         pairs += [(stage.shared[n], path) for n, path in origin.shared.items() if n in stage.shared]
-        if not all(old and _fits(self._wanted[new], self._found[old]) for new, old in pairs):
+        if not all(old and self._fits(new, old) for new, old in pairs):
             return False
         for name, path in ours.items():
             if name in theirs:
@@ -150,11 +144,11 @@ class _Handover:
         theirs = [s for s in self._old.stages if s.rule in rules and s.kind == stage.kind]
         origin = theirs[ours.index(stage)] if len(ours) == len(theirs) else None
         pairs = [(path, origin.shared[name]) for name, path in stage.shared.items() if origin]
-        if pairs and all(_fits(self._wanted[new], self._found[old]) for new, old in pairs):
+        if pairs and all(self._fits(new, old) for new, old in pairs):
             for new, old in pairs:
                 self._put(new, self._take(old))
         else:
-            self._afresh[stage.prefix] = f"has no one {some(list(stage.shared))} in carry"
+            self._afresh[stage.prefix] = f"{some(list(stage.shared))} has no one match in carry"
 
     def _rules_without_moments(self) -> set[int]:
         stages = self._old.stages
@@ -212,9 +206,12 @@ class _Handover:
         ]
         return "\n".join([f"{WHAT} with carry=.", *parts]) if parts else ""
 
+    def _fits(self, new: str, old: str) -> bool:
+        return takes_any_integers(self._wanted[new], self._found[old])
+
     def _is_new(self, parameter: str) -> bool:
         new, old = self._shapes
-        return parameter not in old or not _fits(new[parameter], old[parameter])
+        return parameter not in old or not takes_any_integers(new[parameter], old[parameter])
 
     def _why_afresh(self, stage: Stage, parameter: str) -> str:
         if not self._is_new(parameter):
@@ -231,12 +228,6 @@ class _Handover:
         self.values[path] = value if is_floating(dtype) else cast(value, dtype)
 
 
-_KEEP_APART = (
-    "Give each of those schedules a rule of its own, or pass keep_count=True to go on from the "
-    "furthest."
-)
-
-
 @jax.jit
 def _where_equal(a: Any, b: Any, values: Any) -> Any:
     def one(a: Any, b: Any, value: Any) -> Any:
@@ -247,26 +238,3 @@ def _where_equal(a: Any, b: Any, values: Any) -> Any:
 
 def _leaves(flat: Flat[Any]) -> dict[str, Any]:
     return dict(zip(flat.layout.paths, flat.on_device().leaves(), strict=True))
-
-
-def _fits(new: tuple[Shape, Any], old: tuple[Shape, Any]) -> bool:
-    integers = all(jnp.issubdtype(dtype, jnp.integer) for _, dtype in (new, old))
-    return new[0] == old[0] and (integers or castable(old[1], new[1]))
-
-
-def _fields_before(stage: Stage, chart: Chart) -> set[str]:
-    """The fields that come earlier in its chain, and so have scaled what `stage` gets."""
-    chain, earlier = place_in_chain(stage)[0], chart.stages[: chart.stages.index(stage)]
-    return {name for s in earlier if place_in_chain(s)[0] == chain for name in s.fields} - {AGE}
-
-
-def _partner(stage: Stage, parameter: str, ours: list[Stage], theirs: list[Stage]) -> Stage | None:
-    """A parameter's stages of one kind pair in order."""
-    ours, theirs = ([s for s in stages if parameter in s.own] for stages in (ours, theirs))
-    if theirs and len(ours) != len(theirs):
-        raise StructureError(
-            f"{WHAT}: '{shorten(parameter)}' has {len(theirs)} of {some(sorted(stage.fields))} in "
-            f"carry and {len(ours)} in this optimizer, so it is not known which is which.\n"
-            "Keep their number, or leave carry= out and start afresh."
-        )
-    return theirs[ours.index(stage)] if theirs else None

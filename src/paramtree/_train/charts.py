@@ -34,21 +34,6 @@ class Chart:
     places: set[str]  # The paths of the states in its rules.
     shows_empty_states: bool
 
-    def includes_rate(self, stage: Stage) -> bool | None:
-        """Whether a `trace` comes after the rate in its chain, or `None` where that is unknown."""
-        chain, place = place_in_chain(stage)
-        later = (path.rpartition("/") for path in self.places)
-        if not place or any(a == chain and n.isdigit() and int(n) > place for a, _, n in later):
-            return False
-        return True if self.shows_empty_states else None
-
-
-def place_in_chain(stage: Stage) -> tuple[str, int]:
-    """The path of the innermost chain around `stage`, and its position there."""
-    names = segments(stage.prefix)
-    i = max((i for i in range(3, len(names)) if names[i].isdigit()), default=None)
-    return (stage.prefix, 0) if i is None else ("/".join(names[:i]), int(names[i]))
-
 
 def chart_of(state: TrainState[Any]) -> Chart:
     params = flatten(state.params)

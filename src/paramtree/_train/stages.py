@@ -19,6 +19,8 @@ from paramtree._tree.node import fields_of, is_node
 
 RULES, RESIDUAL = "opt_state/rules", "opt_state/residual"
 AGE, COUNT, HYPERPARAMS = "age", "count", "hyperparams"
+# These hold an optimizer's arguments beside its moments: in Muon, and in schedule-free methods.
+_SETTINGS = ("ns_coeffs", "b1")
 # Under these names, optax's wrappers keep the state of what they wrap.
 _WRAPPED = ("inner_state", "inner_states", "inner_opt_state", "base_optimizer_state")
 
@@ -61,7 +63,7 @@ def stages_of(state: Described, fields: Collection[str], parameters: Container[s
         parameters: The paths of its parameters.
     """
     held = {path: _first_in(fields, path) for path in state if path.startswith(f"{RULES}/")}
-    loose = [path for path, name in held.items() if not name and HYPERPARAMS not in segments(path)]
+    loose = [p for p, name in held.items() if not name and not _is_setting(p)]
     arrays = {path for path in loose if state[path][0] and is_floating(state[path][1])}
     counted = {_parent(path) for path in loose if path not in arrays}
     bare = counted - set(map(_parent, fields))
@@ -85,6 +87,10 @@ def stages_of(state: Described, fields: Collection[str], parameters: Container[s
         stage.shared[name] = path
         stage.is_opaque |= path in arrays and not stage.own
     return sorted(stages.values(), key=lambda s: [(len(n), n) for n in segments(s.prefix)])
+
+
+def _is_setting(path: str) -> bool:
+    return HYPERPARAMS in segments(path) or segments(path)[-1] in _SETTINGS
 
 
 def _first_in(known: Container[str], path: str) -> str:
