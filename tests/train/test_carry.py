@@ -137,6 +137,9 @@ def test_a_trace_in_the_middle_of_a_chain():
         (MOMENTUM, tx, True),
         (tx, TRACES["with the rate"], False),
         (TRACES["with the rate"], tx, False),
+        (MOMENTUM, optax.chain(optax.scale(-0.1), optax.chain(optax.trace(0.9))), False),
+        (MOMENTUM, optax.chain(optax.scale_by_rms(), MOMENTUM), False),
+        (MOMENTUM, optax.MultiSteps(optax.chain(optax.zero_nans(), MOMENTUM), 2), True),
     ):
         state = pt.Optimizer(target).init(ONE, carry=trained(source, ONE, 1))
         assert bool(optax.tree.get(state.opt_state, "trace")["w"]) == is_carried
@@ -230,6 +233,22 @@ def test_where_schedules_go_on(kept):
         joined.init(params, carry=kept(state))
     after = joined.init(params, carry=kept(state), keep_count=True)
     assert joined.hyperparams(after)["learning_rate"] == 6
+
+
+@pytest.mark.parametrize(
+    ("before", "rate"),
+    [
+        (pt.optim.sgd(0.1), 3),
+        ({"a": ADAM, "b": ADAM}, 3),
+        ({"a": None, "b": pt.optim.sgd(0.1)}, 0),
+    ],
+    ids=["trained without state", "trained with other state", "frozen"],
+)
+def test_a_schedule_over_new_moments_restarts_only_for_new_leaves(kept, caplog, before, rate):
+    old = trained(before, pt.Params(dict.fromkeys("abc", 0.0)).freeze("c"))
+    opt = pt.Optimizer(pt.optim.sgd(lambda step: 1.0 * step, 0.9), where="**" if rate else "a")
+    assert opt.hyperparams(opt.init(old.params, carry=kept(old)))["learning_rate"] == rate
+    assert ("is a schedule, and starts at 0" in notices(caplog)[0]) == (rate == 0)
 
 
 def test_the_hyperparameters_are_those_of_the_new_optimizer(kept):

@@ -1,6 +1,7 @@
 import pickle
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -228,6 +229,19 @@ def test_on_a_mesh_the_shardings_stay_and_nothing_compiles_after(mesh, kind):
     assert_close(by_path(after.params), expected)
 
 
+@both_axis_types
+def test_inside_jit_the_shardings_stay_too(mesh):
+    state = PLAIN.init(pt.sharding.place(OLD, Placement(mesh, {"**": fsdp("data", min_size=100)})))
+    assert_laid_out_alike(jax.jit(lambda state: PLAIN.reset(state, params=NEW))(state), state)
+
+
+def test_a_mask_and_new_values_in_the_models_own_type():
+    old, new = (eqx.nn.Linear(2, 3, key=jax.random.key(i)) for i in range(2))
+    state = AGED.reset(AGED.init(old), params=new, mask=jax.tree.map(lambda x: x > 0, old))
+    assert_same(state.params, jax.tree.map(lambda a, b: np.where(a > 0, b, a), old, new))
+    assert isinstance(state.params, eqx.nn.Linear)
+
+
 @pytest.mark.parametrize(
     ("kw", "error", "phrases"),
     [
@@ -240,7 +254,7 @@ def test_on_a_mesh_the_shardings_stay_and_nothing_compiles_after(mesh, kind):
         ({"where": "fc1/b", "mask": {"fc1/b": COLUMNS * 1.0}}, TypeError, ["fc1/b", "bools"]),
         ({"where": "fc1/b", "mask": COLUMNS}, ValueError, ["{path: bools}"]),
         ({"mask": "head"}, TypeError, ["where="]),
-        ({"mask": 1}, TypeError, ["one bool"]),
+        ({"mask": np.int32(1)}, TypeError, ["one bool"]),
     ],
 )
 def test_bad_arguments_name_the_path_and_the_remedy(kw, error, phrases):

@@ -161,6 +161,17 @@ def test_hyperparams_looks_into_multi_steps():
     for inner in (pt.optim.sgd(halving), optax.inject_hyperparams(optax.sgd)(halving)):
         opt = pt.Optimizer(optax.MultiSteps(inner, 2))
         assert opt.hyperparams(run(opt, opt.init(TREE), 4))["learning_rate"] == 0.25
+    opt = pt.Optimizer(optax.chain(optax.clip(9), optax.MultiSteps(inner, 2)))
+    with raises(ValueError, "the MultiSteps object itself"):
+        opt.hyperparams(opt.init(TREE))
+
+
+def test_a_schedule_is_read_beside_a_line_search_and_an_infinite_parameter():
+    injected = optax.inject_hyperparams(optax.sgd)(halving)
+    opt = pt.Optimizer(optax.apply_if_finite(injected, 5))
+    assert opt.hyperparams(run(opt, opt.init({"w": -np.inf}), 1))["learning_rate"] == 0.5
+    opt = pt.Optimizer(optax.chain(injected, optax.scale_by_backtracking_linesearch(3)))
+    assert opt.hyperparams(opt.init({"w": 1.0}))["learning_rate"] == 1
 
 
 def test_where_picks_rules():
@@ -226,6 +237,8 @@ def test_what_cannot_be_read_or_tuned_says_how_to_get_there():
         plain.hyperparams(state)
     with raises(ValueError, "does not fit", "carry=state"):
         ADAM.tune(state, learning_rate=0.02)
+    with raises(ValueError, "does not fit", "carry=state"):
+        pt.Optimizer(pt.optim.adam(halving)).hyperparams(state)
     state = ADAM.tune(ADAM.init(state.params, carry=state), learning_rate=0.02)
     assert_close(run(ADAM, state, 2, 2).params, with_rate(0.02))
     whole = pt.Optimizer(optax.inject_hyperparams(optax.sgd)(1))

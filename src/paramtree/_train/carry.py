@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import reduce
+from itertools import compress
 from typing import Any, TypeVar
 
 import jax
@@ -11,10 +12,10 @@ from paramtree._base.axes import split_like
 from paramtree._base.dtypes import cast, is_floating
 from paramtree._base.errors import ArgumentError
 from paramtree._base.memory import in_device_memory
-from paramtree._base.messages import Row, listing, notice, shorten, some
+from paramtree._base.messages import listing, notice, shorten, some
 from paramtree._base.tracing import is_tracer
 from paramtree._layout.pairing import described, takes_any_integers
-from paramtree._layout.selectors import match
+from paramtree._layout.selectors import IS_TRAINABLE, match, resolve
 from paramtree._train.charts import WHAT, Chart, chart_of, read_carry
 from paramtree._train.kinds import partners_of
 from paramtree._train.recipe import EXACT_WAYS, OLD_COUNT, Recipe
@@ -67,37 +68,53 @@ class _Handover:
                 origins |= self._take_moments(stage)
             elif stage.is_opaque:
                 self._afresh[stage.prefix] = "is not kept by the paths of parameters"
-        # No moment shows where such a rule was, so it has the age of the run.
-        goes_on = not any(s.has_moments for s in stages) and not all(map(self._is_new, parameters))
+        is_stateless = not any(stage.has_moments for stage in stages)
+        old = [path for path in parameters if not self._is_new(path)]
+        goes_on = bool(old) and (is_stateless or self._was_trained(old))
         for stage in stages:
-            if stage.is_schedule and origins:
-                counts = [x for rule in sorted(origins) for x in self._steps_of(rule, stage)]
-                # optax counts the steps beside injected values, and never reads that count.
-                is_idle = f"{stage.prefix}/{HYPERPARAMS}" in self._new.places
-                self._put(stage.shared[COUNT], self._common(counts, stage, COUNT, is_idle))
-            elif stage.is_schedule and goes_on:
-                self._put(stage.shared[COUNT], self._take("step"))
-            elif not stage.is_schedule and not stage.has_moments:
-                self._take_scalars(stage, self._rules_without_moments() if goes_on else origins)
+            if stage.is_schedule:
+                self._take_schedule(stage, origins, goes_on)
+            elif not stage.has_moments:
+                rules = self._rules_without_moments() if is_stateless and old else origins
+                self._take_scalars(stage, rules)
+
+    def _take_schedule(self, stage: Stage, origins: set[int], goes_on: bool) -> None:
+        """It goes on from the rules `origins`, or else from the step if it `goes_on` at all."""
+        # optax counts the steps beside injected values, and never reads that count.
+        path, is_idle = stage.shared[COUNT], f"{stage.prefix}/{HYPERPARAMS}" in self._new.places
+        if origins:
+            counts = [self._steps_of(rule, stage) for rule in sorted(origins)]
+            self._put(path, self._common(counts, stage, COUNT, is_idle))
+        elif goes_on:
+            self._put(path, self._take("step"))
+        elif not is_idle:
+            self._afresh[stage.prefix] = "is a schedule, and starts at 0"
+
+    def _was_trained(self, parameters: Sequence[str]) -> bool:
+        """Whether any of them surely was. Plain SGD leaves no trace of its leaves in a state."""
+        layout = self._old.params.layout
+        trainable = compress(layout.paths, resolve(layout, IS_TRAINABLE, WHAT))
+        has_state = any(path in stage.own for stage in self._old.stages for path in parameters)
+        return has_state or set(parameters).issuperset(trainable)
 
     def _take_moments(self, stage: Stage) -> set[int]:
         """Take the fields of `stage` and what they share. The result is the rules that gave any."""
         partners = partners_of(stage, self._new, self._old)
         origins: dict[Stage, list[str]] = {}
-        fresh: list[Row] = []
+        fresh: dict[str, str] = {}
         for parameter in stage.own:
             origin = None if self._is_new(parameter) else partners.get(parameter)
             if origin is not None and self._take_fields(stage, origin, parameter):
                 origins.setdefault(origin, []).append(parameter)
             else:
-                fresh.append((parameter, self._why_afresh(stage, parameter)))
-                self._afresh.setdefault(parameter, self._why_afresh(stage, parameter))
+                fresh[parameter] = self._why_afresh(stage, parameter)
+        self._afresh |= fresh
         if origins and fresh and stage.shared and not self._keep_count:
             headline = (
-                f"{WHAT}: these leaves start afresh, but share {some(list(stage.shared))} with "
-                f"others of their rule that go on. {OLD_COUNT}"
+                f"{WHAT}: these leaves start afresh, but share {some(list(stage.shared))} in "
+                f"'{shorten(stage.prefix)}' with others that go on. {OLD_COUNT}"
             )
-            raise ArgumentError(listing(headline, fresh, EXACT_WAYS))
+            raise ArgumentError(listing(headline, list(fresh.items()), EXACT_WAYS))
         for name, path in stage.shared.items() if origins else ():
             values = [x for origin, own in origins.items() for x in self._shared(origin, name, own)]
             self._put(path, self._common(values, stage, name))
@@ -126,17 +143,17 @@ class _Handover:
         ends = [end for age in ages if age.size for end in (age.min(), age.max())]
         return ends or [self._take("step")]
 
-    def _steps_of(self, rule: int, schedule: Stage) -> list[Any]:
+    def _steps_of(self, rule: int, schedule: Stage) -> Any:
         """Where `schedule` goes on, for the moments that came from the old `rule`."""
         ours = [s for s in self._new.stages if s.rule == schedule.rule and s.is_schedule]
         stages = [s for s in self._old.stages if s.rule == rule]
         if theirs := [s for s in stages if s.is_schedule]:
             place = ours.index(schedule) if len(ours) == len(theirs) else 0
-            return [self._take(theirs[place].shared[COUNT])]
+            return self._take(theirs[place].shared[COUNT])
         for stage in stages:
             if stage.own and (COUNT in stage.shared or AGE in stage.fields):
-                return [reduce(jnp.maximum, self._shared(stage, COUNT, stage.own))]
-        return [self._take("step")]
+                return reduce(jnp.maximum, self._shared(stage, COUNT, stage.own))
+        return self._take("step")
 
     def _take_scalars(self, stage: Stage, rules: set[int]) -> None:
         """Take a stage that is about no parameter, such as that of `reduce_on_plateau`."""
@@ -220,6 +237,7 @@ class _Handover:
         return "is new" if dtype is None else f"was {dtype}{list(shape)}"
 
     def _take(self, path: str) -> Any:
+        """An old array, which then no longer counts as dropped."""
         self._unused.discard(path)
         return in_device_memory(self._arrays[path])
 

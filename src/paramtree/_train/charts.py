@@ -20,6 +20,7 @@ from paramtree._train.state import OptState, TrainState
 from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.node import is_node
+from paramtree._tree.params import assemble
 
 WHAT = "Optimizer.init"
 
@@ -64,11 +65,11 @@ def read_carry(carry: Any) -> Chart:
 
 def _chart_of_file(flat: Flat[Any]) -> Chart:
     paths, leaves = flat.layout.paths, dict(zip(flat.layout.paths, flat.leaves(), strict=True))
-    params = {
-        path.partition("/")[2] or ROOT: x
-        for path, x in leaves.items()
-        if segments(path)[0] == "params"
-    }
+    own = [i for i, path in enumerate(paths) if segments(path)[0] == "params"]
+    names = [paths[i].partition("/")[2] or ROOT for i in own]
+    params = assemble(
+        names, [flat.layout.tags[i] for i in own], [leaves[paths[i]] for i in own], WHAT
+    )
     rest = {p: x for p, x in leaves.items() if f"{p}/".startswith((f"{RULES}/", f"{RESIDUAL}/"))}
     if not params or "step" not in leaves or len(params) + len(rest) + 1 != len(leaves):
         raise StructureError(

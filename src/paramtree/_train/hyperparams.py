@@ -17,11 +17,19 @@ from paramtree._base.shardings import to_numpy
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers, Mask
-from paramtree._train.picking import MAKE_TUNABLE, injected_in, picked_rules, rule_name
+from paramtree._train.picking import (
+    MAKE_TUNABLE,
+    injected_in,
+    picked_rules,
+    rule_name,
+    schedule_counts,
+)
 from paramtree._train.recipe import Recipe
 from paramtree._train.state import TrainState
 from paramtree._train.transforms import optax_promotion, transform
 from paramtree._tree.flatten import flatten
+from paramtree._tree.packed import tree_of
+from paramtree.optim._keywords import stand_ins
 from paramtree.optim._marks import marks_of
 
 WHAT = "Optimizer.hyperparams"
@@ -55,11 +63,18 @@ def _tables(recipe: Recipe, n: int, state: TrainState[Any], read: Reader) -> lis
     marks, injected = marks_of(tx), list(injected_in(own))
     if not marks.settings and not injected:
         raise ArgumentError(
-            f"{WHAT}: {rule_name(recipe, n)} is no optimizer from pt.optim, and does not show its "
-            f"numbers.\n{MAKE_TUNABLE} To ask only other rules, pass where=."
+            f"{WHAT}: {rule_name(recipe, n)} does not show its numbers, as only an "
+            "optimizer from pt.optim does, outside any chain."
+            f"\n{MAKE_TUNABLE} To ask only other rules, pass where=."
         )
     if injected:
-        takes_a_step = not marks.settings and any(x.hyperparams_states for x in injected)
+        takes_a_step = not marks.settings and _has_schedule(own)
+        if any(_has_schedule(x) for x in jax.tree.leaves(own, _accumulates) if _accumulates(x)):
+            raise ArgumentError(
+                f"{WHAT}: in {rule_name(recipe, n)}, a schedule is hidden in a MultiSteps within "
+                "another transformation.\nGive the Optimizer the MultiSteps object itself, with "
+                "the others inside it."
+            )
         return read(flatten(state.params).buffers if takes_a_step else (), whole)
     # Constants stay on the host, where they can be compared inside `jit` too.
     constants = {
@@ -68,6 +83,14 @@ def _tables(recipe: Recipe, n: int, state: TrainState[Any], read: Reader) -> lis
         if not callable(x)
     }
     return [constants | (read((), whole)[0] if marks.has_schedule else {})]
+
+
+def _has_schedule(state: Any) -> bool:
+    return any(own.hyperparams_states for own in injected_in(state))
+
+
+def _accumulates(state: Any) -> bool:
+    return isinstance(state, optax.MultiStepsState)
 
 
 def _unwrapped(tx: Any, state: Any) -> tuple[Any, Any]:
@@ -92,30 +115,23 @@ def _read(recipe: Recipe, n: int, params: Buffers, state: Any) -> list[dict[str,
         # and XLA drops all the rest of it.
         view = recipe.view(n)
         buffers = regroup(view, (recipe.layout, in_device_memory(params)))
-        own = view, [x.astype(wide(x.dtype)) for x in buffers]
-        _, state = transform(tx, view, state, own, own, {"value": jnp.zeros(())})
+        ones = view, [jnp.ones_like(x, wide(x.dtype)) for x in buffers]
+        _, state = transform(tx, view, state, ones, ones, stand_ins(tree_of(*ones)))
     tables = [dict(own.hyperparams.items()) for own in injected_in(state)] or [{}]
     for name, schedule in marks_of(tx).settings.items():
-        if callable(schedule):
+        if callable(schedule):  # All schedules of one of our optimizers stand at one count.
             with optax_promotion():
-                tables[0][name] = jnp.asarray(schedule(_schedule_count(state)), float)
+                tables[0][name] = jnp.asarray(schedule(schedule_counts(state)[0]), float)
     copies: list[dict[str, Any]] = jax.tree.map(jnp.copy, tables)  # The state may be donated.
     return copies
-
-
-def _schedule_count(state: Any) -> Any:
-    """The schedules of an optimizer from `pt.optim` all stand at one count."""
-
-    def is_schedule(x: Any) -> bool:
-        return isinstance(x, tuple) and getattr(x, "_fields", None) == ("count",)
-
-    return next(filter(is_schedule, jax.tree.leaves(state, is_leaf=is_schedule))).count
 
 
 def _agreed(name: str, found: list[tuple[str, Any]], members: Shape) -> jax.Array:
     first = found[0][1]
     if len(found) > 1:
         remedy = "Pick one rule with where=, by one of its parameters."
+        if len(dict(found)) == 1:
+            remedy = "One rule holds several. Make each a rule of the Optimizer, and pass where=."
         if any(is_tracer(x) for _, x in found):
             headline = f"{WHAT}: inside a JAX transform, the rules' {name} cannot be compared."
             raise ArgumentError(listing(headline, [(rule, "") for rule, _ in found], remedy))

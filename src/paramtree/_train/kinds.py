@@ -6,6 +6,8 @@ from paramtree._base.paths import segments
 from paramtree._train.charts import WHAT, Chart
 from paramtree._train.stages import AGE, RULES, Stage
 
+_NO_SCALES = {AGE, "found_nan"}  # The second is that of `optax.zero_nans`.
+
 
 def partners_of(stage: Stage, new: Chart, old: Chart) -> dict[str, Stage]:
     """For the parameters of `stage` in `new`, their stages in `old`. Repeats pair in order."""
@@ -36,28 +38,36 @@ def _is_alike(stage: Stage, new: Chart, other: Stage, chart: Chart) -> bool:
     if _fields_before(stage, new) != _fields_before(other, chart):
         return False
     if (includes_rate := _includes_rate(other, chart)) is None:
-        return _place_in_chain(stage)[1] == _place_in_chain(other)[1]
+        return any(place == _chains(other)[0][1] for _, place in _chains(stage)[:1])
     return includes_rate == _includes_rate(stage, new)
 
 
 def _includes_rate(stage: Stage, chart: Chart) -> bool | None:
     """Whether `stage` ends a chain, so that the rate came before it. `None` is unknown."""
-    chain, place = _place_in_chain(stage)
-    others = (path.rpartition("/") for path in chart.places)
-    if not place or any(a == chain and n.isdigit() and int(n) > place for a, _, n in others):
-        return False
-    return True if chart.shows_empty_states else None
+    for chain, place in _chains(stage):
+        others = (path.rpartition("/") for path in chart.places)
+        if any(a == chain and n.isdigit() and int(n) > place for a, _, n in others):
+            return False
+        if not chart.shows_empty_states:
+            return None if place else False
+        if place:
+            return True
+    return False
 
 
 def _fields_before(stage: Stage, chart: Chart) -> set[str]:
-    """The fields that come earlier in its chain, and so have scaled what `stage` gets."""
-    chain, earlier = _place_in_chain(stage)[0], chart.stages[: chart.stages.index(stage)]
-    return {name for s in earlier if _place_in_chain(s)[0] == chain for name in s.fields} - {AGE}
+    """The fields of the stages that have rescaled what `stage` gets."""
+    earlier = [
+        other
+        for other in chart.stages[: chart.stages.index(stage)]
+        if not other.own.keys().isdisjoint(stage.own)
+        and not stage.prefix.startswith(f"{other.prefix}/")  # That one only wraps it.
+    ]
+    return {name for other in earlier for name in other.fields} - _NO_SCALES
 
 
-def _place_in_chain(stage: Stage) -> tuple[str, int]:
-    """The path of the innermost chain around `stage`, and its position there."""
+def _chains(stage: Stage) -> list[tuple[str, int]]:
+    """The path of each chain around `stage`, innermost first, and the position in it."""
     names = segments(stage.prefix)
     within_rule = range(len(segments(RULES)) + 1, len(names))
-    i = max((i for i in within_rule if names[i].isdigit()), default=None)
-    return (stage.prefix, 0) if i is None else ("/".join(names[:i]), int(names[i]))
+    return [("/".join(names[:i]), int(names[i])) for i in within_rule if names[i].isdigit()][::-1]

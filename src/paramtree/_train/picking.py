@@ -11,6 +11,7 @@ from paramtree._base.messages import some
 from paramtree._exec.checks import check_alive
 from paramtree._layout.layout import CACHE_SIZE, Layout, Mask, both
 from paramtree._train.recipe import START_OVER, Recipe, check_opt_state
+from paramtree._train.stages import COUNT
 from paramtree._train.state import TrainState
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import fields_of, is_node
@@ -48,6 +49,8 @@ def _belongs(recipe: Recipe, n: int, state: Any) -> bool:
     marks = marks_of(recipe.transforms[n])
     if marks.settings and marks.tunable != is_injected(state):
         return False
+    if marks.settings and marks.has_schedule != bool(schedule_counts(state)):
+        return False
     return all(_is_within(flatten(node).layout, recipe.part(n)) for _, node in fields_of(state))
 
 
@@ -63,6 +66,14 @@ def rule_name(recipe: Recipe, n: int) -> str:
 def is_injected(state: Any) -> bool:
     """Whether `state` is one of `optax.inject_hyperparams`, as a tunable rule's is."""
     return isinstance(state, tuple) and hasattr(state, "hyperparams_states")
+
+
+def schedule_counts(state: Any) -> list[Any]:
+    def is_schedule(x: Any) -> bool:
+        return isinstance(x, tuple) and getattr(x, "_fields", None) == (COUNT,)
+
+    found = jax.tree.leaves(state, is_leaf=lambda x: is_node(x) or is_schedule(x))
+    return [own.count for own in found if is_schedule(own)]
 
 
 def ends_search(state: Any) -> bool:

@@ -18,8 +18,9 @@ START_OVER = (
 )
 OLD_COUNT = "New moments under an old count can make Adam's steps over 6 times too large."
 EXACT_WAYS = (
-    "Give leaves that start at another time a rule of their own, or count for each element with "
-    "pt.optim.adam(..., resettable=True). To accept the old count, pass keep_count=True."
+    "Give leaves that start at another time a rule of their own. Where the count is Adam's, "
+    "pt.optim.adam(..., resettable=True) keeps one for each element instead. To accept the old "
+    "count, pass keep_count=True."
 )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from paramtree._base.axes import split_like
 from paramtree._base.dtypes import ARRAYS, broadcasts, cast
@@ -26,17 +27,17 @@ from paramtree._tree.flatten import flatten
 
 WHAT = "Optimizer.reset"
 _NARROW_DOWN = "Cover every selected leaf, or select fewer with where=."
-# From the path of a leaf to its mask, which broadcasts against it. `None` stands for all of it.
-Masks = Callable[[str], Any] | None
+Masks = Callable[[str], Any]  # From the path of a leaf to its mask, which broadcasts against it.
 
 
 def read_mask(mask: Any) -> tuple[Any, Flat[Any] | None]:
     """`mask=` as one bool, or else as a tree."""
-    if mask is None or isinstance(mask, bool):
+    if mask is None:
+        return True, None
+    is_array = isinstance(mask, ARRAYS)
+    if isinstance(mask, bool) or (is_array and not mask.shape and mask.dtype == bool):
         return mask, None
-    if isinstance(mask, ARRAYS) and not mask.shape and mask.dtype == bool:
-        return mask, None
-    if isinstance(mask, (str, int, float)) or callable(mask) or np.isscalar(mask):
+    if jax.tree_util.all_leaves([mask]) and not (is_array and mask.shape):
         raise ArgumentTypeError(
             f"{WHAT}: mask= is one bool or a tree of bool arrays, not {shorten(repr(mask))}. A "
             "selector goes into where=."
@@ -65,8 +66,10 @@ def reset_job(
         old, (opt_state, step) = (params.layout, written[0]), treedef.unflatten(written[1])
         sources = {side: (given[side].layout, own) for side, own in zip(given, read, strict=True)}
         ours = described(*old, partners(params.layout, chosen))
-        mask_of: Masks = None if flag is None else lambda _: flag
-        if masks is not None:
+        if masks is None:
+            # On Auto axes, a new value takes the sharding of the old only if XLA sees both used.
+            mask_of = dict.fromkeys(ours, lax.optimization_barrier(flag)).__getitem__
+        else:
             mask_of = _masks(ours, sources["mask="], masks).__getitem__
         new = written[0]
         if values is not None:
@@ -121,9 +124,8 @@ def _replaced(old: Source, chosen: Mask, new: Source, mask_of: Masks) -> Buffers
     before = regroup(part, old)
     after = regroup(part, new, dtypes=[x.dtype for x in before])
     after = tuple(split_like(cast(x, y.dtype), y) for x, y in zip(after, before, strict=True))
-    if mask_of is not None:
-        flags = _in_buffers(part, before, list(map(mask_of, part.paths)))
-        after = tuple(map(jnp.where, flags, after, before))
+    flags = _in_buffers(part, before, list(map(mask_of, part.paths)))
+    after = tuple(map(jnp.where, flags, after, before))
     return regroup(old[0], (part, after), old)
 
 
@@ -161,8 +163,8 @@ def _reset(
         is_whole = whole_leaves and len(touched) == len(sharing)
         owners |= dict.fromkeys(_shared(stage, found, touched, is_whole, keep_count), touched[0])
     chosen = bytes(path in owners for path in old.layout.paths)
-    by_path: Masks = None if mask_of is None else lambda path: mask_of(owners[path])
-    return old.rebuild(_replaced(old.source, chosen, new.source, by_path))["opt_state"]
+    buffers = _replaced(old.source, chosen, new.source, lambda path: mask_of(owners[path]))
+    return old.rebuild(buffers)["opt_state"]
 
 
 def _shared(
@@ -179,7 +181,7 @@ def _shared(
     if stage.shared and not is_whole:
         headline = (
             f"{WHAT}: this resets only part of a rule, all of which shares "
-            f"{some(list(stage.shared))}. {OLD_COUNT}"
+            f"{some(list(stage.shared))} in '{shorten(stage.prefix)}'. {OLD_COUNT}"
         )
         raise ArgumentError(listing(headline, rows, EXACT_WAYS))
     return list(stage.shared.values())

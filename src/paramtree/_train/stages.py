@@ -62,27 +62,28 @@ def stages_of(state: Described, fields: Collection[str], parameters: Container[s
         fields: The paths of its fields.
         parameters: The paths of its parameters.
     """
-    held = {path: _first_in(fields, path) for path in state if path.startswith(f"{RULES}/")}
-    loose = [p for p, name in held.items() if not name and not _is_setting(p)]
-    arrays = {path for path in loose if state[path][0] and is_floating(state[path][1])}
-    counted = {_parent(path) for path in loose if path not in arrays}
-    bare = counted - set(map(_parent, fields))
+    field_of = {path: _first_in(fields, path) for path in state if path.startswith(f"{RULES}/")}
+    shared = [path for path, name in field_of.items() if not name and not _is_setting(path)]
+    arrays = {path for path in shared if state[path][0] and is_floating(state[path][1])}
+    with_scalars = {_parent(path) for path in shared if path not in arrays}
+    with_scalars_alone = with_scalars - set(map(_parent, fields))
     stages: dict[str, Stage] = {}
 
     def stage_of(path: str, has_moments: bool) -> tuple[Stage, str]:
         prefix = _parent(path)
-        if has_moments and prefix not in counted:
-            prefix = next((above for above in _enclosing(prefix) if above in bare), prefix)
+        if has_moments and prefix not in with_scalars:
+            # A user's state may nest its moments below its count, as in `(count, (m, v))`.
+            prefix = next(filter(with_scalars_alone.__contains__, _enclosing(prefix)), prefix)
         return stages.setdefault(prefix, Stage(prefix)), path[len(prefix) + 1 :]
 
-    for path, prefix in held.items():
+    for path, prefix in field_of.items():
         if prefix:
             stage, name = stage_of(prefix, True)
             within = path[len(prefix) + 1 :]
             parameter = _first_in(parameters, within) or within
             stage.fields.add(name)
             stage.own.setdefault(parameter, {})[name + within[len(parameter) :]] = path
-    for path in loose:
+    for path in shared:
         stage, name = stage_of(path, path in arrays)
         stage.shared[name] = path
         stage.is_opaque |= path in arrays and not stage.own

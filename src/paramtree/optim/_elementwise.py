@@ -12,7 +12,7 @@ from jax.extend.core import jaxprs_in_params
 from paramtree._base.errors import ArgumentError
 from paramtree._tree.flatten import flatten
 from paramtree._tree.packed import params_of
-from paramtree.optim._keywords import call_update, check_transformation
+from paramtree.optim._keywords import call_update, check_transformation, stand_ins
 from paramtree.optim._marks import Marks, marked, marks_of
 
 # Sizes that nothing else has. The matrix is large enough for optax to factor its moments.
@@ -60,9 +60,7 @@ def _check(tx: Any, extra: Mapping[str, Any]) -> None:
 
     def step(params: Any) -> Any:
         state = _unmasked_state(tx, params)
-        # With these, a line search gets as far as its first sum.
-        given = {"value": _loss(params), **extra, "grad": params, "value_fn": _loss}
-        return call_update(tx, params, state, params, given)
+        return call_update(tx, params, state, params, {**extra, **stand_ins(params)})
 
     with jax.numpy_dtype_promotion("standard"):
         jaxpr = jax.make_jaxpr(step)(probe).jaxpr
@@ -72,10 +70,6 @@ def _check(tx: Any, extra: Mapping[str, Any]) -> None:
             f"depend on how the tree is packed.\n{_UNWRAPPED} For global clipping, use the "
             "Optimizer's clip_norm=, and to drop steps its skip_nonfinite=."
         )
-
-
-def _loss(params: Any, **keywords: Any) -> Any:
-    return jnp.zeros(())
 
 
 def _unmasked_state(tx: Any, params: Any) -> Any:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import optax
 
 from paramtree._base.errors import ArgumentTypeError
@@ -21,6 +22,11 @@ def check_transformation(tx: Any, what: str) -> None:
             f"{what}: {shorten(repr(tx))} is no optax transformation. Make one with a call like "
             "pt.optim.adam(1e-3)."
         )
+
+
+def stand_ins(grads: Any) -> dict[str, Any]:
+    """The keywords of a line search, for a step that is traced and whose result does not count."""
+    return {"value": jnp.zeros(()), "grad": grads, "value_fn": lambda params, **_: jnp.zeros(())}
 
 
 def call_update(tx: Any, grads: Any, state: Any, params: Any, keywords: Mapping[str, Any]) -> Any:

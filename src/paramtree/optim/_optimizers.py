@@ -160,7 +160,7 @@ def rmsprop(
         learning_rate: A number, or a function of the steps so far.
         decay: That of `nu`, the moving average of the squared gradient.
         eps: Keeps the step finite.
-        initial_scale: The first value of `nu`.
+        initial_scale: The first value of `nu`. A reset uses this one, and not a tuned one.
         eps_in_sqrt: With `False`, divide by `sqrt(nu) + eps`, as PyTorch does.
         centered: Subtract the square of the gradient's moving average from `nu`.
         momentum: Step along `v = momentum * v + step`, a velocity that includes the rate.
