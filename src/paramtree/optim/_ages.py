@@ -63,7 +63,7 @@ def _excess(y: Any) -> Any:
     """`1 / expm1(4 * y)`: by how much `1 / (1 - exp(-4 * y))` is above 1."""
     if y.dtype == jnp.float64:
         return 1 / jnp.expm1(4 * y)
-    # Two calls of XLA's `exp` for each element would take longer than all the rest of a step.
+    # Two calls of XLA's `exp` for each element would nearly double the time of a step.
     growth: Any = 0.0
     for coefficient in _EXPM1:
         growth = (growth + coefficient) * y
