@@ -19,6 +19,7 @@ _CAST = (
     "side with .astype."
 )
 LEAVE_OUT = "To keep a leaf of another shape as it is, leave it out with where=~pt.match(path)."
+OLD_COUNT = "New moments under an old count can make Adam's steps over 6 times too large."
 
 
 def described(
@@ -27,6 +28,11 @@ def described(
     """The shape and dtype at each path of `mask`."""
     rows = zip(layout.paths, layout.describe(buffers), mask or layout.everything, strict=True)
     return {path: description for path, description, chosen in rows if chosen}
+
+
+def described_within(whole: Layout, layout: Layout, buffers: Any) -> dict[str, tuple[Shape, Any]]:
+    """`described` for part of a tree, with the other paths of the `whole` for suggestions."""
+    return dict.fromkeys(whole.paths, ((), None)) | described(layout, buffers)
 
 
 def takes_values(ours: tuple[Shape, Any], theirs: tuple[Shape, Any]) -> bool:

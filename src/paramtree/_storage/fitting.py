@@ -8,7 +8,13 @@ import numpy as np
 from paramtree._base.errors import StructureError
 from paramtree._base.messages import Row, listing, printable, shorten, some
 from paramtree._base.paths import scopes
-from paramtree._layout.pairing import LEAVE_OUT, Described, check_pair, takes_any_integers
+from paramtree._layout.pairing import (
+    LEAVE_OUT,
+    OLD_COUNT,
+    Described,
+    check_pair,
+    takes_any_integers,
+)
 from paramtree._storage.archive import Archive
 
 # optax's states are known by their field names, since Flax NNX turns them into dicts. Those with a
@@ -81,8 +87,7 @@ def check_counts(archive: Archive, ours: Described, kept: Sequence[str]) -> None
             states.append(state.removesuffix("/") or "**")
     if rows:
         headline = (
-            f"{loading(archive)}: it has the optimizer's count, but not these moments. New moments "
-            "under an old count can make Adam's steps over 6 times too large."
+            f"{loading(archive)}: it has the optimizer's count, but not these moments. {OLD_COUNT}"
         )
         remedy = (
             f"{_carry_advice([path for path, _ in rows])}To keep that state as it is in like, pass "

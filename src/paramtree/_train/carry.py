@@ -14,14 +14,13 @@ from paramtree._base.errors import ArgumentError
 from paramtree._base.memory import in_device_memory
 from paramtree._base.messages import listing, notice, shorten, some
 from paramtree._base.tracing import is_tracer
-from paramtree._layout.pairing import described, takes_any_integers
+from paramtree._layout.pairing import OLD_COUNT, described, takes_any_integers
 from paramtree._layout.selectors import IS_TRAINABLE, match, resolve
 from paramtree._train.charts import WHAT, Chart, chart_of, read_carry
 from paramtree._train.kinds import partners_of
-from paramtree._train.recipe import EXACT_WAYS, OLD_COUNT, Recipe
+from paramtree._train.recipe import EXACT_WAYS, Recipe
 from paramtree._train.stages import AGE, COUNT, HYPERPARAMS, RESIDUAL, Stage
 from paramtree._train.state import TrainState
-from paramtree._tree.flat import Flat
 from paramtree._tree.mapping import same_leaf
 from paramtree._update.targets import copy
 
@@ -51,8 +50,7 @@ class _Handover:
 
     def __init__(self, new: Chart, old: Chart, keep_count: bool) -> None:
         self._new, self._old, self._keep_count = new, old, keep_count
-        self._arrays = _leaves(old.rest)
-        self._wanted, self._found = described(*new.rest.source), described(*old.rest.source)
+        self._arrays = old.rest.on_device().by_path()
         self._shapes = described(*new.params.source), described(*old.params.source)
         self._unused = set(self._arrays)
         self._afresh: dict[str, str] = {}
@@ -192,14 +190,15 @@ class _Handover:
         paths = {
             path: name
             for path in new
-            if (name := f"{RESIDUAL}/{path}") in self._wanted
-            and name in self._found
+            if (name := f"{RESIDUAL}/{path}") in self._new.described
+            and name in self._old.described
             and new[path] == old.get(path)
         }
         if not paths:
             return
-        before = {path: x for path, x in _leaves(self._old.params).items() if path in paths}
-        now = copy(before, source=_leaves(self._new.params), where="**")
+        values = self._old.params.on_device().by_path()
+        before = {path: values[path] for path in paths}
+        now = copy(before, source=self._new.params.by_path(), where="**")
         lost = {path: self._take(name) for path, name in paths.items()}
         for path, kept in _where_equal(before, now, lost).items():
             self._put(paths[path], kept)
@@ -224,7 +223,7 @@ class _Handover:
         return "\n".join([f"{WHAT} with carry=.", *parts]) if parts else ""
 
     def _fits(self, new: str, old: str) -> bool:
-        return takes_any_integers(self._wanted[new], self._found[old])
+        return takes_any_integers(self._new.described[new], self._old.described[old])
 
     def _is_new(self, parameter: str) -> bool:
         new, old = self._shapes
@@ -242,7 +241,7 @@ class _Handover:
         return in_device_memory(self._arrays[path])
 
     def _put(self, path: str, value: Any) -> None:
-        dtype = self._wanted[path][1]
+        dtype = self._new.described[path][1]
         self.values[path] = value if is_floating(dtype) else cast(value, dtype)
 
 
@@ -252,7 +251,3 @@ def _where_equal(a: Any, b: Any, values: Any) -> Any:
         return jnp.where(split_like(a == b, value), value, 0)
 
     return jax.tree.map(one, *in_device_memory((a, b)), values)
-
-
-def _leaves(flat: Flat[Any]) -> dict[str, Any]:
-    return dict(zip(flat.layout.paths, flat.on_device().leaves(), strict=True))

@@ -6,7 +6,7 @@ from typing import Any
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import shorten, some
 from paramtree._base.paths import scopes, segments
-from paramtree._layout.pairing import described
+from paramtree._layout.pairing import Described, described
 from paramtree._train.stages import (
     RESIDUAL,
     RULES,
@@ -31,6 +31,7 @@ class Chart:
 
     params: Flat[Any]
     rest: Flat[Any]  # Its paths start at `opt_state` and `step`.
+    described: Described  # Of `rest`.
     stages: list[Stage]
     places: set[str]  # The paths of the states in its rules.
     shows_empty_states: bool
@@ -39,9 +40,9 @@ class Chart:
 def chart_of(state: TrainState[Any]) -> Chart:
     params = flatten(state.params)
     rest = flatten({"opt_state": state.opt_state, "step": state.step}, numbers=True)
-    rules = state.opt_state.rules
-    stages = stages_of(described(*rest.source), fields_in_memory(rules), params.layout.index)
-    return Chart(params, rest, stages, places_in_memory(rules), True)
+    rules, found = state.opt_state.rules, described(*rest.source)
+    stages = stages_of(found, fields_in_memory(rules), params.layout.index)
+    return Chart(params, rest, found, stages, places_in_memory(rules), True)
 
 
 def read_carry(carry: Any) -> Chart:
@@ -55,7 +56,7 @@ def read_carry(carry: Any) -> Chart:
             f"a saved one, not this {type(carry).__name__}. For a bare opt_state, pass "
             "pt.TrainState(params, opt_state, step)."
         )
-    step = described(*chart.rest.source).get("step")
+    step = chart.described.get("step")
     if step is None or step[0]:
         raise ArgumentError(
             f"{WHAT}: the step of carry= must be one number. For a population, use jax.vmap."
@@ -64,7 +65,7 @@ def read_carry(carry: Any) -> Chart:
 
 
 def _chart_of_file(flat: Flat[Any]) -> Chart:
-    paths, leaves = flat.layout.paths, dict(zip(flat.layout.paths, flat.leaves(), strict=True))
+    paths, leaves = flat.layout.paths, flat.by_path()
     own = [i for i, path in enumerate(paths) if segments(path)[0] == "params"]
     names = [paths[i].partition("/")[2] or ROOT for i in own]
     params = assemble(
@@ -79,7 +80,7 @@ def _chart_of_file(flat: Flat[Any]) -> Chart:
     state = flatten(rest | {"step": leaves["step"]}, numbers=True)
     found = described(*state.source)
     stages = stages_of(found, fields_in_file(found, params), params)
-    return Chart(flatten(params), state, stages, scopes(rest), False)
+    return Chart(flatten(params), state, found, stages, scopes(rest), False)
 
 
 def _where_to_find_one(paths: tuple[str, ...]) -> str:

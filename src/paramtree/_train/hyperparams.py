@@ -26,10 +26,10 @@ from paramtree._train.picking import (
 )
 from paramtree._train.recipe import Recipe
 from paramtree._train.state import TrainState
-from paramtree._train.transforms import optax_promotion, transform
+from paramtree._train.transforms import transform
 from paramtree._tree.flatten import flatten
 from paramtree._tree.packed import tree_of
-from paramtree.optim._keywords import stand_ins
+from paramtree.optim._keywords import optax_promotion, stand_ins
 from paramtree.optim._marks import marks_of
 
 WHAT = "Optimizer.hyperparams"

@@ -38,7 +38,7 @@ def _is_alike(stage: Stage, new: Chart, other: Stage, chart: Chart) -> bool:
     if _fields_before(stage, new) != _fields_before(other, chart):
         return False
     if (includes_rate := _includes_rate(other, chart)) is None:
-        return any(place == _chains(other)[0][1] for _, place in _chains(stage)[:1])
+        return _position(stage) == _position(other)
     return includes_rate == _includes_rate(stage, new)
 
 
@@ -64,6 +64,12 @@ def _fields_before(stage: Stage, chart: Chart) -> set[str]:
         and not stage.prefix.startswith(f"{other.prefix}/")  # That one only wraps it.
     ]
     return {name for other in earlier for name in other.fields} - _NO_SCALES
+
+
+def _position(stage: Stage) -> int:
+    """Its place in its innermost chain."""
+    chains = _chains(stage)
+    return chains[0][1] if chains else 0
 
 
 def _chains(stage: Stage) -> list[tuple[str, int]]:

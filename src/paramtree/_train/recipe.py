@@ -16,7 +16,6 @@ START_OVER = (
     "casting leaves or changing rules, call opt.init again: opt.init(params, carry=state) keeps "
     "what still fits."
 )
-OLD_COUNT = "New moments under an old count can make Adam's steps over 6 times too large."
 EXACT_WAYS = (
     "Give leaves that start at another time a rule of their own. Where the count is Adam's, "
     "pt.optim.adam(..., resettable=True) keeps one for each element instead. To accept the old "

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from paramtree._base.axes import split_like
-from paramtree._base.dtypes import ARRAYS, broadcasts, cast
+from paramtree._base.dtypes import ARRAYS, broadcasts
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import listing, shorten, some
 from paramtree._exec.job import Job
@@ -17,8 +17,8 @@ from paramtree._exec.operand import covered
 from paramtree._exec.regroup import Source, regroup
 from paramtree._exec.runners import Columns
 from paramtree._layout.layout import Buffers, Cover, Layout, Mask, partners, subset, union
-from paramtree._layout.pairing import check_pair, described
-from paramtree._train.recipe import EXACT_WAYS, OLD_COUNT, START_OVER, Recipe, check_opt_state
+from paramtree._layout.pairing import OLD_COUNT, check_pair, described, described_within
+from paramtree._train.recipe import EXACT_WAYS, START_OVER, Recipe, check_opt_state
 from paramtree._train.stages import RESIDUAL, Stage, fields_in_memory, stages_of
 from paramtree._train.start import first_state
 from paramtree._train.state import rest_part
@@ -56,6 +56,7 @@ def reset_job(
     """It writes the parameters and `(opt_state, step)`, and reads the trees that are given."""
     params = Cover(recipe.layout, union([recipe.mask, selection]))
     chosen = subset(recipe.layout, selection)
+    selected = partners(params.layout, chosen)
     given = {
         side: Cover(layout, partners(layout, chosen))
         for side, layout in (("params=", values), ("mask=", masks))
@@ -65,7 +66,7 @@ def reset_job(
     def body(written: Columns, read: Columns, flag: Any, _: None) -> tuple[Columns, None]:
         old, (opt_state, step) = (params.layout, written[0]), treedef.unflatten(written[1])
         sources = {side: (given[side].layout, own) for side, own in zip(given, read, strict=True)}
-        ours = described(*old, partners(params.layout, chosen))
+        ours = described(*old, selected)
         if masks is None:
             # On Auto axes, a new value takes the sharding of the old only if XLA sees both used.
             mask_of = dict.fromkeys(ours, lax.optimization_barrier(flag)).__getitem__
@@ -74,7 +75,7 @@ def reset_job(
         new = written[0]
         if values is not None:
             _check_values(ours, sources["params="], values)
-            new = _replaced(old, partners(params.layout, chosen), sources["params="], mask_of)
+            new = _replaced(old, selected, sources["params="], mask_of)
         check_opt_state(recipe, opt_state, WHAT)
         first = first_state(recipe, (params.layout, new))
         opt_state = _reset(recipe, opt_state, first, ours, mask_of, masks is None, keep_count)
@@ -84,16 +85,11 @@ def reset_job(
     return Job(WHAT, body, [covered(params, "params"), rest_part(treedef)], read)
 
 
-def _known(whole: Layout, part: Source) -> dict[str, Any]:
-    """The description of `part`, and for suggestions the other paths of its tree."""
-    return dict.fromkeys(whole.paths, ((), None)) | described(*part)
-
-
 def _check_values(ours: Any, given: Source, whole: Layout) -> None:
     check_pair(
         WHAT,
         ("the state", ours),
-        ("params=", _known(whole, given)),
+        ("params=", described_within(whole, *given)),
         _NARROW_DOWN,
         unfit_remedy="A reset keeps each shape. To change one, use opt.init(params, carry=state).",
         allow_extra=True,
@@ -102,7 +98,7 @@ def _check_values(ours: Any, given: Source, whole: Layout) -> None:
 
 def _masks(ours: Any, given: Source, whole: Layout) -> dict[str, Any]:
     """The mask of each selected leaf, checked."""
-    theirs = _known(whole, given)
+    theirs = described_within(whole, *given)
     if rows := [(p, str(theirs[p][1])) for p in ours if p in theirs and theirs[p][1] != np.bool_]:
         remedy = "Make them with a comparison, or with .astype(bool)."
         raise ArgumentTypeError(listing(f"{WHAT}: mask= must hold bools.", rows, remedy))
@@ -122,8 +118,7 @@ def _replaced(old: Source, chosen: Mask, new: Source, mask_of: Masks) -> Buffers
     """The buffers of `old`, with the values of `new` at the `chosen` paths, within their masks."""
     part = subset(old[0], chosen)
     before = regroup(part, old)
-    after = regroup(part, new, dtypes=[x.dtype for x in before])
-    after = tuple(split_like(cast(x, y.dtype), y) for x, y in zip(after, before, strict=True))
+    after = tuple(map(split_like, regroup(part, new, dtypes=[x.dtype for x in before]), before))
     flags = _in_buffers(part, before, list(map(mask_of, part.paths)))
     after = tuple(map(jnp.where, flags, after, before))
     return regroup(old[0], (part, after), old)

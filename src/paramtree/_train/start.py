@@ -22,9 +22,9 @@ from paramtree._layout.pairing import described
 from paramtree._train.recipe import Recipe
 from paramtree._train.residual import narrow_part
 from paramtree._train.state import OptState, TrainState
-from paramtree._train.transforms import optax_promotion
 from paramtree._tree.flat import Flat
 from paramtree._tree.packed import tree_of
+from paramtree.optim._keywords import optax_promotion
 from paramtree.sharding._follow import Leaders, follow, leaders
 from paramtree.sharding._placement import Placement, is_split
 

@@ -14,15 +14,10 @@ from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import fields_of
 from paramtree._tree.packed import tree_of
-from paramtree.optim._keywords import call_update
+from paramtree.optim._keywords import call_update, optax_promotion
 from paramtree.optim._marks import marks_of
 
 EVERY_LEAF = "Every trained leaf needs a gradient. To train fewer, pass where= to the Optimizer."
-
-
-def optax_promotion() -> Any:
-    """optax mixes floats with its integer counts, which strict promotion would refuse."""
-    return jax.numpy_dtype_promotion("standard")
 
 
 def transform(

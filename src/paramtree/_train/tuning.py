@@ -39,8 +39,9 @@ def tuned(
     picked, rules = picked_rules(recipe, state, selection, WHAT), list(state.opt_state.rules)
     for n in picked:
         _check_whole(recipe, n, selection)
+        injected = list(injected_in(rules[n]))
         for name in values:
-            _check_name(recipe, n, rules[n], name)
+            _check_name(recipe, n, injected, name)
         rules[n] = _with_values(rules[n], values)
     return state.replace(opt_state=state.opt_state._replace(rules=tuple(rules)))
 
@@ -56,8 +57,8 @@ def _check_whole(recipe: Recipe, n: int, selection: Mask) -> None:
         raise SelectorError(listing(headline, rows, remedy))
 
 
-def _check_name(recipe: Recipe, n: int, state: Any, name: str) -> None:
-    injected, settings = list(injected_in(state)), marks_of(recipe.transforms[n]).settings
+def _check_name(recipe: Recipe, n: int, injected: list[Any], name: str) -> None:
+    settings = marks_of(recipe.transforms[n]).settings
     if callable(settings.get(name)) or any(name in own.hyperparams_states for own in injected):
         raise ArgumentError(
             f"{WHAT}: in {rule_name(recipe, n)}, {name} follows a schedule, which would overwrite "

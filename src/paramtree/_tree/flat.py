@@ -39,6 +39,9 @@ class Flat(Operand[T_co]):
         """One array for each path."""
         return regroup(self.layout.unpacked(), self.source)
 
+    def by_path(self) -> dict[str, Any]:
+        return dict(zip(self.layout.paths, self.leaves(), strict=True))
+
     def buffers_of(self, twin: Any) -> Buffers:
         """What stands in the place of each buffer in `twin`, a tree of the same structure."""
         return self._pick(jax.tree.leaves(twin))

@@ -54,7 +54,7 @@ def map(fn: Callable[..., Any], tree: T, *others: Any, where: "Where | None" = N
         # `fn` may return its argument, and `Params` must not share NumPy's memory.
         own = (x.copy() if isinstance(x, np.ndarray) else x for x in theirs.buffers)
         theirs = theirs.holding(tuple(own)) if is_node(tree) else theirs
-        partners.append(dict(zip(theirs.layout.paths, theirs.leaves(), strict=True)))
+        partners.append(theirs.by_path())
     leaves = list(flat.leaves())
     for i, path in enumerate(layout.paths):
         if not mask[i]:

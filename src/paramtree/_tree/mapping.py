@@ -58,10 +58,10 @@ class PathMapping(Node, Mapping[str, jax.Array]):
         return self[path] if path in self._layout.index else default
 
     def items(self) -> ItemsView[str, jax.Array]:
-        return dict(zip(self, self._leaves(), strict=True)).items()
+        return self._flat.by_path().items()
 
     def values(self) -> ValuesView[jax.Array]:
-        return dict(zip(self, self._leaves(), strict=True)).values()
+        return self._flat.by_path().values()
 
     def _leaves(self) -> Buffers:
         return self._flat.leaves()

@@ -19,7 +19,7 @@ from paramtree._layout.layout import (
     subset,
     union,
 )
-from paramtree._layout.pairing import LEAVE_OUT, check_pair, described
+from paramtree._layout.pairing import LEAVE_OUT, check_pair, described, described_within
 
 
 @dataclass(frozen=True)
@@ -89,12 +89,10 @@ def update_job(
 def _check_partners(
     update: Update, work: Layout, old: Source, source: Layout, given: Source, allow_extra: bool
 ) -> None:
-    # Of the source's paths outside `given`, only the names count.
-    theirs = dict.fromkeys(source.paths, ((), None)) | described(*given)
     check_pair(
         update.what,
         (update.sides[0], described(*old, partners(old[0], work))),
-        (update.sides[1], theirs),
+        (update.sides[1], described_within(source, *given)),
         update.remedy,
         unfit_remedy=update.unfit_remedy,
         allow_extra=allow_extra,

@@ -88,7 +88,7 @@ def diff(a: Any, b: Any) -> Diff:
 def _side(flat: Flat[Any], ignored: set[str]) -> Side:
     check_alive(flat.layout.buffer_names, flat.buffers)
     flat = flat.holding(tuple(map(_number_as_array, flat.buffers)))
-    leaves = dict(zip(flat.layout.paths, flat.leaves(), strict=True))
+    leaves = flat.by_path()
     found = {path: d for path, d in described(*flat.source).items() if path not in ignored}
     return found, lambda paths: map(leaves.__getitem__, paths)
 

@@ -12,7 +12,7 @@ from jax.extend.core import jaxprs_in_params
 from paramtree._base.errors import ArgumentError
 from paramtree._tree.flatten import flatten
 from paramtree._tree.packed import params_of
-from paramtree.optim._keywords import call_update, check_transformation, stand_ins
+from paramtree.optim._keywords import call_update, check_transformation, optax_promotion, stand_ins
 from paramtree.optim._marks import Marks, marked, marks_of
 
 # Sizes that nothing else has. The matrix is large enough for optax to factor its moments.
@@ -62,7 +62,7 @@ def _check(tx: Any, extra: Mapping[str, Any]) -> None:
         state = _unmasked_state(tx, params)
         return call_update(tx, params, state, params, {**extra, **stand_ins(params)})
 
-    with jax.numpy_dtype_promotion("standard"):
+    with optax_promotion():
         jaxpr = jax.make_jaxpr(step)(probe).jaxpr
     if name := next(_combinations(jaxpr), None):
         raise ArgumentError(
