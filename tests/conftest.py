@@ -37,7 +37,7 @@ def x64():
 # Most of a test's time is LLVM's. These test what is settled before it runs: paths, shardings,
 # collectives and formulas. Rounding, ranges and whole programs are tested on optimized code.
 UNOPTIMIZED = re.compile(
-    r"(exec|layers|model|sharding|storage|tree|view)/.*"
+    r"(exec|layers|model|sharding|storage|tree|view)/(?!test_running_norm).*"
     r"|train/test_(carry|carry_properties|reset|tuning)\.py"
     r"|test_(benchmarks|conventions|docs|functions|initializers|other_libraries|remedies|scale)\.py"
 )

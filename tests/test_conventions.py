@@ -68,6 +68,18 @@ def test_layers_and_training_under_strict_promotion(dtype, mode):
     same_program_when_strict(train, jnp.ones((2, 3, 4), dtype))
 
 
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_cells_and_running_norm_under_strict_promotion(dtype):
+    def model(s, x):
+        x = pt.layers.running_norm(s / "obs", x, update=True, clip=5)
+        h = pt.layers.gru(s / "gru", x, x[0], dtype=dtype)
+        return pt.layers.lstm(s / "lstm", x, (h, h[0]), dtype=dtype)
+
+    same_program_when_strict(
+        lambda x: pt.run(model, pt.init(model, KEY, x), x), jnp.ones((2, 4), dtype)
+    )
+
+
 @both_forms
 def test_updates_under_strict_promotion(form):
     def updates(tree, tau, step):

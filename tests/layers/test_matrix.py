@@ -20,6 +20,10 @@ LAYERS = {
     "batch_norm": partial(layers.batch_norm, mode="train"),
     "instance_norm": partial(layers.instance_norm, mode="finetune"),
     "layer_norm": layers.layer_norm,
+    # Its statistics pass no gradient, so they must not depend on the gain.
+    "running_norm": lambda s, x: x * layers.running_norm(s, jnp.sign(x), update=True),
+    "gru": lambda s, x: layers.gru(s, x, x[..., :2]),
+    "lstm": lambda s, x: sum(layers.lstm(s, x, (x[..., :2], x[..., 1:]))),
     "embedding": lambda s, x: layers.embedding(s, (x > 0).astype(jnp.int32), 2, 3),
     "dropout": lambda s, x: layers.dropout(KEY, x, 0.5),
     "zero_state": lambda s, x: layers.zero_state(x, 3),

@@ -1,9 +1,11 @@
 """What the layers share: their variables and their errors."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from paramtree import initializers
 from paramtree._base.dtypes import Shape, as_array
@@ -38,10 +40,26 @@ def add_bias(y: jax.Array, b: jax.Array) -> jax.Array:
     return y + jnp.expand_dims(b, range(y.ndim - 1))
 
 
+def mean_over(x: Any, axes: tuple[int, ...], axis_name: Any) -> Any:
+    """The mean over `axes`, which are kept, and over the mapped axis `axis_name`."""
+    mean = jnp.mean(x, axes, keepdims=True)
+    return mean if axis_name is None else lax.pmean(mean, axis_name)
+
+
+def count_over(x: Any, axes: tuple[int, ...], axis_name: Any) -> Any:
+    """Of how many elements `mean_over` takes each mean."""
+    mapped = 1 if axis_name is None else lax.axis_size(axis_name)
+    return math.prod(x.shape[i] for i in axes) * mapped
+
+
 def variable(s: Scope, name: str, shape: Shape, init: Initializer, dtype: Any) -> jax.Array:
     value = s.param(
         name, shape, init, dtype=dtype, tags="regularizable" if name in ("w", "scale") else ()
     )
+    return unstacked(s, value, shape)
+
+
+def unstacked(s: Scope, value: jax.Array, shape: Shape) -> jax.Array:
     if value.ndim != len(shape):
         raise misuse(
             s, "A layer", "this scope is stacked. Map over it with jax.vmap or lax.scan first."

@@ -1,6 +1,5 @@
 """Batch, instance and layer normalization. Statistics are computed in float32 or wider."""
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
@@ -12,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from paramtree._base.dtypes import as_array, increment, is_floating, wide, widest
 from paramtree._base.tracing import is_tracer
 from paramtree._model.scope import Scope
-from paramtree.layers._common import ONES, ZEROS, input_of, misuse, variable
+from paramtree.layers._common import ONES, ZEROS, count_over, input_of, mean_over, misuse, variable
 
 Mode = Literal["train", "finetune", "eval"]
 Affine = bool | ArrayLike
@@ -115,14 +114,10 @@ class _Norm:
         return jnp.expand_dims(value, [i for i in range(self.x.ndim) if i not in self.axes])
 
     def moments(self, over: tuple[int, ...], axis_name: Any) -> tuple[Any, Any]:
-        def mean_of(value: Any) -> Any:
-            mean = jnp.mean(value, over, keepdims=True)
-            return mean if axis_name is None else lax.pmean(mean, axis_name)
-
         # Two passes: E[x^2] - E[x]^2 loses the variance under a large mean.
-        mean = mean_of(self.x)
+        mean = mean_over(self.x, over, axis_name)
         centered = self.x - mean
-        return mean, mean_of((centered * centered.conj()).real)
+        return mean, mean_over((centered * centered.conj()).real, over, axis_name)
 
     def running(
         self, mode: str, decay: Any, over: tuple[int, ...], axis_name: Any
@@ -138,9 +133,7 @@ class _Norm:
         count = s.state("count", (), ZEROS, dtype=jnp.int32)
         if mode == "eval":
             return self.spread(old_mean), self.spread(old_var.astype(wide(old_var.dtype)))
-        m = math.prod(self.x.shape[i] for i in over) * (
-            1 if axis_name is None else lax.axis_size(axis_name)
-        )
+        m = count_over(self.x, over, axis_name)
         if not m or not self.x.size:
             raise misuse(
                 s, self.name, f"x has shape {self.x.shape}, and an empty batch has no statistics."

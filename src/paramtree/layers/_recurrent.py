@@ -1,0 +1,121 @@
+"""One step of a recurrent cell, with the equations and the order of the gates of PyTorch."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from paramtree._base.axes import unsplit
+from paramtree._base.dtypes import as_array, broadcasts, is_floating
+from paramtree._base.paths import join
+from paramtree._model.scope import Scope
+from paramtree._tree.spec import Initializer
+from paramtree.layers._common import WEIGHTS, ZEROS, input_of, misuse
+from paramtree.layers._linear import dense
+
+
+def gru(
+    s: Scope,
+    x: ArrayLike,
+    h: ArrayLike,
+    *,
+    w_init: Initializer = WEIGHTS,
+    b_init: Initializer = ZEROS,
+    dtype: DTypeLike = jnp.float32,
+) -> jax.Array:
+    """One step of a gated recurrent unit. For a sequence, call it in a `lax.scan`.
+
+    The dense layers `input` of `x` and `hidden` of `h` each give three parts, in this order:
+
+        r = sigmoid(input_r + hidden_r)
+        z = sigmoid(input_z + hidden_z)
+        n = tanh(input_n + r * hidden_n)
+
+    Args:
+        s: The scope of the variables.
+        x: The input, `(..., features)`.
+        h: The state, `(..., size)`. It gives the cell its size.
+        w_init: For `input/w` and `hidden/w`.
+        b_init: For `input/b` and `hidden/b`.
+        dtype: That of the variables.
+
+    Returns:
+        The next state, `(1 - z) * n + z * h`, in the dtype of `h`.
+
+    Examples:
+        >>> x, h = jnp.ones((5, 2)), jnp.zeros((5, 4))
+        >>> params = pt.init(pt.layers.gru, jax.random.key(0), x, h)
+        >>> params["input/w"].shape, pt.apply(pt.layers.gru, params, x, h).shape
+        ((2, 12), (5, 4))
+    """
+    x = input_of(s, "gru", x)
+    h = _state(s, "gru", "h", h, x)
+    (x_r, x_z, x_n), (h_r, h_z, h_n) = _gates(s, x, h, 3, w_init=w_init, b_init=b_init, dtype=dtype)
+    reset, keep = jax.nn.sigmoid(x_r + h_r), jax.nn.sigmoid(x_z + h_z)
+    new: jax.Array = (1 - keep) * jnp.tanh(x_n + reset * h_n) + keep * h
+    return new.astype(h.dtype)
+
+
+def lstm(
+    s: Scope,
+    x: ArrayLike,
+    state: tuple[ArrayLike, ArrayLike],
+    *,
+    w_init: Initializer = WEIGHTS,
+    b_init: Initializer = ZEROS,
+    dtype: DTypeLike = jnp.float32,
+) -> tuple[jax.Array, jax.Array]:
+    """One step of a long short-term memory. For a sequence, call it in a `lax.scan`.
+
+    The sum of the dense layers `input` of `x` and `hidden` of `h` has the parts `i, f, g, o`:
+
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)
+
+    Args:
+        s: The scope of the variables.
+        x: The input, `(..., features)`.
+        state: The pair `(h, c)`, each `(..., size)`. It gives the cell its size.
+        w_init: For `input/w` and `hidden/w`.
+        b_init: For `input/b` and `hidden/b`.
+        dtype: That of the variables.
+
+    Returns:
+        The next `(h, c)`, each in the dtype that it had.
+    """
+    x = input_of(s, "lstm", x)
+    if not isinstance(state, (tuple, list)) or len(state) != 2:
+        raise misuse(s, "lstm", "its state is a tuple (h, c) of two arrays. Start both at zero.")
+    h, c = (_state(s, "lstm", name, own, x) for name, own in zip("hc", state, strict=True))
+    if h.shape[-1] != c.shape[-1]:
+        raise misuse(s, "lstm", f"h has shape {h.shape} and c {c.shape}, but they need one size.")
+    i, f, g, o = map(jnp.add, *_gates(s, x, h, 4, w_init=w_init, b_init=b_init, dtype=dtype))
+    cell = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
+    return (jax.nn.sigmoid(o) * jnp.tanh(cell)).astype(h.dtype), cell.astype(c.dtype)
+
+
+def _state(s: Scope, layer: str, name: str, value: Any, x: jax.Array) -> jax.Array:
+    """One array of a cell's state, checked, with as many axes as `x`."""
+    if value is None or isinstance(value, (tuple, list)):
+        problem = f"{name} is one array, not a {type(value).__name__}."
+        raise misuse(s, layer, f"{problem} Start with jnp.zeros((batch, size)).")
+    state = as_array(join(s.path, name), value)
+    if not is_floating(state.dtype):
+        raise misuse(s, layer, f"{name} is {state.dtype}. Convert it with .astype(float).")
+    if not x.ndim or not state.ndim or not broadcasts(state.shape[:-1], x.shape[:-1]):
+        raise misuse(
+            s,
+            layer,
+            f"x has shape {x.shape} and {name} {state.shape}, but they must be (..., features) and "
+            "(..., size) with the same leading axes. zero_state has one more, for layers: take [0].",
+        )
+    return jnp.expand_dims(state, range(x.ndim - state.ndim))
+
+
+def _gates(s: Scope, x: jax.Array, h: jax.Array, n: int, **options: Any) -> list[list[jax.Array]]:
+    """The `n` parts of the dense layer of `x`, and those of the dense layer of `h`."""
+    return [
+        jnp.split(unsplit(dense(s / name, own, n * h.shape[-1], **options), 1), n, axis=-1)
+        for name, own in (("input", x), ("hidden", h))
+    ]
