@@ -30,6 +30,7 @@ from paramtree._storage.loading import load
 from paramtree._storage.saving import save
 from paramtree._train.optimizer import Optimizer
 from paramtree._train.state import TrainState
+from paramtree._tree.finding import find
 from paramtree._tree.leafwise import map, stack, unstack
 from paramtree._tree.packed import Packed
 from paramtree._tree.params import Params, merge
@@ -82,6 +83,7 @@ __all__ = [
     "clone",
     "copy",
     "diff",
+    "find",
     "init",
     "initializers",
     "layers",

@@ -1,6 +1,9 @@
+import collections
 import fnmatch
+import pickle
 import re
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -91,3 +94,41 @@ def test_globs_that_would_backtrack_for_years_finish():
     tree = pt.Params({"/".join(["a" * 60] * 100): 1.0})
     for pattern in ("**/a*/" * 40 + "b", "**/" + "*a" * 30 + "*b"):
         assert not tree.select(pt.match(pattern, optional=True))
+
+
+def test_find_asks_a_function_about_each_leaf_of_any_form():
+    tree = {"a*": np.ones((2, 2)), "ab": np.ones(2), "n": {"w": np.ones((1, 1))}, "name": "text"}
+    params = pt.Params.from_tree(tree)
+    for own in (tree, params, pt.pack(params)):
+        matrices = pt.find(own, lambda path, leaf: leaf.ndim == 2)
+        assert list(params.select(matrices)) == ["a*", "n/w"]
+    assert list(params.select(~matrices | "n")) == ["ab", "n/w"]
+    assert list(params.drop("n").select(matrices)) == ["a*"]
+    assert pickle.loads(pickle.dumps(matrices)) == matrices
+    assert repr(matrices) == "find(a*, n/w)"
+
+
+def test_find_takes_the_leaves_inside_nodes_of_a_class():
+    Pair = collections.namedtuple("Pair", "first second")
+    tree = {"p": Pair(1.0 * np.ones(2), {"x": np.ones(1)}), "p/third": np.ones(1)}
+    tree |= {"q": [pt.pack({"u": 1.0, "v": 2.0})]}
+    params = pt.Params.from_tree(tree)
+    assert list(params.select(pt.find(tree, Pair))) == ["p/first", "p/second/x"]
+    assert list(params.drop(pt.find(tree, (Pair, pt.Packed)))) == ["p/third"]
+    assert params.select(pt.find(tree, dict)) == params
+    with raises(TypeError, "pt.find(tree, Pair)"):
+        params.select(Pair)
+
+
+def test_find_raises_in_use_where_none_of_its_paths_is_present():
+    params = pt.Params({"fc/w": 1.0})
+    elsewhere, nothing = pt.find({"w": 1.0}, lambda *_: True), pt.find(params, list)
+    with raises(ValueError, "pt.find found w,", "fc/w", "same root"):
+        params.select(elsewhere)
+    with raises(ValueError, "found nothing", "no nodes of a class", "optional=True"):
+        params.select(~nothing)
+    assert not params.select(pt.match([elsewhere, nothing], optional=True))
+    with raises(TypeError, "pt.match"):
+        pt.find(params, "fc")
+    with pytest.raises(TypeError, match=r"test\(path, leaf\).*'fc/w'"):
+        pt.find(params, lambda leaf: True)

@@ -90,6 +90,10 @@ def strong(x: Any) -> Any:
     return cast(x, x.dtype)
 
 
+def is_one_bool(x: Any) -> bool:
+    return isinstance(x, bool) or (isinstance(x, ARRAYS) and not x.shape and x.dtype == np.bool_)
+
+
 def is_raw_key(x: Any) -> bool:
     """Whether `x` looks like the result of `jax.random.PRNGKey`."""
     return isinstance(x, ARRAYS) and x.dtype == np.uint32 and x.shape == (2,)

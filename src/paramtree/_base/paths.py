@@ -1,6 +1,6 @@
 """What a path is, and the order of paths."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -36,6 +36,13 @@ def checked(path: object) -> str:
 
 def join(prefix: str, name: str) -> str:
     return f"{prefix}/{name}" if prefix and name else prefix or name
+
+
+def first_in(known: Container[str], path: str) -> str:
+    """`path` or the scope above it that is `known`, or else no text."""
+    while path and path not in known:
+        path = path.rpartition("/")[0]
+    return path
 
 
 def nest(flat: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The one selector language, behind every `where` and every rule table."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import compress
@@ -31,7 +31,7 @@ Where: TypeAlias = "str | re.Pattern[str] | Selector | Callable[[str], object] |
 
 @dataclass(frozen=True, repr=False)
 class Selector:
-    """A choice of paths that `&`, `|` and `~` combine. Make one with `match` or `tagged`."""
+    """A choice of paths that `&`, `|` and `~` combine. `match`, `tagged` and `find` make one."""
 
     _kind: str
     _args: tuple[Any, ...]
@@ -56,6 +56,8 @@ class Selector:
         raise ArgumentTypeError("Combine selectors with &, | and ~, not with and, or and not.")
 
     def __repr__(self) -> str:
+        if self._kind == "paths":
+            return f"find({some(sorted(self._args[0]), 3)})"
         args = [repr(arg) for arg in self._args]
         if self._kind in "&|":
             return f"({f' {self._kind} '.join(args)})"
@@ -69,7 +71,7 @@ def match(selector: Where, *, optional: bool = False) -> Selector:
     Args:
         selector: In a glob, `*` stands for anything within one segment and `**` for any number
             of segments. A glob also selects everything below what it matches.
-        optional: Let a glob or a regex match nothing. Otherwise that is an error.
+        optional: Let a glob, a regex or a `find` match nothing. Otherwise that is an error.
 
     Examples:
         >>> p = pt.Params({"fc/w": 1.0, "fc/b": 0.0, "head/w": 2.0})
@@ -88,8 +90,8 @@ def match(selector: Where, *, optional: bool = False) -> Selector:
         # Called on a path, most classes would give something true, and so select every leaf.
         raise ArgumentTypeError(
             f"The class {shorten(selector.__name__)} is no selector, because a selector sees paths "
-            "and not types. Name the paths of such leaves, as in ['**/mean', '**/var']. "
-            "list(pt.Params.from_tree(tree)) shows all paths."
+            f"and not types. Pass pt.find(tree, {shorten(selector.__name__)}), which finds them in "
+            "the tree. list(pt.Params.from_tree(tree)) shows all paths."
         )
     elif callable(selector):
         result = Selector("function", (selector,), False)
@@ -104,6 +106,11 @@ def match(selector: Where, *, optional: bool = False) -> Selector:
 def tagged(tag: str, *more: str) -> Selector:
     """Select the leaves that carry all of these tags."""
     return Selector("tags", tuple(sorted(tag_set([tag, *more]))))
+
+
+def of_paths(paths: Iterable[str]) -> Selector:
+    """Select these very paths, whatever characters they have."""
+    return Selector("paths", (frozenset(paths),))
 
 
 IS_TRAINABLE, IS_STATE = tagged(TRAINABLE), tagged(STATE)
@@ -167,6 +174,8 @@ def _evaluate(layout: Layout, selector: Selector, what: str, optional: bool) -> 
         return bytes(tags.issuperset(args) for tags in layout.tags)
     if kind == "function":
         return bytes(bool(args[0](path)) for path in layout.paths)
+    if kind == "paths":
+        return _among(layout, args[0], what, optional)
     if kind in ("glob", "regex"):
         return _matches(layout, args[0], what, optional)
     masks = [_evaluate(layout, arg, what, optional) for arg in args]
@@ -199,6 +208,22 @@ def _matches(layout: Layout, pattern: str | re.Pattern[str], what: str, optional
             f"The tree has: {some(layout.paths)}.\n"
             f"A pattern matches whole segments from the root, so start with '{any_depth}' for any "
             "depth. To let this one match nothing, pass pt.match(..., optional=True)."
+        )
+    return mask
+
+
+def _among(layout: Layout, paths: frozenset[str], what: str, optional: bool) -> Mask:
+    mask = bytes(path in paths for path in layout.paths)
+    if not optional and not any(mask):
+        remedy = (
+            "Call it on a tree with the same root."
+            if paths
+            else "Check its test. Params and Packed hold no nodes of a class: search the model."
+        )
+        raise SelectorError(
+            f"{what}: pt.find found {some(sorted(paths))}, and so matches no path.\n"
+            f"The tree has: {some(layout.paths)}.\n"
+            f"{remedy} To let it match nothing, pass pt.match(..., optional=True)."
         )
     return mask
 

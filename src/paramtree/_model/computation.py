@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from paramtree._base.tracing import is_tracer
 from paramtree._tree.mapping import same_leaf
 
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
@@ -22,7 +23,11 @@ class Computation:
     def is_same(self, other: "Computation") -> bool:
         ours, theirs = self._facts, other._facts
         with jax.core.eval_context():  # The data of a key would be traced otherwise.
-            return len(ours) == len(theirs) and all(map(same_leaf, ours, theirs))
+            return len(ours) == len(theirs) and all(map(_is_same, ours, theirs))
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (not is_tracer(a) and not is_tracer(b) and same_leaf(a, b))
 
 
 def _facts(x: Any) -> Iterator[Any]:

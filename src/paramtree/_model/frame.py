@@ -83,6 +83,7 @@ class Frame:
         self.mode, self.params, self.taps = mode, params, taps
         self.trace = current_trace() if live else None
         self.bound: frozenset[str] = frozenset()  # The paths that `with_state` was given.
+        self.is_used = False  # Whether one of its scopes was asked for a name.
         self.state: dict[str, Any] = {}
         self.losses: dict[str, Any] = {}
         self.watched: dict[str, Any] = {}

@@ -7,19 +7,21 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
-from paramtree._base.dtypes import ARRAYS
-from paramtree._base.errors import ArgumentTypeError, StructureError
+from paramtree._base.errors import ArgumentTypeError
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout, subset
 from paramtree._layout.selectors import IS_TRAINABLE, Where, require_floats, resolve
 from paramtree._model.frame import Recorder
+from paramtree._model.losses import Loss, is_loss
 from paramtree._model.result import Result
 from paramtree._model.running import Model, call, enter, packed_like, root
 from paramtree._model.scope import Scope
 from paramtree._tree.flatten import flatten
-from paramtree._tree.packed import Packed, params_of, tree_of
+from paramtree._tree.mold import mold_of
+from paramtree._tree.packed import Packed, tree_of
 
 P = ParamSpec("P")
+T = TypeVar("T")
 Aux = TypeVar("Aux")
 
 
@@ -30,6 +32,7 @@ def value_and_grad(
     *,
     has_aux: Literal[True],
     fill: bool = False,
+    scope: Literal[True] = True,
 ) -> Callable[Concatenate[Any, P], tuple[Result[jax.Array, Aux], Any]]: ...
 @overload
 def value_and_grad(
@@ -38,13 +41,24 @@ def value_and_grad(
     *,
     has_aux: bool = False,
     fill: bool = False,
+    scope: Literal[True] = True,
 ) -> Callable[Concatenate[Any, P], tuple[Result[jax.Array, Any], Any]]: ...
+@overload
+def value_and_grad(
+    fn: Callable[Concatenate[T, P], Any],
+    where: "Where | None" = IS_TRAINABLE,
+    *,
+    has_aux: bool = False,
+    fill: bool = False,
+    scope: Literal[False],
+) -> Callable[Concatenate[T, P], tuple[Result[jax.Array, Any], Any]]: ...
 def value_and_grad(
     fn: Callable[..., Any],
     where: "Where | None" = IS_TRAINABLE,
     *,
     has_aux: bool = False,
     fill: bool = False,
+    scope: bool = True,
 ) -> Callable[..., tuple[Result, Any]]:
     """A function `(params, *args, **kw) -> (Result, grads)` for the loss `fn(scope, *args, **kw)`.
 
@@ -56,6 +70,8 @@ def value_and_grad(
         has_aux: Put the second result of `fn` into `Result.aux`.
         fill: Give `grads` the structure of `params`, with zeros for the other leaves. Otherwise
             it holds only the selected ones.
+        scope: With `False`, `fn` gets `params` themselves, in their own type. It may then also
+            return a `Result`, whose `state` has new values for leaves outside `where`.
 
     Examples:
         >>> def loss(s):
@@ -73,45 +89,29 @@ def value_and_grad(
         flat = flatten(params).on_device()
         mask = resolve(flat.layout, where, "value_and_grad")
         mask = require_floats(*flat.source, mask, "value_and_grad")
-        result, grads = differentiate(fn, flat.source, subset(flat.layout, mask), has_aux, args, kw)
+        loss = Loss(fn, has_aux, None if scope else mold_of(params, flat))
+        chosen = subset(flat.layout, mask)
+        result, grads = differentiate(loss, flat.source, chosen, args, kw)
+        result = packed_like(params, result) if scope else result
         if not fill:
-            return packed_like(params, result), tree_of(*grads, packed=isinstance(params, Packed))
+            return result, tree_of(chosen, grads, packed=isinstance(params, Packed))
         zeros = (flat.layout, [jnp.zeros_like(x) for x in flat.buffers])
-        return packed_like(params, result), flat.rebuild(regroup(flat.layout, grads, zeros))
+        return result, flat.rebuild(regroup(flat.layout, (chosen, grads), zeros))
 
     return evaluate
 
 
 def differentiate(
-    fn: Callable[..., Any], params: Source, chosen: Layout, has_aux: bool, args: Any, kw: Any
-) -> tuple[Result, tuple[Layout, Buffers]]:
-    """The result of `fn`, and the gradient of its loss in the buffers of `chosen`."""
-    everything = params[0].unpacked()
+    loss: Callable[..., Result], params: Source, chosen: Layout, args: Any, kw: Any
+) -> tuple[Result, Buffers]:
+    """The result of a `Loss`, and its gradient in the buffers of `chosen`."""
 
-    def loss(buffers: Buffers) -> tuple[Any, Result]:
-        tree = params_of(everything, regroup(everything, (chosen, buffers), params))
-        result = call(fn, enter(tree, args, kw), args, kw)
-        if has_aux:
-            if not isinstance(result.out, (tuple, list)) or len(result.out) != 2:
-                raise StructureError(
-                    "With has_aux=True, the function must return a pair (loss, aux)."
-                )
-            result = replace(result, out=result.out[0], aux=result.out[1])
-        if not _is_loss(result.out):
-            got = (
-                jax.typeof(result.out)
-                if isinstance(result.out, ARRAYS)
-                else type(result.out).__name__
-            )
-            raise StructureError(
-                f"A loss is one real floating scalar, but the function returned {got}.\n"
-                "Return one: reduce an array with jnp.mean or jnp.sum, and convert another dtype "
-                "with .real or .astype(float). To return more, pass has_aux=True."
-            )
+    def value(buffers: Buffers) -> tuple[Any, Result]:
+        result = loss((chosen, buffers), params, args, kw)
         return result.loss, result
 
     try:
-        grads, result = jax.grad(loss, has_aux=True)(regroup(chosen, params))
+        grads, result = jax.grad(value, has_aux=True)(regroup(chosen, params))
     except Exception as error:
         # JAX does not export this class.
         if type(error).__name__ == "ShardingTypeError":
@@ -120,7 +120,7 @@ def differentiate(
                 "pt.sharding.place. Your own contractions over a split axis need out_sharding=."
             )
         raise
-    return result, (chosen, grads)
+    return result, grads
 
 
 def probe(
@@ -142,7 +142,7 @@ def probe(
 
     def run(probe: Recorder | bool, taps: Any) -> tuple[Any, dict[str, jax.Array]]:
         result = call(fn, root(frame.params, replace(frame.mode, probe=probe), taps), args, kw)
-        return result.loss if _is_loss(result.out) else None, result.watched
+        return result.loss if is_loss(result.out) else None, result.watched
 
     loss, _ = jax.eval_shape(lambda: run(survey, None))
     taps = {tap: jnp.zeros(x.shape, x.dtype) for tap, x in survey.taps.items()}
@@ -150,10 +150,3 @@ def probe(
         return run(True, taps)[1], None
     grads, values = jax.grad(lambda taps: run(True, taps), has_aux=True)(taps)
     return values, {path: grad for (path, _), grad in grads.items()}
-
-
-def _is_loss(x: Any) -> bool:
-    is_array = isinstance(x, ARRAYS)
-    return isinstance(x, float) or (
-        is_array and not x.shape and jnp.issubdtype(x.dtype, jnp.floating)
-    )

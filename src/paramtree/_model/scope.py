@@ -249,6 +249,7 @@ class Scope:
         )
 
     def _path(self, name: str) -> str:
+        self._frame.is_used = True
         return checked(join(self._prefix, checked(name)))
 
     def _variable(

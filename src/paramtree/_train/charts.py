@@ -19,6 +19,7 @@ from paramtree._train.stages import (
 from paramtree._train.state import OptState, TrainState
 from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import ROOT, flatten
+from paramtree._tree.mold import mold_of
 from paramtree._tree.node import is_node
 from paramtree._tree.params import assemble
 
@@ -41,7 +42,8 @@ def chart_of(state: TrainState[Any]) -> Chart:
     params = flatten(state.params)
     rest = flatten({"opt_state": state.opt_state, "step": state.step}, numbers=True)
     rules, found = state.opt_state.rules, described(*rest.source)
-    stages = stages_of(found, fields_in_memory(rules), params.layout.index)
+    fields = fields_in_memory(rules, mold_of(state.params, params))
+    stages = stages_of(found, fields, params.layout.index)
     return Chart(params, rest, found, stages, places_in_memory(rules), True)
 
 

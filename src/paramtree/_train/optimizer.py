@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
-from typing import Any, Literal, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypeVar, overload
 
 import jax
 import optax
@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from paramtree._base.dtypes import ARRAYS, shape_of
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.messages import notice
 from paramtree._base.tracing import is_tracer
 from paramtree._base.unpicklable import Unpicklable
 from paramtree._layout.layout import CACHE_SIZE, TRAINABLE, Mask
@@ -26,14 +27,20 @@ from paramtree._model.result import Result
 from paramtree._model.running import Model
 from paramtree._train.carry import carried
 from paramtree._train.hyperparams import read_hyperparams, reader
+from paramtree._train.metrics import Metrics
+from paramtree._train.microbatches import Weight
+from paramtree._train.minimizing import LossStep, Objective
+from paramtree._train.mistaken import view_notice
 from paramtree._train.recipe import Recipe
 from paramtree._train.reset import read_mask, reset_job
 from paramtree._train.rules import TREES, Rules, recipes
 from paramtree._train.start import Starter
 from paramtree._train.state import TrainState, rest_of, state_of
-from paramtree._train.steps import gradient_step, loss_step
+from paramtree._train.steps import gradient_step
 from paramtree._train.tuning import tuned
+from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
+from paramtree._tree.mold import mold_of
 from paramtree._tree.packed import Packed
 from paramtree._tree.statics import check_integers, split_static
 from paramtree._update.bounds import Bound, read_bounds
@@ -56,9 +63,9 @@ class TrainStep(Protocol[P, Aux]):
 class Optimizer(Unpicklable):
     """Trains the trainable leaves within `where`. The others get no state and no decay.
 
-    Transformations from `pt.optim` run on whole buffers. Any other sees a `Params` of its rule's
-    leaves, so it is right on a `Packed` too. For 16-bit parameters the state is float32 and keeps
-    what rounding loses, so that small steps add up.
+    Transformations from `pt.optim` run on whole buffers. Any other sees each leaf, so it is right
+    on a `Packed` too. For 16-bit parameters the state is float32 and keeps what rounding loses, so
+    that small steps add up.
 
     Args:
         tx_or_rules: An optax transformation, or a rule table of them, in which `None` freezes. A
@@ -69,6 +76,10 @@ class Optimizer(Unpicklable):
         skip_nonfinite: Where a gradient is NaN or infinite, or a parameter, its optimizer state or
             a state variable would become so, drop that step's update and state writes. `step`
             still advances.
+        view: What a transformation, its masks and its `value_fn` see. `"params"` is a `Params` of
+            its rule's leaves. `"tree"` is the whole tree in its own type, with `optax.MaskedNode`
+            outside the rule, for masks and labels that were written for plain optax. `None` is
+            `"params"`, with a notice from `init` where that makes a difference.
 
     Examples:
         >>> opt = pt.Optimizer({"head": pt.optim.sgd(0.5), "**": None})
@@ -95,7 +106,10 @@ class Optimizer(Unpicklable):
         clip_norm: float | None = None,
         constraints: Mapping[Any, Bound] | None = None,
         skip_nonfinite: bool = False,
+        view: Literal["params", "tree"] | None = None,
     ) -> None:
+        if view not in (None, "params", "tree"):
+            raise ArgumentError(f'Optimizer: view is "params", "tree" or None, not {view!r}.')
         rules = tx_or_rules if isinstance(tx_or_rules, Mapping) else {IS_TRAINABLE: tx_or_rules}
         selectors, transforms = rule_table(rules, "Optimizer")
         for tx in transforms:
@@ -108,9 +122,10 @@ class Optimizer(Unpicklable):
         bounded, bounds = read_bounds({} if constraints is None else constraints, "Optimizer")
         within = IS_TRAINABLE if where is None else match(where) & IS_TRAINABLE
         # These caches do not refer to `self`, so an optimizer made inside a trace dies with it.
-        self._recipe = recipes(
+        self._recipes = recipes(
             Rules(within, selectors, transforms, clip_norm, bounded, bounds, skip_nonfinite)
         )
+        self._view, self._view_notice = view, lru_cache(TREES)(view_notice)
         self._starter = lru_cache(TREES)(Starter)
         self._gradient_step = lru_cache(TREES)(gradient_step)
         self._reset_job = lru_cache(CACHE_SIZE)(reset_job)
@@ -153,7 +168,10 @@ class Optimizer(Unpicklable):
         if not any(TRAINABLE in tags for tags in flat.layout.tags):
             require_floats(*flat.source, flat.layout.everything, "Optimizer")
         placement = None if placement is None else checked_placement(placement, "Optimizer.init")
-        recipe = self._recipe(flat.layout)
+        recipe = self._recipe(params, flat)
+        mold = mold_of(params, flat).without_settings()
+        if text := self._view_notice(recipe, mold, tuple(flat.describe()), self._view):
+            notice(text)
         first: TrainState[T] = self._starter(recipe)(flat, placement)
         return first if carry is None else carried(recipe, first, carry, keep_count)
 
@@ -186,6 +204,9 @@ class Optimizer(Unpicklable):
         has_aux: Literal[True],
         microbatches: int = 1,
         donate: bool = False,
+        scope: Literal[True] = True,
+        weight: Weight = None,
+        metrics: Metrics = False,
     ) -> TrainStep[P, Aux]: ...
     @overload
     def minimize(
@@ -195,6 +216,21 @@ class Optimizer(Unpicklable):
         has_aux: bool = False,
         microbatches: int = 1,
         donate: bool = False,
+        scope: Literal[True] = True,
+        weight: Weight = None,
+        metrics: Metrics = False,
+    ) -> TrainStep[P, Any]: ...
+    @overload
+    def minimize(
+        self,
+        loss_fn: Callable[Concatenate[Any, P], Any],
+        *,
+        has_aux: bool = False,
+        microbatches: int = 1,
+        donate: bool = False,
+        scope: Literal[False],
+        weight: Weight = None,
+        metrics: Metrics = False,
     ) -> TrainStep[P, Any]: ...
     def minimize(
         self,
@@ -203,6 +239,9 @@ class Optimizer(Unpicklable):
         has_aux: bool = False,
         microbatches: int = 1,
         donate: bool = False,
+        scope: bool = True,
+        weight: Weight = None,
+        metrics: Metrics = False,
     ) -> Callable[..., Any]:
         """A compiled `(state, batch, *extra) -> (state, Result)` for `loss_fn(s, batch, *extra)`.
 
@@ -217,25 +256,36 @@ class Optimizer(Unpicklable):
                 `aux` is stacked, and keys in `extra` are folded with the piece's index. The
                 pieces run in a `lax.scan`, where XLA's CPU gradients of convolutions are slow.
             donate: Reuse the memory of `state`, which is then used up.
+            scope: With `False`, `loss_fn` gets the parameters themselves, in their own type. It
+                may then also return a `Result`, whose `state` is written by path.
+            weight: A function from a piece of the batch to its weight of 0 or more, such as its
+                count of real tokens. Losses and gradients are then weighted means. A piece of
+                weight 0 adds nothing and writes no state. If all are 0, so is the gradient.
+            metrics: `True` fills `Result.metrics` with `grad_norm` before clipping, `update_norm`
+                and `skipped`. A function fills it with what it makes of `(grads, updates)`, two
+                `Params` of the trained leaves.
+
+        Examples:
+            >>> opt = pt.Optimizer(pt.optim.sgd(0.5))
+            >>> step = opt.minimize(lambda p, x: p["w"] * x, scope=False, metrics=True)
+            >>> state, result = step(opt.init({"w": 1.0}), 4.0)
+            >>> float(state.params["w"]), float(result.metrics["grad_norm"])
+            (-1.0, 4.0)
         """
-        if not isinstance(microbatches, int) or microbatches < 1:
-            raise ArgumentError(
-                f"minimize: microbatches is an int of 1 or more, not {microbatches!r}."
-            )
-        compiled = lru_cache(TREES)(partial(loss_step, loss_fn, has_aux, microbatches))
+        objective = Objective(loss_fn, has_aux, microbatches, weight, metrics)
+        steps = lru_cache(TREES)(partial(LossStep, objective))
 
         def train_step(
             state: TrainState[T], batch: Any, *extra: Any, **named: Any
         ) -> tuple[TrainState[T], Result]:
             _check_state(state, "The step from minimize")
             flat, rest = flatten(state.params), rest_of(state)
-            recipe, packed = self._recipe(flat.layout), isinstance(state.params, Packed)
-            job, questions = compiled(recipe, rest.treedef, packed)
+            recipe = self._recipe(state.params, flat)
+            form = isinstance(state.params, Packed) if scope else mold_of(state.params, flat)
             traced, static = split_static((batch, (extra, named)), _is_traced)
             check_integers({"batch": batch, "extra": extra, "keywords": named}, traced)
-            params, new, result = job(
-                (flat, rest, flat), traced, (static, questions.changes()), donate
-            )
+            step = steps(recipe, rest.treedef, form)
+            params, new, result = step((flat, rest, flat), traced, static, donate)
             return state_of(params, new, recipe.has_immutable_state), result
 
         return train_step
@@ -336,21 +386,25 @@ class Optimizer(Unpicklable):
 
     def _selected(self, state: Any, where: "Where | None", what: str) -> tuple[Recipe, Mask]:
         _check_state(state, what)
-        layout = flatten(state.params).layout
-        selection = resolve(layout, where, what)
-        require_some(layout, selection, what)
-        return self._recipe(layout), selection
+        flat = flatten(state.params)
+        selection = resolve(flat.layout, where, what)
+        require_some(flat.layout, selection, what)
+        return self._recipe(state.params, flat), selection
+
+    def _recipe(self, params: Any, flat: Flat[Any]) -> Recipe:
+        return self._recipes(flat.layout, mold_of(params, flat) if self._view == "tree" else None)
 
     def _apply(
         self, state: TrainState[T], grads: Any, extra: dict[str, Any], donate: bool
     ) -> TrainState[T]:
         flat, rest, given = flatten(state.params), rest_of(state), flatten(grads)
-        recipe = self._recipe(flat.layout)
+        recipe = self._recipe(state.params, flat)
         job, questions = self._gradient_step(recipe, rest.treedef, given.layout)
         traced, static = split_static(extra, _is_traced) if extra else (None, None)
         if traced:
             check_integers(extra, traced)
-        params, new, _ = job((flat, rest, given), traced, (static, questions.changes()), donate)
+        trees = (flat, rest, given) if recipe.mold is None else (flat, rest, given, flat)
+        params, new, _ = job(trees, traced, (static, questions.changes()), donate)
         return state_of(params, new, recipe.has_immutable_state)
 
 

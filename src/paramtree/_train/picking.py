@@ -8,13 +8,15 @@ import jax
 
 from paramtree._base.errors import SelectorError, StructureError
 from paramtree._base.messages import some
+from paramtree._base.paths import first_in
 from paramtree._exec.checks import check_alive
 from paramtree._layout.layout import CACHE_SIZE, Layout, Mask, both
 from paramtree._train.recipe import START_OVER, Recipe, check_opt_state
 from paramtree._train.stages import COUNT
 from paramtree._train.state import TrainState
+from paramtree._tree.fields import fields_of
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import fields_of, is_node
+from paramtree._tree.node import is_node
 from paramtree.optim._marks import marks_of
 
 MAKE_TUNABLE = (
@@ -51,12 +53,14 @@ def _belongs(recipe: Recipe, n: int, state: Any) -> bool:
         return False
     if marks.settings and marks.has_schedule != bool(schedule_counts(state)):
         return False
-    return all(_is_within(flatten(node).layout, recipe.part(n)) for _, node in fields_of(state))
+    mold = recipe.mold_of(n)
+    known = recipe.part(n) if mold is None else recipe.layout
+    return all(_is_within(flatten(node).layout, known) for _, node in fields_of(state, mold))
 
 
 @lru_cache(CACHE_SIZE)
 def _is_within(part: Layout, whole: Layout) -> bool:
-    return part.index.keys() <= whole.index.keys()
+    return all(first_in(whole.index, path) for path in part.paths)
 
 
 def rule_name(recipe: Recipe, n: int) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from paramtree._base.errors import StructureError
 from paramtree._layout.layout import Buffers, Layout, Mask, partners, subset, union
 from paramtree._train.state import OptState
+from paramtree._tree.mold import Mold
 from paramtree._update.bounds import Bound, bounded
 from paramtree.optim._marks import marks_of
 
@@ -34,6 +35,7 @@ class Recipe:
     bounds: tuple[Bound, ...]
     bound_masks: tuple[Mask, ...]
     skip_nonfinite: bool
+    mold: Mold | None  # Of the tree, under `view="tree"`.
 
     @cached_property
     def mask(self) -> Mask:
@@ -67,8 +69,12 @@ class Recipe:
         """What the transformation of rule `n` sees: buffers if it is elementwise, else leaves."""
         return self.part(n) if marks_of(self.transforms[n]).elementwise else self.part(n).unpacked()
 
-    def rules(self) -> Iterator[tuple[Any, Layout]]:
-        return ((tx, self.view(n)) for n, tx in enumerate(self.transforms))
+    def mold_of(self, n: int) -> Mold | None:
+        """The tree in which that transformation sees them, if any."""
+        return None if marks_of(self.transforms[n]).elementwise else self.mold
+
+    def rules(self) -> Iterator[tuple[Any, Layout, Mold | None]]:
+        return ((tx, self.view(n), self.mold_of(n)) for n, tx in enumerate(self.transforms))
 
     def bounded(self, buffers: Buffers, functions: bool = True) -> Buffers:
         """The buffers of `trained` within their bounds. `functions` includes the callable ones."""

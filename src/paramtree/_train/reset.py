@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from paramtree._base.axes import split_like
-from paramtree._base.dtypes import ARRAYS, broadcasts
+from paramtree._base.dtypes import ARRAYS, broadcasts, is_one_bool
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import listing, shorten, some
 from paramtree._exec.job import Job
@@ -34,10 +34,9 @@ def read_mask(mask: Any) -> tuple[Any, Flat[Any] | None]:
     """`mask=` as one bool, or else as a tree."""
     if mask is None:
         return True, None
-    is_array = isinstance(mask, ARRAYS)
-    if isinstance(mask, bool) or (is_array and not mask.shape and mask.dtype == bool):
+    if is_one_bool(mask):
         return mask, None
-    if jax.tree_util.all_leaves([mask]) and not (is_array and mask.shape):
+    if jax.tree_util.all_leaves([mask]) and not (isinstance(mask, ARRAYS) and mask.shape):
         raise ArgumentTypeError(
             f"{WHAT}: mask= is one bool or a tree of bool arrays, not {shorten(repr(mask))}. A "
             "selector goes into where=."
@@ -147,7 +146,8 @@ def _reset(
     found = described(*old.source)
     check_pair(WHAT, ("the state it needs", described(*new.source)), ("state", found), START_OVER)
     owners = {f"{RESIDUAL}/{path}": path for path in selected}
-    for stage in stages_of(found, fields_in_memory(opt_state.rules), recipe.layout.index):
+    fields = fields_in_memory(opt_state.rules, recipe.mold)
+    for stage in stages_of(found, fields, recipe.layout.index):
         sharing = recipe.part(stage.rule).paths if stage.is_opaque else stage.own
         if not (touched := [path for path in sharing if path in selected]):
             continue

@@ -17,6 +17,7 @@ from paramtree._layout.selectors import (
     resolve,
 )
 from paramtree._train.recipe import Recipe
+from paramtree._tree.mold import Mold
 from paramtree._update.bounds import Bound
 
 # How many structures of parameters one optimizer keeps programs for.
@@ -34,7 +35,12 @@ class Rules:
     skip_nonfinite: bool
 
     def recipe(
-        self, layout: Layout, within: Mask, matches: tuple[Mask, ...], bounded: tuple[Mask, ...]
+        self,
+        layout: Layout,
+        mold: Mold | None,
+        within: Mask,
+        matches: tuple[Mask, ...],
+        bounded: tuple[Mask, ...],
     ) -> Recipe:
         require_some(layout, within, "Optimizer", "trainable leaf")
         *masks, left = (both(mask, within) for mask in matches)
@@ -66,16 +72,18 @@ class Rules:
             self.bounds,
             bounded,
             self.skip_nonfinite,
+            mold,
         )
 
 
-def recipes(rules: Rules) -> Callable[[Layout], Recipe]:
+def recipes(rules: Rules) -> Callable[[Layout, Mold | None], Recipe]:
     """A function that gives one and the same recipe for each resolved selection."""
     resolved = lru_cache(TREES)(rules.recipe)
 
-    def find(layout: Layout) -> Recipe:
+    def find(layout: Layout, mold: Mold | None) -> Recipe:
         return resolved(
             layout,
+            mold,
             resolve(layout, rules.within, "Optimizer"),
             first_matches(layout, rules.selectors, "Optimizer"),
             first_matches(layout, rules.bounded, "Optimizer: constraints=")[:-1],

@@ -9,18 +9,18 @@ import jax.numpy as jnp
 from paramtree._base.axes import explicit_spec
 from paramtree._base.dtypes import is_floating
 from paramtree._layout.layout import Buffers, Layout
+from paramtree._tree.fields import fields_of
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import is_node
+from paramtree._tree.mold import Mold
 
 # Buffers of one layout, before and after a step.
 Change = tuple[Layout, Buffers, Buffers]
 
 
-def state_changes(before: Any, after: Any) -> list[Change]:
+def state_changes(before: Any, after: Any, mold: Mold | None) -> list[Change]:
     """The state that is kept for each parameter. A line search's scalars may well be infinite."""
     old, new = (
-        map(flatten, filter(is_node, jax.tree.leaves(state, is_leaf=is_node)))
-        for state in (before, after)
+        [flatten(field) for _, field in fields_of(state, mold)] for state in (before, after)
     )
     return [(a.layout, a.buffers, b.buffers) for a, b in zip(old, new, strict=True)]
 

@@ -12,10 +12,12 @@ from typing import Any
 import jax
 
 from paramtree._base.dtypes import is_floating
-from paramtree._base.paths import join, scopes, segments
+from paramtree._base.paths import first_in, join, scopes, segments
 from paramtree._layout.pairing import Described
-from paramtree._tree.flatten import key_path
-from paramtree._tree.node import fields_of, is_node
+from paramtree._tree.fields import fields_of
+from paramtree._tree.flatten import ROOT, key_path
+from paramtree._tree.mold import Mold
+from paramtree._tree.node import is_node
 
 RULES, RESIDUAL = "opt_state/rules", "opt_state/residual"
 AGE, COUNT, HYPERPARAMS = "age", "count", "hyperparams"
@@ -62,7 +64,7 @@ def stages_of(state: Described, fields: Collection[str], parameters: Container[s
         fields: The paths of its fields.
         parameters: The paths of its parameters.
     """
-    field_of = {path: _first_in(fields, path) for path in state if path.startswith(f"{RULES}/")}
+    field_of = {path: first_in(fields, path) for path in state if path.startswith(f"{RULES}/")}
     shared = [path for path, name in field_of.items() if not name and not _is_setting(path)]
     arrays = {path for path in shared if state[path][0] and is_floating(state[path][1])}
     with_scalars = {_parent(path) for path in shared if path not in arrays}
@@ -79,8 +81,8 @@ def stages_of(state: Described, fields: Collection[str], parameters: Container[s
     for path, prefix in field_of.items():
         if prefix:
             stage, name = stage_of(prefix, True)
-            within = path[len(prefix) + 1 :]
-            parameter = _first_in(parameters, within) or within
+            within = path[len(prefix) + 1 :] or ROOT
+            parameter = first_in(parameters, within) or within
             stage.fields.add(name)
             stage.own.setdefault(parameter, {})[name + within[len(parameter) :]] = path
     for path in shared:
@@ -92,13 +94,6 @@ def stages_of(state: Described, fields: Collection[str], parameters: Container[s
 
 def _is_setting(path: str) -> bool:
     return HYPERPARAMS in segments(path) or segments(path)[-1] in _SETTINGS
-
-
-def _first_in(known: Container[str], path: str) -> str:
-    """`path` or the scope above it that is `known`, or else no text."""
-    while path and path not in known:
-        path = path.rpartition("/")[0]
-    return path
 
 
 def _parent(path: str) -> str:
@@ -113,8 +108,8 @@ def _enclosing(prefix: str) -> Iterator[str]:
         yield (prefix := _parent(prefix))
 
 
-def fields_in_memory(rules: Any) -> set[str]:
-    return {join(RULES, key_path(keys)) for keys, _ in fields_of(rules)}
+def fields_in_memory(rules: Any, mold: Mold | None) -> set[str]:
+    return {join(RULES, key_path(keys)) for keys, _ in fields_of(rules, mold)}
 
 
 def places_in_memory(rules: Any) -> set[str]:
@@ -137,7 +132,7 @@ def fields_in_file(state: Described, parameters: Container[str]) -> set[str]:
         if name.startswith(HYPERPARAMS) or is_count:
             return []
         is_named = not name.isdigit() and name not in _WRAPPED and prefix != RULES
-        if is_named and all(_first_in(parameters, path) for path in paths):
+        if is_named and all(first_in(parameters, path) for path in paths):
             return [prefix]
         below: dict[str, list[str]] = {}
         for head, _, rest in (path.partition("/") for path in paths if "/" in path):

@@ -22,8 +22,9 @@ from paramtree._layout.pairing import described
 from paramtree._train.recipe import Recipe
 from paramtree._train.residual import narrow_part
 from paramtree._train.state import OptState, TrainState
+from paramtree._train.views import explaining, shown
 from paramtree._tree.flat import Flat
-from paramtree._tree.packed import tree_of
+from paramtree._tree.mold import Mold
 from paramtree.optim._keywords import optax_promotion
 from paramtree.sharding._follow import Leaders, follow, leaders
 from paramtree.sharding._placement import Placement, is_split
@@ -36,6 +37,7 @@ class Starter:
         def first(buffers: Buffers, apart: frozenset[str]) -> OptState:
             return first_state(recipe, (recipe.layout, in_device_memory(buffers)), apart)
 
+        self._mold = recipe.mold
         self._program = lru_cache(8)(
             lambda treedef, shardings: jax.jit(
                 first,
@@ -53,7 +55,8 @@ class Starter:
         if not table:
             state = plain(buffers, apart)
         else:
-            out = follow(plain.eval_shape(buffers, apart), table, next(iter(table.values()))[1])
+            abstract, (_, anywhere) = plain.eval_shape(buffers, apart), next(iter(table.values()))
+            out = follow(abstract, self._mold, table, anywhere)
             if tracing():
                 state = jax.tree.map(constrain, plain(buffers, apart), out)
             else:
@@ -80,12 +83,15 @@ def first_state(recipe: Recipe, params: Source, apart: frozenset[str] = frozense
         raise ArgumentTypeError(listing(headline, rows, "Freeze them with p.freeze(where)."))
     exact = (trained, [x.astype(wide(x.dtype)) for x in old])
 
-    def tree(layout: Layout) -> Any:
+    def tree(layout: Layout, mold: Mold | None = None) -> Any:
         layout = _separated(layout, apart)
-        return tree_of(layout, regroup(layout, exact))
+        return shown(mold, layout, regroup(layout, exact))
 
-    with optax_promotion():
-        rules = tuple(() if tx is None else tx.init(tree(view)) for tx, view in recipe.rules())
+    def start(tx: Any, view: Layout, mold: Mold | None) -> Any:
+        with optax_promotion(), explaining(tx, mold):
+            return () if tx is None else tx.init(tree(view, mold))
+
+    rules = tuple(start(*rule) for rule in recipe.rules())
     narrow = narrow_part(trained, old).layout
     residual = jax.tree.map(jnp.zeros_like, tree(narrow)) if narrow.paths else None
     state: OptState = jax.tree.map(strong, OptState(rules, residual))

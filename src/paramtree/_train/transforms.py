@@ -6,14 +6,16 @@ from typing import Any
 import jax
 
 from paramtree._base.axes import split_like
+from paramtree._base.dtypes import shape_of
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import Layout
+from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.pairing import check_pair, described
 from paramtree._train.recipe import START_OVER
+from paramtree._train.views import explaining, shown, unmasked
+from paramtree._tree.fields import fields_of
 from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import fields_of
-from paramtree._tree.packed import tree_of
+from paramtree._tree.mold import Mold
 from paramtree.optim._keywords import call_update, optax_promotion
 from paramtree.optim._marks import marks_of
 
@@ -21,47 +23,64 @@ EVERY_LEAF = "Every trained leaf needs a gradient. To train fewer, pass where= t
 
 
 def transform(
-    tx: Any, view: Layout, state: Any, params: Source, grads: Source, extra: Mapping[str, Any]
+    tx: Any,
+    view: Layout,
+    mold: Mold | None,
+    state: Any,
+    params: Source,
+    grads: Source,
+    extra: Mapping[str, Any],
 ) -> tuple[Source, Any]:
     """The step that `tx` takes on the paths of `view`, and its new state."""
-    nodes = [flatten(node) for _, node in fields_of(state)]
-    # The state may be packed or split otherwise than the parameters. It is the larger, so it leads.
-    leader = next((flat for flat in nodes if flat.layout.paths == view.paths), None)
-    if leader is not None and leader.layout.shared and not marks_of(tx).elementwise:
-        leader = None
-    view = view if leader is None else leader.layout
+    fields = [flatten(field) for _, field in fields_of(state, mold)]
+    leader = _leader(tx, view, fields) if mold is None else _leader_in_trees(view, fields)
+    view, models = (view, [None] * len(view.groups)) if leader is None else leader
 
-    def seen(source: Source, dtypes: Any = None) -> Any:
-        own = regroup(view, source, dtypes=dtypes)
-        return tree_of(view, own if leader is None else map(_split_like_state, own, leader.buffers))
+    def arranged(source: Source, dtypes: Any = None) -> Buffers:
+        return tuple(map(_split_like_state, regroup(view, source, dtypes=dtypes), models))
 
-    own, keywords = flatten(tree := seen(params)), dict(extra)
+    own, keywords = arranged(params), dict(extra)
+    tree = shown(mold, view, own)
     # A line search takes a gradient of its own. Other rules may ignore one that is not theirs.
-    given = flatten(None if marks_of(tx).is_ours else keywords.get("grad"))
-    if given.layout.index.keys() >= set(view.paths):
-        _check_grad(own, given)
-        keywords["grad"] = seen(given.source, [x.dtype for x in own.buffers])
+    given = unmasked(None if marks_of(tx).is_ours else keywords.get("grad"))
+    if given[0].index.keys() >= set(view.paths):
+        _check_grad((view, own), given)
+        keywords["grad"] = shown(mold, view, arranged(given, [x.dtype for x in own]))
     try:
-        with optax_promotion():
-            step, new = call_update(tx, seen(grads), state, tree, keywords)
+        with optax_promotion(), explaining(tx, mold):
+            step, new = call_update(tx, shown(mold, view, arranged(grads)), state, tree, keywords)
     except (ValueError, TypeError, AttributeError):
         _check_belongs(tx, tree, state)
-        if given.buffers:
-            _check_grad(own, given)
+        if given[1]:
+            _check_grad((view, own), given)
         raise
-    buffers = flatten(step).buffers
-    reshaped = any(a.shape != b.shape for a, b in zip(buffers, own.buffers, strict=True))
-    if reshaped or (nodes and leader is None):
+    buffers = unmasked(step)[1]
+    reshaped = any(a.shape != b.shape for a, b in zip(buffers, own, strict=True))
+    if reshaped or mold is not None or (fields and leader is None):
         _check_belongs(tx, tree, state)
     return (view, buffers), new
+
+
+def _leader(tx: Any, view: Layout, fields: list[Flat[Any]]) -> Source | None:
+    """The state may be packed or split otherwise than the parameters. As the larger, it leads."""
+    leader = next((flat for flat in fields if flat.layout.paths == view.paths), None)
+    if leader is None or (leader.layout.shared and not marks_of(tx).elementwise):
+        return None
+    return leader.source
+
+
+def _leader_in_trees(view: Layout, fields: list[Flat[Any]]) -> Source:
+    """For each path, its array in the first field that has one."""
+    found = {p: x for flat in reversed(fields) for p, x in flat.by_path().items() if shape_of(x)}
+    return view, [found.get(path) for path in view.paths]
 
 
 def _split_like_state(x: Any, state: Any) -> Any:
     return split_like(x, state) if getattr(state, "shape", None) == x.shape else x
 
 
-def _check_grad(params: Flat[Any], grad: Flat[Any]) -> None:
-    sides = ("params", described(*params.source)), ("grad=", described(*grad.source))
+def _check_grad(params: Source, grad: Source) -> None:
+    sides = ("params", described(*params)), ("grad=", described(*grad))
     check_pair("Optimizer", *sides, EVERY_LEAF, allow_extra=True)
 
 

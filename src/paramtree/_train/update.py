@@ -1,7 +1,8 @@
 """The arithmetic of one step: from a gradient to new parameters and a new optimizer state."""
 
-from collections.abc import Mapping
-from typing import Any
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,23 +26,40 @@ from paramtree._train.state import OptState
 from paramtree._train.transforms import EVERY_LEAF, transform
 
 
+class Update(NamedTuple):
+    """One step. All but `state` is in the buffers of the trained leaves."""
+
+    params: Buffers
+    state: OptState
+    gradient: Buffers  # Before clipping.
+    changes: Callable[[], Buffers]  # What was added to each parameter, before rounding.
+
+
 def update(
     recipe: Recipe, params: Source, state: OptState, grads: Source, extra: Mapping[str, Any]
-) -> tuple[Buffers, OptState, Buffers]:
-    """The new buffers of `recipe.trained`, the new state, and the gradient in such buffers."""
+) -> Update:
     old = regroup(recipe.trained, params)
     gradient = _paired(recipe.trained, old, grads)
     narrow = narrow_part(recipe.trained, old)
     check_opt_state(recipe, state, "Optimizer")
     check_residual(narrow, state.residual)
     exact = restored(narrow, old, state.residual)
-    stepped, rules = _stepped(recipe, exact, _guarded(recipe, gradient), state.rules, extra)
-    stepped = recipe.bounded(stepped)
+    steps, rules = _steps(recipe, exact, _guarded(recipe, gradient), state.rules, extra)
+    free = tuple(map(operator.add, exact, steps))
+    stepped = recipe.bounded(free)
     new, residual = rounded_like(stepped, old), None
     if state.residual is not None:
         new = recipe.bounded(new, functions=False)  # Rounding may have crossed a bound.
         residual = next_residual(narrow, stepped, new, state.residual)
-    return new, jax.tree.map(_as_before, OptState(rules, residual), state), gradient
+    new_state = jax.tree.map(_as_before, OptState(rules, residual), state)
+    return Update(
+        new, new_state, gradient, lambda: tuple(map(_change, exact, steps, free, stepped))
+    )
+
+
+def _change(old: Any, step: Any, free: Any, bounded: Any) -> Any:
+    # `bounded - old` loses the digits of a small step, so it serves only where a bound acted.
+    return step if bounded is free else jnp.where(bounded == free, step, bounded - old)
 
 
 def _paired(trained: Layout, old: Buffers, grads: Source) -> Buffers:
@@ -66,18 +84,18 @@ def _guarded(recipe: Recipe, gradient: Buffers) -> Buffers:
     return gradient if recipe.clip_norm is None else clip_by_norm(gradient, recipe.clip_norm)
 
 
-def _stepped(
+def _steps(
     recipe: Recipe, exact: Buffers, gradient: Buffers, states: Any, extra: Mapping[str, Any]
 ) -> tuple[Buffers, tuple[Any, ...]]:
-    """`exact` after the step of each rule, and the rules' new states."""
+    """What the rules add to `exact`, and the rules' new states."""
     params, grads = (recipe.trained, exact), (recipe.trained, gradient)
     steps, states = [], list(states)
-    for n, (tx, view) in enumerate(recipe.rules()):
+    for n, (tx, view, mold) in enumerate(recipe.rules()):
         if tx is not None:
-            step, states[n] = transform(tx, view, states[n], params, grads, extra)
+            step, states[n] = transform(tx, view, mold, states[n], params, grads, extra)
             steps.append(step)
     pairs = zip(exact, regroup(recipe.trained, *steps), strict=True)
-    return tuple(x + split_like(step.astype(x.dtype), x) for x, step in pairs), tuple(states)
+    return tuple(split_like(step.astype(x.dtype), x) for x, step in pairs), tuple(states)
 
 
 def _as_before(new: Any, old: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -42,15 +43,23 @@ def flatten(tree: T, *, numbers: bool = False, saving: bool = False) -> Flat[T]:
     if survey.has_odd_keys:
         # The keys 1, 1.0 and True are equal, and so are their treedefs. Their paths are not.
         survey = _survey(treedef, kinds, numbers, repr(treedef))
-    layout, picks, floats, strangers, _ = survey
-    strangers.report(leaves, saving)
-    for i in floats:
+    survey.strangers.report(leaves, saving)
+    for i in survey.floats:
         leaves[i] = np.asarray(leaves[i], canonical(float))
+    pick = survey.picks.pick
+    return Flat(survey.layout, pick(leaves), Rebuilder(survey, treedef, leaves), None, pick)
 
-    def rebuild(buffers: Iterable[Any], like: Any = None) -> Any:
-        return treedef.unflatten(picks.put(leaves, tuple(buffers)))
 
-    return Flat(layout, picks.pick(leaves), rebuild, None, picks.pick)
+@dataclass(slots=True, eq=False)
+class Rebuilder:
+    """The way back to a tree that is neither `Params` nor `Packed`."""
+
+    survey: "_Survey"
+    treedef: Any
+    leaves: list[Any]
+
+    def __call__(self, buffers: Iterable[Any], like: Any = None) -> Any:
+        return self.treedef.unflatten(self.survey.picks.put(self.leaves, tuple(buffers)))
 
 
 def settings(tree: Any) -> set[str]:
@@ -115,6 +124,8 @@ class _Survey(NamedTuple):
     layout: Layout
     picks: Picks  # The pytree leaf behind each buffer.
     floats: list[int]  # The Python floats among those.
+    settings: list[int]  # The other pytree leaves.
+    treedef: Any  # One object for all equal ones, so that it compares quickly.
     strangers: Strangers
     has_odd_keys: bool
 
@@ -153,4 +164,6 @@ def _survey(treedef: Any, kinds: tuple[Any, ...], numbers: bool, spelling: str =
     by_first_member = sorted((rank[members[0]], i) for i, members, _ in found)
     picks = Picks([i for _, i in by_first_member], len(kinds))
     strangers = strangers_of(treedef, tuple((i, path, kinds[i]) for i, path in others.items()))
-    return _Survey(layout, picks, floats, strangers, any(entry.odd_keys for entry in entries))
+    rest = sorted(set(range(len(kinds))).difference(i for i, _, _ in found))
+    has_odd_keys = any(entry.odd_keys for entry in entries)
+    return _Survey(layout, picks, floats, rest, treedef, strangers, has_odd_keys)

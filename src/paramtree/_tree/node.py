@@ -59,16 +59,6 @@ def is_node(x: object) -> bool:
     return isinstance(x, Node)
 
 
-def is_field(keys: tuple[Any, ...], x: object) -> bool:
-    """Whether `x`, at `keys` in some state, is keyed by the paths of parameters, as `mu` is."""
-    return is_node(x) and keys[-1:] != (jax.tree_util.GetAttrKey("hyperparams"),)
-
-
-def fields_of(state: Any) -> list[tuple[Any, Any]]:
-    """The keys and the node of each field in `state`."""
-    return [row for row in jax.tree.leaves_with_path(state, is_leaf=is_node) if is_field(*row)]
-
-
 class Holder:
     """A pytree that keeps parameters beside state that follows them, as `TrainState` does.
 

@@ -9,7 +9,7 @@ import jax
 from paramtree._base.dtypes import cast, to_device
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, PathError
 from paramtree._base.messages import shorten, some, suggest
-from paramtree._base.paths import checked, path_order, scopes
+from paramtree._base.paths import checked, first_in, path_order, scopes
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import STATE, TRAINABLE, Layout, Mask, Tags, subset, tag_set
 from paramtree._layout.selectors import Where, first_matches, resolve
@@ -172,7 +172,5 @@ def _owning(layout: Layout, buffers: Iterable[Any]) -> Params:
 
 
 def _renamed(path: str, names: Mapping[str, str]) -> str:
-    head = path
-    while head and head not in names:
-        head = head.rpartition("/")[0]
+    head = first_in(names, path)
     return names[head] + path[len(head) :] if head else path

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 
 import jax
 
-from paramtree._base.dtypes import is_key
+from paramtree._base.dtypes import ARRAYS, NUMBERS, is_key
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._exec.copies import fresh
 from paramtree._exec.regroup import regroup
@@ -53,7 +53,7 @@ def pack(
         raise ArgumentError(
             f"pack: max_size must be 0 or more, or None for no limit, not {max_size}."
         )
-    flat = flatten(Params(params) if isinstance(params, dict) else params).on_device()
+    flat = flatten(Params(params) if _is_dict_of_arrays(params) else params).on_device()
     layout, rows = flat.layout, flat.describe()
     shapes = [shape for shape, _ in rows]
     masks = [
@@ -72,6 +72,15 @@ def pack(
     keys = [None if is_split(s) else key for key, s in zip(keys, shardings, strict=True)]
     layout = grouped(layout, keys, shapes)
     return place(packed_of(layout, regroup(layout, flat.source)), placement)
+
+
+def _is_dict_of_arrays(tree: Any) -> bool:
+    """Whether every leaf is meant as one. A module in it may hold functions, names or `None`."""
+    return isinstance(tree, dict) and not any(
+        any(isinstance(key, jax.tree_util.GetAttrKey) for key in keys)
+        for keys, x in jax.tree.leaves_with_path(tree, lambda x: x is None)
+        if not isinstance(x, (*ARRAYS, *NUMBERS))
+    )
 
 
 @overload

@@ -108,7 +108,7 @@ def _state(s: Scope, layer: str, name: str, value: Any, x: jax.Array) -> jax.Arr
             s,
             layer,
             f"x has shape {x.shape} and {name} {state.shape}, but they must be (..., features) and "
-            "(..., size) with the same leading axes. zero_state has one more, for layers: take [0].",
+            "(..., size) with the same leading axes. Of a zero_state, take [0].",
         )
     return jnp.expand_dims(state, range(x.ndim - state.ndim))
 

@@ -1,18 +1,20 @@
 """Normalizing by the statistics of all rows so far, which stay exact over very long runs."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from paramtree._base.dtypes import is_complex, is_floating, wide, widest
+from paramtree._base.dtypes import is_complex, is_floating, is_one_bool, wide, widest
 from paramtree._base.messages import shorten
 from paramtree._base.tracing import is_tracer
 from paramtree._model.scope import Scope
 from paramtree.layers._common import ONES, ZEROS, count_over, input_of, mean_over, misuse, unstacked
+
+T = TypeVar("T")
 
 
 class _Fine(NamedTuple):
@@ -31,7 +33,7 @@ class _Fine(NamedTuple):
 class _Rows(NamedTuple):
     """The statistics of some rows."""
 
-    count: _Fine
+    count: _Fine  # type: ignore[assignment]  # It hides the method of tuples.
     mean: _Fine
     var: _Fine
 
@@ -99,7 +101,7 @@ def _check(s: Scope, x: jax.Array, update: Any, clip: Any) -> None:
         problem = "x is a scalar. Give it a feature axis, as in x[..., None]."
     elif is_complex(x.dtype):
         problem = "x is complex. Stack its real and imaginary parts as features."
-    elif not isinstance(update, bool) and (getattr(update, "dtype", None) != bool or update.ndim):
+    elif not is_one_bool(update):
         problem = f"update is one bool, not {shorten(repr(update))}."
     elif clip is not None and not is_tracer(clip) and not clip > 0:
         problem = f"clip must be above 0, or None, not {clip}."
@@ -150,5 +152,6 @@ def _joined(old: _Rows, new: _Rows) -> _Rows:
     )
 
 
-def _where(condition: Any, a: Any, b: Any) -> Any:
-    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
+def _where(condition: Any, a: T, b: T) -> T:
+    chosen: T = jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
+    return chosen

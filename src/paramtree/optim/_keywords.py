@@ -15,6 +15,8 @@ CHANGE_A_SETTING = (
     "To change a setting between steps, use a schedule, or call opt.tune(state, name=value). That "
     "needs tunable=True on an optimizer from pt.optim, or optax.inject_hyperparams on any other."
 )
+# Under these keywords a transformation takes a function of the parameters.
+OBJECTIVES = ("value_fn", "obj_fn")
 
 
 def check_transformation(tx: Any, what: str) -> None:

@@ -7,10 +7,12 @@ import jax
 from jax.sharding import Sharding
 
 from paramtree._base.dtypes import Shape, shape_of
+from paramtree._base.paths import first_in
 from paramtree._base.shardings import replicated, with_leading
 from paramtree._layout.layout import Layout
+from paramtree._tree.fields import is_field, parts_of
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import is_field, is_node
+from paramtree._tree.mold import Mold
 
 Leaders = dict[str, tuple[Shape, Sharding]]
 
@@ -21,22 +23,23 @@ def leaders(layout: Layout, buffers: Sequence[Any], shardings: Sequence[Sharding
     return {layout.paths[group[0]]: (shape_of(x), sharding) for group, x, sharding in rows}
 
 
-def follow(state: Any, table: Leaders, anywhere: Sharding) -> Any:
+def follow(state: Any, mold: Mold | None, table: Leaders, anywhere: Sharding) -> Any:
     """Shardings for `state`: its parameter's for an array of that path and shape, else whole."""
     whole = replicated(anywhere)
 
     def shardings_of(keys: Any, node: Any) -> Any:
-        if not is_field(keys, node):
+        if not is_field(mold, keys, node):
             return jax.tree.map(lambda _: whole, node)
         flat, children = flatten(node), []
         for group, child in zip(flat.layout.groups, flat.buffers, strict=True):
-            shape, sharding = table.get(flat.layout.paths[group[0]], ((), whole))
+            shape, sharding = table.get(first_in(table, flat.layout.paths[group[0]]), ((), whole))
             leaves, treedef = jax.tree.flatten(child)
             own = [_like(shape_of(x), shape, sharding) for x in leaves]
             children.append(jax.tree.unflatten(treedef, own))
         return flat.rebuild(children)
 
-    return jax.tree.map_with_path(shardings_of, state, is_leaf=is_node)
+    parts, treedef = parts_of(state, mold)
+    return treedef.unflatten(shardings_of(*part) for part in parts)
 
 
 def _like(own: Shape, shape: Shape, sharding: Sharding) -> Sharding:

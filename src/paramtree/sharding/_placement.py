@@ -19,6 +19,7 @@ from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.selectors import first_matches, rule_table
 from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
+from paramtree._tree.mold import mold_of
 from paramtree._tree.node import Holder
 from paramtree.sharding._follow import follow, leaders
 from paramtree.sharding._rules import Over, Rule, broadcast, check_rule, partition_spec, split
@@ -81,8 +82,9 @@ class Placement:
 
         def spread(holder: Holder, own: Any) -> Holder:
             flat = flatten(holder._parameters())
+            mold = mold_of(holder._parameters(), flat)
             table = leaders(*flat.source, flat.buffers_of(own))
-            return holder._map(lambda _: own, lambda rest: follow(rest, table, whole))
+            return holder._map(lambda _: own, lambda rest: follow(rest, mold, table, whole))
 
         result: T = jax.tree.map(
             lambda node, own: spread(node, own) if isinstance(node, Holder) else own,
