@@ -11,6 +11,7 @@ nav:
   - Tour: tour.md
   - Guide:
       - Models and state: models.md
+      - Your own model: your-own-model.md
       - Updates: updates.md
       - Flat vectors and packing: vectors.md
       - Optimizers: optimizers.md
