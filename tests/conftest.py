@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 
@@ -10,6 +11,9 @@ from tests.helpers import MESHES, ROOT
 # The workers fill the cores already, so compiling one program in parallel only adds work.
 os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1 " + os.getenv("XLA_FLAGS", "")
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 8)))
+jax.config.update(
+    "jax_traceback_in_locations_limit", 0
+)  # Each operation would note pytest's stack.
 jax.config.update("jax_default_matmul_precision", "highest")
 
 settings.register_profile(
@@ -41,6 +45,12 @@ UNOPTIMIZED = re.compile(
     r"|train/test_(carry|carry_properties|own_model|reset|tuning|views|weights_and_metrics)\.py"
     r"|test_(benchmarks|conventions|docs|functions|initializers|other_libraries|remedies|scale)\.py"
 )
+
+
+def pytest_collection_finish():
+    # Tracing makes many small objects, and each full collection would walk all imported modules.
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def pytest_itemcollected(item):

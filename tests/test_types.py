@@ -14,6 +14,9 @@ def net(s: pt.Scope, x: jax.Array, *, scale: float = 1.0) -> dict[str, jax.Array
 def loss(s: pt.Scope, x: jax.Array) -> tuple[jax.Array, int]:
     return net(s, x)["y"].sum(), 1
 
+def plain(params: dict[str, jax.Array], x: jax.Array) -> pt.Result:
+    return pt.Result(params["w"] @ x, state={"mean": x})
+
 key, x = jax.random.key(0), jax.numpy.ones(3)
 params = pt.init(net, key, x)
 opt = pt.Optimizer(pt.optim.adam(0.1))
@@ -34,6 +37,9 @@ reveal_type(pt.load("f"))  # Params
 reveal_type(pt.load("f", like=pt.specs(net, x)))  # Params
 reveal_type(pt.load("f", like=state))  # TrainState[Params]
 reveal_type(pt.load("f", like={"w": x}))  # dict[str, Array]
+own = opt.minimize(plain, scope=False, metrics=lambda grads, updates: grads["w"])
+reveal_type(own(opt.init({"w": x}), x)[0])  # TrainState[dict[str, Array]]
+own(state, "wrong")  # arg-type
 pt.init(net, key, "wrong")  # arg-type
 pt.apply(net, params)  # call-arg
 pt.run(net, params, x, scale="wrong")  # arg-type

@@ -20,6 +20,7 @@ from tests.helpers import (
     assert_same,
     both_forms,
     compilations,
+    notices,
     raises,
 )
 from tests.train.frameworks import FRAMEWORKS, KEY, X, Y, equinox, error, flax_linen, flax_nnx
@@ -190,6 +191,40 @@ def test_a_change_in_place_that_is_not_returned_raises_and_loses_nothing():
     assert jax.eval_shape(on_a_copy, model)[0].state is None
 
 
+@pytest.mark.parametrize("wrap", [nnx.remat, nnx.jit])
+def test_what_a_transform_of_nnx_writes_back_unchanged_is_no_change(wrap):
+    def stack(make):
+        return nnx.vmap(lambda key: make(rngs=nnx.Rngs(key)))(jax.random.split(KEY))
+
+    def loss(layers):
+        return nnx.scan(wrap(lambda x, layer: layer(x)), out_axes=nnx.Carry)(X[0], layers).sum()
+
+    layers, evaluate = (
+        stack(partial(nnx.Linear, 3, 3)),
+        pt.value_and_grad(loss, "bias", scope=False),
+    )
+    assert_close(jax.jit(evaluate)(layers)[1], {"bias": nnx.grad(loss)(layers)["bias"]})
+    with raises(ValueError, "in place", "lost.\n  mean/value\n  var/value\nReturn"):
+        jax.eval_shape(evaluate, stack(partial(nnx.BatchNorm, 3)))
+
+
+def test_a_python_number_that_changes_in_place_raises():
+    def loss(p):
+        p["calls"] += 1
+        return p["w"]
+
+    with raises(ValueError, "in place", "calls  is a Python number"):
+        pt.value_and_grad(loss, scope=False)({"w": 1.0, "calls": 0})
+
+
+def test_find_is_loud_about_what_it_cannot_see_in_nnx(caplog):
+    with raises(TypeError, "~pt.find(model, nnx.Param)"):
+        pt.find(flax_nnx().tree, nnx.Not(nnx.Param))
+    assert not notices(caplog)
+    pt.find({"temperature": nnx.Param(1.0)}, nnx.Param)
+    assert "Python float" in notices(caplog)[0]
+
+
 def test_a_state_of_equinox_that_was_used_up_must_be_returned():
     layer = partial(eqx.nn.SpectralNorm, eqx.nn.Linear(3, 2, key=KEY), "weight", key=KEY)
     tree = eqx.nn.make_with_state(layer)()
@@ -214,6 +249,7 @@ def test_a_state_of_equinox_that_was_used_up_must_be_returned():
         ({"state": {"stats/mean": jnp.ones(3)}}, ["stats/mean", "(2,)", "(3,)"]),
         ({"state": {"stats/n": 0.5}}, ["stats/n", "int32", "float32"]),
         ({"losses": {"l2": jnp.ones(2)}}, ["'l2'", "scalar"]),
+        ({"losses": jnp.ones(())}, ["flat dict"]),
         ({"metrics": {"accuracy": 1.0}}, ["aux="]),
     ],
 )
@@ -243,5 +279,7 @@ def test_the_note_comes_only_where_the_scope_is_to_blame():
     variables, dense = flax_linen().tree, {"w": jnp.ones((2, 2)), "b": jnp.ones(2)}
     assert "scope=False" in said(lambda p, b: linen.Dense(1).apply(p, b[0]).sum(), variables)
     assert "scope=False" in said(lambda p, b: pt.run(lambda s: 1.0, p), dense)
+    without = lambda f, p: pt.value_and_grad(f, scope=False)(p)  # noqa: E731
+    assert "no pt.Scope" in said(lambda s: s / "fc", dense, without)
     for loss in (layer, jax.jit(layer), partial(pt.apply, layer), lambda s, batch: batch[5]):
         assert "scope=False" not in said(loss, dense)

@@ -47,6 +47,11 @@ def linear_layers(tree):
     return jax.tree.map(is_linear, tree, is_leaf=is_linear)
 
 
+def by_position(grads, params):
+    leaves, treedef = jax.tree.flatten(grads)
+    return treedef.unflatten([-(0.5**n) * x for n, x in enumerate(leaves)])
+
+
 def partition(labels):
     return optax.partition({"a": optax.adam(0.1), "b": optax.sgd(0.1, 0.9)}, labels)
 
@@ -58,6 +63,7 @@ def muon():
     return optax.contrib.muon(0.1, muon_weight_dimension_numbers=axes)
 
 
+CLIP = optax.clip_by_global_norm(1.0)
 decay = partial(optax.adamw, 0.1, weight_decay=0.5)
 WRITTEN_FOR_OPTAX = {
     "key path": (NESTED, decay(mask=no_bias)),
@@ -67,6 +73,8 @@ WRITTEN_FOR_OPTAX = {
     "label function": (NESTED, partition(by_layer)),
     "label dict": (NESTED, partition({"fc": "a", "stack": "b"})),
     "layer type": (MODULE, decay(mask=linear_layers)),
+    "position": ([jnp.ones(2)] * 11, optax.stateless(by_position)),
+    "inside a cond": (NESTED, optax.apply_if_finite(optax.chain(CLIP, decay(mask=no_bias)), 3)),
     "muon": (NESTED, muon()),
 }
 
@@ -121,7 +129,6 @@ def test_left_unset_it_gives_a_notice_and_any_error_names_the_view(case, caplog)
     assert all('view="tree"' in own for own in [text, *errors])
 
 
-CLIP = optax.clip_by_global_norm(1.0)
 INDIFFERENT = {
     "lamb": optax.lamb(0.1),
     "adafactor": optax.adafactor(0.1, min_dim_size_to_factor=3),
@@ -161,6 +168,21 @@ def test_a_flat_tree_has_no_keys_for_a_mask_to_find(form, view, caplog):
     jax.eval_shape(lambda tree: opt.init(form(tree)), large)
     (text,) = notices(caplog)
     assert "p.mask(" in text
+
+
+@pytest.mark.parametrize(
+    "decays",
+    [
+        lambda path: not jax.tree_util.keystr(path).endswith(".bias"),
+        lambda path: path[-1].key != "bias" and "stack" not in jax.tree_util.keystr(path),
+    ],
+)
+def test_the_notice_on_a_packed_tree_names_the_leaves(decays, caplog):
+    mask = partial(jax.tree.map_with_path, lambda path, _: decays(path))
+    jax.eval_shape(pt.Optimizer(decay(mask=mask), view="tree").init, pt.pack(NESTED))
+    (text,) = notices(caplog)
+    assert "\n  fc/bias\n" in text
+    assert "\n  fc/kernel" not in text
 
 
 @pytest.mark.parametrize("form", [dict, pt.Params, pt.pack])
@@ -274,5 +296,10 @@ def test_a_state_of_the_other_tree_and_an_unknown_view_raise():
     state = opt.init(NESTED).replace(params={"fc": NESTED["fc"]})
     with raises(ValueError, "stack/bias", "opt.init"):
         opt.step(state, NESTED)
+    state = opt.init(nnx.BatchNorm(2, rngs=nnx.Rngs(0)))
+    state.params.eval()
+    with raises(ValueError, "model.eval()", "carry=state"):
+        opt.step(state, state.params)
+    assert opt.step(opt.init(state.params, carry=state), state.params).step == 1
     with raises(ValueError, '"params", "tree" or None', "'own'"):
         pt.Optimizer(optax.adam(0.1), view="own")

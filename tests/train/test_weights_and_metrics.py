@@ -65,6 +65,18 @@ def test_with_no_weight_at_all_the_step_has_a_zero_gradient(n):
     assert (result.loss, optax.tree.get(state.opt_state, "count")) == (0, 1)
 
 
+def test_an_empty_piece_adds_no_nan_to_a_derivative_through_the_step():
+    opt = pt.Optimizer(pt.optim.sgd(1.0))
+    step = opt.minimize(loss, microbatches=4, weight=tokens)
+
+    def after(w):
+        state, _ = step(opt.init(PARAMS.set({"w": w})), {"x": X, "mask": np.float32(MASK)})
+        return state.params["w"]
+
+    expected = 0.8 * np.eye(2) - 2 * X[MASK].T @ X[MASK] / MASK.sum()
+    np.testing.assert_allclose(jax.jit(jax.jacrev(after))(W), expected, rtol=1e-5)
+
+
 def test_a_weight_that_is_no_weight_is_loud():
     opt, batch = pt.Optimizer(pt.optim.sgd(1.0)), {"x": X, "mask": MASK}
     with raises(TypeError, "weight is a function"):

@@ -1,3 +1,5 @@
+import collections
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,13 @@ from tests.helpers import assert_close, assert_same, raises, random_tree
 
 def shapes(tree):
     return [x.shape for x in jax.tree.leaves(tree)]
+
+
+def test_a_dict_may_hold_a_module_with_leaves_that_are_no_arrays():
+    module = collections.namedtuple("Module", "w activation bias")(np.ones(2), abs, None)
+    assert list(pt.pack({"model": module})) == ["model/w"]
+    with raises(TypeError, "'activation' is a builtin"):
+        pt.pack({"w": np.ones(2), "activation": abs})
 
 
 def test_there_is_one_buffer_for_each_dtype_set_of_tags_and_selector():

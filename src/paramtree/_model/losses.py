@@ -1,20 +1,25 @@
 """Calling a loss, with a scope or with the parameters themselves, and reading what it returns."""
 
+import re
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from paramtree._base.dtypes import ARRAYS
+from paramtree._base.dtypes import ARRAYS, NUMBERS, shape_of
 from paramtree._base.errors import ArgumentTypeError, StructureError
+from paramtree._base.messages import shorten
 from paramtree._exec.regroup import Source, regroup
+from paramtree._layout.pairing import described
+from paramtree._model.in_place import WatchedCall
 from paramtree._model.result import Result
 from paramtree._model.running import call, enter
 from paramtree._model.scope import Scope
-from paramtree._model.writes import Loan
+from paramtree._model.writes import checked_state
+from paramtree._tree.flatten import flatten
 from paramtree._tree.mold import Mold
 from paramtree._tree.packed import params_of
 
@@ -37,9 +42,21 @@ class Loss:
             return _with_scalar(self._on_scope(enter(tree, args, kw), args, kw), self.has_aux)
         if not callable(self.fn):
             raise ArgumentTypeError(f"The loss is a function, not a {type(self.fn).__name__}.")
-        loan = Loan(self.mold, regroup(self.mold.layout, trained, params))
-        result = _as_result(self.fn(loan.tree, *args, **kw), self.has_aux)
-        return replace(result, state=loan.settle(result.state, trained[0]))
+        buffers = regroup(self.mold.layout, trained, params)
+        watched = WatchedCall(lambda tree: self._on_tree(tree, args, kw), self.mold, buffers)
+        result: Result = watched.returned
+        leaves = described(self.mold.layout, buffers)
+        state = checked_state(result.state, leaves, watched.before, trained[0])
+        watched.check_nothing_is_lost(flatten(state).layout)
+        return replace(result, state=state)
+
+    def _on_tree(self, tree: Any, args: Any, kw: Any) -> Result:
+        try:
+            return _as_result(self.fn(tree, *args, **kw), self.has_aux)
+        except TypeError as error:
+            if "Scope" in str(error) or re.search(r"for /: .* and 'str'", str(error)):
+                error.add_note("Under scope=False the loss gets the parameters, and no pt.Scope.")
+            raise
 
     def _on_scope(self, scope: Scope, args: Any, kw: Any) -> Result:
         try:
@@ -72,19 +89,24 @@ def _is_about_the_scope(error: Exception) -> bool:
 def _as_result(returned: Any, has_aux: bool) -> Result:
     """What a function of the parameters returned, as a scope's run would give it."""
     if has_aux and _is_pair(returned) and isinstance(returned[0], Result):
-        returned = replace(returned[0], out=(returned[0].out, returned[1]))
-    elif isinstance(returned, Result):
-        has_aux = has_aux and _is_pair(returned.out)  # Otherwise it has its own `aux`.
+        result = replace(returned[0], out=(returned[0].out, returned[1]))
     else:
-        returned = Result(returned)
-    result = replace(returned, losses=dict(returned.losses or {}), watched=returned.watched or {})
-    for path, value in result.losses.items():
-        if jnp.shape(value):
-            raise StructureError(
-                f"Result.losses has shape {jnp.shape(value)} at {path!r}, and a loss is a scalar. "
-                "Reduce it with jnp.mean or jnp.sum."
-            )
-    return _with_scalar(result, has_aux)
+        result = returned if isinstance(returned, Result) else Result(returned)
+    # A `Result` with a scalar output has its own `aux`.
+    has_aux = has_aux and (result is not returned or _is_pair(result.out))
+    if has_aux and result.aux is not None:
+        raise StructureError("The loss gives aux twice: in its Result, and in a pair. Keep one.")
+    losses = {} if result.losses is None else result.losses
+    if not isinstance(losses, Mapping) or not all(map(_is_scalar, losses.values())):
+        raise StructureError(
+            "Result.losses is a flat dict of scalars, like {'l2': 0.1}, but it has the shapes "
+            f"{shorten(jax.tree.map(shape_of, losses))}. Reduce an array with jnp.mean or jnp.sum."
+        )
+    return _with_scalar(replace(result, losses=dict(losses), watched=result.watched or {}), has_aux)
+
+
+def _is_scalar(x: Any) -> bool:
+    return isinstance(x, (*ARRAYS, *NUMBERS)) and not shape_of(x)
 
 
 def _with_scalar(result: Result, has_aux: bool) -> Result:

@@ -113,10 +113,10 @@ def _read(recipe: Recipe, n: int, params: Buffers, state: Any) -> list[dict[str,
     if params:
         # optax stores a schedule's last value and hides the schedule. A step brings the next one,
         # and XLA drops all the rest of it.
-        view, mold = recipe.view(n), recipe.mold_of(n)
-        buffers = regroup(view, (recipe.layout, in_device_memory(params)))
-        ones = view, [jnp.ones_like(x, wide(x.dtype)) for x in buffers]
-        _, state = transform(tx, view, mold, state, ones, ones, stand_ins(tree_of(*ones)))
+        seen, mold = recipe.seen(n), recipe.shown_in(n)
+        buffers = regroup(seen, (recipe.layout, in_device_memory(params)))
+        ones = seen, [jnp.ones_like(x, wide(x.dtype)) for x in buffers]
+        _, state = transform(tx, seen, mold, state, ones, ones, stand_ins(tree_of(*ones)))
     tables = [dict(own.hyperparams.items()) for own in injected_in(state)] or [{}]
     for name, schedule in marks_of(tx).settings.items():
         if callable(schedule):  # All schedules of one of our optimizers stand at one count.

@@ -15,13 +15,13 @@ from paramtree._tree.params import Params
 Metrics: TypeAlias = bool | Callable[[Params, Params], Any]
 
 
-def measured(metrics: Metrics, trained: Layout, update: Update, stands: Any) -> Any:
-    """`stands` is whether `skip_nonfinite` let the step stand, or `None` where it is off."""
+def measured(metrics: Metrics, trained: Layout, update: Update, is_kept: Any) -> Any:
+    """`is_kept` is whether `skip_nonfinite` let the step stand, or `None` where it is off."""
     if metrics is False:
         return None
     changes = update.changes()
-    if stands is not None:
-        changes = tuple(jnp.where(stands, x, 0) for x in changes)
+    if is_kept is not None:
+        changes = tuple(jnp.where(is_kept, x, 0) for x in changes)
     if callable(metrics):
         leaves = trained.unpacked()
         pair = (update.gradient, changes)
@@ -29,5 +29,5 @@ def measured(metrics: Metrics, trained: Layout, update: Update, stands: Any) -> 
     return {
         "grad_norm": norm(update.gradient),
         "update_norm": norm(changes),
-        "skipped": jnp.zeros((), bool) if stands is None else ~stands,
+        "skipped": jnp.zeros((), bool) if is_kept is None else ~is_kept,
     }

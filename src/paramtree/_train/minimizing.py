@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, ScopeError
 from paramtree._base.messages import listing, shorten
 from paramtree._exec.operand import Operand, covered
-from paramtree._exec.regroup import Source, regroup
+from paramtree._exec.regroup import regroup
 from paramtree._exec.runners import Columns
 from paramtree._layout.layout import Buffers, Cover, Mask, both, complement, partners, subset, union
 from paramtree._layout.selectors import IS_STATE, resolve
@@ -18,7 +18,7 @@ from paramtree._model.losses import Loss
 from paramtree._model.result import Result
 from paramtree._model.running import packed_like
 from paramtree._train.metrics import Metrics, measured
-from paramtree._train.microbatches import accumulate
+from paramtree._train.microbatches import Pieces
 from paramtree._train.recipe import Recipe
 from paramtree._train.steps import Compiled, advance, compiled
 from paramtree._tree.flatten import flatten
@@ -71,11 +71,14 @@ class LossStep:
         objective: What to minimize.
         recipe: How.
         treedef: That of `(opt_state, step)`.
-        form: The mold of the tree that the loss takes. For a scope, whether that tree is packed.
+        mold: That of the tree which the loss takes, or `None` if it takes a scope.
+        packed: Whether the parameters are a `Packed`.
     """
 
-    def __init__(self, objective: Objective, recipe: Recipe, treedef: Any, form: Mold | bool):
-        self._settings = objective, recipe, treedef, form
+    def __init__(
+        self, objective: Objective, recipe: Recipe, treedef: Any, mold: Mold | None, packed: bool
+    ) -> None:
+        self._settings = objective, recipe, treedef, mold, packed
         self._compiled = _program(*self._settings, _tagged_state(recipe))
 
     def __call__(
@@ -100,10 +103,15 @@ def _tagged_state(recipe: Recipe) -> Mask:
 
 
 def _program(
-    objective: Objective, recipe: Recipe, treedef: Any, form: Mold | bool, is_state: Mask
+    objective: Objective,
+    recipe: Recipe,
+    treedef: Any,
+    mold: Mold | None,
+    packed: bool,
+    is_state: Mask,
 ) -> Compiled:
     layout, trained = recipe.layout, recipe.trained
-    loss = Loss(objective.fn, objective.has_aux, form if isinstance(form, Mold) else None)
+    loss = Loss(objective.fn, objective.has_aux, mold)
     params = Cover(layout, union([recipe.mask, is_state]))
     frozen = Cover(layout, complement(partners(layout, params.layout)))
     state_layout = subset(layout.unpacked(), is_state)
@@ -123,22 +131,18 @@ def _program(
         batch, extra = static.fill(traced)
         sources = (params.layout, written[0]), (frozen.layout, read[0])
 
-        def gradient(state: Source, batch: Any, extra: Any) -> tuple[Result, Buffers]:
-            now = layout, regroup(layout, state, *sources)
-            result, grads = differentiate(evaluate, now, trained, (batch, *extra[0]), extra[1])
+        def gradient(buffers: Buffers, batch: Any, extra: Any) -> tuple[Result, Buffers]:
+            args, kw = (batch, *extra[0]), extra[1]
+            result, grads = differentiate(evaluate, (layout, buffers), trained, args, kw)
             # For a complex parameter, the direction of descent is the conjugate of JAX's gradient.
             return result, tuple(map(jnp.conj, grads))
 
-        state, like = (state_layout, regroup(state_layout, *sources)), regroup(trained, *sources)
-        result, grads = accumulate(
-            gradient, state, like, batch, extra, objective.microbatches, objective.weight
-        )
+        pieces = Pieces(gradient, (layout, regroup(layout, *sources)), trained, state_layout)
+        result, grads = pieces.mean(batch, extra, objective.microbatches, objective.weight)
         writes, rest = [flatten(result.state).source], treedef.unflatten(written[1])
         keywords = {"value": result.loss}
         new, *report = advance(recipe, sources[0], rest, (trained, grads), writes, keywords)
         result = replace(result, metrics=measured(objective.metrics, trained, *report))
-        return new, packed_like(
-            tree_of(layout, (), packed=True), result
-        ) if form is True else result
+        return new, result if mold else packed_like(tree_of(layout, (), packed), result)
 
     return compiled("minimize", body, params, treedef, [covered(frozen, "params")])

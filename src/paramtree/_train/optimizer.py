@@ -30,7 +30,6 @@ from paramtree._train.hyperparams import read_hyperparams, reader
 from paramtree._train.metrics import Metrics
 from paramtree._train.microbatches import Weight
 from paramtree._train.minimizing import LossStep, Objective
-from paramtree._train.mistaken import view_notice
 from paramtree._train.recipe import Recipe
 from paramtree._train.reset import read_mask, reset_job
 from paramtree._train.rules import TREES, Rules, recipes
@@ -38,6 +37,7 @@ from paramtree._train.start import Starter
 from paramtree._train.state import TrainState, rest_of, state_of
 from paramtree._train.steps import gradient_step
 from paramtree._train.tuning import tuned
+from paramtree._train.view_notice import view_notice
 from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
 from paramtree._tree.mold import mold_of
@@ -259,8 +259,9 @@ class Optimizer(Unpicklable):
             scope: With `False`, `loss_fn` gets the parameters themselves, in their own type. It
                 may then also return a `Result`, whose `state` is written by path.
             weight: A function from a piece of the batch to its weight of 0 or more, such as its
-                count of real tokens. Losses and gradients are then weighted means. A piece of
-                weight 0 adds nothing and writes no state. If all are 0, so is the gradient.
+                count of real tokens. Losses and gradients are then weighted means, in float32 or
+                wider. A piece of weight 0 adds nothing and writes no state. If all are 0, so is the
+                gradient.
             metrics: `True` fills `Result.metrics` with `grad_norm` before clipping, `update_norm`
                 and `skipped`. A function fills it with what it makes of `(grads, updates)`, two
                 `Params` of the trained leaves.
@@ -281,10 +282,10 @@ class Optimizer(Unpicklable):
             _check_state(state, "The step from minimize")
             flat, rest = flatten(state.params), rest_of(state)
             recipe = self._recipe(state.params, flat)
-            form = isinstance(state.params, Packed) if scope else mold_of(state.params, flat)
+            mold = None if scope else mold_of(state.params, flat)
             traced, static = split_static((batch, (extra, named)), _is_traced)
             check_integers({"batch": batch, "extra": extra, "keywords": named}, traced)
-            step = steps(recipe, rest.treedef, form)
+            step = steps(recipe, rest.treedef, mold, isinstance(state.params, Packed))
             params, new, result = step((flat, rest, flat), traced, static, donate)
             return state_of(params, new, recipe.has_immutable_state), result
 

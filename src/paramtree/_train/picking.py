@@ -53,7 +53,7 @@ def _belongs(recipe: Recipe, n: int, state: Any) -> bool:
         return False
     if marks.settings and marks.has_schedule != bool(schedule_counts(state)):
         return False
-    mold = recipe.mold_of(n)
+    mold = recipe.shown_in(n)
     known = recipe.part(n) if mold is None else recipe.layout
     return all(_is_within(flatten(node).layout, known) for _, node in fields_of(state, mold))
 

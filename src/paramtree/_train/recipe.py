@@ -65,16 +65,16 @@ class Recipe:
         """The leaves of rule `n`."""
         return subset(self.layout, self.masks[n])
 
-    def view(self, n: int) -> Layout:
+    def seen(self, n: int) -> Layout:
         """What the transformation of rule `n` sees: buffers if it is elementwise, else leaves."""
         return self.part(n) if marks_of(self.transforms[n]).elementwise else self.part(n).unpacked()
 
-    def mold_of(self, n: int) -> Mold | None:
+    def shown_in(self, n: int) -> Mold | None:
         """The tree in which that transformation sees them, if any."""
         return None if marks_of(self.transforms[n]).elementwise else self.mold
 
     def rules(self) -> Iterator[tuple[Any, Layout, Mold | None]]:
-        return ((tx, self.view(n), self.mold_of(n)) for n, tx in enumerate(self.transforms))
+        return ((tx, self.seen(n), self.shown_in(n)) for n, tx in enumerate(self.transforms))
 
     def bounded(self, buffers: Buffers, functions: bool = True) -> Buffers:
         """The buffers of `trained` within their bounds. `functions` includes the callable ones."""

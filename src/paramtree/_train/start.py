@@ -87,9 +87,9 @@ def first_state(recipe: Recipe, params: Source, apart: frozenset[str] = frozense
         layout = _separated(layout, apart)
         return shown(mold, layout, regroup(layout, exact))
 
-    def start(tx: Any, view: Layout, mold: Mold | None) -> Any:
+    def start(tx: Any, seen: Layout, mold: Mold | None) -> Any:
         with optax_promotion(), explaining(tx, mold):
-            return () if tx is None else tx.init(tree(view, mold))
+            return () if tx is None else tx.init(tree(seen, mold))
 
     rules = tuple(start(*rule) for rule in recipe.rules())
     narrow = narrow_part(trained, old).layout

@@ -7,6 +7,7 @@ import jax
 
 from paramtree._base.axes import split_like
 from paramtree._base.dtypes import shape_of
+from paramtree._base.errors import StructureError
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.pairing import check_pair, described
@@ -16,6 +17,7 @@ from paramtree._tree.fields import fields_of
 from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
 from paramtree._tree.mold import Mold
+from paramtree._tree.node import is_node
 from paramtree.optim._keywords import call_update, optax_promotion
 from paramtree.optim._marks import marks_of
 
@@ -24,55 +26,57 @@ EVERY_LEAF = "Every trained leaf needs a gradient. To train fewer, pass where= t
 
 def transform(
     tx: Any,
-    view: Layout,
+    seen: Layout,
     mold: Mold | None,
     state: Any,
     params: Source,
     grads: Source,
     extra: Mapping[str, Any],
 ) -> tuple[Source, Any]:
-    """The step that `tx` takes on the paths of `view`, and its new state."""
+    """The step that `tx` takes on the paths of `seen`, and its new state."""
     fields = [flatten(field) for _, field in fields_of(state, mold)]
-    leader = _leader(tx, view, fields) if mold is None else _leader_in_trees(view, fields)
-    view, models = (view, [None] * len(view.groups)) if leader is None else leader
+    leader = _leader(tx, seen, fields) if mold is None else _leader_in_trees(seen, fields)
+    seen, models = (seen, [None] * len(seen.groups)) if leader is None else leader
 
     def arranged(source: Source, dtypes: Any = None) -> Buffers:
-        return tuple(map(_split_like_state, regroup(view, source, dtypes=dtypes), models))
+        return tuple(map(_split_like_state, regroup(seen, source, dtypes=dtypes), models))
 
     own, keywords = arranged(params), dict(extra)
-    tree = shown(mold, view, own)
+    tree = shown(mold, seen, own)
     # A line search takes a gradient of its own. Other rules may ignore one that is not theirs.
     given = unmasked(None if marks_of(tx).is_ours else keywords.get("grad"))
-    if given[0].index.keys() >= set(view.paths):
-        _check_grad((view, own), given)
-        keywords["grad"] = shown(mold, view, arranged(given, [x.dtype for x in own]))
+    if given[0].index.keys() >= set(seen.paths):
+        _check_grad((seen, own), given)
+        keywords["grad"] = shown(mold, seen, arranged(given, [x.dtype for x in own]))
     try:
         with optax_promotion(), explaining(tx, mold):
-            step, new = call_update(tx, shown(mold, view, arranged(grads)), state, tree, keywords)
+            step, new = call_update(tx, shown(mold, seen, arranged(grads)), state, tree, keywords)
     except (ValueError, TypeError, AttributeError):
         _check_belongs(tx, tree, state)
+        if not marks_of(tx).elementwise:
+            _check_node_types(tx, tree, state)
         if given[1]:
-            _check_grad((view, own), given)
+            _check_grad((seen, own), given)
         raise
     buffers = unmasked(step)[1]
     reshaped = any(a.shape != b.shape for a, b in zip(buffers, own, strict=True))
     if reshaped or mold is not None or (fields and leader is None):
         _check_belongs(tx, tree, state)
-    return (view, buffers), new
+    return (seen, buffers), new
 
 
-def _leader(tx: Any, view: Layout, fields: list[Flat[Any]]) -> Source | None:
+def _leader(tx: Any, seen: Layout, fields: list[Flat[Any]]) -> Source | None:
     """The state may be packed or split otherwise than the parameters. As the larger, it leads."""
-    leader = next((flat for flat in fields if flat.layout.paths == view.paths), None)
+    leader = next((flat for flat in fields if flat.layout.paths == seen.paths), None)
     if leader is None or (leader.layout.shared and not marks_of(tx).elementwise):
         return None
     return leader.source
 
 
-def _leader_in_trees(view: Layout, fields: list[Flat[Any]]) -> Source:
+def _leader_in_trees(seen: Layout, fields: list[Flat[Any]]) -> Source:
     """For each path, its array in the first field that has one."""
     found = {p: x for flat in reversed(fields) for p, x in flat.by_path().items() if shape_of(x)}
-    return view, [found.get(path) for path in view.paths]
+    return seen, [found.get(path) for path in seen.paths]
 
 
 def _split_like_state(x: Any, state: Any) -> Any:
@@ -90,3 +94,14 @@ def _check_belongs(tx: Any, params: Any, state: Any) -> None:
         described(*flatten(tree).source) for tree in (jax.eval_shape(tx.init, params), state)
     )
     check_pair("Optimizer", ("the state it needs", needed), ("opt_state", found), START_OVER)
+
+
+def _check_node_types(tx: Any, params: Any, state: Any) -> None:
+    """Raise if `state` has the right paths, but in other nodes than `tx` would make."""
+    needed: Any = jax.tree.structure(jax.eval_shape(tx.init, params), is_node)
+    if needed != jax.tree.structure(state, is_node):
+        raise StructureError(
+            "Optimizer: opt_state was made under another view, or for a tree of another type or "
+            "with other static attributes, as before model.eval().\nChange that back, or go on "
+            "with opt.init(state.params, carry=state)."
+        )

@@ -90,9 +90,9 @@ def _steps(
     """What the rules add to `exact`, and the rules' new states."""
     params, grads = (recipe.trained, exact), (recipe.trained, gradient)
     steps, states = [], list(states)
-    for n, (tx, view, mold) in enumerate(recipe.rules()):
+    for n, (tx, seen, mold) in enumerate(recipe.rules()):
         if tx is not None:
-            step, states[n] = transform(tx, view, mold, states[n], params, grads, extra)
+            step, states[n] = transform(tx, seen, mold, states[n], params, grads, extra)
             steps.append(step)
     pairs = zip(exact, regroup(recipe.trained, *steps), strict=True)
     return tuple(split_like(step.astype(x.dtype), x) for x, step in pairs), tuple(states)

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from paramtree._base.errors import ArgumentTypeError
-from paramtree._base.messages import shorten
+from paramtree._base.messages import notice, shorten
 from paramtree._layout.selectors import Selector, of_paths
 from paramtree._tree.flatten import flatten
 
@@ -36,11 +36,22 @@ def find(tree: Any, test: Callable[[str, Any], object] | type | tuple[type, ...]
             f"find takes a tree, and then a function (path, leaf) or a class, not "
             f"{shorten(repr(test))}. A glob needs no tree: use pt.match."
         )
+    if type(test).__module__.startswith("flax."):
+        raise ArgumentTypeError(
+            f"find: the filter {shorten(repr(test))} would see arrays and no variables. Find each "
+            "class, and combine the selectors, as in ~pt.find(model, nnx.Param)."
+        )
     return of_paths(path for path, x in flatten(tree).by_path().items() if _passes(test, path, x))
 
 
 def _inside(tree: Any, classes: Any) -> list[str]:
     flat, nodes = flatten(tree), jax.tree.leaves(tree, lambda x: isinstance(x, classes))
+    boxes = [x for x in nodes if isinstance(x, classes) and not isinstance(x, (dict, list, float))]
+    if any(list(map(type, jax.tree.leaves(x))) == [float] for x in boxes):
+        notice(
+            "find: a node of this class holds just a Python float, which counts as a setting and "
+            "is neither found nor trained. Make it an array, as in nnx.Param(jnp.array(1.0))."
+        )
     found = flat.buffers_of([isinstance(x, classes) for x in nodes for _ in jax.tree.leaves(x)])
     places = zip(flat.layout.paths, flat.layout.places, strict=True)
     return [path for path, (buffer, _, _) in places if found[buffer]]

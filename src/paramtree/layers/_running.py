@@ -17,25 +17,25 @@ from paramtree.layers._common import ONES, ZEROS, count_over, input_of, mean_ove
 T = TypeVar("T")
 
 
-class _Fine(NamedTuple):
+class _Precise(NamedTuple):
     """A number with twice the digits of a float: the sum of a value and of what it lacks."""
 
     value: Any
     residual: Any
 
-    def minus(self, other: "_Fine") -> Any:
+    def minus(self, other: "_Precise") -> Any:
         return (self.value - other.value) + (self.residual - other.residual)
 
-    def plus(self, change: Any) -> "_Fine":
-        return _Fine(self.value, self.residual + change)
+    def plus(self, change: Any) -> "_Precise":
+        return _Precise(self.value, self.residual + change)
 
 
 class _Rows(NamedTuple):
     """The statistics of some rows."""
 
-    count: _Fine  # type: ignore[assignment]  # It hides the method of tuples.
-    mean: _Fine
-    var: _Fine
+    count: _Precise  # type: ignore[assignment]  # It hides the method of tuples.
+    mean: _Precise
+    var: _Precise
 
 
 def running_norm(
@@ -109,24 +109,24 @@ def _check(s: Scope, x: jax.Array, update: Any, clip: Any) -> None:
         raise misuse(s, "running_norm", problem)
 
 
-def _declare(s: Scope, name: str, shape: Any) -> _Fine:
+def _declare(s: Scope, name: str, shape: Any) -> _Precise:
     value = unstacked(s, s.state(name, shape, ONES if name == "var" else ZEROS), shape)
-    return _Fine(value, s.state(f"{name}_residual", shape, ZEROS))
+    return _Precise(value, s.state(f"{name}_residual", shape, ZEROS))
 
 
-def _widened(stored: _Fine, dtype: Any) -> _Fine:
+def _widened(stored: _Precise, dtype: Any) -> _Precise:
     value, residual = (lax.stop_gradient(own).astype(dtype) for own in stored)
     # More than rounding could have left means that the value has been replaced since.
     is_current = jnp.abs(residual) <= jnp.abs(value) * float(jnp.finfo(stored.value.dtype).eps)
-    return _Fine(value, jnp.where(is_current, residual, 0))
+    return _Precise(value, jnp.where(is_current, residual, 0))
 
 
-def _rounded(x: _Fine, dtype: Any) -> _Fine:
+def _rounded(x: _Precise, dtype: Any) -> _Precise:
     """The same number, with the nearest value that `dtype` holds."""
     info = jnp.finfo(dtype)
     # XLA may remove a cast down and up again, and the residual would then be zero.
     value = lax.reduce_precision(x.value + x.residual, info.nexp, info.nmant)
-    return _Fine(value, (x.value - value) + x.residual)
+    return _Precise(value, (x.value - value) + x.residual)
 
 
 def _of_batch(x: jax.Array, axis_name: Any) -> _Rows:
@@ -136,7 +136,9 @@ def _of_batch(x: jax.Array, axis_name: Any) -> _Rows:
     rest = mean_over(x - rough, rows, axis_name)
     var = mean_over(jnp.square(x - rough - rest), rows, axis_name).squeeze(rows)
     count = jnp.asarray(count_over(x, rows, axis_name), x.dtype)
-    return _Rows(_Fine(count, 0), _Fine(rough.squeeze(rows), rest.squeeze(rows)), _Fine(var, 0))
+    return _Rows(
+        _Precise(count, 0), _Precise(rough.squeeze(rows), rest.squeeze(rows)), _Precise(var, 0)
+    )
 
 
 def _joined(old: _Rows, new: _Rows) -> _Rows:
