@@ -42,8 +42,10 @@ def x64():
 # collectives and formulas. Rounding, ranges and whole programs are tested on optimized code.
 UNOPTIMIZED = re.compile(
     r"(exec|layers|model|sharding|storage|tree|view)/(?!test_running_norm).*"
-    r"|train/test_(carry|carry_properties|own_model|reset|tuning|views|weights_and_metrics)\.py"
-    r"|test_(benchmarks|conventions|docs|functions|initializers|other_libraries|remedies|scale)\.py"
+    r"|train/(?!test_optimizer).*"
+    r"|update/test_(delayed|packing|properties|store|vectors)\.py"
+    r"|examples/test_(envs|tour|wide_and_deep)\.py"
+    r"|test_(?!derivatives|package)\w+\.py"
 )
 
 

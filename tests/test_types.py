@@ -1,5 +1,6 @@
 """What a user's type checker sees."""
 
+import os
 import re
 
 from tests.helpers import python
@@ -50,7 +51,8 @@ step(params, x)  # arg-type
 
 def test_a_type_checker_follows_the_users_own_types(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
-    printed = python("-m", "mypy", "--strict", "program.py", cwd=tmp_path, check=False).stdout
+    flags = "--strict", f"--cache-dir={os.devnull}"
+    printed = python("-m", "mypy", *flags, "program.py", cwd=tmp_path, check=False).stdout
     finding = r'^program.py:(\d+): (?:note: Revealed type is "(.*)"|error: .*\[([\w-]+)\])$'
     found = {
         int(line): re.sub(r"(\w+\.)+", "", revealed or error)
