@@ -20,6 +20,7 @@ from tests.helpers import (
     assert_same,
     both_forms,
     compilations,
+    named,
     notices,
     raises,
 )
@@ -47,6 +48,9 @@ def test_ten_steps_are_those_of_the_frameworks_own_loop(make, case):
         rules = {"**": pt.sharding.fsdp(min_size=0)} if case == "auto8" else {}
         placement = pt.sharding.Placement(MESHES[case](), rules)
         tree, batches = pt.sharding.place(tree, placement), map(placement.batch, BATCHES)
+        if (make, case) == (equinox, "explicit8"):
+            # JAX cannot differentiate a `pmean` under nested `vmap`s of an Explicit axis.
+            batches = jax.device_put(list(BATCHES), named(MESHES[case]()))
     opt = pt.Optimizer(pt.optim.adamw(0.01, weight_decay=0.1), where=where)
     state, step = opt.init(tree), opt.minimize(loss, scope=False, donate=True)
     first, *others = batches
