@@ -73,6 +73,7 @@ def describe(name, value):
         yield f"{name}: {', '.join(base.__name__ for base in value.__bases__)}"
     elif inspect.isclass(value) and value.__module__.startswith("paramtree"):
         built_by_users = name.split(".")[-1] in (
+            "Checkpoints",
             "Params",
             "Spec",
             "Store",

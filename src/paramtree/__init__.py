@@ -26,7 +26,9 @@ from paramtree._model.materialize import materialize
 from paramtree._model.result import Result
 from paramtree._model.running import apply, init, run, specs
 from paramtree._model.scope import Scope
+from paramtree._storage.checkpoints import Checkpoints
 from paramtree._storage.loading import load
+from paramtree._storage.metadata import metadata
 from paramtree._storage.saving import save
 from paramtree._train.optimizer import Optimizer
 from paramtree._train.state import TrainState
@@ -51,6 +53,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
+    "Checkpoints",
     "Delayed",
     "Diff",
     "DonationError",
@@ -92,6 +95,7 @@ __all__ = [
     "match",
     "materialize",
     "merge",
+    "metadata",
     "optim",
     "pack",
     "polyak",

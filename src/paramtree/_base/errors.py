@@ -49,11 +49,13 @@ class NonFiniteError(ParamtreeError, ValueError):
 
 
 class WaitTimeoutError(ParamtreeError, TimeoutError):
-    """A `Store` did not reach the version in time."""
+    """A `Store` did not reach the version in time, or `Checkpoints` the step."""
 
 
 class FileFormatError(ParamtreeError, ValueError):
     """A file is damaged, unsafe, too new, or of a kind that is not read."""
+
+    _is_damage = True  # Otherwise the file is as it was written, and this library cannot use it.
 
 
 class FileAccessError(ParamtreeError, OSError):

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
-from paramtree._base.messages import Row, listing, shorten
+from paramtree._base.messages import Row, listing, shorten, some, suggest
 
 MAX_DEPTH = 128
 
@@ -63,6 +63,13 @@ def scopes(paths: Iterable[str]) -> set[str]:
         while (path := path.rpartition("/")[0]) and path not in found:
             found.add(path)
     return found
+
+
+def no_scope(prefix: str, paths: Sequence[str]) -> str:
+    """What to say where none of `paths` is below `prefix`."""
+    found = sorted(scopes(paths))
+    hint = " (it is a leaf)" if prefix in paths else suggest(prefix, found)
+    return f"No scope '{shorten(prefix)}'{hint}.\nThe scopes are: {some(found)}."
 
 
 def path_order(paths: Sequence[str], what: str) -> list[int]:

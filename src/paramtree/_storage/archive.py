@@ -90,8 +90,14 @@ class Archive:
     Its paths need not fit into one tree. `check_readable` asks that of those that are wanted.
     """
 
-    def __init__(self, file: Path, entries: Iterable[tuple[str, Entry]], read: Read) -> None:
-        self.file, self.read_raw = file, read
+    def __init__(
+        self,
+        file: Path,
+        entries: Iterable[tuple[str, Entry]],
+        read: Read,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.file, self.read_raw, self.metadata = file, read, dict(metadata or {})
         self.entries: dict[str, Entry] = {}
         for path, entry in sorted(entries, key=lambda item: segments(item[0])):
             problem = "occurs more than once." if path in self.entries else _flaw(path, entry)
@@ -109,7 +115,8 @@ class Archive:
     def check_readable(self, paths: Sequence[str]) -> None:
         if rows := self.problems(paths):
             remedy = "To load the others, leave these out: where=lambda path: path not in [...]."
-            raise refusal(self.file, listing("some entries cannot be leaves.", rows, remedy))
+            cause = listing("some entries cannot be leaves.", rows, remedy)
+            raise refusal(self.file, cause, is_damage=False)
 
     def read(self, wanted: Mapping[str, Sharding | None]) -> Iterator[Any]:
         with refusing_damage(self.file):
@@ -142,8 +149,10 @@ def joined(file: Path, parts: Sequence[tuple[str, Archive, str]]) -> Archive:
     return Archive(file, ((path, archive.entries[own]) for path, archive, own in parts), arrays)
 
 
-def refusal(file: Path, cause: str) -> FileFormatError:
-    return FileFormatError(f"Cannot load '{printable(file)}': {cause}")
+def refusal(file: Path, cause: str, *, is_damage: bool = True) -> FileFormatError:
+    error = FileFormatError(f"Cannot load '{printable(file)}': {cause}")
+    error._is_damage = is_damage
+    return error
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Replacing a file or a directory: one saver at a time, and only with something whole."""
+"""Replacing or removing a file or a directory: one saver at a time, and never by halves."""
 
 import os
 import re
@@ -39,14 +39,14 @@ def replace(
     with ExitStack() as held:
 
         def prepare() -> str:
-            with _unchanged_on_error(target):
+            with unchanged_on_error(target):
                 held.enter_context(turn(target))
                 if own is not None:
                     _check_replaceable(target, own)
                 return _make_workroom(target).name
 
         def swap() -> str:
-            with _unchanged_on_error(target), held:
+            with unchanged_on_error(target), held:
                 finish(new)
                 _flush_all(new)
                 if own is None:
@@ -60,9 +60,33 @@ def replace(
         workroom = by_lead(prepare, together)
         new = _stage(target) / workroom / "new"
         if share is not None:
-            with _unchanged_on_error(target):
+            with unchanged_on_error(target):
                 share(new)
         by_lead(swap, together)
+
+
+def remove(target: Path, own: str) -> None:
+    """Make `target` vanish in one step. Of a directory, the names that are not `own` stay."""
+    with turn(target):
+        if target.is_symlink() or not target.is_dir():
+            target.unlink(missing_ok=True)
+            return
+        trash = _make_workroom(target)
+        if all(re.fullmatch(own, name) for name in os.listdir(target)):
+            os.rename(target, trash / "old")
+        else:
+            (empty := trash / "new").mkdir()
+            _swap_directory(empty, target, own)
+
+
+def settle(target: Path, own: str) -> None:
+    """Clear what a killed save left beside `target`, and finish or undo its swap."""
+    with turn(target):
+        old = _previous(target)
+        if old.is_dir() and target.exists():
+            _retire(old, target, own, _make_workroom(target), "the new checkpoint is in place")
+        elif old.is_dir():
+            os.rename(old, target)
 
 
 @contextmanager
@@ -112,10 +136,16 @@ def target_name(name: str) -> str:
     return found[1] if found else name
 
 
+def saved_beside(name: str) -> str:
+    """The target whose save keeps something called `name` beside it, or no text."""
+    found = re.fullmatch(r"\.(.+)\.(previous|saving-0)", name)
+    return found[1] if found else ""
+
+
 def version(path: Path) -> Hashable:
-    """A value that changes whenever a save replaces the directory `path`."""
+    """A value that changes whenever a save replaces `path`."""
     try:
-        found = os.stat(path / MARKER)
+        found = os.stat(path / MARKER if os.path.isdir(path) else path)
     except (OSError, ValueError):
         return os.path.exists(path)
     return found.st_ino, found.st_mtime_ns
@@ -145,7 +175,7 @@ def _make_workroom(target: Path) -> Path:
 
 
 @contextmanager
-def _unchanged_on_error(target: Path) -> Iterator[None]:
+def unchanged_on_error(target: Path) -> Iterator[None]:
     """Code that fails after it has changed `target` raises a `FileAccessError` of its own."""
     try:
         yield

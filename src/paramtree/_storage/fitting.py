@@ -23,7 +23,7 @@ _MOMENTS, _SECOND_MOMENTS = ("mu", "nu", "v", "v_row", "v_col"), ("nu", "v_row")
 _COUNT = re.compile(r"(.*/)?count(/value)?", re.DOTALL)
 _RENAME = (
     "Load it without like=, fit its names with .scope or .rename, and pass that to like.set or "
-    "call .to_tree(like) on it."
+    "call .to_tree(like) on it. For a subtree of the file, pass scope=."
 )
 _CARRY = (
     "To resume with other leaves or rules, load without like=, and pass the saved TrainState to "

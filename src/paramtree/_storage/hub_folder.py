@@ -30,6 +30,11 @@ def is_index(name: str) -> bool:
     return bool(_INDEX.fullmatch(name))
 
 
+def is_main_file(name: str) -> bool:
+    """Whether a folder with this file is a model, whatever else it holds."""
+    return name == "model.safetensors" or is_index(name)
+
+
 def weights_file(folder: Path, names: Sequence[str], suffix: str) -> Path | None:
     """The file of `folder` that transformers or diffusers would open, if it has any of `suffix`."""
     found = [weights for name in names if (weights := _parse(name, suffix))]

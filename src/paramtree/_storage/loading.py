@@ -1,7 +1,8 @@
 """`load`: a file's leaves, as `Params` or in the structure of a template."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import compress
+from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, overload
 
 import jax
@@ -10,18 +11,19 @@ import numpy as np
 from jax.sharding import Sharding
 
 from paramtree._base.dtypes import ARRAYS, HOST_ARRAYS, NUMBERS, canonical, cast, castable, to_host
-from paramtree._base.errors import ArgumentError, StructureError
+from paramtree._base.errors import ArgumentError, PathError, StructureError
 from paramtree._base.messages import Row, listing, notice
+from paramtree._base.paths import checked, no_scope
 from paramtree._base.shardings import on_real_devices, put, replicated, to_numpy
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers, subset
 from paramtree._layout.pairing import Described, described
 from paramtree._layout.selectors import Where, match, require_some, resolve
 from paramtree._storage import fitting
-from paramtree._storage.archive import Archive
-from paramtree._storage.opening import PathLike, reading
+from paramtree._storage.archive import Archive, joined
+from paramtree._storage.opening import PathLike, chooser, reading_chosen
 from paramtree._tree.flat import Flat
-from paramtree._tree.flatten import flatten, settings
+from paramtree._tree.flatten import ROOT, flatten, settings
 from paramtree._tree.packed import params_of
 from paramtree._tree.params import Params
 from paramtree._tree.spec import Spec
@@ -39,6 +41,7 @@ def load(
     where: "Where | None" = None,
     placement: Placement | None = None,
     strict: bool = True,
+    scope: str | None = None,
 ) -> Params: ...
 @overload
 def load(
@@ -48,6 +51,7 @@ def load(
     where: "Where | None" = None,
     placement: Placement | None = None,
     strict: bool = True,
+    scope: str | None = None,
 ) -> T: ...
 def load(
     path: PathLike,
@@ -56,13 +60,14 @@ def load(
     where: "Where | None" = None,
     placement: Placement | None = None,
     strict: bool = True,
+    scope: str | None = None,
 ) -> Any:
     """The leaves of a file: one of `save`'s, or someone else's. Nothing is ever unpickled.
 
     Args:
         path: A safetensors file, a Hugging Face folder, an Orbax directory, step or run, an `.npz`,
             or a file of Flax's `to_bytes`. In other people's safetensors and `.npz` files, the dots
-            in a name become slashes.
+            in a name become slashes. A directory of `Checkpoints` gives its newest step.
         like: A tree that gives the result its structure, dtypes, tags and shardings. Abstract
             shapes will do, and a spec table gives `Params`. Without it the result is `Params`.
         where: Read only these leaves. With `like`, the others come from it.
@@ -70,11 +75,41 @@ def load(
         strict: With `False`, leaves that the file lacks come from `like`, and those that `like`
             lacks are dropped. A notice lists both. A wrong shape or kind of dtype raises all the
             same, and so do missing moments of an optimizer whose count the file has.
+        scope: Read the subtree under this path as if it were the file. The other arguments then
+            see paths without it.
     """
-    tree, skipped = reading(path, lambda archive: _load(archive, like, where, placement, strict))
+    return load_chosen(
+        chooser(path), like, where=where, placement=placement, strict=strict, scope=scope
+    )
+
+
+def load_chosen(
+    choose: Callable[[], Path],
+    like: Any,
+    *,
+    where: "Where | None" = None,
+    placement: Placement | None = None,
+    strict: bool = True,
+    scope: str | None = None,
+) -> Any:
+    tree, skipped = reading_chosen(
+        choose, lambda archive: _load(_under(archive, scope), like, where, placement, strict)
+    )
     if skipped:
         notice(skipped)
     return tree
+
+
+def _under(archive: Archive, scope: str | None) -> Archive:
+    """The file that saving the subtree at `scope` would have given. That may be one bare array."""
+    if scope is None:
+        return archive
+    paths = archive.layout.paths
+    inside = [paths[i] for i in archive.layout.under(checked(scope))]
+    parts = [(path[len(scope) + 1 :], archive, path) for path in inside]
+    if not parts and scope not in archive.entries:
+        raise PathError(f"{fitting.loading(archive)}: {no_scope(scope, paths)}")
+    return joined(archive.file, parts or [(ROOT, archive, scope)])
 
 
 def _load(

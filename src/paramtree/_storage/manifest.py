@@ -1,8 +1,8 @@
-"""The manifest in our own files: the path, shape, dtype and tags of each leaf."""
+"""The manifest in our own files: each leaf's path, shape, dtype and tags, and the metadata."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
@@ -14,20 +14,31 @@ from paramtree._storage.archive import Entry, key_dtype, refusal
 FORMAT_VERSION = 1
 
 
-def write_manifest(entries: Mapping[str, Entry]) -> dict[str, Any]:
+class Contents(NamedTuple):
+    """What a save writes."""
+
+    entries: Mapping[str, Entry]
+    leaves: Sequence[Any]  # One for each entry.
+    metadata: Mapping[str, Any]
+
+
+def write_manifest(contents: Contents) -> dict[str, Any]:
     leaves = {}
-    for path, entry in entries.items():
+    for path, entry in contents.entries.items():
         kind = {"key": entry.key_impl} if entry.key_impl else {"dtype": entry.dtype.name}
         name = {} if entry.name == path else {"name": entry.name}
         leaves[path] = {"shape": list(entry.shape), "tags": sorted(entry.tags), **kind, **name}
-    return {"version": FORMAT_VERSION, "leaves": leaves}
+    metadata = {"metadata": contents.metadata} if contents.metadata else {}
+    return {"version": FORMAT_VERSION, "leaves": leaves, **metadata}
 
 
-def read_manifest(file: Path, manifest: Any) -> list[tuple[str, Entry]]:
+def read_manifest(file: Path, manifest: Any) -> tuple[list[tuple[str, Entry]], dict[str, Any]]:
+    """The entries by path, and the metadata."""
     try:
         version = manifest["version"]
         if version in range(1, FORMAT_VERSION + 1):
-            return [(path, _entry(path, leaf)) for path, leaf in manifest["leaves"].items()]
+            entries = [(path, _entry(path, leaf)) for path, leaf in manifest["leaves"].items()]
+            return entries, dict(manifest.get("metadata", {}))
         newer = version > FORMAT_VERSION
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise refusal(
@@ -37,6 +48,7 @@ def read_manifest(file: Path, manifest: Any) -> list[tuple[str, Entry]]:
         file,
         f"it has format version {version}, and this paramtree reads versions 1 to "
         f"{FORMAT_VERSION}. " + ("Upgrade paramtree." if newer else "The file is damaged."),
+        is_damage=not newer,
     )
 
 

@@ -26,6 +26,7 @@ from paramtree._storage import (
     orbax_directory,
     orbax_run,
     safetensors_file,
+    step_folder,
 )
 from paramtree._storage.archive import Archive, refusal, refusing_damage
 
@@ -64,24 +65,48 @@ def full_path(path: PathLike, what: str) -> Path:
 
 
 def reading(path: PathLike, use: Callable[[Archive], T]) -> T:
-    """`use` of the open file. It starts again if a save replaces a directory under it."""
-    target = full_path(path, "load")
+    """`use` of the open file, or of the newest step in a directory of steps."""
+    return reading_chosen(chooser(path), use)
+
+
+def chooser(path: PathLike, what: str = "load") -> Callable[[], Path]:
+    """A function that says which file or directory `path` stands for at the moment."""
+    target = full_path(path, what)
+
+    def choose() -> Path:
+        with refusing_damage(target):
+            if not target.is_dir() or orbax_directory.is_checkpoint(target):
+                return target
+            steps = step_folder.steps(target)
+            if not steps or any(map(hub_folder.is_main_file, os.listdir(target))):
+                return target
+            return steps[max(steps)]
+
+    return choose
+
+
+def reading_chosen(choose: Callable[[], Path], use: Callable[[Archive], T]) -> T:
+    """`use` of what `choose` names. It starts again if a save replaces or removes that under it."""
     for attempt in itertools.count():
+        target = choose()
         with ExitStack() as held:
             if attempt >= _PATIENCE:
                 with refusing_damage(target):
                     held.enter_context(atomic.turn(target.resolve()))
             file = atomic.standing(target)
-            version = atomic.version(file)
+            version, is_file = atomic.version(file), os.path.isfile(file)
             try:
                 result = use(_open(file, held))
             except ParamtreeError:
-                if _still_stands(target, file, version):
+                is_superseded = not os.path.exists(file) and choose() != target
+                if _still_stands(target, file, version) and not is_superseded:
                     raise
             else:
-                if _still_stands(target, file, version):
+                # An open file stays whole, whatever becomes of its name.
+                if is_file or _still_stands(target, file, version):
                     break
-        if jax.process_count() > 1:  # The others may not start again, and would keep the old one.
+        # The others may not start again, and would keep the old one.
+        if jax.process_count() > 1 and target.suffix != safetensors_file.SUFFIX:
             raise FileAccessError(
                 f"Cannot load '{printable(target)}': another program saved it while this job's "
                 "processes read it. Load it again, or load a copy."

@@ -14,9 +14,7 @@ import jax
 import numpy as np
 
 from paramtree._base.dtypes import canonical
-from paramtree._base.errors import ArgumentError, import_extra
-from paramtree._base.messages import printable
-from paramtree._base.paths import nest
+from paramtree._base.errors import import_extra
 from paramtree._storage import atomic
 from paramtree._storage.archive import (
     Archive,
@@ -26,24 +24,23 @@ from paramtree._storage.archive import (
     refusal,
     refusing_damage,
 )
-from paramtree._storage.manifest import read_manifest, write_manifest
-from paramtree._storage.processes import check_agreement, is_local
+from paramtree._storage.manifest import read_manifest
 from paramtree._tree.flatten import ROOT, key_names
 
 STEP_METADATA = "_CHECKPOINT_METADATA"
-_OWN_FILES = (
+OWN_FILES = (
     r"_(CHECKPOINT_)?METADATA|_sharding|_strings\.json|array_metadatas|commit_success\.txt|d"
     r"|manifest\.ocdbt|ocdbt\.process_.*"
 )
 _PLAIN_PATH = re.compile(r"(?!.*\.__lock)([A-Z]:)?[\w/.,=+ -]*", re.ASCII)
-_UNFINISHED = ".orbax-checkpoint-tmp"
+UNFINISHED = ".orbax-checkpoint-tmp"
 # Orbax refuses an empty tree. No escaped path gives this name.
-_FILLER = {"%": 0}
+FILLER = {"%": 0}
 # It stands in another file than the manifest, so that the loss of that one is noticed.
-_OURS = {"written_by": "paramtree"}
+OURS = {"written_by": "paramtree"}
 
 
-def _orbax() -> Any:
+def import_orbax() -> Any:
     return import_extra(
         "orbax.checkpoint",
         "orbax",
@@ -60,62 +57,30 @@ def stored_name(path: str) -> str:
     return quote(path, errors="surrogatepass").replace(".", "%2E")
 
 
-def write(target: Path, entries: Mapping[str, Entry], leaves: Sequence[Any]) -> None:
-    orbax, together = _orbax(), jax.process_count() > 1
-    if _UNFINISHED in target.name:
-        raise ArgumentError(
-            f"save: Orbax takes '{printable(target)}' for an unfinished checkpoint. Choose a name "
-            f"without '{_UNFINISHED}'."
-        )
-    if together:
-        check_agreement(entries, leaves)
-    arrays = {}
-    for entry, leaf in zip(entries.values(), leaves, strict=True):
-        if 0 not in entry.shape:  # Orbax refuses empty arrays. The manifest says all about them.
-            raw = entry.encode(leaf)
-            spread = isinstance(raw, jax.Array) and len(raw.sharding.device_set) > 1
-            by_shard = spread and not (together and is_local(raw))
-            arrays[entry.name] = raw if by_shard else np.asarray(raw, entry.stored()[1])
-
-    def share(new: Path) -> None:
-        with _plainly_named(new.parent) as parent, orbax.PyTreeCheckpointer() as checkpointer:
-            checkpointer.save(
-                parent / new.name,
-                args=orbax.args.PyTreeSave(nest(arrays) or _FILLER, custom_metadata=_OURS),
-                custom_metadata={"paramtree": write_manifest(entries)},
-            )
-
-    def read_back(new: Path) -> None:
-        if read(new).entries != entries:
-            raise OSError("what was written does not read back")
-
-    atomic.replace(target, read_back, together=together, share=share, own=_OWN_FILES)
-
-
 def read(folder: Path, key_impls: Mapping[str, str] | None = None) -> Archive:
     """`key_impls` names the arrays that are random keys, where the checkpoint does not."""
-    orbax = _orbax()
-    if _UNFINISHED in folder.name:
+    orbax = import_orbax()
+    if UNFINISHED in folder.name:
         raise refusal(folder, "it is what an unfinished save left. Load an earlier checkpoint.")
-    manifest = _manifest(folder)
+    manifest, metadata = _manifest(folder), None
     opened = partial(_checkpointer, folder, manifest is not None)
     with opened() as (checkpointer, place):
-        metadata = checkpointer.handler.metadata(place)
-    tree = metadata.tree
+        described = checkpointer.handler.metadata(place)
+    tree = described.tree
     stored = [
         (_name(keys), leaf)
         for keys, leaf in jax.tree.leaves_with_path(tree)
         if getattr(leaf, "dtype", None) is not None
     ]
     if manifest is None:
-        if metadata.custom_metadata == _OURS:
+        if described.custom_metadata == OURS:
             raise refusal(folder, f"it is incomplete: its {STEP_METADATA} is gone. Copy it again.")
         impls = _key_impls(folder) if key_impls is None else key_impls
         entries = [(name, _foreign(name, leaf, impls)) for name, leaf in stored]
     else:
-        entries = read_manifest(folder, manifest)
+        entries, metadata = read_manifest(folder, manifest)
         listed = {entry.name: entry.stored() for _, entry in entries if 0 not in entry.shape}
-        found = {name: (tuple(x.shape), x.dtype) for name, x in stored if name not in _FILLER}
+        found = {name: (tuple(x.shape), x.dtype) for name, x in stored if name not in FILLER}
         if listed != found:
             raise refusal(folder, "it is damaged: its arrays are not those that it lists.")
     by_path = dict(entries)
@@ -135,7 +100,7 @@ def read(folder: Path, key_impls: Mapping[str, str] | None = None) -> Archive:
         found |= _restore(opened, tree, how) if how else {}
         return (found.pop(by_path[path].name) for path in wanted)
 
-    return Archive(folder, entries, arrays)
+    return Archive(folder, entries, arrays, metadata)
 
 
 def _name(keys: Sequence[Any]) -> str:
@@ -167,7 +132,7 @@ def _foreign(name: str, leaf: Any, key_impls: Mapping[str, str]) -> Entry:
 def _restore(opened: Callable[[], Any], tree: Any, how: Mapping[str, Any]) -> dict[str, Any]:
     """The arrays that `how` names. The other leaves of `tree` are not read."""
     treedef: Any
-    orbax, (rows, treedef) = _orbax(), jax.tree.flatten_with_path(tree)
+    orbax, (rows, treedef) = import_orbax(), jax.tree.flatten_with_path(tree)
     names = [_name(keys) for keys, _ in rows]
     args = orbax.args.PyTreeRestore(
         item=treedef.unflatten([0 if name in how else orbax.PLACEHOLDER for name in names]),
@@ -180,13 +145,13 @@ def _restore(opened: Callable[[], Any], tree: Any, how: Mapping[str, Any]) -> di
 
 @contextmanager
 def _checkpointer(folder: Path, is_ours: bool) -> Iterator[tuple[Any, Any]]:
-    orbax = _orbax()
+    orbax = import_orbax()
     # Orbax takes a file "checkpoint" for a part of an old format. In ours it would be the user's,
     # and ArraySave makes a folder of that name.
     is_new = is_ours or (folder / "checkpoint").is_dir()
     options = {"aggregate_filename": "%"} if is_new else {}
     with (
-        _plainly_named(folder) as place,
+        plainly_named(folder) as place,
         refusing_damage(folder),
         orbax.Checkpointer(orbax.PyTreeCheckpointHandler(**options)) as checkpointer,
     ):
@@ -194,7 +159,7 @@ def _checkpointer(folder: Path, is_ours: bool) -> Iterator[tuple[Any, Any]]:
 
 
 @contextmanager
-def _plainly_named(folder: Path) -> Iterator[Path]:
+def plainly_named(folder: Path) -> Iterator[Path]:
     """`folder`, or a link to it. Orbax reads a path as a glob and a URL, and then misses files."""
     if _PLAIN_PATH.fullmatch(folder.as_posix()):
         yield folder

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,37 +10,44 @@ import numpy as np
 
 from paramtree._base.errors import FileAccessError, StructureError
 from paramtree._base.messages import Row, listing
-from paramtree._storage.archive import Entry, as_bytes
-from paramtree._storage.manifest import write_manifest
+from paramtree._storage.archive import as_bytes
+from paramtree._storage.manifest import Contents, write_manifest
 
 _MESSAGE_BYTES = 4096
 
 
 def by_lead(work: Callable[[], str], together: bool) -> str:
     """Run `work` once. Where processes save together, each gets its text or its error."""
+    return by_each(work if not together or jax.process_index() == 0 else str, together)[0]
+
+
+def by_each(work: Callable[[], str], together: bool) -> list[str]:
+    """The text of `work` in each process. Where it fails in one, it fails in all."""
     if not together:
-        return work()
-    text, failure = "", None
-    if jax.process_index() == 0:
-        try:
-            text = work()
-        except FileAccessError as error:
-            text, failure = str(error), error
+        return [work()]
+    failure = None
+    try:
+        text = work()
+    except FileAccessError as error:
+        text, failure = str(error), error
     message = bytes([failure is not None]) + text.encode()
-    message = _gathered(message[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES))[0]
-    text = message[1:].decode(errors="ignore").rstrip()
-    if message[0]:
-        raise failure or FileAccessError(text)
-    return text
+    messages = _gathered(message[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES))
+    texts = [message[1:].decode(errors="ignore").rstrip() for message in messages]
+    for message, text in zip(messages, texts, strict=True):
+        if message[0]:
+            raise failure or FileAccessError(text)
+    return texts
 
 
-def check_agreement(entries: Mapping[str, Entry], leaves: Sequence[Any]) -> None:
+def check_agreement(contents: Contents) -> None:
     """Raise unless all processes save the same tree: of each local array, only one is written."""
+    entries, leaves, _ = contents
     local = [is_local(leaf) for leaf in leaves]
-    if len(set(_gathered(_digest(json.dumps([write_manifest(entries), local]).encode())))) > 1:
+    described = json.dumps([write_manifest(contents), local], sort_keys=True)
+    if len(set(_gathered(_digest(described.encode())))) > 1:
         raise StructureError(
-            "save: the processes hold trees with different paths, shapes, dtypes, tags or devices, "
-            "and nothing was saved.\nPass the same tree in each of them."
+            "save: the processes hold trees with different paths, shapes, dtypes, tags, devices or "
+            "metadata, and nothing was saved.\nPass the same tree and metadata in each of them."
         )
     digests = {
         path: _digest(as_bytes(np.asarray(entry.encode(leaf))))

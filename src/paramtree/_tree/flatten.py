@@ -26,13 +26,16 @@ T = TypeVar("T")
 _ARRAYS = (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, *HOST_ARRAYS)
 
 
-def flatten(tree: T, *, numbers: bool = False, saving: bool = False) -> Flat[T]:
+def flatten(
+    tree: T, *, numbers: bool = False, saving: bool = False, whole: bool = False
+) -> Flat[T]:
     """See `tree` by path. Leaves that are no arrays stay out, and `rebuild` puts them back.
 
     Args:
         tree: Any pytree. `Params` and `Packed` inside it keep their tags and their buffers.
         numbers: Count every Python number as a leaf, and leave it as it is.
         saving: What stays out is lost, so look for data in it on every call.
+        whole: Such data raises, where it would give a notice.
     """
     if isinstance(tree, Node):
         return tree._flat
@@ -43,7 +46,10 @@ def flatten(tree: T, *, numbers: bool = False, saving: bool = False) -> Flat[T]:
     if survey.has_odd_keys:
         # The keys 1, 1.0 and True are equal, and so are their treedefs. Their paths are not.
         survey = _survey(treedef, kinds, numbers, repr(treedef))
-    survey.strangers.report(leaves, saving)
+    if whole:
+        survey.strangers.refuse(leaves)
+    else:
+        survey.strangers.report(leaves, saving)
     for i in survey.floats:
         leaves[i] = np.asarray(leaves[i], canonical(float))
     pick = survey.picks.pick

@@ -14,6 +14,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from paramtree._base.dtypes import NUMBERS
+from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import Row, listing, notice, shorten
 from paramtree._layout.layout import CACHE_SIZE
 
@@ -22,6 +23,13 @@ _SETTINGS = (*NUMBERS, NoneType, str, bytes, range, type, enum.Enum, np.dtype, M
 _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType, functools.partial)
 # An environment or a logger can lead to the whole program, so the search is bounded.
 _MAX_DEPTH, _MAX_WIDTH, _MAX_OBJECTS = 8, 200, 2000
+_REMEDY = (
+    "Use plain dicts, lists and NamedTuples, or jax.tree_util.register_dataclass, and "
+    "jax.random keys for generators."
+)
+_REMEDY_FOR_FILES = (
+    f"{_REMEDY}\nA NumPy generator can travel as metadata={{'rng': rng.bit_generator.state}}."
+)
 
 
 def _is(x: Any, *kinds: type) -> bool:
@@ -86,19 +94,20 @@ class Strangers:
         if self._looked and not saving:
             return
         self._looked = self._looked or not saving
-        rows: list[Row] = []
-        for i, path in self._paths.items():
-            if (i, saving) not in self._told and holds_data(leaves[i]):
-                self._told.add((i, saving))
-                rows.append((path, f"is a {shorten(type(leaves[i]).__name__)}"))
-        if rows:
+        found = [i for i in self._paths if (i, saving) not in self._told and holds_data(leaves[i])]
+        self._told.update((i, saving) for i in found)
+        if found:
             fate = "are not saved" if saving else "are passed on as they are, with all in them"
-            remedy = (
-                "Use plain dicts, lists and NamedTuples, or jax.tree_util.register_dataclass, and "
-                "jax.random keys for generators."
-            )
-            notice(
-                listing(
-                    f"These objects hold data and are no pytrees, so they {fate}.", rows, remedy
-                )
-            )
+            notice(self._listing(leaves, found, fate, _REMEDY_FOR_FILES if saving else _REMEDY))
+
+    def refuse(self, leaves: Sequence[Any]) -> None:
+        """Raise if any holds data."""
+        if found := [i for i in self._paths if holds_data(leaves[i])]:
+            fate = "would be missing from the checkpoint"
+            raise ArgumentTypeError(self._listing(leaves, found, fate, _REMEDY_FOR_FILES))
+
+    def _listing(self, leaves: Sequence[Any], found: list[int], fate: str, remedy: str) -> str:
+        rows: list[Row] = [
+            (self._paths[i], f"is a {shorten(type(leaves[i]).__name__)}") for i in found
+        ]
+        return listing(f"These objects hold data and are no pytrees, so they {fate}.", rows, remedy)

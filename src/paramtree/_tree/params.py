@@ -8,8 +8,8 @@ import jax
 
 from paramtree._base.dtypes import cast, to_device
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, PathError
-from paramtree._base.messages import shorten, some, suggest
-from paramtree._base.paths import checked, first_in, path_order, scopes
+from paramtree._base.messages import shorten, suggest
+from paramtree._base.paths import checked, first_in, no_scope, path_order, scopes
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import STATE, TRAINABLE, Layout, Mask, Tags, subset, tag_set
 from paramtree._layout.selectors import Where, first_matches, resolve
@@ -54,9 +54,7 @@ class Params(PathMapping):
         """The leaves below `prefix`, without it."""
         paths, span = self._layout.paths, self._layout.under(checked(prefix))
         if not span:
-            found = sorted(scopes(paths))
-            hint = " (it is a leaf)" if prefix in self else suggest(prefix, found)
-            raise PathError(f"No scope '{shorten(prefix)}'{hint}.\nThe scopes are: {some(found)}.")
+            raise PathError(no_scope(prefix, paths))
         part = slice(span.start, span.stop)
         names = (path[len(prefix) + 1 :] for path in paths[part])
         return Params._of(Layout(names, self._layout.tags[part]), self._buffers[part])

@@ -31,7 +31,7 @@ class Store(Unpicklable, Generic[T]):
 
     _why_not = (
         "its locks work among the threads of one process, and a copy would never see a later "
-        "write. Send store.read()[1], or let other processes pt.load what this one saves."
+        "write. Send store.read()[1], or let other processes follow pt.Checkpoints."
     )
 
     def __init__(self, tree: T) -> None:

@@ -1,0 +1,277 @@
+"""`Checkpoints`: the numbered steps of a run, written in the background."""
+
+import operator
+import threading
+from collections.abc import Callable, Mapping
+from functools import partial
+from numbers import Real
+from pathlib import Path
+from typing import Any, Self, SupportsIndex, TypeVar, overload
+
+import jax
+
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, FileAccessError
+from paramtree._base.messages import notice, printable, shorten, some
+from paramtree._storage import atomic, orbax_writing, safetensors_file, step_folder
+from paramtree._storage.background import Write
+from paramtree._storage.following import Search, missing
+from paramtree._storage.loading import Specs, load_chosen
+from paramtree._storage.manifest import Contents
+from paramtree._storage.opening import PathLike, full_path
+from paramtree._storage.orbax_directory import import_orbax
+from paramtree._storage.processes import by_each
+from paramtree._storage.saving import contents_of
+from paramtree._storage.snapshot import snapshot
+from paramtree._tree.flatten import flatten
+from paramtree._tree.params import Params
+
+T = TypeVar("T")
+
+
+class Checkpoints:
+    """The numbered steps of a run, in one directory. Creating one changes nothing on disk.
+
+    With several processes, each of them calls `save`, `wait`, `close` and `load`.
+
+    Args:
+        directory: Where the steps are. Other files in it are never touched.
+        keep: How many of the newest steps stay. `None` keeps all.
+        keep_every: The multiples of this stay too.
+        sharded: Write Orbax directories, in which each process writes its own shards, and not
+            safetensors files. Both are read either way.
+
+    Examples:
+        >>> with pt.Checkpoints("run", keep=2) as checkpoints:
+        ...     for step in (10, 20, 30):
+        ...         checkpoints.save(step, {"w": step / 2})
+        >>> checkpoints.steps
+        [20, 30]
+        >>> checkpoints.load(like={"w": 0.0})
+        (30, {'w': 15.0})
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        *,
+        keep: int | None = 3,
+        keep_every: int | None = None,
+        sharded: bool = False,
+    ) -> None:
+        self._folder, self._sharded = full_path(directory, "Checkpoints"), bool(sharded)
+        self._keep = None if keep is None else _integer("keep", keep, least=1)
+        self._every = None if keep_every is None else _integer("keep_every", keep_every, least=1)
+        if sharded:
+            import_orbax()  # A missing extra raises now, and not hours into the run.
+        self._write: Write | None = None
+        # Reentrant, since a signal handler may call in while the same thread waits.
+        self._turn, self._is_starting = threading.RLock(), False
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={value}" for name, value in self._options().items())
+        return f"Checkpoints({str(self._folder)!r}, {options})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(type(self), **self._options()), (str(self._folder),)
+
+    def _options(self) -> dict[str, Any]:
+        return {"keep": self._keep, "keep_every": self._every, "sharded": self._sharded}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+        elif write := self._write:
+            # The error at hand goes first, and the other processes may not be here to answer.
+            write.failure()
+
+    @property
+    def steps(self) -> list[int]:
+        """The finished steps, rising, as they are on disk now."""
+        return list(step_folder.steps(self._folder))
+
+    def path(self, step: SupportsIndex | None = None) -> Path:
+        """The file or directory of a finished step, by default the newest."""
+        steps = step_folder.steps(self._folder)
+        wanted = max(steps, default=0) if step is None else _integer("step", step)
+        if wanted not in steps:
+            raise missing(self._folder, wanted, list(steps))
+        return steps[wanted]
+
+    def save(
+        self, step: SupportsIndex, tree: Any, *, metadata: Mapping[str, Any] | None = None
+    ) -> None:
+        """Wait for the last write, take a snapshot of `tree`, and write that in the background.
+
+        Afterwards the caller may donate or change anything. Once the step is whole, those that
+        are not kept are removed.
+
+        Args:
+            step: An integer from 0. Saving a step again replaces it.
+            tree: Any pytree. An object in it that holds data and is no pytree raises.
+            metadata: A JSON object, which `pt.metadata(checkpoints.path(step))` reads.
+
+        Raises:
+            FileAccessError: The last write has failed. This step is then not saved either.
+        """
+        step = _integer("step", step)
+        target = step_folder.path_of(self._folder, step, self._sharded)
+        with self._turn:
+            self.wait()
+            self._is_starting = True
+            try:
+                flat = flatten(tree, numbers=True, whole=True)
+                contents = contents_of(flat, metadata, single=not self._sharded)
+                self._prepare(target, step)
+                self._start(target, step, snapshot(contents, flat.layout, self._sharded))
+            finally:
+                self._is_starting = False
+
+    def _prepare(self, target: Path, step: int) -> None:
+        def work() -> str:
+            if jax.process_index() == 0:
+                step_folder.clear_litter(self._folder)
+                if (newest := max(self.steps, default=0)) > step:
+                    notice(
+                        f"Step {step} is saved below step {newest} of '{printable(self._folder)}'. "
+                        "The higher steps are the ones that are kept and loaded, so give a new run "
+                        "a new directory, or remove them."
+                    )
+            return printable(target)
+
+        targets = by_each(work, jax.process_count() > 1)
+        if len(set(targets)) > 1:
+            raise ArgumentError(
+                f"Checkpoints.save: the processes name different steps or directories: "
+                f"{some(targets)}.\nPass the same in each. For what belongs to one process, call "
+                "pt.save with a .safetensors file of its own."
+            )
+
+    def _start(self, target: Path, step: int, contents: Contents) -> None:
+        is_lead = jax.process_index() == 0
+
+        def spawn(write: Callable[[], None]) -> None:
+            def work() -> None:
+                write()
+                if is_lead:
+                    step_folder.prune(target, step, self._kept)
+
+            self._write = Write(work)
+
+        if self._sharded:
+            orbax_writing.start(target, contents, spawn)
+            return
+        data = safetensors_file.gathered(contents, jax.process_count() > 1)
+        finish = partial(safetensors_file.write_new, data, "/", True)
+        spawn(partial(atomic.replace, target, finish, together=False) if is_lead else lambda: None)
+
+    def _kept(self, steps: list[int]) -> set[int]:
+        newest = steps if self._keep is None else steps[-self._keep :]
+        return {*newest, *(step for step in steps if self._every and step % self._every == 0)}
+
+    def wait(self) -> None:
+        """Block until the last write is done.
+
+        Raises:
+            FileAccessError: It has failed. Each failure is raised once.
+        """
+        with self._turn:
+            if self._is_starting:
+                raise ArgumentError(
+                    "Checkpoints was called in the middle of its own save, as from a signal "
+                    "handler. Let the handler set a flag, and save where the loop sees it."
+                )
+            if self._write is not None:
+                by_each(self._outcome, jax.process_count() > 1)
+
+    def _outcome(self) -> str:
+        while write := self._write:  # A signal handler may start another while this one waits.
+            failure = write.failure()
+            if self._write is write:
+                self._write = None
+                if failure:
+                    raise FileAccessError(failure)
+        return ""
+
+    def close(self) -> None:
+        """The same as `wait`. Leaving a `with` block calls it."""
+        self.wait()
+
+    @overload
+    def load(
+        self,
+        like: Specs | None = None,
+        *,
+        step: SupportsIndex | None = None,
+        min_step: SupportsIndex = 0,
+        timeout: float | None = 0,
+        **kw: Any,
+    ) -> tuple[int, Params]: ...
+    @overload
+    def load(
+        self,
+        like: T,
+        *,
+        step: SupportsIndex | None = None,
+        min_step: SupportsIndex = 0,
+        timeout: float | None = 0,
+        **kw: Any,
+    ) -> tuple[int, T]: ...
+    def load(
+        self,
+        like: Any = None,
+        *,
+        step: SupportsIndex | None = None,
+        min_step: SupportsIndex = 0,
+        timeout: float | None = 0,
+        **kw: Any,
+    ) -> tuple[int, Any]:
+        """The newest whole step and its tree, after `wait`.
+
+        A step that is damaged, or is removed while it is read, is passed over with a notice.
+
+        Args:
+            like: As for `pt.load`.
+            step: Load this step and no other.
+            min_step: Take no step below this.
+            timeout: Wait up to this many seconds for such a step. `None` waits for ever.
+            **kw: `where`, `scope`, `placement` and `strict`, as for `pt.load`.
+
+        Raises:
+            MissingFileError: There is no step, or not `step`.
+            WaitTimeoutError: There is none from `min_step` on.
+            FileFormatError: All steps are damaged, or `step` is.
+        """
+        step = None if step is None else _integer("step", step)
+        min_step = _integer("min_step", min_step)
+        if step is not None and step < min_step:
+            raise ArgumentError(
+                f"Checkpoints.load: step={step} is below min_step={min_step}. Pass one of them."
+            )
+        if timeout is not None and not (isinstance(timeout, Real) and timeout >= 0):
+            raise ArgumentError(
+                f"Checkpoints.load: timeout is 0 or more seconds, or None to wait for ever, not "
+                f"{shorten(repr(timeout))}."
+            )
+        self.wait()
+        search = Search(self._folder, step, min_step, timeout)
+        return search.run(lambda choose: load_chosen(choose, like, **kw))
+
+
+def _integer(name: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, jax.core.Tracer):
+        raise ArgumentTypeError(f"Checkpoints: {name} is a tracer. Save and load outside jit.")
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
+        raise ArgumentTypeError(f"Checkpoints: {name} is one integer, not {shorten(repr(value))}.")
+    if not least <= number < 2**63:
+        none = ", or None" if least else ""
+        raise ArgumentError(
+            f"Checkpoints: {name} is from {least} to 2**63 - 1{none}, not {number}."
+        )
+    return number

@@ -1,0 +1,86 @@
+"""A directory of numbered steps: their names, which are there, and removing them."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from paramtree._base.errors import FileAccessError
+from paramtree._base.messages import printable, shorten
+from paramtree._storage import atomic
+from paramtree._storage.orbax_directory import OWN_FILES, STEP_METADATA
+from paramtree._storage.safetensors_file import SUFFIX
+
+_STEP = re.compile(rf"step-([0-9]{{8}}|[1-9][0-9]{{8,}})({re.escape(SUFFIX)})?")
+_SCANS = 3
+
+
+def path_of(folder: Path, step: int, sharded: bool) -> Path:
+    return folder / f"step-{step:08d}{'' if sharded else SUFFIX}"
+
+
+def steps(folder: Path) -> dict[int, Path]:
+    """The finished steps, rising. Of one that is there in both formats, the file."""
+    return {step: folder / name for step, name in _listed(folder)}
+
+
+def _listed(folder: Path) -> list[tuple[int, str]]:
+    # A name that turns out to be no step may have been removed just now, for one that is newer than
+    # the list. It may also be the user's, and stay.
+    for _ in range(_SCANS):
+        with _explained(f"Cannot list the steps in '{printable(folder)}'"):
+            named = list(_named_like_steps(folder))
+        if all(is_step for _, _, is_step in named):
+            break
+    return sorted({(step, name) for step, name, is_step in named if is_step})
+
+
+def _named_like_steps(folder: Path) -> Iterator[tuple[int, str, bool]]:
+    for entry in _entries(folder):
+        if found := _STEP.fullmatch(name := atomic.target_name(entry.name)):
+            is_step = entry.is_file() if found[2] else _is_checkpoint(folder / name)
+            yield int(found[1]), name, is_step
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        return list(os.scandir(folder))
+    except FileNotFoundError:
+        return []
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """One that has lost either file is a damaged step, and not someone's folder."""
+    return any((atomic.standing(path) / name).is_file() for name in (atomic.MARKER, STEP_METADATA))
+
+
+def clear_litter(folder: Path) -> None:
+    """Remove what killed saves have left."""
+    with _explained(f"Cannot save in '{printable(folder)}'"):
+        for name in {atomic.saved_beside(entry.name) for entry in _entries(folder)}:
+            if _STEP.fullmatch(name):
+                atomic.settle(folder / name, OWN_FILES)
+
+
+def prune(saved: Path, step: int, kept: Callable[[list[int]], set[int]]) -> None:
+    """Now that `step` is whole at `saved`, remove its other format and the steps not `kept`."""
+    listed = _listed(saved.parent)
+    others = kept(sorted({n for n, _ in listed})) - {step}
+    for n, name in listed:
+        if n not in others and name != saved.name:
+            with _explained(f"'{printable(saved)}' is saved, but '{name}' cannot be removed"):
+                atomic.remove(saved.parent / name, OWN_FILES)
+
+
+@contextmanager
+def _explained(headline: str) -> Iterator[None]:
+    try:
+        yield
+    except FileAccessError:
+        raise
+    except OSError as error:
+        raise FileAccessError(
+            f"{headline}: {shorten(error, 400)}\n"
+            "Check the free space, the permissions and the name of the directory."
+        ) from error

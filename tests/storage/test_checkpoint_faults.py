@@ -1,0 +1,358 @@
+"""`Checkpoints` under kills, damage, full disks, followers and several processes."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import safetensors
+
+import paramtree as pt
+from paramtree._storage import checkpoints as checkpoints_module
+from paramtree._storage import manifest, opening, orbax_directory
+from tests.helpers import ROOT, assert_same, notices, python, raises
+from tests.storage.test_checkpoints import both_formats, names, saved
+from tests.storage.test_concurrency import version
+
+PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
+LEARNER = """
+import sys, jax, jax.numpy as jnp, numpy as np, paramtree as pt
+sharded = sys.argv[1] == "True"
+opt = pt.Optimizer(pt.optim.adam(0.01))
+
+@jax.jit(donate_argnums=0)
+def train(carry, x):
+    state, key = carry
+    key, noise = jax.random.split(key)
+    grads = pt.map(lambda w: w * x.sum() + jax.random.normal(noise), state.params)
+    return opt.step(state, grads), key
+
+def learn(folder, steps):
+    params = pt.pack({"w": jnp.ones((128, 128)), "b": jnp.ones(128)})
+    run = {"carry": (opt.init(params), jax.random.key(0)), "replay": np.zeros(8)}
+    rng, start = np.random.default_rng(0), 0
+    with pt.Checkpoints(folder, keep=2, keep_every=10, sharded=sharded) as checkpoints:
+        if checkpoints.steps:
+            start, run = checkpoints.load(like=run)
+            rng.bit_generator.state = pt.metadata(checkpoints.path(start))["rng"]
+        for t in range(start + 1, steps + 1):
+            run["replay"][t % 8] += rng.random()
+            run["carry"] = train(run["carry"], run["replay"].copy())
+            checkpoints.save(t, run, metadata={"rng": rng.bit_generator.state})
+            print(start, flush=True)
+
+for line in sys.stdin:
+    folder, steps = line.rsplit(maxsplit=1)
+    learn(folder, int(steps))
+"""
+
+
+@both_formats
+def test_a_learner_that_is_killed_ends_where_an_undisturbed_one_does(tmp_path, sharded):
+    rng, folder, kills = random.Random(0), tmp_path / "killed", 3
+    folder.mkdir()
+    (folder / "notes.txt").write_text("mine")
+    command = [sys.executable, "-c", LEARNER, str(sharded)]
+    learners, newest = [subprocess.Popen(command, **PIPES) for _ in range(kills + 1)], 0
+    try:
+        for learner in learners[:-1]:
+            print(folder, 10**6, file=learner.stdin, flush=True)
+            for _ in range(rng.randint(2, 4)):
+                began = time.monotonic()
+                assert int(learner.stdout.readline()) == newest
+            time.sleep(rng.random() * (time.monotonic() - began))  # Somewhere in one save.
+            learner.kill()
+            assert learner.wait() == -signal.SIGKILL
+            before, newest = newest, pt.Checkpoints(folder).steps[-1]
+            assert newest > before
+        last = newest + 2
+        learners[-1].communicate(f"{folder} {last}\n{tmp_path / 'alone'} {last}\n")
+        assert learners[-1].returncode == 0
+    finally:
+        for learner in learners:
+            learner.kill()
+            learner.wait()
+    kept = sorted({*range(10, last, 10), last - 1, last})
+    assert sorted(os.listdir(folder)) == ["notes.txt", *names(kept, sharded)]
+    assert_same(pt.load(folder), pt.load(tmp_path / "alone"))
+    assert pt.load(folder)["carry/0/step"] == last
+
+
+@both_formats
+def test_a_kill_before_any_rename_or_removal_loses_nothing(tmp_path, monkeypatch, sharded):
+    """A copy of the directory at some moment is what a kill at that moment would leave."""
+    run, moments, is_copying = tmp_path / "run", [], []
+    checkpoints = saved(run, [1], keep=1, sharded=sharded)
+    mine = checkpoints.path() / "mine.txt" if sharded else run / "mine.txt"
+    mine.write_text("mine")
+
+    def copying_first(real):
+        def call(path, *args, **kw):
+            if str(path).startswith(str(run)) and "orbax" not in str(path) and not is_copying:
+                is_copying.append(True)
+                moments.append(shutil.copytree(run, tmp_path / str(len(moments))))
+                is_copying.clear()
+            return real(path, *args, **kw)
+
+        return call
+
+    with monkeypatch.context() as patch:
+        for name in ("rename", "replace", "unlink", "rmdir"):
+            patch.setattr(os, name, copying_first(getattr(os, name)))
+        for step, n in ((1, 10), (2, 20)):
+            checkpoints.save(step, {"n": n})
+        checkpoints.wait()
+    seen = []
+    for folder in moments:
+        step, tree = pt.Checkpoints(folder).load({"n": 0})
+        seen.append((step, tree["n"]))
+        assert saved(folder, [3], keep=1).steps == [3]
+        left = {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
+        assert set(map(str, left)) == {*names([3], False), str(mine.relative_to(run))}
+        assert not [name for name in os.listdir(folder) if name.startswith(".")]
+    assert seen == sorted(seen)
+    assert set(seen) == {(1, 1), (1, 10), (2, 20)}
+
+
+@pytest.mark.parametrize("tree", [{"w": np.ones(2, np.float32)}, {}], ids=["one leaf", "empty"])
+def test_every_flipped_bit_is_noticed_and_the_step_before_is_used(tmp_path, caplog, tree):
+    with pt.Checkpoints(tmp_path) as checkpoints:
+        checkpoints.save(1, {})
+        checkpoints.save(2, tree, metadata={"n": 1})
+    file = checkpoints.path()
+    whole = file.read_bytes()
+    with file.open("r+b", buffering=0) as stream:
+        for bit in range(8 * len(whole)):
+            at = bit // 8
+            os.pwrite(stream.fileno(), bytes([whole[at] ^ 1 << bit % 8]), at)
+            assert checkpoints.load()[0] == 1, (at, bit % 8, whole[at : at + 20])
+            os.pwrite(stream.fileno(), whole[at : at + 1], at)
+    assert len(notices(caplog)) == 8 * len(whole)
+    assert all(text.startswith("Step 2 is passed over") for text in notices(caplog))
+    assert checkpoints.load()[0] == 2
+
+
+def damage(step):
+    (step / "manifest.ocdbt" if step.is_dir() else step).write_bytes(b"torn")
+
+
+@both_formats
+def test_damage_raises_where_no_other_step_will_do(tmp_path, sharded):
+    checkpoints = saved(tmp_path, [1, 2], sharded=sharded)
+    damage(checkpoints.path(2))
+    assert checkpoints.load({"n": 0}) == (1, {"n": 1})
+    with raises(ValueError, "step-00000002"):
+        checkpoints.load(step=2)
+    with raises(TimeoutError, "is at step 1"):
+        checkpoints.load(min_step=2)
+    damage(checkpoints.path(1))
+    with raises(ValueError, "step-00000002"):
+        checkpoints.load()
+
+
+def test_a_follower_tries_a_damaged_step_again_once_it_is_saved_again(tmp_path, caplog):
+    damage(saved(tmp_path, [2]).path())
+    with ThreadPoolExecutor(1) as pool:
+        found = pool.submit(pt.Checkpoints(tmp_path).load, {"n": 0}, min_step=2, timeout=60)
+        while not notices(caplog) and not found.done():
+            time.sleep(0.01)
+        saved(tmp_path, [2])
+        assert found.result() == (2, {"n": 2})
+    assert len(notices(caplog)) == 1
+
+
+def test_a_step_of_a_newer_format_is_no_damage(tmp_path, monkeypatch):
+    checkpoints = saved(tmp_path, [1])
+    with monkeypatch.context() as patch:
+        patch.setattr(manifest, "FORMAT_VERSION", 2)
+        saved(tmp_path, [2])
+    with raises(ValueError, "Upgrade paramtree"):
+        checkpoints.load()
+
+
+@both_formats
+def test_a_step_that_vanishes_is_passed_over(tmp_path, monkeypatch, caplog, sharded):
+    checkpoints, open_ = saved(tmp_path, [1, 2], sharded=sharded), opening._open
+
+    def too_late(file, streams):
+        if "00000002" in file.name:
+            (shutil.rmtree if sharded else os.remove)(file)
+        return open_(file, streams)
+
+    monkeypatch.setattr(opening, "_open", too_late)
+    assert checkpoints.load({"n": 0}) == (1, {"n": 1})
+    (text,) = notices(caplog)
+    assert text.startswith("Step 2 of")
+
+
+@contextmanager
+def room_for(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@both_formats
+@pytest.mark.parametrize("next_call", ["save", "close", "load"])
+def test_a_full_disk_raises_at_the_next_call_and_loses_nothing(tmp_path, sharded, next_call):
+    checkpoints = saved(tmp_path, [1], keep=1, sharded=sharded)
+    arguments = (3, {"n": 3}) if next_call == "save" else ()
+    with room_for(2**21):
+        checkpoints.save(2, {"w": np.random.default_rng(0).random(2**19)})
+        with raises(OSError, "Cannot save", "step-00000002", "free space"):
+            getattr(checkpoints, next_call)(*arguments)
+    assert checkpoints.load({"n": 0}) == (1, {"n": 1})
+    assert os.listdir(tmp_path) == names([1], sharded)
+    checkpoints.save(3, {"n": 3})
+    assert checkpoints.load({"n": 0}) == (3, {"n": 3})
+
+
+@both_formats
+def test_a_write_that_cannot_begin_raises_at_the_next_call(tmp_path, sharded):
+    (tmp_path / names([1], sharded)[0] / "mine").mkdir(parents=True)
+    checkpoints = pt.Checkpoints(tmp_path, sharded=sharded)
+    checkpoints.save(1, {"n": 1})
+    with raises(OSError, "Cannot save", "unchanged"):
+        checkpoints.wait()
+    assert os.listdir(tmp_path / names([1], sharded)[0]) == ["mine"]
+
+
+def test_a_failed_write_does_not_hide_the_programs_own_error(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(safetensors, "serialize_file", lambda *_: 1 / 0)
+
+    def program():
+        with pt.Checkpoints(tmp_path) as checkpoints:
+            checkpoints.save(1, {"n": 1})
+            raise LookupError
+
+    with pytest.raises(LookupError):
+        program()
+    assert "Cannot save" in notices(caplog)[0]
+
+
+def test_ctrl_c_while_orbax_starts_leaves_no_thread_and_no_litter(tmp_path, monkeypatch):
+    import orbax.checkpoint as ocp
+
+    checkpoints = saved(tmp_path, [1], sharded=True)
+    monkeypatch.setattr(ocp.AsyncCheckpointer, "save", lambda *_, **__: signal.raise_signal(2))
+    with pytest.raises(KeyboardInterrupt):
+        checkpoints.save(2, {"n": 2})
+    with raises(OSError, "interrupted"):
+        checkpoints.wait()
+    assert os.listdir(tmp_path) == names([1], True)
+
+
+def test_a_signal_handler_in_the_middle_of_a_save_is_told_what_to_do(tmp_path, monkeypatch):
+    checkpoints = pt.Checkpoints(tmp_path)
+    monkeypatch.setattr(checkpoints_module, "snapshot", lambda *_: checkpoints.save(1, {}))
+    with raises(ValueError, "signal handler", "set a flag"):
+        checkpoints.save(1, {})
+
+
+LEADER = """
+import sys, paramtree as pt
+from tests.storage.test_concurrency import version
+checkpoints = pt.Checkpoints(sys.argv[1], keep=1, sharded=sys.argv[2] == "True")
+for n in range(10**9):
+    checkpoints.save(n, version(n))
+"""
+
+
+@both_formats
+def test_a_follower_never_sees_a_torn_step(tmp_path, caplog, sharded):
+    follower, step = pt.Checkpoints(tmp_path), 0
+    with subprocess.Popen([sys.executable, "-c", LEADER, tmp_path, str(sharded)], cwd=ROOT) as lead:
+        try:
+            for _ in range(5 if sharded else 150):
+                step, tree = follower.load(min_step=step + 1, timeout=120)
+                assert tree == pt.Params(version(step))
+                for tree in (follower.load()[1], pt.load(tmp_path)):
+                    assert tree == pt.Params(version(int(tree["n"])))
+            assert lead.poll() is None
+        finally:
+            lead.kill()
+    assert not notices(caplog)
+
+
+def test_a_follower_that_every_save_overtakes_holds_its_step(tmp_path, monkeypatch):
+    learner, restore, steps = (
+        saved(tmp_path, [0], keep=1, sharded=True),
+        orbax_directory._restore,
+        [],
+    )
+
+    def overtaken(*args):
+        is_held = any(name.startswith(".") for name in os.listdir(tmp_path))
+        steps.append(len(steps) + 1)
+        learner.save(steps[-1], {"n": steps[-1]})
+        if not is_held:
+            learner.wait()
+        return restore(*args)
+
+    monkeypatch.setattr(orbax_directory, "_restore", overtaken)
+    assert pt.Checkpoints(tmp_path).load({"n": 0}) == (3, {"n": 3})
+    learner.close()
+    assert os.listdir(tmp_path) == names([4], True)
+
+
+JOB = """
+import os, sys, jax, numpy as np, orbax.checkpoint, paramtree as pt
+from tests.helpers import raises
+address, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
+jax.distributed.initialize(
+    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+double = jax.jit(lambda x: 2 * x, donate_argnums=0)
+for sharded in (False, True):
+    rows = pt.sharding.Placement(jax.devices()).batch(np.full(2, rank + 1))
+    checkpoints = pt.Checkpoints(f"{folder}/{sharded}", keep=2, sharded=sharded)
+    for step in (1, 2, 3):
+        checkpoints.save(step, {"rows": rows, "n": step}, metadata={"n": step})
+        rows = double(rows)
+    step, found = checkpoints.load({"rows": rows, "n": 0})
+    assert (step, found["n"], checkpoints.steps) == (3, 3, [2, 3])
+    assert found["rows"].addressable_data(0).tolist() == [4 * (rank + 1)] * 2
+    with raises(ValueError, "different steps"):
+        checkpoints.save(4 + rank, {"rows": rows})
+    with raises(ValueError, "metadata"):
+        checkpoints.save(4, {"rows": rows}, metadata={"rank": rank})
+    with raises(ValueError, "buffer", "process 1"):
+        checkpoints.save(4, {"buffer": np.full(3, rank)})
+    fsync, os.fsync = os.fsync, lambda _: 1 / 0
+    checkpoints.save(4, {"rows": rows})
+    with raises(OSError, "Cannot save", "division"):
+        checkpoints.close()
+    os.fsync = fsync
+
+handler = orbax.checkpoint.PyTreeCheckpointHandler
+restore = handler.restore
+def damaged_in_one(self, directory, *args, **kw):
+    assert not (rank == 1 and directory.name == "step-00000003")
+    return restore(self, directory, *args, **kw)
+handler.restore = damaged_in_one
+assert checkpoints.load({"rows": rows, "n": 0})[1]["n"] == 2
+"""
+
+
+def test_processes_save_fail_and_fall_back_together(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    with ThreadPoolExecutor(2) as pool:
+        list(
+            pool.map(lambda rank: python("-c", JOB, address, rank, tmp_path, timeout=90), range(2))
+        )
+    for sharded in (False, True):
+        assert sorted(os.listdir(tmp_path / str(sharded))) == names([2, 3], sharded)
