@@ -1,14 +1,18 @@
 """Actor threads play gymnasium's CartPole while a learner trains on their rollouts.
 
 The actors read the policy from a `pt.Store`, so it is a few updates old when the learner gets
-their data. V-trace (Espeholt et al., 2018) corrects for that lag.
+their data. V-trace (Espeholt et al., 2018) corrects for that lag. With `--processes`, the actors
+are processes, which follow the learner through `pt.Checkpoints`.
 """
 
 import argparse
+import multiprocessing
 import queue
+import tempfile
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing, suppress
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -24,7 +28,7 @@ import paramtree as pt
 
 ENVS, UNROLL = 16, 16  # The size of one rollout.
 GAMMA, ENTROPY = 0.99, 0.01
-POLL = 0.1  # Seconds that a thread waits on the queue before it checks on the others.
+POLL = 0.1  # Seconds that an actor or the learner waits before it checks on the others.
 env = CartPole()
 
 
@@ -80,15 +84,27 @@ def loss(s: pt.Scope, rollout: Rollout) -> jax.Array:
 forward = jax.jit(partial(pt.apply, policy))
 
 
+def from_store(store: pt.Store, version: int) -> tuple[int, pt.Params]:
+    return store.read()
+
+
+def from_disk(checkpoints: pt.Checkpoints, version: int) -> tuple[int, pt.Params]:
+    # Each rollout leads to a new step, so one that is newer than the actor's will come.
+    return checkpoints.load(min_step=version + 1, timeout=POLL)
+
+
 def act(
-    store: pt.Store, rollouts: queue.Queue, stop: threading.Event, rng: np.random.Generator
+    read: Callable, rollouts: queue.Queue, stop: threading.Event, rng: np.random.Generator
 ) -> None:
     """Put `(version, rollout)` into the queue until `stop` is set."""
     with closing(gymnasium.make_vec(env.name, ENVS, vectorization_mode="sync")) as envs:
         obs, _ = envs.reset(seed=int(rng.integers(2**31)))
-        ended = np.zeros(ENVS, bool)
+        ended, version = np.zeros(ENVS, bool), -1
         while not stop.is_set():
-            version, params = store.read()
+            try:
+                version, params = read(version)
+            except (pt.WaitTimeoutError, pt.MissingFileError):
+                continue
             seen, steps = [obs], []
             for _ in range(UNROLL):
                 log_probs = np.asarray(forward(params, obs))
@@ -102,6 +118,11 @@ def act(
                 with suppress(queue.Full):
                     rollouts.put((version, rollout), timeout=POLL)
                     break
+
+
+def stay_on_the_cpu() -> None:
+    """Leave any accelerator, and its memory, to the learner's process."""
+    jax.config.update("jax_platforms", "cpu")
 
 
 def receive(rollouts: queue.Queue, actors: list[Future]) -> tuple[int, Rollout]:
@@ -119,6 +140,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--updates", type=int, default=1500)
     parser.add_argument("--actors", type=int, default=3)
+    parser.add_argument("--processes", action="store_true", help="run the actors as processes")
     args = parser.parse_args(argv)
     if args.updates < 1 or args.actors < 1:
         parser.error("--updates and --actors must be 1 or more")
@@ -126,29 +148,42 @@ def main(argv: list[str] | None = None) -> None:
     opt = pt.Optimizer(pt.optim.adam(optax.linear_schedule(1e-3, 0.0, args.updates)), clip_norm=1.0)
     state = opt.init(pt.init(agent, jax.random.key(args.seed), jnp.zeros(4)))
     learn = opt.minimize(loss, donate=True)
-    # The store keeps copies, so the learner can donate its state while the actors read.
-    store = pt.Store(state.params.scope("policy"))
-    # A short queue holds the actors back, which limits how stale their rollouts get.
-    rollouts, stop, lags = queue.Queue(args.actors), threading.Event(), []
 
-    with ThreadPoolExecutor(args.actors, thread_name_prefix="actor") as pool:
-        try:
-            rngs = np.random.default_rng(args.seed).spawn(args.actors)
-            actors = [pool.submit(act, store, rollouts, stop, rng) for rng in rngs]
-            for _ in (bar := tqdm(range(args.updates), desc="actor-learner")):
-                version, rollout = receive(rollouts, actors)
-                lags.append(store.version - version)
-                state, _ = learn(state, rollout)
-                store.write(state.params.scope("policy"))
-                bar.set_postfix(staleness=lags[-1], refresh=False)
-        finally:
-            # The pool waits for its threads, so they must stop after an error or Ctrl-C too.
-            stop.set()
+    with ExitStack() as stack:
+        # Both keep copies, so the learner can donate its state while the actors read. A short queue
+        # holds the actors back, which limits how stale their rollouts get.
+        if args.processes:
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            checkpoints = stack.enter_context(pt.Checkpoints(folder, keep=1))
+            checkpoints.save(0, state.params.scope("policy"))
+            read, publish = partial(from_disk, checkpoints), checkpoints.save
+            # JAX runs threads of its own, which a fork would not copy.
+            context = multiprocessing.get_context("spawn")
+            shared = stack.enter_context(context.Manager())
+            rollouts, stop = shared.Queue(args.actors), shared.Event()
+            pool = ProcessPoolExecutor(args.actors, context, initializer=stay_on_the_cpu)
+        else:
+            store = pt.Store(state.params.scope("policy"))
+            read, publish = partial(from_store, store), lambda _, params: store.write(params)
+            rollouts, stop = queue.Queue(args.actors), threading.Event()
+            pool = ThreadPoolExecutor(args.actors, thread_name_prefix="actor")
+        stack.enter_context(pool)
+        # The pool waits for its actors, so they must stop after an error or Ctrl-C too.
+        stack.callback(stop.set)
+
+        rngs, lags = np.random.default_rng(args.seed).spawn(args.actors), []
+        actors = [pool.submit(act, read, rollouts, stop, rng) for rng in rngs]
+        for done in (bar := tqdm(range(args.updates), desc="actor-learner")):
+            version, rollout = receive(rollouts, actors)
+            lags.append(done - version)
+            state, _ = learn(state, rollout)
+            publish(done + 1, state.params.scope("policy"))
+            bar.set_postfix(staleness=lags[-1], refresh=False)
     for actor in actors:
         actor.result()
 
     print(f"staleness in updates: mean {np.mean(lags):.1f}, max {max(lags)}")
-    _, params = store.read()
+    params = state.params.scope("policy")
     score = env.evaluate(lambda obs: forward(params, obs).argmax(-1), args.seed)
     print(f"mean return: {score:.1f}")
 

@@ -131,7 +131,10 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--text", type=Path, metavar="FILE", help="fine-tune on this UTF-8 text")
-    parser.add_argument("--out", type=Path, metavar="FOLDER", help="keep the checkpoint here")
+    parser.add_argument("--out", type=Path, metavar="FOLDER", help="keep the whole last state here")
+    parser.add_argument(
+        "--checkpoints", metavar="DIR", help="save each step here, and resume from the newest"
+    )
     parser.add_argument("--prompt", default="Every night the keeper of the lighthouse")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=30)
@@ -189,10 +192,21 @@ def main(argv: list[str] | None = None) -> None:
         state, result = learn(state, windows[jax.random.choice(key, len(windows), (args.batch,))])
         return state, average.update(state.params.select(last_block)), result.loss
 
-    state, average = start()
-    for _ in (bar := tqdm(range(args.steps), desc="GPT-2")):
-        state, average, value = advance(state, average)
-        bar.set_postfix(loss=f"{value:.3f}", refresh=False)
+    def changing(state, average):
+        # The frozen leaves are most of the bytes, and the model's own files have them.
+        return state.replace(params=state.params.select(last_block)), average
+
+    done, (state, average) = 0, start()
+    with pt.Checkpoints(args.checkpoints) if args.checkpoints else nullcontext() as checkpoints:
+        if checkpoints and checkpoints.steps:
+            done, (state, average) = checkpoints.load(like=changing(state, average))
+            state = state.replace(params=pretrained.set(state.params))
+            print(f"going on from step {done}")
+        for step in (bar := tqdm(range(done, args.steps), "GPT-2", args.steps, initial=done)):
+            state, average, value = advance(state, average)
+            if checkpoints:
+                checkpoints.save(step + 1, changing(state, average))
+            bar.set_postfix(loss=f"{value:.3f}", refresh=False)
     tuned = pretrained.set(average.value)
     print(pt.diff(pretrained, tuned))
     report("fine-tuned", tuned)

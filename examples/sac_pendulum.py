@@ -1,12 +1,13 @@
 """Soft actor-critic on Pendulum: stacked twin critics, and three optimizers on one tree."""
 
 import argparse
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from envs import Pendulum, Transition
+from envs import EnvState, Pendulum, Transition
 from tqdm import tqdm
 
 import paramtree as pt
@@ -20,6 +21,15 @@ class Agent(NamedTuple):
     params: pt.Params  # actor/..., critic/... and temperature/log.
     target: pt.Params  # critic/... alone.
     opt_states: dict[str, Any]
+
+
+class Run(NamedTuple):
+    """All that one round hands to the next, and so all that a checkpoint needs."""
+
+    agent: Agent
+    replay: Transition  # A row for each round.
+    envs: EnvState
+    key: jax.Array
 
 
 def mlp(s: pt.Scope, x: jax.Array, features: int) -> jax.Array:
@@ -128,25 +138,26 @@ def main(argv: list[str] | None = None) -> None:
         metavar="N",
         help="reset the last layers every N rounds, while at least N/2 are left to recover in",
     )
+    parser.add_argument(
+        "--checkpoints", metavar="DIR", help="save each round here, and resume from the newest"
+    )
     args = parser.parse_args(argv)
     if args.rounds < 1 or (args.reset_every is not None and args.reset_every < 1):
         parser.error("--rounds and --reset-every must be 1 or more")
-    init_key, train_key = jax.random.split(jax.random.key(args.seed))
 
-    def collect(key, params):
+    def collect(key, params, envs):
         def act(key, obs):
             return pt.apply(actor, params, obs, jax.random.normal(key, (ENVS, 1)))[0]
 
-        reset_key, rollout_key = jax.random.split(key)
-        envs = jax.vmap(env.reset)(jax.random.split(reset_key, ENVS))
-        _, steps = env.rollout(rollout_key, envs, act, env.max_steps)
-        return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), steps)
+        envs, steps = env.rollout(key, envs, act, env.max_steps)
+        return envs, jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), steps)
 
-    @partial(jax.jit, donate_argnums=(0, 1))
-    def train(agent, replay, i):
-        collect_key, learn_key = jax.random.split(jax.random.fold_in(train_key, i))
-        steps = collect(collect_key, agent.params)
-        replay = jax.tree.map(lambda rounds, new: rounds.at[i].set(new), replay, steps)
+    @partial(jax.jit, donate_argnums=0)
+    def train(run, i):
+        key, collect_key, reset_key, learn_key = jax.random.split(run.key, 4)
+        agent = run.agent
+        envs, steps = collect(collect_key, agent.params, run.envs)
+        replay = jax.tree.map(lambda rounds, new: rounds.at[i].set(new), run.replay, steps)
 
         def update(agent, key):
             round_key, row_key, noise_key = jax.random.split(key, 3)
@@ -156,21 +167,33 @@ def main(argv: list[str] | None = None) -> None:
 
         if n := args.reset_every:
             is_due = (i > 0) & (i % n == 0) & (args.rounds - i >= n / 2)
-            reset = partial(reset_heads, jax.random.fold_in(init_key, i))
-            agent = jax.lax.cond(is_due, reset, lambda agent: agent, agent)
+            agent = jax.lax.cond(is_due, partial(reset_heads, reset_key), lambda a: a, agent)
         agent, _ = jax.lax.scan(update, agent, jax.random.split(learn_key, UPDATES))
-        return agent, replay, steps.reward.sum() / ENVS
+        return Run(agent, replay, envs, key), steps.reward.sum() / ENVS
 
-    agent = new_agent(init_key)
-    one_round = jax.eval_shape(collect, train_key, agent.params)
+    init_key, env_key, train_key = jax.random.split(jax.random.key(args.seed), 3)
+    agent, envs = new_agent(init_key), jax.vmap(env.reset)(jax.random.split(env_key, ENVS))
+    _, one_round = jax.eval_shape(collect, train_key, agent.params, envs)
     replay = jax.tree.map(lambda x: jnp.zeros((args.rounds, *x.shape), x.dtype), one_round)
-    for i in (bar := tqdm(range(args.rounds), desc="SAC")):
-        agent, replay, score = train(agent, replay, i)
-        temperature = jnp.exp(agent.params["temperature/log"])
-        bar.set_postfix(score=f"{score:.0f}", temperature=f"{temperature:.3f}", refresh=False)
+    done, run = 0, Run(agent, replay, envs, train_key)
+
+    flags = {"seed": args.seed, "rounds": args.rounds, "reset_every": args.reset_every}
+    with pt.Checkpoints(args.checkpoints) if args.checkpoints else nullcontext() as checkpoints:
+        if checkpoints and checkpoints.steps:
+            done, _ = checkpoints.load(scope="key")  # Other flags may mean other shapes.
+            if (saved := pt.metadata(checkpoints.path(done))) != flags:
+                parser.error(f"{args.checkpoints} holds a run with {saved}")
+            done, run = checkpoints.load(like=run)
+            print(f"resumed after round {done}")
+        for i in (bar := tqdm(range(done, args.rounds), "SAC", args.rounds, initial=done)):
+            run, score = train(run, i)
+            if checkpoints:
+                checkpoints.save(i + 1, run, metadata=flags)
+            temperature = jnp.exp(run.agent.params["temperature/log"])
+            bar.set_postfix(score=f"{score:.0f}", temperature=f"{temperature:.3f}", refresh=False)
 
     noiseless = jax.jit(lambda params, obs: pt.apply(actor, params, obs, 0.0)[0])
-    print(f"mean return: {env.evaluate(partial(noiseless, agent.params), args.seed):.1f}")
+    print(f"mean return: {env.evaluate(partial(noiseless, run.agent.params), args.seed):.1f}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import multiprocessing
 import multiprocessing.connection
 import socket
 import sys
+from contextlib import nullcontext
 
 import jax
 import numpy as np
@@ -119,10 +120,21 @@ def train(args: argparse.Namespace, devices: list[jax.Device]) -> None:
 
     opt = pt.Optimizer(pt.optim.adam(optax.linear_schedule(1e-2, 0.0, args.steps)))
     state, learn = opt.init(params), opt.minimize(loss, donate=True)
-    for step in (bar := tqdm(range(args.steps), desc="wide and deep", disable=not reports)):
-        batch = placement.batch(own_rows(clicks.sample(BATCH)))
-        state, result = learn(state, batch, jax.random.fold_in(dropout_key, step))
-        bar.set_postfix(loss=f"{result.loss:.3f}", refresh=False)
+    done, folder = 0, args.checkpoints
+    with pt.Checkpoints(folder, sharded=True) if folder else nullcontext() as checkpoints:
+        if checkpoints and checkpoints.steps:
+            # Each device reads the shards that it has now, however many devices wrote them.
+            done, state = checkpoints.load(like=state)
+            clicks.rng.bit_generator.state = pt.metadata(checkpoints.path(done))["data"]
+            if reports:
+                print(f"resumed at step {done}", flush=True)
+        steps = range(done, args.steps)
+        for step in (bar := tqdm(steps, "wide and deep", disable=not reports)):
+            batch = placement.batch(own_rows(clicks.sample(BATCH)))
+            state, result = learn(state, batch, jax.random.fold_in(dropout_key, step))
+            if checkpoints and (step + 1) % args.save_every == 0:
+                checkpoints.save(step + 1, state, metadata={"data": clicks.rng.bit_generator.state})
+            bar.set_postfix(loss=f"{result.loss:.3f}", refresh=False)
 
     predict = jax.jit(lambda params, values: pt.apply(model, params, values))
     logits = predict(state.params, placement.batch(own_rows(values)))
@@ -185,9 +197,13 @@ def main(argv: list[str] | None = None) -> None:
         "--devices", type=int, default=4, help="in total; simulated CPUs where there are too few"
     )
     parser.add_argument("--processes", type=int, default=1)
+    parser.add_argument(
+        "--checkpoints", metavar="DIR", help="save here, and resume on any number of devices"
+    )
+    parser.add_argument("--save-every", type=int, default=100, metavar="STEPS")
     args = parser.parse_args(argv)
-    if min(args.steps, args.devices, args.processes) < 1:
-        parser.error("--steps, --devices and --processes must be 1 or more")
+    if min(args.steps, args.devices, args.processes, args.save_every) < 1:
+        parser.error("--steps, --devices, --processes and --save-every must be 1 or more")
     if FEATURES % args.devices:
         parser.error(f"--devices must divide the {FEATURES} columns of the deep table")
     if args.devices % args.processes:

@@ -1,3 +1,4 @@
+import multiprocessing
 import re
 import threading
 
@@ -21,6 +22,14 @@ def test_the_learner_improves_on_the_rollouts_of_its_actors(capsys):
     # Actors that never read a new version would lag by 100 updates on average.
     assert 0 < float(re.search(r"mean (\S+),", staleness)[1]) < 10
     assert not actor_threads()
+
+
+def test_actor_processes_follow_the_learner_through_checkpoints(capsys):
+    actor_learner.main(["--updates", "200", "--actors", "2", "--processes"])
+    *_, staleness, last = capsys.readouterr().out.splitlines()
+    assert float(re.fullmatch(r"mean return: (\S+)", last)[1]) > 50
+    assert float(re.search(r"mean (\S+),", staleness)[1]) < 10
+    assert not multiprocessing.active_children()
 
 
 @pytest.mark.parametrize("method", ["read", "write"], ids=["actor", "learner"])

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 import paramtree as pt
-from tests.helpers import compilations, hub_file, reference
+from tests.helpers import assert_same, compilations, hub_file, python, reference
 
 WORDS = ["?", *sorted(set(example.TEXT.split()))]
 CONFIG = example.Config(len(WORDS), n_positions=24, n_embd=32, n_head=2, n_layer=2)
@@ -78,6 +78,17 @@ def test_a_run_trains_the_last_block_alone_and_resumes_exactly(folder, tmp_path,
     changed = {p for p, x in original.items() if not np.array_equal(saved[f"0/params/{p}"], x)}
     assert changed == {path for path in original if path.startswith("h/1/")}
     assert changed == set(re.findall(r"(\S+) +moved by", out))
+
+
+def test_a_new_process_goes_on_bit_for_bit(folder, tmp_path):
+    flags = "--model", str(folder), *SMALL, "--steps", "4", "--checkpoints", str(tmp_path)
+    example.main(list(flags))
+    undisturbed, checkpoints = pt.load(tmp_path), pt.Checkpoints(tmp_path)
+    for step in (4, 3):
+        checkpoints.path(step).unlink()
+    assert "going on from step 2" in python("examples/finetune_gpt2.py", *flags).stdout
+    assert_same(pt.load(tmp_path), undisturbed)
+    assert {path.split("/")[1] for path in undisturbed.scope("0/params")} == {"1"}
 
 
 def test_a_resume_that_loses_the_moments_is_reported(folder, tmp_path, monkeypatch, capsys):

@@ -1,3 +1,7 @@
+import signal
+import subprocess
+import sys
+import time
 from functools import partial
 
 import jax
@@ -7,7 +11,7 @@ import sac_pendulum as sac
 from envs import Transition
 
 import paramtree as pt
-from tests.helpers import assert_close, assert_same
+from tests.helpers import ROOT, assert_close, assert_same
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +32,25 @@ def test_a_short_run_swings_the_pendulum_up(capsys):
     label, score = capsys.readouterr().out.splitlines()[-1].split(": ")
     assert label == "mean return"
     assert float(score) > -600  # Random torques score about -1200.
+
+
+def test_a_killed_run_prints_the_return_of_one_that_is_left_alone(tmp_path, capsys):
+    flags, checkpoints = ["--rounds", "6", "--checkpoints"], pt.Checkpoints(tmp_path / "killed")
+    command = [sys.executable, "examples/sac_pendulum.py", *flags, tmp_path / "killed"]
+    with subprocess.Popen(command, cwd=ROOT) as learner:
+        while learner.poll() is None and not checkpoints.steps:
+            time.sleep(0.01)
+        learner.kill()
+    assert learner.returncode == -signal.SIGKILL
+    done = checkpoints.steps[-1]
+    for name in ("killed", "alone"):
+        sac.main([*flags, str(tmp_path / name)])
+    resumed, again, alone = capsys.readouterr().out.splitlines()
+    assert (resumed, again) == (f"resumed after round {done}", alone)
+    assert_same(pt.load(tmp_path / "killed"), pt.load(tmp_path / "alone"))
+    with pytest.raises(SystemExit):
+        sac.main([*flags, str(tmp_path / "killed"), "--seed", "1"])
+    assert "'seed': 0" in capsys.readouterr().err
 
 
 def test_a_reset_renews_the_last_layers_with_their_optimizer_state_and_targets(agent):

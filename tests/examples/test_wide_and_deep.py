@@ -1,6 +1,7 @@
 import argparse
 import multiprocessing
 import re
+import shutil
 import sys
 import threading
 
@@ -8,7 +9,8 @@ import numpy as np
 import pytest
 import wide_and_deep
 
-from tests.helpers import python
+import paramtree as pt
+from tests.helpers import assert_close, python
 
 # In bytes: the two tables, and the three dense layers.
 SPLIT, REPLICATED = 4 * (6 * 96**2 + 384 * 24), 4 * (97 * 64 + 65 * 32 + 33)
@@ -41,6 +43,16 @@ def test_splitting_the_tables_shares_their_bytes_and_keeps_the_result(
         f"wide/w ({6 * 96**2 // devices}, 1), deep/w (384, {24 // devices}), mlp/fc1/w (96, 64)"
         for i in range(devices)
     ]
+
+
+def test_three_devices_resume_what_two_processes_saved(tmp_path):
+    flags = "examples/wide_and_deep.py", "--steps", 6, "--save-every", 3, "--checkpoints", tmp_path
+    python(*flags, "--devices", 2, "--processes", 2)
+    undisturbed, last = pt.load(tmp_path), pt.Checkpoints(tmp_path).path(6)
+    assert sorted(x.name for x in last.glob("ocdbt.*")) == ["ocdbt.process_0", "ocdbt.process_1"]
+    shutil.rmtree(last)
+    assert "resumed at step 3" in python(*flags, "--devices", 3).stdout
+    assert_close(pt.load(last), undisturbed, 1e-4)
 
 
 def test_the_auc_counts_ordered_pairs_and_half_of_the_ties():
