@@ -20,6 +20,7 @@ class Contender(NamedTuple):
     state: Any
     result: Callable[[Any], Any] | None = lambda state: state  # What must agree with the peer's.
     wait: Callable[[Any], Any] = jax.block_until_ready
+    rest: Callable[[], Any] | None = None  # Runs after each call, off the clock.
 
 
 class Goal(NamedTuple):
@@ -92,6 +93,10 @@ def _time(contender, calls, cold=False):
     start = time.perf_counter()
     for _ in range(calls):
         state = step(state)
+        if contender.rest is not None:
+            paused = time.perf_counter()
+            contender.rest()
+            start += time.perf_counter() - paused
     contender.wait(state)
     return (time.perf_counter() - start) / calls, contender._replace(state=state)
 

@@ -39,6 +39,19 @@ def test_adams_options_are_timed_beside_plain_adam(tmp_path):
     assert list(case["rows"]) == ["plain", "tunable", "resettable"]
 
 
+def test_checkpoints_are_timed_beside_a_blocking_save_and_orbax(tmp_path):
+    file = tmp_path / "run.json"
+    main(["--quick", "--filter", "save/sac|checksum", "--json", str(file)])
+    saving, loading = json.loads(file.read_text())["cases"]
+    assert [name for name, row in saving["rows"].items() if row["rounds"]] == [
+        "pt.save",
+        "Checkpoints",
+        "sharded",
+        "CheckpointManager",
+    ]
+    assert list(loading["rows"]) == ["unchecked", "checked"]
+
+
 def test_a_contender_with_another_result_is_not_timed():
     def adding(n):
         return lambda: measure.Contender(lambda x: x + n, jnp.zeros(2))

@@ -1,0 +1,68 @@
+"""How long a save keeps the learner waiting, and what checksums add to a load."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import paramtree as pt
+from benchmarks import trees
+from benchmarks.measure import Case, Contender, Goal
+
+
+def saving(table, opened):
+    """`opened(folder)` gives a function that saves a step, and one that waits for the disk."""
+    params, folder = pt.Params(trees.on_device(table, 0)), tempfile.TemporaryDirectory()
+    save, rest = opened(Path(folder.name))
+
+    def step(n):
+        save(n, params)
+        return n + 1
+
+    return Contender(step, 0, lambda _: pt.load(folder.name), rest=rest)
+
+
+def blocking(folder):
+    return lambda _, params: pt.save(folder / "model.safetensors", params), None
+
+
+def ours(folder, sharded):
+    checkpoints = pt.Checkpoints(folder, keep=1, sharded=sharded)
+    return checkpoints.save, checkpoints.wait
+
+
+def manager(folder):
+    import orbax.checkpoint as ocp
+
+    run = ocp.CheckpointManager(folder, options=ocp.CheckpointManagerOptions(max_to_keep=1))
+
+    def save(step, params):
+        run.save(step, args=ocp.args.StandardSave(params.to_nested()))
+
+    return save, run.wait_until_finished
+
+
+def loading(table, checksum):
+    folder = tempfile.TemporaryDirectory()
+    pt.save(Path(folder.name) / "model.safetensors", trees.on_host(table, 0), checksum=checksum)
+    return Contender(lambda _: pt.load(folder.name), None)
+
+
+def cases(args):
+    ways = {
+        "pt.save": blocking,
+        "Checkpoints": partial(ours, sharded=False),
+        "sharded": partial(ours, sharded=True),
+        "CheckpointManager": manager,
+    }
+    for tree, goal in (("sac", 3), ("resnet50", 2)):
+        table = trees.shapes(tree, args.quick)
+        contenders = {name: partial(saving, table, way) for name, way in ways.items()}
+        yield Case(
+            f"save/{tree}", contenders, [Goal("12", "Checkpoints", goal)], trees.nbytes(table)
+        )
+    table = trees.shapes("gpt2", args.quick)
+    contenders = {
+        "unchecked": partial(loading, table, False),
+        "checked": partial(loading, table, True),
+    }
+    yield Case("checksum/gpt2", contenders, [], trees.nbytes(table))
