@@ -17,6 +17,7 @@ nav:
       - Optimizers: optimizers.md
       - Devices: devices.md
       - Files: files.md
+      - Checkpoints: checkpoints.md
       - Inspecting trees: inspecting.md
       - Coming from ...: coming-from.md
   - Examples: examples.md
