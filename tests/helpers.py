@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -133,10 +134,10 @@ def bytes_read(call):
     return int(counters.read_text().split()[1]) - before
 
 
-def python(*args, timeout=240, check=True, cwd=ROOT, **env):
+def python(*args, timeout=240, check=True, cwd=ROOT, launcher=(), **env):
     """Run Python in a process of its own, where JAX has one device."""
     done = subprocess.run(
-        [sys.executable, *map(str, args)],
+        [*launcher, sys.executable, *map(str, args)],
         capture_output=True,
         text=True,
         timeout=timeout,
@@ -145,6 +146,14 @@ def python(*args, timeout=240, check=True, cwd=ROOT, **env):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def without_roots_rights():
+    """What launches a program that cannot ignore permissions."""
+    drop = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
+    if drop and (not shutil.which("setpriv") or subprocess.run([*drop, "true"]).returncode):
+        pytest.skip("root cannot give up its rights here")
+    return drop
 
 
 def hub_file(repo, name):

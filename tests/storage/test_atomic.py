@@ -1,5 +1,4 @@
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -10,7 +9,7 @@ import pytest
 import safetensors
 
 import paramtree as pt
-from tests.helpers import ROOT, python, raises, random_tree
+from tests.helpers import python, raises, random_tree, without_roots_rights
 
 names = pytest.mark.parametrize("name", ["tree.safetensors", "tree"])
 SAVE = """
@@ -202,10 +201,7 @@ with raises(OSError, "read-only", "unchanged"):
     pt.save("run/best", {"w": 4.0})
 assert pt.load("run/best")["w"] == 2
 """.replace("FOLDER", repr(str(tmp_path)))
-    drop = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] if os.geteuid() == 0 else []
-    if drop and (not shutil.which("setpriv") or subprocess.run([*drop, "true"]).returncode):
-        pytest.skip("root cannot give up its rights here")
-    subprocess.run([*drop, sys.executable, "-c", script], check=True, cwd=ROOT)
+    python("-c", script, launcher=without_roots_rights())
 
 
 @pytest.mark.parametrize("failing", range(1, 5))

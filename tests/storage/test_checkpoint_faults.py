@@ -8,19 +8,31 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 import safetensors
 
 import paramtree as pt
 from paramtree._storage import checkpoints as checkpoints_module
 from paramtree._storage import manifest, opening, orbax_directory
-from tests.helpers import ROOT, assert_same, notices, python, raises
-from tests.storage.test_checkpoints import both_formats, names, saved
+from tests.helpers import (
+    MESHES,
+    ROOT,
+    assert_same,
+    named,
+    notices,
+    python,
+    raises,
+    without_roots_rights,
+)
+from tests.storage.test_checkpoints import both_formats, held_back, names, saved
 from tests.storage.test_concurrency import version
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
@@ -219,14 +231,71 @@ def test_a_full_disk_raises_at_the_next_call_and_loses_nothing(tmp_path, sharded
     assert checkpoints.load({"n": 0}) == (3, {"n": 3})
 
 
-@both_formats
-def test_a_write_that_cannot_begin_raises_at_the_next_call(tmp_path, sharded):
-    (tmp_path / names([1], sharded)[0] / "mine").mkdir(parents=True)
-    checkpoints = pt.Checkpoints(tmp_path, sharded=sharded)
+def test_a_write_that_cannot_begin_raises_at_the_next_call(tmp_path):
+    (tmp_path / "step-00000001").write_text("mine")
+    checkpoints = pt.Checkpoints(tmp_path, sharded=True)
     checkpoints.save(1, {"n": 1})
     with raises(OSError, "Cannot save", "unchanged"):
         checkpoints.wait()
-    assert os.listdir(tmp_path / names([1], sharded)[0]) == ["mine"]
+    assert (tmp_path / "step-00000001").read_text() == "mine"
+
+
+def test_a_step_is_saved_over_a_damaged_one_and_over_the_users_files(tmp_path):
+    checkpoints = saved(tmp_path, [1, 2], sharded=True)
+    (checkpoints.path(2) / "_METADATA").unlink()
+    assert checkpoints.load()[0] == 1
+    (tmp_path / "step-00000003").mkdir()
+    (tmp_path / "step-00000003" / "score.txt").write_text("mine")
+    saved(tmp_path, [2, 3], sharded=True)
+    assert [checkpoints.load({"n": 0}, step=n)[1]["n"] for n in (2, 3)] == [2, 3]
+    assert (checkpoints.path(3) / "score.txt").read_text() == "mine"
+
+
+def test_a_reading_thread_leaves_the_failure_to_the_learner(tmp_path, monkeypatch):
+    checkpoints = saved(tmp_path, [1])
+    monkeypatch.setattr(safetensors, "serialize_file", lambda *_: 1 / 0)
+    checkpoints.save(2, {"n": 2})
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(checkpoints.load).result()[0] == 1
+    with raises(OSError, "step-00000002"):
+        checkpoints.close()
+
+
+def test_a_forked_child_waits_for_no_write_of_its_parent(tmp_path, monkeypatch):
+    checkpoints = saved(tmp_path, [1])
+    with held_back(monkeypatch), monkeypatch.context() as patch:
+        checkpoints.save(2, {"n": 2})
+        write = checkpoints._write
+        patch.setattr(write, "_process", -1)
+        assert checkpoints.load()[0] == 1
+    write.failure()
+
+
+def test_a_step_that_may_not_be_read_or_removed_is_no_damage_and_stops_no_save(tmp_path):
+    script = """
+import os, sys, paramtree as pt
+from tests.helpers import raises
+from tests.storage.test_checkpoints import saved
+checkpoints = saved(sys.argv[1], [1, 2], sharded=True)
+for closed in (checkpoints.path(2) / "manifest.ocdbt", checkpoints.path(2)):
+    closed.chmod(0)
+    with raises(pt.FileAccessError, "step-00000002"):
+        checkpoints.load()
+    closed.chmod(0o555)
+assert saved(sys.argv[1], [3, 4, 5], keep=1).steps == [2, 5]
+"""
+    done = python("-c", script, tmp_path, launcher=without_roots_rights())
+    assert "step-00000002' cannot be removed: it is read-only" in done.stderr
+
+
+@both_formats
+def test_a_sharding_that_does_not_fit_is_no_damage(tmp_path, caplog, sharded):
+    checkpoints = pt.Checkpoints(tmp_path, sharded=sharded)
+    checkpoints.save(1, {"w": np.ones(6, np.float32)})
+    like = {"w": jax.ShapeDtypeStruct((6,), "f4", sharding=named(MESHES["auto8"](), "data"))}
+    with raises(pt.PlacementError, "do not split evenly", "w  (6,)"):
+        checkpoints.load(like)
+    assert not notices(caplog)
 
 
 def test_a_failed_write_does_not_hide_the_programs_own_error(tmp_path, monkeypatch, caplog):
@@ -242,16 +311,24 @@ def test_a_failed_write_does_not_hide_the_programs_own_error(tmp_path, monkeypat
     assert "Cannot save" in notices(caplog)[0]
 
 
-def test_ctrl_c_while_orbax_starts_leaves_no_thread_and_no_litter(tmp_path, monkeypatch):
-    import orbax.checkpoint as ocp
+@pytest.mark.parametrize("moment", ["before the thread", "after the thread", "in Orbax"])
+def test_a_save_after_ctrl_c_works_and_finds_no_litter(tmp_path, monkeypatch, moment):
+    checkpoints = pt.Checkpoints(tmp_path, keep=1, sharded=moment == "in Orbax")
+    start = threading.Thread.start
 
-    checkpoints = saved(tmp_path, [1], sharded=True)
-    monkeypatch.setattr(ocp.AsyncCheckpointer, "save", lambda *_, **__: signal.raise_signal(2))
-    with pytest.raises(KeyboardInterrupt):
-        checkpoints.save(2, {"n": 2})
-    with raises(OSError, "interrupted"):
-        checkpoints.wait()
-    assert os.listdir(tmp_path) == names([1], True)
+    def interrupted(thread, *_, **__):
+        if moment == "after the thread":
+            start(thread)
+        raise KeyboardInterrupt
+
+    where = (ocp.AsyncCheckpointer, "save") if moment == "in Orbax" else (threading.Thread, "start")
+    with monkeypatch.context() as patch:
+        patch.setattr(*where, interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            checkpoints.save(1, {"n": 1})
+    checkpoints.save(2, {"n": 2})
+    assert checkpoints.load({"n": 0}) == (2, {"n": 2})
+    assert os.listdir(tmp_path) == [checkpoints.path().name]
 
 
 def test_a_signal_handler_in_the_middle_of_a_save_is_told_what_to_do(tmp_path, monkeypatch):
@@ -335,6 +412,11 @@ for sharded in (False, True):
     with raises(OSError, "Cannot save", "division"):
         checkpoints.close()
     os.fsync = fsync
+    rates = jax.jit(lambda: jax.numpy.full(4, 0.5), out_shardings=rows.sharding)()
+    other = pt.Checkpoints(f"{folder}/weak", sharded=sharded)
+    other.save(1, rates)
+    found = other.load(rates)[1]
+    assert found.weak_type and found.sharding == rates.sharding
 
 handler = orbax.checkpoint.PyTreeCheckpointHandler
 restore = handler.restore

@@ -10,6 +10,7 @@ import tracemalloc
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,7 @@ from tests.helpers import (
     ROOT,
     assert_laid_out_alike,
     assert_same,
+    both_axis_types,
     named,
     notices,
     python,
@@ -209,7 +211,41 @@ def test_memory_holds_one_snapshot_at_most_and_none_afterwards(tmp_path, monkeyp
     assert size <= peak < 1.25 * size
 
 
-@pytest.mark.parametrize("stranger", [np.random.default_rng(0), deque([np.ones(2)])], ids=type)
+def test_no_copy_stays_with_a_split_array_that_the_caller_keeps(tmp_path):
+    if not (pages := Path("/proc/self/statm")).exists():
+        pytest.skip("this system does not count a process's pages")
+    x = jax.device_put(jnp.ones(2**25), named(MESHES["auto8"](), "data")).block_until_ready()
+    checkpoints, before = saved(tmp_path, [0]), int(pages.read_text().split()[1])
+    checkpoints.save(1, x)
+    checkpoints.close()
+    grown = int(pages.read_text().split()[1]) - before
+    assert grown * os.sysconf("SC_PAGE_SIZE") < x.nbytes / 2
+
+
+@both_formats
+@both_axis_types
+def test_a_leaf_comes_back_as_weakly_typed_as_it_was_saved(tmp_path, mesh, sharded):
+    split = jax.device_put(jnp.full((8, 2), -0.0), named(mesh, "data", "model"))
+    run = {
+        "rate": jnp.asarray(0.9),
+        "n": jnp.full((0, 2), 3),
+        "split": split,
+        "firm": jnp.float32(1),
+    }
+    checkpoints = pt.Checkpoints(tmp_path, sharded=sharded)
+    checkpoints.save(1, run)
+    _, found = checkpoints.load(run | {"rate": jnp.float32(0), "firm": jnp.asarray(0.0)})
+    assert_same(found, run)
+    assert_laid_out_alike(found, run)
+    assert {name for name, x in found.items() if x.weak_type} == {"rate", "n", "split"}
+    assert (found["rate"] * jnp.bfloat16(1)).dtype == jnp.bfloat16
+    assert checkpoints.load(jnp.float16(0), scope="rate")[1].dtype == jnp.float16
+
+
+STRANGERS = [np.random.default_rng(0), deque([np.ones(2)]), bytearray(2)]
+
+
+@pytest.mark.parametrize("stranger", STRANGERS, ids=type)
 def test_data_that_would_be_left_out_raises(tmp_path, stranger):
     checkpoints = pt.Checkpoints(tmp_path)
     for _ in range(2):
@@ -257,7 +293,7 @@ def test_keywords_go_to_load_and_a_misfit_passes_over_nothing(tmp_path):
     assert checkpoints.load(scope="params", where="fc1") == (2, random_tree().select("fc1"))
     with raises(ValueError, "step-00000002", "not in like", "scope="):
         checkpoints.load({"n": 0})
-    with pytest.raises(TypeError, match="min_version"):
+    with raises(TypeError, "no argument min_version", "min_step"):
         checkpoints.load(min_step=9, timeout=None, min_version=9)
 
 
@@ -302,19 +338,20 @@ def test_an_odd_directory_name_works_with_orbax(tmp_path):
 
 def test_a_program_that_just_ends_finishes_its_write_without_orbax(tmp_path):
     script = """
-import resource, sys, threading, numpy as np, paramtree as pt
+import atexit, resource, sys, threading, numpy as np, paramtree as pt
 sys.modules["orbax"] = None
 def learn():
     threading.main_thread().join()
     pt.Checkpoints(sys.argv[1]).save(2, {"n": 2})
 resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
 threading.Thread(target=learn).start()
+atexit.register(pt.Checkpoints(sys.argv[1]).save, 3, {"n": 3})
 pt.Checkpoints(sys.argv[1]).save(1, {"too big": np.ones(2**20)})
 """
     done = python("-c", script, tmp_path)
     assert f"Cannot save '{tmp_path}/step-00000001.safetensors'" in done.stderr
-    assert pt.Checkpoints(tmp_path).load({"n": 0}) == (2, {"n": 2})
-    assert os.listdir(tmp_path) == names([2], False)
+    assert pt.Checkpoints(tmp_path).load({"n": 0}) == (3, {"n": 3})
+    assert sorted(os.listdir(tmp_path)) == names([2, 3], False)
 
 
 def test_sharded_asks_for_its_extra_at_once(tmp_path, monkeypatch):
@@ -328,7 +365,7 @@ FIXTURE_METADATA = {"config": {"rate": 0.5, "ü": [None, True]}, "state": 2**100
 
 
 def fixture_run():
-    return {"awkward": awkward(), **fixture_state()}
+    return {"awkward": awkward(), "weak": jnp.asarray(0.5), **fixture_state()}
 
 
 def test_the_steps_of_format_1_open():
@@ -337,6 +374,7 @@ def test_the_steps_of_format_1_open():
     for step in checkpoints.steps:
         assert_same(checkpoints.load(fixture_run(), step=step)[1], fixture_run())
         assert pt.metadata(checkpoints.path(step)) == FIXTURE_METADATA
+        assert checkpoints.load(step=step)[1]["weak"].weak_type
 
 
 def test_the_first_release_opens_the_steps_of_today(tmp_path):

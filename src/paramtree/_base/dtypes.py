@@ -1,7 +1,7 @@
 """Kinds of leaves and of dtypes, and how a host value becomes a device array."""
 
 from collections.abc import Iterable
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import jax
@@ -88,6 +88,16 @@ def strong(x: Any) -> Any:
     """`x` as an array that is not weakly typed. A weak one makes the next call compile anew."""
     x = jnp.asarray(x)
     return cast(x, x.dtype)
+
+
+def weak(x: jax.Array) -> jax.Array:
+    """`x`, weakly typed, if it has the dtype that JAX gives a Python number."""
+    zero = jnp.asarray(np.zeros((), x.dtype).item())
+    if zero.dtype != x.dtype:
+        return x
+    # No public function sets the flag. This one hands it on, to one element.
+    result: jax.Array = jnp.vectorize(partial(jax.lax.full_like, zero))(x)
+    return result
 
 
 def is_one_bool(x: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import errno
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -20,6 +21,8 @@ from paramtree._base.paths import MAX_DEPTH, collisions, segments
 from paramtree._base.shardings import to_numpy
 from paramtree._layout.layout import Layout, Tags, default_tags
 
+# Orbax's storage library raises ValueError for everything, with its status in the text.
+_NO_ACCESS = re.compile(r"\b(PERMISSION_DENIED|RESOURCE_EXHAUSTED|UNAVAILABLE): ")
 # The dtypes that both formats hold as they are, by their names in a safetensors header.
 NATIVE = {
     "BOOL": "bool",
@@ -53,6 +56,7 @@ class Entry(NamedTuple):
     tags: Tags
     key_impl: str | None = None
     problem: str = ""  # Why it cannot be read. That stops only those who select it.
+    weak: bool = False  # Whether it comes back weakly typed.
 
     @property
     def is_native(self) -> bool:
@@ -165,7 +169,8 @@ def refusing_damage(file: Path) -> Iterator[None]:
     except Exception as error:
         cause = shorten(f"{type(error).__name__}: {error}", 400)
         # A file that is missing from a checkpoint, or a seek to a wrong place, is damage.
-        if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT, errno.EINVAL):
+        code = error.errno if isinstance(error, OSError) else None
+        if code not in (None, errno.ENOENT, errno.EINVAL) or _NO_ACCESS.search(str(error)):
             raise FileAccessError(f"Cannot load '{printable(file)}': {cause}.") from None
         raise refusal(
             file, f"it is truncated, incomplete or damaged ({cause}). Get it again."

@@ -25,6 +25,7 @@ def replace(
     together: bool,
     share: Callable[[Path], None] | None = None,
     own: str | None = None,
+    any_folder: bool = False,
 ) -> None:
     """Write to a new path, and put that in the place of `target` if all goes well.
 
@@ -35,14 +36,18 @@ def replace(
         share: Writes to the new path before `finish`. Each process runs it.
         own: For a directory, a regex for the names in the old one that are ours to remove. The
             rest move over to the new one.
+        any_folder: The old directory need not be a checkpoint.
     """
     with ExitStack() as held:
 
         def prepare() -> str:
             with unchanged_on_error(target):
                 held.enter_context(turn(target))
-                if own is not None:
-                    _check_replaceable(target, own)
+                if own is not None and (problem := _obstacle(target, own, any_folder)):
+                    raise FileAccessError(
+                        f"Cannot save '{printable(target)}': {problem}. It is unchanged. Name a "
+                        "new directory, or a file that ends in .safetensors."
+                    )
                 return _make_workroom(target).name
 
         def swap() -> str:
@@ -71,6 +76,8 @@ def remove(target: Path, own: str) -> None:
         if target.is_symlink() or not target.is_dir():
             target.unlink(missing_ok=True)
             return
+        if problem := _obstacle(target, own, any_folder=True):
+            raise OSError(problem)
         trash = _make_workroom(target)
         if all(re.fullmatch(own, name) for name in os.listdir(target)):
             os.rename(target, trash / "old")
@@ -189,24 +196,21 @@ def unchanged_on_error(target: Path) -> Iterator[None]:
         ) from error
 
 
-def _check_replaceable(target: Path, own: str) -> None:
+def _obstacle(target: Path, own: str, any_folder: bool) -> str:
+    """Why the directory `target` cannot make way, or no text."""
     if not target.exists():
-        return
+        return ""
     inside = None
     with suppress(FileNotFoundError, ValueError):  # The working directory is gone, or elsewhere.
         inside = Path.cwd().relative_to(target).parts
-    if not target.is_dir() or (not (target / MARKER).is_file() and any(target.iterdir())):
-        problem = "it exists and is no checkpoint, and saving would replace it"
-    elif inside is not None and (not inside or re.fullmatch(own, inside[0])):
-        problem = "saving would remove the working directory"
-    elif not os.access(target, os.W_OK):
-        problem = "it is read-only"
-    else:
-        return
-    raise FileAccessError(
-        f"Cannot save '{printable(target)}': {problem}. It is unchanged. Name a new directory, or "
-        "a file that ends in .safetensors."
+    may_go = target.is_dir() and (
+        any_folder or (target / MARKER).is_file() or not any(target.iterdir())
     )
+    if not may_go:
+        return "it exists and is no checkpoint, and saving would replace it"
+    if inside is not None and (not inside or re.fullmatch(own, inside[0])):
+        return "saving would remove the working directory"
+    return "" if os.access(target, os.W_OK) else "it is read-only"
 
 
 def _swap_file(new: Path, target: Path) -> None:

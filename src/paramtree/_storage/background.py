@@ -1,34 +1,52 @@
 """A write in a thread of its own."""
 
+import os
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from paramtree._base.messages import notice
 
 
 class Write:
-    """Runs `work` at once. The program does not end before it has."""
+    """Work that the program does not end before, once it is started."""
 
     def __init__(self, work: Callable[[], None]) -> None:
-        self._work: Callable[[], None] | None = work
-        self._failure, self._done = "", threading.Event()
+        self.caller, self._process = threading.current_thread(), os.getpid()
+        self._work, self._failure = [work], Future[str]()
+
+    def start(self) -> None:
         # No pool: that refuses work once the main thread has ended, while a learner's may run on.
         threading.Thread(target=self._run, name="paramtree-save", daemon=False).start()
+        if not self.caller.is_alive():  # An atexit handler. Python has joined its threads by then.
+            self.failure()
 
     def _run(self) -> None:
+        if not self._failure.set_running_or_notify_cancel():
+            return
+        failure = ""
         try:
-            assert self._work is not None
-            self._work()
+            self._work.pop()()
         except Exception as error:
-            # Only the text is kept, since a traceback would keep the snapshot in memory.
-            self._failure = str(error) or repr(error)
+            failure = str(error) or repr(error)
+            _drop_tracebacks(error)
             # The next call may be hours away, or never come.
-            notice(self._failure)
+            notice(failure)
         finally:
-            self._work = None
-            self._done.set()
+            self._failure.set_result(failure)
 
     def failure(self) -> str:
         """Wait for the end, and say what went wrong, if anything did."""
-        self._done.wait()
-        return self._failure
+        has_thread = os.getpid() == self._process and not self._failure.cancelled()
+        return self._failure.result() if has_thread else ""
+
+    def abandon(self) -> None:
+        """Keep the work from beginning, or else wait for it."""
+        self._failure.cancel()
+        self.failure()
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames hold the snapshot, in cycles that would last until the next full collection."""
+    while error is not None:
+        error = error.with_traceback(None).__context__

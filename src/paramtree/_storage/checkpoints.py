@@ -26,6 +26,7 @@ from paramtree._tree.flatten import flatten
 from paramtree._tree.params import Params
 
 T = TypeVar("T")
+_LOAD_KEYWORDS = ("where", "scope", "placement", "strict")
 
 
 class Checkpoints:
@@ -126,6 +127,12 @@ class Checkpoints:
                 contents = contents_of(flat, metadata, single=not self._sharded)
                 self._prepare(target, step)
                 self._start(target, step, snapshot(contents, flat.layout, self._sharded))
+            except BaseException:
+                # The caller hears of this now, so it must not fail the save that follows a Ctrl-C.
+                write, self._write = self._write, None
+                if write is not None:
+                    write.abandon()
+                raise
             finally:
                 self._is_starting = False
 
@@ -159,6 +166,7 @@ class Checkpoints:
                     step_folder.prune(target, step, self._kept)
 
             self._write = Write(work)
+            self._write.start()
 
         if self._sharded:
             orbax_writing.start(target, contents, spawn)
@@ -228,7 +236,7 @@ class Checkpoints:
         timeout: float | None = 0,
         **kw: Any,
     ) -> tuple[int, Any]:
-        """The newest whole step and its tree, after `wait`.
+        """The newest whole step and its tree. It waits for this object's own write first.
 
         A step that is damaged, or is removed while it is read, is passed over with a notice.
 
@@ -255,7 +263,15 @@ class Checkpoints:
                 f"Checkpoints.load: timeout is 0 or more seconds, or None to wait for ever, not "
                 f"{shorten(repr(timeout))}."
             )
-        self.wait()
+        if unknown := sorted(kw.keys() - _LOAD_KEYWORDS):
+            raise ArgumentTypeError(
+                f"Checkpoints.load has no argument {some(unknown)}. It takes like, step, min_step "
+                f"and timeout, and pt.load's {some(_LOAD_KEYWORDS)}."
+            )
+        if (write := self._write) and write.caller is threading.current_thread():
+            self.wait()
+        elif write:
+            write.failure()  # A failure is for the thread that saved to hear of.
         search = Search(self._folder, step, min_step, timeout)
         return search.run(lambda choose: load_chosen(choose, like, **kw))
 

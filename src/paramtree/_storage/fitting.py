@@ -1,11 +1,12 @@
 """Whether a file fits the tree that it is loaded into, and what to say where it does not."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from jax.sharding import Sharding
 
-from paramtree._base.errors import StructureError
+from paramtree._base.errors import PlacementError, StructureError
 from paramtree._base.messages import Row, listing, printable, shorten, some
 from paramtree._base.paths import scopes
 from paramtree._layout.pairing import (
@@ -62,6 +63,21 @@ def check_fit(archive: Archive, ours: Described, strict: bool, partial: bool) ->
             f"It has: {some(archive.layout.paths)}.\n"
             f"like has: {some(list(ours))}.\n{_RENAME}"
         )
+
+
+def check_splits(archive: Archive, wanted: Mapping[str, Sharding | None]) -> None:
+    """Raise unless each leaf can have its sharding. In a reader, that would look like damage."""
+    rows: list[Row] = []
+    for path, sharding in wanted.items():
+        shape = archive.entries[path].shape
+        try:
+            if sharding is not None:
+                sharding.shard_shape(shape)
+        except ValueError:
+            rows.append((path, f"{shape} by {shorten(getattr(sharding, 'spec', sharding))}"))
+    if rows:
+        headline = f"{loading(archive)}: these leaves do not split evenly over their devices."
+        raise PlacementError(listing(headline, rows, "Split another axis, or replicate them."))
 
 
 def _carry_advice(paths: Sequence[str]) -> str:

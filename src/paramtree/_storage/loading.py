@@ -10,7 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from paramtree._base.dtypes import ARRAYS, HOST_ARRAYS, NUMBERS, canonical, cast, castable, to_host
+from paramtree._base.dtypes import (
+    ARRAYS,
+    HOST_ARRAYS,
+    NUMBERS,
+    canonical,
+    cast,
+    castable,
+    to_host,
+    weak,
+)
 from paramtree._base.errors import ArgumentError, PathError, StructureError
 from paramtree._base.messages import Row, listing, notice
 from paramtree._base.paths import checked, no_scope
@@ -184,14 +193,16 @@ def _fill(
         sharding = shardings[homes[path]]
         shared = sharding is not None and layout.index[path] in layout.packed_shapes
         wanted[path] = replicated(sharding) if shared else sharding
+    fitting.check_splits(archive, wanted)
     leaves = []
     for (path, sharding), value in zip(wanted.items(), archive.read(wanted), strict=True):
         template = flat.buffers[homes[path]]
         on_host = sharding is None and isinstance(template, (*NUMBERS, *HOST_ARRAYS))
         try:
-            leaves.append(_convert(path, value, ours[path][1], sharding, on_host))
+            leaf = _convert(path, value, ours[path][1], sharding, on_host)
         except ArgumentError as error:
             raise ArgumentError(f"{fitting.loading(archive)}: {error}") from None
+        leaves.append(weak(leaf) if archive.entries[path].weak and not on_host else leaf)
     buffers = regroup(layout, (part, leaves), (layout, old))
     return list(map(_finish, buffers, flat.buffers, shardings))
 

@@ -28,6 +28,8 @@ def write_manifest(contents: Contents) -> dict[str, Any]:
         kind = {"key": entry.key_impl} if entry.key_impl else {"dtype": entry.dtype.name}
         name = {} if entry.name == path else {"name": entry.name}
         leaves[path] = {"shape": list(entry.shape), "tags": sorted(entry.tags), **kind, **name}
+        if entry.weak:
+            leaves[path]["weak"] = True
     metadata = {"metadata": contents.metadata} if contents.metadata else {}
     return {"version": FORMAT_VERSION, "leaves": leaves, **metadata}
 
@@ -63,4 +65,5 @@ def _entry(path: str, leaf: Mapping[str, Any]) -> Entry:
         dtype,
         tag_set(leaf["tags"]),
         impl,
+        weak=bool(leaf.get("weak")),
     )

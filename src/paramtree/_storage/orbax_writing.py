@@ -64,7 +64,10 @@ def start(target: Path, contents: Contents, spawn: Callable[[Callable[[], None]]
 
     def lead() -> None:
         try:
-            atomic.replace(target, finish, together=False, share=share, own=OWN_FILES)
+            # A step may have lost its marker, or be the user's files from a removed one.
+            atomic.replace(
+                target, finish, together=False, share=share, own=OWN_FILES, any_folder=True
+            )
         except FileAccessError as error:
             if not room.done():
                 room.set_exception(error)

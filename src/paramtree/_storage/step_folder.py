@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from paramtree._base.errors import FileAccessError
-from paramtree._base.messages import printable, shorten
+from paramtree._base.messages import notice, printable, shorten
 from paramtree._storage import atomic
 from paramtree._storage.orbax_directory import OWN_FILES, STEP_METADATA
 from paramtree._storage.safetensors_file import SUFFIX
@@ -29,8 +29,7 @@ def _listed(folder: Path) -> list[tuple[int, str]]:
     # A name that turns out to be no step may have been removed just now, for one that is newer than
     # the list. It may also be the user's, and stay.
     for _ in range(_SCANS):
-        with _explained(f"Cannot list the steps in '{printable(folder)}'"):
-            named = list(_named_like_steps(folder))
+        named = list(_named_like_steps(folder))
         if all(is_step for _, _, is_step in named):
             break
     return sorted({(step, name) for step, name, is_step in named if is_step})
@@ -48,18 +47,25 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
         return list(os.scandir(folder))
     except FileNotFoundError:
         return []
+    except OSError as error:
+        raise FileAccessError(
+            f"Cannot list the steps in '{printable(folder)}': {shorten(error, 400)}\n"
+            "Check the name of the directory, and its permissions."
+        ) from error
 
 
 def _is_checkpoint(path: Path) -> bool:
-    """One that has lost either file is a damaged step, and not someone's folder."""
-    return any((atomic.standing(path) / name).is_file() for name in (atomic.MARKER, STEP_METADATA))
+    """One that has lost either file, or cannot be entered, is still a step and no one's folder."""
+    folder = atomic.standing(path)
+    is_closed = os.path.isdir(folder) and not os.access(folder, os.X_OK)
+    return is_closed or any(os.path.isfile(folder / n) for n in (atomic.MARKER, STEP_METADATA))
 
 
 def clear_litter(folder: Path) -> None:
     """Remove what killed saves have left."""
-    with _explained(f"Cannot save in '{printable(folder)}'"):
-        for name in {atomic.saved_beside(entry.name) for entry in _entries(folder)}:
-            if _STEP.fullmatch(name):
+    for name in {atomic.saved_beside(entry.name) for entry in _entries(folder)}:
+        if _STEP.fullmatch(name):
+            with _tidying(f"What a killed save left beside '{printable(folder / name)}'"):
                 atomic.settle(folder / name, OWN_FILES)
 
 
@@ -69,18 +75,14 @@ def prune(saved: Path, step: int, kept: Callable[[list[int]], set[int]]) -> None
     others = kept(sorted({n for n, _ in listed})) - {step}
     for n, name in listed:
         if n not in others and name != saved.name:
-            with _explained(f"'{printable(saved)}' is saved, but '{name}' cannot be removed"):
+            with _tidying(f"The old step '{printable(saved.parent / name)}'"):
                 atomic.remove(saved.parent / name, OWN_FILES)
 
 
 @contextmanager
-def _explained(headline: str) -> Iterator[None]:
+def _tidying(what: str) -> Iterator[None]:
+    """A run is worth more than a tidy directory, so this fails no save."""
     try:
         yield
-    except FileAccessError:
-        raise
     except OSError as error:
-        raise FileAccessError(
-            f"{headline}: {shorten(error, 400)}\n"
-            "Check the free space, the permissions and the name of the directory."
-        ) from error
+        notice(f"{what} cannot be removed: {shorten(error, 400)}\nRemove it, or move it away.")

@@ -1,5 +1,6 @@
 """Objects that hold data and are no pytrees. No function here reaches what is inside them."""
 
+import array
 import enum
 import functools
 import gc
@@ -64,7 +65,7 @@ def holds_data(root: Any) -> bool:
 def _is_data(x: Any) -> bool:
     # A NumPy scalar in a config is a setting.
     is_array = hasattr(type(x), "__array__") and not _is(x, np.generic)
-    return is_array or _is(x, *_GENERATORS)
+    return is_array or _is(x, *_GENERATORS, array.array, bytearray)
 
 
 def _contents(x: Any) -> list[Any]:
