@@ -37,6 +37,12 @@ def after_own_loop(make):
     return make().own_loop(optax.adamw(0.01, weight_decay=0.1), BATCHES)
 
 
+def on_auto_axes(loss, mesh, tree, batch):
+    arrays, rest = eqx.partition(tree, eqx.is_array)
+    run = jax.sharding.auto_axes(lambda arrays, batch: loss(eqx.combine(arrays, rest), batch))
+    return run(arrays, batch, out_sharding=named(mesh))
+
+
 @pytest.mark.parametrize("make", FRAMEWORKS)
 @pytest.mark.parametrize("case", ["own type", "packed", "auto8", "explicit8"])
 def test_ten_steps_are_those_of_the_frameworks_own_loop(make, case):
@@ -44,13 +50,13 @@ def test_ten_steps_are_those_of_the_frameworks_own_loop(make, case):
     if case == "packed":
         tree, loss = pt.pack(tree), lambda p, batch: make().loss(p.to_tree(make().tree), batch)
     elif case in MESHES:
-        # Their layers say nothing of Explicit axes, so on those the parameters are whole.
-        rules = {"**": pt.sharding.fsdp(min_size=0)} if case == "auto8" else {}
+        # Their layers say nothing of Explicit axes. On those the parameters are whole, or the loss
+        # runs on Auto axes, as Equinox's must: JAX fails on the `pmean` of its batch norm.
+        rules = {"**": pt.sharding.fsdp(min_size=0)} if case == "auto8" or make is equinox else {}
         placement = pt.sharding.Placement(MESHES[case](), rules)
         tree, batches = pt.sharding.place(tree, placement), map(placement.batch, BATCHES)
         if (make, case) == (equinox, "explicit8"):
-            # JAX cannot differentiate a `pmean` under nested `vmap`s of an Explicit axis.
-            batches = jax.device_put(list(BATCHES), named(MESHES[case]()))
+            loss = partial(on_auto_axes, loss, MESHES[case]())
     opt = pt.Optimizer(pt.optim.adamw(0.01, weight_decay=0.1), where=where)
     state, step = opt.init(tree), opt.minimize(loss, scope=False, donate=True)
     first, *others = batches
