@@ -11,7 +11,17 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import checkpoints, files, frameworks, measure, report, training, updates, vectors
+from benchmarks import (
+    arithmetic,
+    checkpoints,
+    files,
+    frameworks,
+    measure,
+    report,
+    training,
+    updates,
+    vectors,
+)
 
 
 def hardware():
@@ -50,7 +60,7 @@ def main(argv=None):
     else:
         cases = [
             case
-            for module in (updates, training, vectors, frameworks, files, checkpoints)
+            for module in (updates, training, vectors, arithmetic, frameworks, files, checkpoints)
             for case in module.cases(args)
         ]
         chosen = [case for case in cases if args.filter.search(case.name)]

@@ -14,7 +14,7 @@ import numpy as np
 import paramtree as pt
 
 FOUR = ("sac", "resnet50", "gpt2", "many")
-LAYERS = {"small24": 12, "small200": 100, "many": 500, "deep": 1000}
+LAYERS = {"small24": 12, "small200": 100, "small1000": 500, "many": 500, "deep": 1000}
 BUFFERS = (".attn.bias", ".running_mean", ".running_var", ".num_batches_tracked")
 
 

@@ -39,6 +39,13 @@ def test_adams_options_are_timed_beside_plain_adam(tmp_path):
     assert list(case["rows"]) == ["plain", "tunable", "resettable"]
 
 
+def test_arithmetic_is_timed_beside_optax(tmp_path):
+    file = tmp_path / "run.json"
+    main(["--quick", "--filter", "(combine|dot|norm)/sac", "--json", str(file)])
+    rows = [list(case["rows"]) for case in json.loads(file.read_text())["cases"]]
+    assert rows == [["optax.tree", "Params", "Packed"]] * 3
+
+
 def test_checkpoints_are_timed_beside_a_blocking_save_and_orbax(tmp_path):
     file = tmp_path / "run.json"
     main(["--quick", "--filter", "save/sac|checksum", "--json", str(file)])

@@ -64,6 +64,12 @@ FUNCTIONS = {
     "violations": lambda x, t: pt.violations(tree(x), {"a": (-t, t), "b": (-9, 9)}),
     "vectors": lambda x, t: pt.unravel(t * pt.ravel(pt.unpack(pt.pack(tree(x)))), tree(x)),
     "leafwise": lambda x, t: pt.unstack(pt.stack([tree(x).set({"b": t * x[:2]}), tree(x)])),
+    "arithmetic": lambda x, t: [
+        pt.combine([pt.pack(tree(x)), tree(x * x)], [t - 0.37, t]),
+        pt.dot(tree(x), pt.pack(tree(t * x)), batch_ndim=1),
+        pt.norm(pt.pack(tree(t * x)), depth=1, batch_ndim=1),
+        pt.random_like(KEY, tree(x), pt.initializers.normal(t)),
+    ],
     "stats": lambda x, t: [s[:4] for s in pt.stats(tree(t * x)).values()],
     "probe": lambda x, t: pt.probe(watched, {}, t * x),
     "initializer": lambda x, t: pt.materialize(

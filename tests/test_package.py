@@ -24,6 +24,7 @@ ARROWS = {
     "_model": CORE | {"sharding"},
     "_storage": CORE | {"sharding"},
     "layers": CORE | {"_model", "initializers"},
+    "_math": CORE | {"_model", "initializers"},
     "_train": CORE | {"_model", "_update", "optim", "sharding"},
     "_view": CORE | {"_storage"},
     "_pickles": CORE | {"_model", "_update", "_train", "_view", "optim"},

@@ -21,6 +21,9 @@ from paramtree._base.errors import (
     WaitTimeoutError,
 )
 from paramtree._layout.selectors import Selector, match, tagged
+from paramtree._math.combining import combine
+from paramtree._math.noise import random_like
+from paramtree._math.reductions import dot, norm
 from paramtree._model.gradients import probe, value_and_grad
 from paramtree._model.materialize import materialize
 from paramtree._model.result import Result
@@ -33,6 +36,7 @@ from paramtree._storage.saving import save
 from paramtree._train.optimizer import Optimizer
 from paramtree._train.state import TrainState
 from paramtree._tree.finding import find
+from paramtree._tree.layer_stacks import stack_layers, unstack_layers
 from paramtree._tree.leafwise import map, stack, unstack
 from paramtree._tree.packed import Packed
 from paramtree._tree.params import Params, merge
@@ -84,8 +88,10 @@ __all__ = [
     "apply",
     "check_finite",
     "clone",
+    "combine",
     "copy",
     "diff",
+    "dot",
     "find",
     "init",
     "initializers",
@@ -96,11 +102,13 @@ __all__ = [
     "materialize",
     "merge",
     "metadata",
+    "norm",
     "optim",
     "pack",
     "polyak",
     "probe",
     "project",
+    "random_like",
     "ravel",
     "ravel_index",
     "run",
@@ -108,12 +116,14 @@ __all__ = [
     "sharding",
     "specs",
     "stack",
+    "stack_layers",
     "stats",
     "summary",
     "tagged",
     "unpack",
     "unravel",
     "unstack",
+    "unstack_layers",
     "value_and_grad",
     "violations",
 ]

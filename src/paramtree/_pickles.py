@@ -11,14 +11,24 @@ from types import ModuleType
 from paramtree._base import errors
 from paramtree._layout import layout, selectors
 from paramtree._layout.layout import Layout, Shared
-from paramtree._model.materialize import Stacked
+from paramtree._model.drawing import Stacked
 from paramtree._model.result import Outside
 from paramtree._train.state import OptState
-from paramtree._update.average import _Average
+from paramtree._update.average import ScheduledAverage, _Average
 from paramtree._view.outline import Line
 from paramtree.optim._ages import ResettableAdamState
 
-_PRIVATE = (Layout, Line, OptState, Outside, ResettableAdamState, Shared, Stacked, _Average)
+_PRIVATE = (
+    Layout,
+    Line,
+    OptState,
+    Outside,
+    ResettableAdamState,
+    ScheduledAverage,
+    Shared,
+    Stacked,
+    _Average,
+)
 # The modules that pickles of version 0.1.0 name, and where their contents are.
 _MOVED = {"_tree.errors": errors, "_tree.layout": layout, "_tree.selectors": selectors}
 

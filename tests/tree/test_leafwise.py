@@ -84,3 +84,10 @@ def test_map_gives_params_none_of_a_callers_numpy_memory():
     params = pt.map(lambda _, b: b, pt.Params({"w": jnp.zeros(2)}), {"w": theirs})
     theirs[:] = 5
     assert params["w"].tolist() == [1, 1]
+
+
+@both_forms
+def test_map_gives_the_path_first_if_asked(form):
+    tree = form({"a/w": 1.0, "long/w": 1.0, "z": 1.0})
+    found = pt.map(lambda path, x, y: len(path) * x + y, tree, tree, where="*/w", with_path=True)
+    assert_same(found, {"a/w": 4.0, "long/w": 7.0, "z": 1.0})

@@ -1,3 +1,8 @@
+import operator
+import pickle
+from dataclasses import dataclass
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,3 +78,54 @@ def test_bad_input_raises():
         pt.MovingAverage.of({"x": 0.0}, 1.0)
     with raises(ValueError, "x", "average (), tree (2,)"):
         pt.MovingAverage.of({"x": 0.0}, 0.9).update({"x": jnp.ones(2)})
+
+
+def warm_up(n):
+    return (1 + n) / (10 + n)
+
+
+@pytest.mark.parametrize("debias", [True, False])
+def test_a_decay_may_be_a_function_of_the_updates_so_far(debias):
+    decays, expected = warm_up(np.arange(40)), []
+    for t in range(1, 41):
+        weights = np.array([(1 - decays[i]) * decays[i + 1 : t].prod() for i in range(t)])
+        expected.append(weights @ VALUES[:t] / (weights.sum() if debias else 1))
+    average = pt.MovingAverage.of({"x": np.nan}, warm_up, debias=debias)
+    np.testing.assert_allclose(history(average, VALUES), expected, atol=1e-6)
+
+
+def test_a_decay_of_1_takes_nothing_in():
+    average = pt.MovingAverage.of({"x": 7.0}, lambda n: jnp.where(n < 2, 1, 0.5))
+    found = history(average, np.float32([1, 2, 3, 6]))
+    np.testing.assert_allclose(found, [7, 7, 3, (0.5 * 3 + 6) / 1.5], rtol=1e-6)
+
+
+def test_only_a_function_adds_a_weight_and_it_travels_with_the_average(tmp_path):
+    assert list(pt.Params.from_tree(pt.MovingAverage.of({"x": 0.0}, 0.5))) == ["count", "value/x"]
+    placement = pt.sharding.Placement(jax.devices())
+    start = pt.MovingAverage.of({"x": 0.0}, warm_up, placement=placement)
+    average = start.update({"x": 1.0})
+    with compilations() as seen:
+        average = average.update({"x": 2.0})
+    assert (seen, isinstance(average, pt.MovingAverage)) == ([], True)
+    assert average.weight.sharding == average.count.sharding == start.weight.sharding
+    pt.save(file := tmp_path / "average.safetensors", average)
+    assert pt.load(file)["weight"] == pytest.approx(1 / 10 * 2 / 11)
+    assert_same(pt.load(file, like=start).update({"x": 3.0}), average.update({"x": 3.0}))
+    pickled = pickle.dumps(pt.MovingAverage.of({"x": 0.0}, partial(operator.mul, 0.5)))
+    assert b"_update.average" not in pickled
+    assert pickle.loads(pickled).update({"x": 3.0}).value["x"] == 3
+
+
+def test_a_function_that_cannot_be_a_decay_raises():
+    @dataclass
+    class Unhashable:
+        __call__ = staticmethod(warm_up)
+
+    for decay, phrase in (
+        (lambda n: min(0.99, warm_up(n)), "jnp.minimum"),
+        (lambda n: jnp.ones(2), "one real number"),
+        (Unhashable(), "lambda n"),
+    ):
+        with raises(TypeError, phrase):
+            pt.MovingAverage.of({"x": 0.0}, decay)

@@ -128,3 +128,37 @@ def test_training_gives_the_same_values_packed(pair, first, second, packing, oth
     packed = work(pt.pack(pair[0], **packing), pt.pack(pair[1], **other_packing))
     for actual, expected in zip(packed, work(*pair), strict=True):
         assert_close(jax.device_get(actual), expected)
+
+
+@settings(max_examples=12)
+@given(pairs(), selectors, packings, packings)
+def test_arithmetic_is_numpys_in_every_form(pair, where, packing, other_packing):
+    chosen = floats(pair[0], where)
+    assume(chosen)
+    a, b = ({path: np.float64(tree[path]) for path in chosen} for tree in pair)
+
+    def work(x, y, where=where):
+        return (
+            pt.combine([x, y], [0.5, -2], where=where),
+            pt.random_like(jax.random.key(0), x, where=where),
+            pt.dot(x, y, where=where),
+            pt.norm(x, where=where),
+            pt.norm(x, where=where, depth=1),
+        )
+
+    packed = pt.pack(pair[0], **packing), pt.pack(pair[1], **other_packing)
+    nested = [tree.to_nested() for tree in pair]  # They have no tags to select by.
+    forms = jax.device_get(jax.jit(lambda: [work(*pair), work(*packed), work(*nested, chosen)])())
+    sums = {path: np.asarray(a[path] / 2 - 2 * b[path], pair[0][path].dtype) for path in chosen}
+    squares = {path.split("/")[0]: 0 for path in chosen}
+    for path in chosen:
+        squares[path.split("/")[0]] += np.sum(a[path] ** 2)
+    for kind, (combined, noise, dot, norm, norms) in zip(
+        (pt.Params, pt.Packed, dict), forms, strict=True
+    ):
+        assert (type(combined), type(noise)) == (kind, kind)
+        assert_close(combined, dict(pair[0]) | sums, 1e-6)
+        assert_same(noise, forms[0][1])
+        np.testing.assert_allclose(dot, sum(np.sum(a[p] * b[p]) for p in chosen), atol=1e-4)
+        np.testing.assert_allclose(norm, np.sqrt(sum(squares.values())), rtol=1e-6)
+        assert_close(norms, {scope: np.sqrt(total) for scope, total in squares.items()}, 1e-6)

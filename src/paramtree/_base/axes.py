@@ -12,8 +12,9 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from paramtree._base.dtypes import canonical
 from paramtree._base.shardings import out_shardings, put, replicated
-from paramtree._base.tracing import is_concrete, tracing
+from paramtree._base.tracing import is_concrete, is_tracer, tracing
 
 
 def axis_names(entry: Any) -> tuple[Any, ...]:
@@ -49,6 +50,27 @@ def _respec(x: Any, spec: tuple[Any, ...], *others: Any) -> Any:
 def split_like(x: Any, model: Any) -> Any:
     """`x`, split over Explicit axes as `model` is, so that the two combine."""
     return _respec(x, (None,) * (x.ndim - model.ndim) + explicit_spec(model), model)
+
+
+def along_leading(x: Any, model: Any) -> Any:
+    """`x`, whose axes are the leading ones of `model`, ready to broadcast against it."""
+    if not x.ndim:
+        return x
+    x = _respec(x, explicit_spec(model)[: x.ndim], model)
+    return jax.lax.expand_dims(x, range(x.ndim, model.ndim))
+
+
+def rows_of(x: Any) -> list[Any]:
+    """The slices of `x` along its first axis, each split as the other axes are."""
+    if is_concrete(x) and x.is_fully_replicated:
+        return list(x)  # In chunks, so that a long axis compiles quickly.
+    # Iterating over a split array would take it through the host, to the default device.
+    return list(jax.numpy.unstack(_respec(x, (None, *explicit_spec(x)[1:]))))
+
+
+def on_auto_axes(x: Any) -> bool:
+    """Whether `x` is traced on a mesh where the compiler decides how it is split."""
+    return is_tracer(x) and AxisType.Auto in jax.typeof(x).sharding.mesh.axis_types
 
 
 def unsplit(x: Any, ndim: int) -> Any:
@@ -100,13 +122,14 @@ def created_in(fn: Callable[..., Any], sharding: NamedSharding) -> Callable[...,
     return create
 
 
-def counter(value: int, buffers: Sequence[Any]) -> jax.Array:
-    """An int32 scalar, sharded as a program over `buffers` would return it."""
+def counter(value: int, buffers: Sequence[Any], dtype: Any = np.int32) -> jax.Array:
+    """A scalar, sharded as a program over `buffers` would return it."""
     result: jax.Array
+    scalar = np.asarray(value, canonical(dtype))
     if tracing():
-        result, whole = jax.device_put(np.int32(value)), explicit_sharding((), *buffers)
+        result, whole = jax.device_put(scalar), explicit_sharding((), *buffers)
         return result if whole is None else jax.sharding.reshard(result, whole)
     committed = [x.sharding for x in buffers if is_concrete(x) and x.committed]
     shardings = out_shardings(committed) or committed
-    result = jax.device_put(np.int32(value), replicated(shardings[0]) if shardings else None)
+    result = jax.device_put(scalar, replicated(shardings[0]) if shardings else None)
     return result

@@ -1,24 +1,33 @@
 """The Euclidean norm of many arrays, right wherever they and the result are normal floats."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from paramtree._base.axes import along_leading, split_like
 from paramtree._base.dtypes import is_complex, wide, widest
+
+Groups = Sequence[Sequence[Any]]
 
 
 def norm(arrays: Sequence[Any]) -> Any:
     """The norm of all elements of `arrays`, in float32 or wider. Its gradient at zero is zero."""
-    scaled, scale = _scaled_norm(_real_parts(arrays))
-    return scaled / lax.stop_gradient(scale)
+    return norms(0, [arrays])[0]
+
+
+def norms(batch_ndim: int, groups: Groups) -> list[Any]:
+    """The `norm` of each group, for each index along the first `batch_ndim` axes."""
+    found = _scaled_norms(batch_ndim, groups)
+    return [scaled / lax.stop_gradient(scale) for scaled, scale in found]
 
 
 def clip_by_norm(arrays: Sequence[Any], limit: Any) -> tuple[Any, ...]:
     """`arrays`, scaled down together where their norm exceeds `limit`, even an infinite norm."""
-    scaled, scale = _scaled_norm(_real_parts(arrays))
+    ((scaled, scale),) = _scaled_norms(0, [arrays])
     limit = jnp.asarray(limit, scaled.dtype)
     within = (scaled < limit * scale) | (scaled == 0)
     # Three factors, because their product can leave the range where the result does not.
@@ -29,36 +38,56 @@ def clip_by_norm(arrays: Sequence[Any], limit: Any) -> tuple[Any, ...]:
     )
 
 
+def total(batch_ndim: int, arrays: Sequence[Any]) -> Any:
+    """The sum of all elements of `arrays`, for each index along the first `batch_ndim` axes."""
+    dtype = widest(x.dtype for x in arrays)
+    first, *rest = (jnp.sum(x, range(batch_ndim, x.ndim)).astype(dtype) for x in arrays)
+    return sum((split_like(x, first) for x in rest), first)
+
+
 def _real_parts(arrays: Sequence[Any]) -> list[Any]:
     parts = [part for x in arrays for part in ((x.real, x.imag) if is_complex(x.dtype) else (x,))]
     dtype = widest(wide(part.dtype) for part in parts)
     return [part.astype(dtype) for part in parts]
 
 
-def _sum_of_squares(parts: Sequence[Any]) -> Any:
-    return sum(jnp.sum(jnp.square(x)) for x in parts)
+def _scaled_parts(arrays: Sequence[Any], scale: Any) -> Iterator[Any]:
+    return (x * along_leading(scale, x) for x in _real_parts(arrays))
 
 
-@jax.custom_jvp
-def _scaled_norm(parts: Sequence[Any]) -> tuple[Any, Any]:
-    """The norm of `scale * parts`, and that `scale`: a power of two, and nearly always 1."""
-    plain = _sum_of_squares(parts)
+def _scale_for(plain: Any, arrays: Sequence[Any]) -> Any:
+    """A power of two, and nearly always 1, that brings the sum of squares `plain` into range."""
     info = jnp.finfo(plain.dtype)
     # Below `low`, the squares that underflowed could add up to more than a rounding error. Above
     # `high`, the norm's derivatives underflow. `shift` brings any other norm between the two.
-    low = float(info.tiny / info.eps) * max(sum(x.size for x in parts), 1)
+    low = float(info.tiny / info.eps) * max(2 * sum(x.size for x in arrays), 1)
     high, shift = 2.0 ** (info.maxexp * 7 // 8), 2.0 ** (info.maxexp * 5 // 8)
     one = jnp.ones_like(plain)
-    scale = jnp.where(plain < low, one * shift, jnp.where(plain > high, one / shift, one))
-    total = lax.cond(scale == 1, lambda: plain, lambda: _sum_of_squares([x * scale for x in parts]))
-    return jnp.sqrt(total), scale
+    return jnp.where(plain < low, one * shift, jnp.where(plain > high, one / shift, one))
 
 
-@_scaled_norm.defjvp
-def _scaled_norm_jvp(primals: Any, tangents: Any) -> Any:
-    (parts,), (changes,) = primals, tangents
-    scaled, scale = _scaled_norm(parts)
-    scale = lax.stop_gradient(scale)
-    divisor = jnp.where(scaled == 0, 1, scaled)
-    along = sum(jnp.sum(x * scale / divisor * dx) for x, dx in zip(parts, changes, strict=True))
-    return (scaled, scale), (along * scale, jnp.zeros_like(scale))
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _scaled_norms(batch_ndim: int, groups: Groups) -> list[tuple[Any, Any]]:
+    """For each group, the norm of `scale * group`, and that `scale`."""
+    plain = [total(batch_ndim, [x * x for x in _real_parts(group)]) for group in groups]
+    scales = list(map(_scale_for, plain, groups))
+
+    def second_pass() -> list[Any]:
+        pairs = zip(groups, scales, strict=True)
+        return [total(batch_ndim, [x * x for x in _scaled_parts(*pair)]) for pair in pairs]
+
+    in_range = jnp.stack([jnp.all(scale == 1) for scale in scales]).all()
+    sums = lax.cond(in_range, lambda: plain, second_pass)
+    return list(zip(map(jnp.sqrt, sums), scales, strict=True))
+
+
+@_scaled_norms.defjvp
+def _scaled_norms_jvp(batch_ndim: int, primals: Any, tangents: Any) -> Any:
+    (groups,), (changes,) = primals, tangents
+    results, derivatives = _scaled_norms(batch_ndim, groups), []
+    for group, change, (scaled, scale) in zip(groups, changes, results, strict=True):
+        scale, divisor = lax.stop_gradient(scale), jnp.where(scaled == 0, 1, scaled)
+        pairs = zip(_scaled_parts(group, scale), _real_parts(change), strict=True)
+        along = total(batch_ndim, [x / along_leading(divisor, x) * dx for x, dx in pairs])
+        derivatives.append((along * scale, jnp.zeros_like(scale)))
+    return results, derivatives

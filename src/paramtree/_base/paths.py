@@ -34,6 +34,13 @@ def checked(path: object) -> str:
     return path
 
 
+def check_depth(depth: object, what: str) -> None:
+    if depth is not None and (not isinstance(depth, int) or depth < 1):
+        raise ArgumentError(
+            f"{what}: depth is a number of levels, 1 or more, or None, not {depth!r}."
+        )
+
+
 def join(prefix: str, name: str) -> str:
     return f"{prefix}/{name}" if prefix and name else prefix or name
 

@@ -4,7 +4,7 @@ Inside a trace a step is a plain function call. Outside, it is one compiled call
 arguments from wherever they are.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
@@ -87,27 +87,38 @@ def per_buffer(
         for i, row in enumerate(rows):
             results[i] = _one_row(op, modes[i], i, row, values)
         return list(zip(*results, strict=True))
-    tape, by_home = recording.get(), dict[Any, list[int]]()
-    for i, row in enumerate(rows):
-        by_home.setdefault(home_of(sharding_of(row[0])), []).append(i)
-    for members in by_home.values():
-        anchor = sharding_of(rows[members[0]][0])
-        near = _gathered(values, anchor)
-        for chunk in chunks(members):
-            models = [sharding_of(rows[i][0]) for i in chunk]
-            columns = [
-                _beside(column, models) for column in zip(*(rows[i] for i in chunk), strict=True)
-            ]
-            old = tuple(x for column in columns[:n] for x in column)
-            out = out_shardings([with_leading(sharding_of(x), lead) for x in old])
-            compiled = _program(out, last_use and tape is not None and tape.donate)
-            static = (op, tuple(modes[i] for i in chunk), n)
-            program = partial(staying_on(anchor, compiled), _some_rows, static)
-            positions = np.array(chunk, np.uint32)
-            new, reductions = _call(program, anchor, old, (columns[n:], positions, near))
-            for k, i in enumerate(chunk):
-                results[i] = (*new[k :: len(chunk)], *reductions[k])
+    tape, near = recording.get(), dict[Any, Any]()
+    for chunk, columns in shares([*written, *read]):
+        anchor = sharding_of(columns[0][0])
+        if (home := home_of(anchor)) not in near:
+            near[home] = _gathered(values, anchor)
+        old = tuple(x for column in columns[:n] for x in column)
+        out = out_shardings([with_leading(sharding_of(x), lead) for x in old])
+        compiled = _program(out, last_use and tape is not None and tape.donate)
+        static = (op, tuple(modes[i] for i in chunk), n)
+        program = partial(staying_on(anchor, compiled), _some_rows, static)
+        positions = np.array(chunk, np.uint32)
+        new, reductions = _call(program, anchor, old, (columns[n:], positions, near[home]))
+        for k, i in enumerate(chunk):
+            results[i] = (*new[k :: len(chunk)], *reductions[k])
     return list(zip(*results, strict=True))
+
+
+def shares(columns: Sequence[Buffers]) -> Iterator[tuple[Sequence[int], Sequence[Buffers]]]:
+    """`columns` in pieces that one step can take, each with the positions of its rows.
+
+    A row is brought to the devices of its first buffer.
+    """
+    if tracing():
+        yield range(len(columns[0])), columns
+        return
+    by_home: dict[Any, list[int]] = {}
+    for i, x in enumerate(columns[0]):
+        by_home.setdefault(home_of(sharding_of(x)), []).append(i)
+    for members in by_home.values():
+        for chunk in chunks(members):
+            models = [sharding_of(columns[0][i]) for i in chunk]
+            yield chunk, [_beside([column[i] for i in chunk], models) for column in columns]
 
 
 def _some_rows(static: Any, old: Buffers, args: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from paramtree._base.dtypes import Shape, castable
-from paramtree._base.errors import StructureError
+from paramtree._base.errors import ArgumentError, StructureError
 from paramtree._base.messages import Row, count, listing, suggest
 from paramtree._layout.layout import Layout, Mask
 
@@ -83,6 +83,24 @@ def check_pair(
         raise StructureError(
             listing(headline, rows, "\n".join(filter(None, dict.fromkeys(advice))))
         )
+
+
+def check_batch_ndim(batch_ndim: Any, what: str) -> None:
+    if not isinstance(batch_ndim, int) or batch_ndim < 0:
+        raise ArgumentError(f"{what}: batch_ndim must be an int of 0 or more, not {batch_ndim!r}.")
+
+
+def check_leading(what: str, shapes: Mapping[str, Shape], batch_ndim: int) -> None:
+    """Raise unless all `shapes` start with the same `batch_ndim` axes."""
+    first = next(iter(shapes.values()))
+    rows: list[Row] = [
+        (path, f"has shape {shape}")
+        for path, shape in shapes.items()
+        if len(shape) < batch_ndim or shape[:batch_ndim] != first[:batch_ndim]
+    ]
+    if rows:
+        headline = f"{what}: with batch_ndim={batch_ndim}, all leaves need the same leading axes."
+        raise StructureError(listing(headline, rows, f"The first leaf has shape {first}."))
 
 
 def reordering(a: Shape, b: Shape) -> str:

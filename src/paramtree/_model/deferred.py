@@ -34,20 +34,24 @@ def held(fn: FunctionType) -> list[Any]:
     return [*cells, *(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
 
 
+def check_initializer(what: str, init: Any) -> None:
+    if not callable(init):
+        raise ArgumentTypeError(
+            f"{what}: init is a function (key, shape, dtype) -> array, not a "
+            f"{type(init).__name__}. For a fixed value use pt.initializers.constant(value)."
+        )
+    if isinstance(init, FunctionType) and init.__module__ == "paramtree.initializers":
+        raise ArgumentTypeError(
+            f"{what}: call it first, as in pt.initializers.{init.__name__}("
+            f"{'value' if init.__name__ == 'constant' else ''})."
+        )
+
+
 class Deferred:
     """An initializer, checked to still work after the trace that made it has ended."""
 
     def __init__(self, path: str, init: Any, spec: Spec) -> None:
-        if not callable(init):
-            raise ArgumentTypeError(
-                f"'{shorten(path)}': init is a function (key, shape, dtype) -> array, not a "
-                f"{type(init).__name__}. For a fixed value use pt.initializers.constant(value)."
-            )
-        if isinstance(init, FunctionType) and init.__module__ == "paramtree.initializers":
-            raise ArgumentTypeError(
-                f"'{shorten(path)}': call it first, as in pt.initializers.{init.__name__}("
-                f"{'value' if init.__name__ == 'constant' else ''})."
-            )
+        check_initializer(f"'{shorten(path)}'", init)
         plain = is_plain(init)
         self._path, self._spec, self.init = path, spec, init if plain else _detached(init)
         self._first = None if plain else self._computation()

@@ -36,8 +36,8 @@ from paramtree._layout.layout import STATE, TRAINABLE, Tags, tag_set
 from paramtree._layout.pairing import reordering
 from paramtree._layout.selectors import IS_STATE
 from paramtree._model.deferred import Deferred
+from paramtree._model.drawing import Stacked
 from paramtree._model.frame import Frame, Recorder
-from paramtree._model.materialize import Stacked
 from paramtree._model.result import Outside, Result
 from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.node import Key

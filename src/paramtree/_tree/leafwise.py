@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from paramtree._base.axes import rows_of
 from paramtree._base.dtypes import ARRAYS, shape_of, unwrapped
 from paramtree._base.errors import ArgumentError, StructureError
 from paramtree._base.messages import Row, listing, printable
@@ -20,7 +21,13 @@ from paramtree._tree.node import is_node
 T = TypeVar("T")
 
 
-def map(fn: Callable[..., Any], tree: T, *others: Any, where: "Where | None" = None) -> T:
+def map(
+    fn: Callable[..., Any],
+    tree: T,
+    *others: Any,
+    where: "Where | None" = None,
+    with_path: bool = False,
+) -> T:
     """Apply `fn` to each selected leaf of `tree` and to its partners in `others`.
 
     Trees are paired by path, whatever their types and tags. A partner has the leaf's shape or is
@@ -31,6 +38,7 @@ def map(fn: Callable[..., Any], tree: T, *others: Any, where: "Where | None" = N
         tree: Any pytree.
         *others: Trees with the same paths. With `where` they need only the selected ones.
         where: The leaves to change. The rest stay.
+        with_path: Call `fn(path, leaf, ...)`.
 
     Examples:
         >>> total = pt.map(jnp.add, {"a": {"w": 1.0}}, pt.Params({"a/w": 2.0}))
@@ -64,7 +72,7 @@ def map(fn: Callable[..., Any], tree: T, *others: Any, where: "Where | None" = N
         if any(isinstance(x, jax.Array) for x in operands):
             operands = [unwrapped(path, x) for x in operands]
         try:
-            leaves[i] = fn(*operands)
+            leaves[i] = fn(path, *operands) if with_path else fn(*operands)
         except Exception as error:
             error.add_note(f"In pt.map, at '{printable(path)}'.")
             raise
@@ -117,4 +125,4 @@ def unstack(tree: T) -> list[T]:
             "unstack: the leading axis lies inside the packed buffers. Call pt.unpack first, or "
             "stack packed trees instead of packing a stack."
         )
-    return [flat.rebuild(row) for row in zip(*(list(x) for x in flat.buffers), strict=True)]
+    return [flat.rebuild(row) for row in zip(*(rows_of(x) for x in flat.buffers), strict=True)]

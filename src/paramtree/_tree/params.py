@@ -136,15 +136,21 @@ class Params(PathMapping):
 
 def merge(*parts: Mapping[str, Any]) -> Params:
     """The union of `parts`, with their tags. A path that occurs twice raises."""
-    if any(isinstance(part, Node) and not isinstance(part, Params) for part in parts):
-        raise ArgumentTypeError("merge takes Params. Call pt.unpack on a Packed first.")
-    trees = [part if isinstance(part, Params) else Params(part) for part in parts]
+    trees = [as_params(part, "merge") for part in parts]
     return assemble(
         [path for tree in trees for path in tree],
         [tags for tree in trees for tags in tree._layout.tags],
         [leaf for tree in trees for leaf in tree._buffers],
         "merge",
     )
+
+
+def as_params(tree: Mapping[str, Any], what: str) -> Params:
+    if isinstance(tree, Params):
+        return tree
+    if isinstance(tree, Node):
+        raise ArgumentTypeError(f"{what} takes Params. Call pt.unpack on a Packed first.")
+    return Params(tree)
 
 
 def assemble(

@@ -1,17 +1,19 @@
 """`MovingAverage`: an exponential or plain mean of a tree over time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from paramtree._base.axes import counter
-from paramtree._base.dtypes import cast, increment, is_floating, wide
-from paramtree._base.errors import ArgumentError
+from paramtree._base.dtypes import cast, increment, is_complex, is_floating, wide
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.memory import in_memory_of
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.copies import fresh
@@ -27,12 +29,13 @@ from paramtree._update.targets import BLEND
 from paramtree.sharding._placement import Placement, place
 
 T = TypeVar("T")
+Schedule = Callable[[jax.Array], ArrayLike]
 _WHAT = "MovingAverage.update"
 
 
 @dataclass(frozen=True)
 class _Average(Update):
-    decay: float | None
+    decay: float | Schedule | None
     debias: bool
     sides = ("average", "tree")
     unfit_remedy = "Pass a tree with the paths and shapes that MovingAverage.of was given."
@@ -40,6 +43,13 @@ class _Average(Update):
 
     def prepare(self, *scalars: Any) -> tuple[tuple[Any, ...], Any]:
         count = increment(scalars[0])
+        if callable(self.decay):
+            before, product = scalars
+            decay = jnp.asarray(self.decay(before)).astype(product.dtype)
+            share, product = 1 - decay, product * decay
+            if self.debias:  # While every decay has been 1, nothing has gone in.
+                share /= jnp.where(product == 1, 1, 1 - product)
+            return (share,), (count, product)
         t = count.astype(float)
         if self.decay is None:
             return (1 / t,), count
@@ -68,6 +78,7 @@ class MovingAverage(Holder, Generic[T]):
     Attributes:
         value: The average, in the type of the tree. Floating leaves are float32 or wider.
         count: The number of updates so far.
+        weight: Only where `decay` is a function: the product of the decays so far.
 
     Examples:
         >>> average = pt.MovingAverage.of({"loss": 0.0}, decay=None)
@@ -84,7 +95,7 @@ class MovingAverage(Holder, Generic[T]):
     def of(
         cls,
         tree: T,
-        decay: float | None,
+        decay: float | Schedule | None,
         *,
         debias: bool = True,
         where: "Where | None" = None,
@@ -95,16 +106,14 @@ class MovingAverage(Holder, Generic[T]):
         Args:
             tree: Any pytree.
             decay: The share `d` that the past keeps, in [0, 1). `None` gives the plain mean.
+                For a warm-up, pass a function of the number of updates so far, which is traced.
             debias: Update `t` moves `(1 - d) / (1 - d**t)` of the distance, so the first one is a
-                copy and a constant stays exact. Otherwise the average starts from zero.
+                copy and a constant stays exact. Otherwise the average starts from zero. With a
+                function, the product of the decays so far takes the place of `d**t`.
             where: The leaves to average. The rest, and all that are not floating, are copied.
             placement: Where the average lives. By default, where `tree` does.
         """
-        if decay is not None and (is_tracer(decay) or not 0 <= decay < 1):
-            raise ArgumentError(
-                f"MovingAverage: decay must be a plain number in [0, 1), like 0.999, or None for "
-                f"the mean of all updates, not {decay}."
-            )
+        update = _Average(_WHAT, _checked_decay(decay), bool(debias))
         flat = flatten(tree).on_device()
         mask = resolve(flat.layout, where, "MovingAverage")
         require_some(flat.layout, mask, "MovingAverage")
@@ -113,22 +122,73 @@ class MovingAverage(Holder, Generic[T]):
             buffers, _ = update_job(_Zero("MovingAverage.of"), (mask,), flat.layout)(
                 [bare(buffers)]
             )
-        update = _Average(_WHAT, None if decay is None else float(decay), bool(debias))
-        average = cls(flat.rebuild(buffers), counter(0, buffers), update, mask)
+        fields = flat.rebuild(buffers), counter(0, buffers), update, mask
+        average = (
+            ScheduledAverage(*fields, counter(1, buffers, float))
+            if callable(decay)
+            else cls(*fields)
+        )
         return average if placement is None else place(average, placement)
 
     def update(self, tree: Any, *, donate: bool = False) -> Self:
         """The average with `tree` folded in. `donate` reuses, and uses up, this one's memory."""
+        value, count = self._folded(tree, donate, self.count)
+        return type(self)(value, in_memory_of(count, self.count), self._update, self._mask)
+
+    def _folded(self, tree: Any, donate: bool, *scalars: jax.Array) -> list[Any]:
         flat, given = flatten(self.value), flatten(tree)
         job = update_job(self._update, _with_rest(self._mask), flat.layout, given.layout)
-        value, count = job((flat, given), (self.count,), None, donate)
-        return type(self)(value, in_memory_of(count, self.count), self._update, self._mask)
+        return job((flat, given), scalars, None, donate)
 
     def _parameters(self) -> Any:
         return self.value
 
     def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
         return replace(self, value=on_parameters(self.value), count=on_rest(self.count))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class ScheduledAverage(MovingAverage[T]):
+    """The form whose decay is a function. A field in the other would change its structure."""
+
+    weight: jax.Array
+
+    def update(self, tree: Any, *, donate: bool = False) -> Self:
+        value, scalars = self._folded(tree, donate, self.count, self.weight)
+        count, weight = map(in_memory_of, scalars, (self.count, self.weight))
+        return replace(self, value=value, count=count, weight=weight)
+
+    def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
+        return replace(super()._map(on_parameters, on_rest), weight=on_rest(self.weight))
+
+
+def _checked_decay(decay: Any) -> float | Schedule | None:
+    if not callable(decay):
+        if decay is not None and (is_tracer(decay) or not 0 <= decay < 1):
+            raise ArgumentError(
+                "MovingAverage: decay must be a plain number in [0, 1), like 0.999, a function of "
+                f"the number of updates, or None for the mean of all updates, not {decay}."
+            )
+        return None if decay is None else float(decay)
+    schedule: Schedule = decay
+    if not isinstance(decay, Hashable):
+        raise ArgumentTypeError(
+            f"MovingAverage: a {type(decay).__name__} cannot be hashed, which JAX asks of a tree's "
+            "structure. Wrap it: lambda n: decay(n)."
+        )
+    try:
+        first = jax.eval_shape(lambda n: jnp.asarray(schedule(n)), np.int32(0))
+    except jax.errors.JAXTypeError as error:
+        raise ArgumentTypeError(
+            "MovingAverage: decay is called with a traced count. Write jnp.minimum and jnp.where "
+            "in the place of min and if."
+        ) from error
+    if first.shape or is_complex(first.dtype):
+        raise ArgumentTypeError(
+            f"MovingAverage: decay must return one real number, not {first.dtype} {first.shape}."
+        )
+    return schedule
 
 
 exportable(

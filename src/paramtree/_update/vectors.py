@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from paramtree._base.axes import unsplit
 from paramtree._base.dtypes import Shape, floating_dtype, is_complex, is_floating, to_device, widest
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
+from paramtree._base.errors import ArgumentTypeError, StructureError
 from paramtree._base.messages import Row, listing
 from paramtree._exec.copies import fresh
 from paramtree._exec.job import Job
@@ -31,6 +31,7 @@ from paramtree._layout.layout import (
     partners,
     subset,
 )
+from paramtree._layout.pairing import check_batch_ndim, check_leading
 from paramtree._layout.selectors import IS_TRAINABLE, Planner, Where, require_floats, resolve
 from paramtree._tree.flatten import flatten
 
@@ -56,8 +57,7 @@ def ravel(
         >>> pt.ravel({"b": jnp.array([3.0]), "a": jnp.array([[1.0, 2.0]]), "n": jnp.int32(7)})
         Array([1., 2., 3.], dtype=float32)
     """
-    if not isinstance(batch_ndim, int) or batch_ndim < 0:
-        raise ArgumentError(f"ravel: batch_ndim must be an int of 0 or more, not {batch_ndim!r}.")
+    check_batch_ndim(batch_ndim, "ravel")
     flat, dtype = flatten(tree), None if dtype is None else floating_dtype(dtype, "ravel")
     job = _plan.given(where)(_ravel_job, "ravel", flat.layout, where)
     vector: jax.Array = job((flat,), (), (dtype, batch_ndim))[0]
@@ -103,17 +103,7 @@ class _Vector:
         mask = require_floats(layout, buffers, mask, what)
         part = subset(layout.unpacked(), mask)
         shapes, dtypes = zip(*compress(layout.describe(buffers), mask), strict=True)
-        self.lead: Shape = shapes[0][:batch_ndim]
-        rows: list[Row] = [
-            (path, f"has shape {shape}")
-            for path, shape in zip(part.paths, shapes, strict=True)
-            if len(shape) < batch_ndim or shape[:batch_ndim] != self.lead
-        ]
-        if rows:
-            headline = (
-                f"{what}: with batch_ndim={batch_ndim}, all leaves need the same leading axes."
-            )
-            raise StructureError(listing(headline, rows, f"The first leaf has shape {shapes[0]}."))
+        check_leading(what, dict(zip(part.paths, shapes, strict=True)), batch_ndim)
         self.shapes = [shape[batch_ndim:] for shape in shapes]
         self.size, self.dtype = sum(map(math.prod, self.shapes)), widest(dtypes)
         check_size(self.size, part.paths[0])

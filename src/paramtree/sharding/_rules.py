@@ -11,6 +11,7 @@ from paramtree._base.axes import axis_names, count_parts
 from paramtree._base.dtypes import Shape
 from paramtree._base.errors import ArgumentTypeError, PlacementError
 from paramtree._base.messages import shorten
+from paramtree._layout.pairing import check_batch_ndim
 
 Over = str | Sequence[str] | None
 
@@ -22,10 +23,12 @@ class Rule:
     _kind: str
     _number: int = 0  # The axis of `split`, or the `min_size` of `fsdp`.
     _over: tuple[str, ...] = ()
+    _batch_ndim: int = 0
 
     def __repr__(self) -> str:
         first = {"split": [str(self._number)], "fsdp": [f"min_size={self._number}"]}
         args = first.get(self._kind, []) + [f"over={self._over}"] * bool(self._over)
+        args += [f"batch_ndim={self._batch_ndim}"] * bool(self._batch_ndim)
         return f"{self._kind}({', '.join(args)})"
 
 
@@ -43,12 +46,22 @@ def broadcast() -> Rule:
     return Rule("broadcast")
 
 
-def fsdp(over: Over = None, min_size: int = 2**14) -> Rule:
+def fsdp(over: Over = None, min_size: int = 2**14, *, batch_ndim: int = 0) -> Rule:
     """Split the largest axis that divides evenly over the mesh axes `over`, by default all.
 
-    An array with no such axis, or with fewer than `min_size` elements, is broadcast.
+    Args:
+        over: The mesh axes.
+        min_size: An array with fewer elements is broadcast, and so is one with no such axis.
+        batch_ndim: How many leading axes are never split. Pass 1 for a stack of layers: a scan
+            over a split axis gathers all of it.
     """
-    return Rule("fsdp", min_size, axis_names(over))
+    check_batch_ndim(batch_ndim, "fsdp")
+    return Rule("fsdp", min_size, axis_names(over), batch_ndim)
+
+
+def asks_fsdp(rule: Rule | PartitionSpec, shape: Shape) -> bool:
+    """Whether `rule` is `fsdp`, and an array of `shape` is large enough for it."""
+    return isinstance(rule, Rule) and rule._kind == "fsdp" and math.prod(shape) >= rule._number
 
 
 def check_rule(rule: Any, mesh: Any, what: str) -> None:
@@ -73,8 +86,9 @@ def partition_spec(rule: Rule | PartitionSpec, shape: Shape, mesh: Any) -> Parti
     if isinstance(rule, Rule):
         over = rule._over or tuple(mesh.axis_names)
         axis: int | None = rule._number if rule._kind == "split" else None
-        if rule._kind == "fsdp" and math.prod(shape) >= rule._number:
-            even = [i for i, size in enumerate(shape) if size % count_parts(over, mesh) == 0]
+        if asks_fsdp(rule, shape):
+            axes = range(rule._batch_ndim, len(shape))
+            even = [i for i in axes if shape[i] % count_parts(over, mesh) == 0]
             axis = max(even, key=shape.__getitem__, default=None)
         if axis is None:
             return PartitionSpec()

@@ -1,0 +1,1 @@
+"""Trees as vectors: sums, products, norms and noise."""

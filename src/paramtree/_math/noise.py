@@ -1,0 +1,107 @@
+"""`random_like`: noise in the form of a tree."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import compress
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+from paramtree._base.axes import explicit_sharding, explicit_spec, on_auto_axes
+from paramtree._base.dtypes import Shape, is_floating, typed_key
+from paramtree._base.memory import not_offloaded
+from paramtree._base.shardings import replicated, with_leading
+from paramtree._base.tracing import tracing
+from paramtree._exec.job import Job
+from paramtree._exec.operand import bare, whole
+from paramtree._exec.regroup import regroup
+from paramtree._exec.runners import Columns
+from paramtree._exec.steps import per_buffer
+from paramtree._layout.layout import CACHE_SIZE, Layout, Mask, complement, subset
+from paramtree._layout.selectors import Where, require_floats, resolve
+from paramtree._model.deferred import check_initializer
+from paramtree._model.drawing import Stacked, drawn
+from paramtree._tree.flatten import flatten
+from paramtree._tree.spec import Initializer, Spec, as_shape
+from paramtree.initializers import normal
+
+T = TypeVar("T")
+_STANDARD_NORMAL = normal(1.0)
+# It stands before each path in the hash. No path starts with a slash, so `init` never draws these.
+_STREAM = "/noise/"
+
+
+def random_like(
+    key: jax.Array,
+    tree: T,
+    init: Initializer = _STANDARD_NORMAL,
+    *,
+    where: "Where | None" = None,
+    batch_shape: int | Sequence[int] = (),
+) -> T:
+    """Noise to `combine` with `tree`.
+
+    A value depends on the key, the path and the member's index alone. It is independent of what
+    `pt.init` draws with the same key.
+
+    Args:
+        key: One random key.
+        tree: Any pytree.
+        init: An initializer, by default the standard normal. It is asked for one member at a
+            time, in the leaf's own shape.
+        where: The leaves to draw. Other floating leaves are zero, and those that are not floating
+            are the tree's own.
+        batch_shape: Leading axes for every leaf, as for a population.
+
+    Returns:
+        A tree with the type, dtypes, tags and devices of `tree`.
+
+    Examples:
+        >>> noise = pt.random_like(jax.random.key(0), {"w": jnp.ones(3)}, batch_shape=(8,))
+        >>> noise["w"].shape
+        (8, 3)
+    """
+    key, flat = typed_key(key, "random_like"), flatten(tree).on_device()
+    layout, lead = flat.layout, as_shape(batch_shape, "random_like: batch_shape")
+    check_initializer("random_like", init)
+    mask = require_floats(*flat.source, resolve(layout, where, "random_like"), "random_like")
+    init, specs, shardings = Stacked(init, len(lead)) if lead else init, [], []
+    for i, (shape, dtype) in compress(enumerate(flat.describe()), mask):
+        specs.append(Spec(lead + shape, dtype, init))
+        buffer = flat.buffers[layout.places[i][0]]
+        shardings.append(_sharding(buffer, i in layout.packed_shapes, len(lead)))
+    paths = list(compress(layout.paths, mask))
+    # Leaves that are drawn in one loop get one sharding from the compiler, and it would spread.
+    apart = any(map(on_auto_axes, flat.buffers))
+    noise = drawn(key, paths, specs, shardings, stream=_STREAM, apart=apart)
+    new: T = _job(layout, mask, len(lead))((flat, bare(noise)), (), lead)[0]
+    return new
+
+
+def _sharding(buffer: Any, is_shared: bool, lead: int) -> Any:
+    """Where to draw a leaf of `buffer`, so that no device computes more than its own part."""
+    sharding = explicit_sharding(explicit_spec(buffer), buffer) if tracing() else buffer.sharding
+    if not isinstance(sharding, NamedSharding):
+        return None
+    return replicated(sharding) if is_shared else with_leading(not_offloaded(sharding), lead)
+
+
+@lru_cache(CACHE_SIZE)
+def _job(layout: Layout, mask: Mask, ndim: int) -> Job:
+    """Puts the noise and the other leaves into the tree's buffers, devices and memory."""
+    noise, rest = subset(layout.unpacked(), mask), subset(layout, complement(mask))
+
+    def body(written: Columns, read: Columns, extra: Any, lead: Shape) -> tuple[Columns, None]:
+        old = regroup(rest, (layout, written[0]))
+        (others,) = per_buffer(_not_drawn, [lead] * len(old), [old], lead=ndim)
+        return [regroup(layout, (noise, read[0]), (rest, others))], None
+
+    parts = [whole(layout.buffer_names)], [whole(noise.paths)]
+    return Job("random_like", body, *parts, leaves=len(layout.paths), lead=ndim)
+
+
+def _not_drawn(lead: Shape, position: Any, x: Any) -> tuple[Any]:
+    x = jnp.zeros_like(x) if is_floating(x.dtype) else x
+    return (jnp.broadcast_to(x, lead + x.shape).copy(),)

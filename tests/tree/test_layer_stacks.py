@@ -1,0 +1,90 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import paramtree as pt
+from paramtree.sharding import Placement, fsdp, place, split
+from tests.helpers import assert_laid_out_alike, both_axis_types, raises, random_tree
+
+LAYERS = random_tree(
+    **{f"net/h/{i}/{name}": shape for i in range(12) for name, shape in (("w", (8, 8)), ("b", 8))},
+    **{"net/head": (8,), "net/h.b": (), "a": ()},
+).freeze("**/b")
+
+
+def test_a_scan_over_the_stack_is_the_loop_over_the_layers():
+    def model(s, x):
+        def layer(x, s):
+            return jnp.tanh(pt.layers.dense(s, x, 8) / 4), None
+
+        return jax.lax.scan(layer, x, s.stack("net/h", 12))[0]
+
+    stacked, x = pt.stack_layers(LAYERS, "net/h"), np.ones(8, np.float32)
+    assert list(stacked) == ["a", "net/h/b", "net/h/w", "net/h.b", "net/head"]
+    assert (stacked.tags("net/h/b"), stacked.tags("net/h/w")) == (set(), {"trainable"})
+    found = pt.apply(model, stacked, x)
+    for i in range(12):
+        x = np.tanh(
+            (x @ np.float64(LAYERS[f"net/h/{i}/w"]) + np.float64(LAYERS[f"net/h/{i}/b"])) / 4
+        )
+    np.testing.assert_allclose(found, x, atol=1e-5)
+    assert pt.unstack_layers(stacked, "net/h") == LAYERS
+
+
+def test_layers_may_be_single_leaves_and_traced():
+    keys = {"k": [jax.random.key(0), jax.random.key(1)]}
+    stacked = jax.jit(lambda tree: pt.stack_layers(tree, "k"))(keys)
+    assert (list(stacked), stacked["k"].shape) == (["k"], (2,))
+    assert jax.jit(lambda tree: pt.unstack_layers(tree, "k"))(stacked) == pt.Params(keys)
+
+
+@both_axis_types
+def test_shardings_are_kept_both_ways(mesh):
+    layers = place(LAYERS, Placement(mesh, {"**/w": split(1), "**/b": split(0, "model")}))
+    stacked = pt.stack_layers(layers, "net/h")
+    assert stacked["net/h/w"].sharding.shard_shape((12, 8, 8)) == (12, 8, 1)
+    assert_laid_out_alike(pt.unstack_layers(stacked, "net/h"), layers)
+    by_layer = place(stacked, Placement(mesh, {"net/h": split(0, "data")}))
+    assert pt.unstack_layers(by_layer, "net/h") == LAYERS
+
+
+def test_fsdp_can_leave_the_layer_axis_whole():
+    def shard(rule, shape):
+        placement = Placement(jax.devices(), {"w": rule})
+        return placement.shardings({"w": pt.Spec(shape)})["w"].shard_shape(shape)
+
+    assert shard(fsdp(min_size=1), (32, 8, 16)) == (4, 8, 16)
+    assert shard(fsdp(min_size=1, batch_ndim=1), (32, 8, 16)) == (32, 8, 2)
+    assert shard(fsdp(min_size=1, batch_ndim=1), (32, 3)) == (32, 3)
+    assert shard(fsdp(min_size=1, batch_ndim=2), (32,)) == (32,)
+    assert repr(fsdp(batch_ndim=1)) == "fsdp(min_size=16384, batch_ndim=1)"
+    with raises(ValueError, "batch_ndim"):
+        fsdp(batch_ndim=-1)
+
+
+@pytest.mark.parametrize(
+    ("change", "builtin", "phrases"),
+    [
+        (lambda p: p.drop("net/h/3"), ValueError, ["lacks layer 3", "has 11"]),
+        (lambda p: p.rename({"net/h/1": "net/h/01"}), ValueError, ["lacks layer 1", "has 01"]),
+        (lambda p: p.rename({"a": "net/h/norm"}), ValueError, ["these are not: norm"]),
+        (lambda p: p.drop("net/h/5/b"), ValueError, ["net/h/b", "not in layer 5"]),
+        (lambda p: pt.map(jnp.ravel, p, where="**/4/w"), ValueError, ["layer 4 (64,)"]),
+        (lambda p: p.freeze("net/h/10"), ValueError, ["net/h/w", "layer 10 float32 []"]),
+        (lambda p: pt.map(jnp.float16, p, where="**/2/b"), ValueError, ["layer 2 float16"]),
+        (lambda p: p.rename({"net/h": "net/hh"}), KeyError, ["did you mean 'net/hh'"]),
+        (pt.pack, TypeError, ["pt.unpack"]),
+    ],
+)
+def test_layers_that_make_no_stack_raise(change, builtin, phrases):
+    with raises(builtin, "stack_layers", *phrases):
+        pt.stack_layers(change(LAYERS), "net/h")
+
+
+def test_a_scope_that_is_no_stack_raises():
+    for shape in ((), (0,), (3,)):
+        with raises(ValueError, f"has shape {shape}", "leading axis"):
+            pt.unstack_layers({"h/a": jnp.ones(2), "h/b": jnp.ones(shape)}, "h")
+    with raises(KeyError, "No scope 'x'"):
+        pt.unstack_layers(LAYERS, "x")
