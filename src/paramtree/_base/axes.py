@@ -68,6 +68,10 @@ def rows_of(x: Any) -> list[Any]:
     return list(jax.numpy.unstack(_respec(x, (None, *explicit_spec(x)[1:]))))
 
 
+def on_mesh(x: Any) -> bool:
+    return not jax.typeof(x).sharding.mesh.empty
+
+
 def on_auto_axes(x: Any) -> bool:
     """Whether `x` is traced on a mesh where the compiler decides how it is split."""
     return is_tracer(x) and AxisType.Auto in jax.typeof(x).sharding.mesh.axis_types

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from paramtree._base.axes import along_leading, split_like
+from paramtree._base.axes import along_leading
 from paramtree._base.dtypes import is_complex, wide, widest
+from paramtree._base.sums import coalesced, total
 
 Groups = Sequence[Sequence[Any]]
 
@@ -21,13 +22,13 @@ def norm(arrays: Sequence[Any]) -> Any:
 
 def norms(batch_ndim: int, groups: Groups) -> list[Any]:
     """The `norm` of each group, for each index along the first `batch_ndim` axes."""
-    found = _scaled_norms(batch_ndim, groups)
+    found = _scaled_norms(batch_ndim, [coalesced(batch_ndim, group)[0] for group in groups])
     return [scaled / lax.stop_gradient(scale) for scaled, scale in found]
 
 
 def clip_by_norm(arrays: Sequence[Any], limit: Any) -> tuple[Any, ...]:
     """`arrays`, scaled down together where their norm exceeds `limit`, even an infinite norm."""
-    ((scaled, scale),) = _scaled_norms(0, [arrays])
+    ((scaled, scale),) = _scaled_norms(0, coalesced(0, arrays))
     limit = jnp.asarray(limit, scaled.dtype)
     within = (scaled < limit * scale) | (scaled == 0)
     # Three factors, because their product can leave the range where the result does not.
@@ -36,13 +37,6 @@ def clip_by_norm(arrays: Sequence[Any], limit: Any) -> tuple[Any, ...]:
         x * first.astype(x.dtype) * (1 / divisor).astype(x.dtype) * last.astype(x.dtype)
         for x in arrays
     )
-
-
-def total(batch_ndim: int, arrays: Sequence[Any]) -> Any:
-    """The sum of all elements of `arrays`, for each index along the first `batch_ndim` axes."""
-    dtype = widest(x.dtype for x in arrays)
-    first, *rest = (jnp.sum(x, range(batch_ndim, x.ndim)).astype(dtype) for x in arrays)
-    return sum((split_like(x, first) for x in rest), first)
 
 
 def _real_parts(arrays: Sequence[Any]) -> list[Any]:

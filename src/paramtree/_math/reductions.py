@@ -9,8 +9,9 @@ import jax.numpy as jnp
 
 from paramtree._base.axes import split_like
 from paramtree._base.dtypes import wide, widest
-from paramtree._base.norms import norms, total
+from paramtree._base.norms import norms
 from paramtree._base.paths import check_depth, segments
+from paramtree._base.sums import coalesced, total
 from paramtree._exec.job import Job
 from paramtree._exec.runners import Columns
 from paramtree._exec.steps import shares, step
@@ -59,7 +60,7 @@ def _dot_job(layouts: tuple[Layout, Layout], mask: Mask | None) -> Job:
 
 def _products(batch_ndim: int, a: Buffers, b: Buffers) -> Any:
     dtype = widest(wide(x.dtype) for x in (*a, *b))
-    pairs = zip(a, b, strict=True)
+    pairs = zip(*coalesced(batch_ndim, a, b), strict=True)
     return total(
         batch_ndim, [jnp.conj(x.astype(dtype)) * split_like(y, x).astype(dtype) for x, y in pairs]
     )

@@ -8,6 +8,7 @@ import jax
 from paramtree._base.dtypes import typed_key
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import shorten
+from paramtree._model.drawing import Stacked as Stacked  # Pickles of 0.1.0 look for it here.
 from paramtree._model.drawing import drawn
 from paramtree._tree.mapping import read_mapping
 from paramtree._tree.packed import params_of
