@@ -26,7 +26,7 @@ ARROWS = {
     "layers": CORE | {"_model", "initializers"},
     "_math": CORE | {"_model", "initializers"},
     "_train": CORE | {"_model", "_update", "optim", "sharding"},
-    "_view": CORE | {"_storage"},
+    "_view": CORE | {"_storage", "sharding"},
     "_pickles": CORE | {"_model", "_update", "_train", "_view", "optim"},
 }
 

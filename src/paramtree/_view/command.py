@@ -1,20 +1,50 @@
 """The `paramtree` command."""
 
 import argparse
+import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
 
 from paramtree._base.errors import ParamtreeError
 from paramtree._base.messages import listing
-from paramtree._layout.layout import subset
+from paramtree._layout.layout import Layout, subset
 from paramtree._storage.archive import Archive
 from paramtree._storage.opening import reading
 from paramtree._view.difference import Side, compare
 from paramtree._view.summary import Summary
+from paramtree._view.values import count_here, values_of
+
+_BATCH_BYTES = 2**25
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        if args.command == "show":
+            text, status = reading(args.file, partial(_show, args.depth, args.values)), 0
+        else:
+            options = args.where, args.rtol, args.atol
+            found = reading(
+                args.a, lambda a: reading(args.b, lambda b: compare(_side(a), _side(b), *options))
+            )
+            text, status = found._text(None), int(bool(found))
+    except ParamtreeError as error:
+        print(f"paramtree: {error}", file=sys.stderr)
+        return 2
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # As under `| head`. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="paramtree",
         description=(
@@ -29,38 +59,58 @@ def main(argv: Sequence[str] | None = None) -> int:
     show.add_argument(
         "--depth", type=int, metavar="N", help="show every row down to N levels, unfolded"
     )
+    show.add_argument(
+        "--values",
+        action="store_true",
+        help="read every leaf, for its mean, standard deviation, range, NaNs and infinities",
+    )
     diff = commands.add_parser("diff", help="list what changed from file a to file b")
     diff.add_argument("a")
     diff.add_argument("b")
-    args = parser.parse_args(argv)
-    try:
-        if args.command == "show":
-            text, status = reading(args.file, lambda archive: _show(archive, args.depth)), 0
-        else:
-            found = reading(
-                args.a, lambda a: reading(args.b, lambda b: compare(_side(a), _side(b)))
-            )
-            text, status = found._text(None), int(bool(found))
-    except ParamtreeError as error:
-        print(f"paramtree: {error}", file=sys.stderr)
-        return 2
-    encoding = sys.stdout.encoding or "utf-8"
-    try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:  # As under `| head`. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return status
+    diff.add_argument(
+        "--where",
+        action="append",
+        metavar="GLOB",
+        help="compare only these leaves, like 'h/0' or '**/bias'; may be repeated",
+    )
+    for flag in ("--rtol", "--atol"):
+        text = "a float has moved if it differs by more than ATOL + RTOL * abs(a)"
+        diff.add_argument(flag, type=float, default=0, help=text)
+    return parser
 
 
-def _show(archive: Archive, depth: int | None) -> str:
+def _show(depth: int | None, with_values: bool, archive: Archive) -> str:
     problems = archive.problems(archive.layout.paths)
     left_out = dict(problems)
     layout = subset(archive.layout, bytes(path not in left_out for path in archive.entries))
     described = archive.describe()
-    table = str(Summary(layout, [described[path] for path in layout.paths], None, depth))
+    summary = Summary(layout, [described[path] for path in layout.paths], None, depth)
+    table = summary._with_values(*_values(archive, layout)) if with_values else str(summary)
     return "\n".join([table, listing("Not counted:", problems, "")]) if problems else table
 
 
+def _values(archive: Archive, layout: Layout) -> tuple[dict[int, Any], dict[str, tuple[int, int]]]:
+    paths = [path for path in layout.paths if archive.entries[path].key_impl is None]
+    values, counts = {}, {}
+    for path, x in zip(paths, _streamed(archive, paths), strict=True):
+        values[layout.index[path]] = values_of(np.asarray(x))
+        if any(found := count_here(x)):
+            counts[path] = found
+    return values, counts
+
+
 def _side(archive: Archive) -> Side:
-    archive.check_readable(archive.layout.paths)
-    return archive.describe(), lambda paths: archive.read(dict.fromkeys(paths))
+    read = partial(_streamed, archive)
+    return Side(archive.layout, archive.describe(), read, archive.check_readable)
+
+
+def _streamed(archive: Archive, paths: Sequence[str]) -> Iterator[Any]:
+    """The leaves at `paths`, asked for a few at a time: Orbax reads all that it is asked for."""
+    batch, nbytes = dict[str, None](), 0
+    for path in paths:
+        size = math.prod(archive.entries[path].shape) * archive.entries[path].dtype.itemsize
+        if batch and nbytes + size > _BATCH_BYTES:
+            yield from archive.read(batch)
+            batch, nbytes = {}, 0
+        batch[path], nbytes = None, nbytes + size
+    yield from archive.read(batch)

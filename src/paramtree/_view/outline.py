@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
 from typing import Any
@@ -11,8 +11,13 @@ from paramtree._base.dtypes import Shape
 from paramtree._base.messages import count
 from paramtree._base.paths import MAX_DEPTH, nest
 from paramtree._layout.layout import Layout
+from paramtree._view.footprint import Footprint, Held, fullest, together
 
 _DIGITS = re.compile(r"([0-9]+)")
+# So many rows with a warning are taken out of a fold. It counts the warnings of the rest.
+_MAX_SINGLED_OUT = 8
+HEADINGS = ("shape", "dtype", "tags", "devices", "elements", "size", "per device")
+NUMERIC = HEADINGS[-3:]
 
 
 @dataclass
@@ -28,18 +33,27 @@ class Line:
     children: list["Line"] = field(default_factory=list)
     signature: int = 0  # Equal for subtrees that differ in nothing but their own name.
     is_scope: bool = False
+    held: Held = ()
+    nan: int = 0
+    inf: int = 0
+    unsplit: int = 0  # How many leaves `fsdp` had to replicate.
 
-    def columns(self) -> list[str]:
+    def columns(self) -> dict[str, str]:
         first = self.cells[0] if self.index is not None else count(self.leaves, "leaf", "leaves")
-        return [first, *self.cells[1:], f"{self.elements:,}", size_text(self.nbytes)]
+        sizes = size_text(self.nbytes), size_text(fullest(self.held))
+        cells = first, *self.cells[1:], f"{self.elements:,}", *sizes
+        return dict(zip(HEADINGS, cells, strict=True))
+
+    @property
+    def warning(self) -> str:
+        unsplit = "not split" if self.index is not None else f"{self.unsplit:,} not split"
+        found = nonfinite_text(self.nan, self.inf), unsplit if self.unsplit else ""
+        return ", ".join(filter(None, found))
 
     def walk(self, level: int = 0) -> Iterator[tuple[int, "Line"]]:
         for child in self.children:
             yield level, child
             yield from child.walk(level + 1)
-
-
-HEADINGS = ("path", "shape", "dtype", "tags", "devices", "elements", "size")
 
 
 def natural(name: str) -> list[Any]:
@@ -56,43 +70,62 @@ def size_text(nbytes: float) -> str:
     return f"{nbytes:.{0 if unit == 'B' else 1}f} {unit}"
 
 
-def outline(layout: Layout, described: Sequence[tuple[Shape, Any]], devices: Sequence[str]) -> Line:
-    nested: dict[str, Any] = nest({path: i for i, path in enumerate(layout.paths)})
+def nonfinite_text(nan: int, inf: int) -> str:
+    return ", ".join(f"{n:,} {kind}" for n, kind in ((nan, "NaN"), (inf, "inf")) if n)
+
+
+def outline(
+    layout: Layout, described: Sequence[tuple[Shape, Any]], footprints: Sequence[Footprint]
+) -> Line:
+    """The root of the tree. There is a footprint for each buffer."""
 
     def build(name: str, node: Any) -> Line:
         if isinstance(node, dict):
             return _scope(name, [build(key, node[key]) for key in sorted(node, key=natural)])
-        shape, dtype = described[node]
-        cells = (
-            str(shape),
-            "" if dtype is None else str(dtype),
-            ", ".join(sorted(layout.tags[node])),
-            devices[node],
-        )
+        (shape, dtype), where = described[node], footprints[layout.places[node][0]]
+        tags = ", ".join(sorted(layout.tags[node]))
+        cells = str(shape), "" if dtype is None else str(dtype), tags, where.text
         elements = math.prod(shape)
+        nbytes = elements * getattr(dtype, "itemsize", 0)
         return Line(
-            name,
-            1,
-            elements,
-            elements * getattr(dtype, "itemsize", 0),
-            node,
-            cells,
-            [],
-            hash(cells),
+            name, 1, elements, nbytes, node, cells, [], hash(cells), held=where.held(nbytes)
         )
 
-    return build("", nested)
+    return build("", nest({path: i for i, path in enumerate(layout.paths)}))
+
+
+def with_warnings(line: Line, of_leaf: Callable[[int], dict[str, int]]) -> Line:
+    """`line` with the counts that `of_leaf` gives for each leaf, summed in the scopes above."""
+    if line.index is None:
+        return _scope(line.name, [with_warnings(child, of_leaf) for child in line.children])
+    counts: Any = of_leaf(line.index)
+    # A layer with a warning is not like those without.
+    return replace(line, signature=hash((line.signature, True)), **counts) if counts else line
+
+
+def with_nonfinite(root: Line, layout: Layout, counts: Mapping[str, tuple[int, int]]) -> Line:
+    found = {layout.index[path]: {"nan": nan, "inf": inf} for path, (nan, inf) in counts.items()}
+    return with_warnings(root, lambda i: found.get(i, {})) if found else root
 
 
 def _scope(name: str, children: list[Line]) -> Line:
-    leaves, elements, nbytes = (
-        sum(getattr(c, total) for c in children) for total in ("leaves", "elements", "nbytes")
+    totals: Any = {
+        total: sum(getattr(child, total) for child in children)
+        for total in ("leaves", "elements", "nbytes", "nan", "inf", "unsplit")
+    }
+    # A scope shows every dtype below it, and the tags and devices that all there agree on.
+    dtypes = {dtype for child in children for dtype in child.cells[1].split(", ") if dtype}
+    agreed = [{child.cells[i] for child in children} for i in (2, 3)]
+    tags, devices = (values.pop() if len(values) == 1 else "" for values in agreed)
+    return Line(
+        name,
+        cells=("", ", ".join(sorted(dtypes, key=natural)), tags, devices),
+        children=children,
+        signature=hash(tuple((child.name, child.signature) for child in children)),
+        is_scope=True,
+        held=together(child.held for child in children),
+        **totals,
     )
-    # A scope shows the dtype, tags and devices that all below it agree on.
-    agreed = [{child.cells[i] for child in children} for i in (1, 2, 3)]
-    a, b, c = (values.pop() if len(values) == 1 else "" for values in agreed)
-    signature = hash(tuple((child.name, child.signature) for child in children))
-    return Line(name, leaves, elements, nbytes, None, ("", a, b, c), children, signature, True)
 
 
 def folded(root: Line, depth: int | None, budget: int) -> Line:
@@ -113,26 +146,41 @@ def _fits(root: Line, budget: int) -> bool:
 
 
 def _cut(line: Line, depth: int, width: int | None) -> Line:
-    children = line.children if depth else []
-    if width is not None:
-        runs = [
-            list(run)
-            for _, run in groupby(children, lambda c: (_DIGITS.sub("", c.name), c.signature))
-        ]
-        groups = [
-            part
-            for run in runs
-            for part in ([run[:1], run[1:]] if len(run) > 3 else [[c] for c in run])
-        ]
-        children = [_fold(group, f"alike, to {group[-1].name}") for group in groups[:width]]
-        if rest := [child for group in groups[width:] for child in group]:
-            children.append(_fold(rest, f"to {rest[-1].name}"))
+    children = line.children if depth and line.is_scope else []
+    children = children if width is None else narrowed(_alike_runs(children), width)
     return replace(line, children=[_cut(child, depth - 1, width) for child in children])
 
 
+def fewer(lines: list[Line], width: int) -> list[Line]:
+    """`lines`, folded only if there are more than `width`."""
+    return lines if len(lines) <= width else narrowed(_alike_runs(lines), width)
+
+
+def _alike_runs(lines: list[Line]) -> list[list[Line]]:
+    """`lines` in groups: each run of equal layers is its first, and then all the others."""
+    runs = [
+        list(run) for _, run in groupby(lines, lambda c: (_DIGITS.sub("", c.name), c.signature))
+    ]
+    return [
+        part
+        for run in runs
+        for part in ([run[:1], run[1:]] if len(run) > 3 else [[c] for c in run])
+    ]
+
+
+def narrowed(groups: list[list[Line]], width: int) -> list[Line]:
+    """A row for each of the first `width` groups, and few for the rest."""
+    lines = [_fold(group, "alike, to") for group in groups[:width]]
+    rest = [line for group in groups[width:] for line in group]
+    singled_out = set(islice((line.name for line in rest if line.warning), _MAX_SINGLED_OUT))
+    for alone, run in groupby(rest, lambda line: line.name in singled_out):
+        members = list(run)
+        lines += members if alone else [_fold(members, "to")]
+    return lines
+
+
 def _fold(lines: list[Line], label: str) -> Line:
-    return (
-        lines[0]
-        if len(lines) == 1
-        else replace(_scope(f"... {len(lines):,} more {label}", lines), children=[], is_scope=False)
-    )
+    if len(lines) == 1:
+        return lines[0]
+    name = f"... {len(lines):,} more {label} {lines[-1].name}"
+    return replace(_scope(name, lines), is_scope=False)

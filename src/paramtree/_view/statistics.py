@@ -1,5 +1,7 @@
 """Numbers about each leaf: `stats` and `check_finite`."""
 
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +13,8 @@ from paramtree._base.messages import Row, count, listing
 from paramtree._base.norms import norm
 from paramtree._base.tracing import tracing
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import subset
+from paramtree._layout.layout import Layout, subset
+from paramtree._layout.pairing import described
 from paramtree._tree.flatten import flatten
 
 
@@ -70,17 +73,10 @@ def check_finite(tree: Any) -> None:
             "pt.stats(tree) from it and look at .nonfinite, or use Optimizer(skip_nonfinite=True)."
         )
     flat = flatten(tree).on_device()
-    layout = flat.layout
-    # Whole buffers first: a `Packed` is taken apart only where something is wrong.
-    counts = jax.device_get([_count(x) if is_floating(x.dtype) else (0, 0) for x in flat.buffers])
-    suspects = subset(layout.unpacked(), bytes(any(counts[place[0]]) for place in layout.places))
-    leaves = regroup(suspects, flat.source)
+    shapes = described(*flat.source)
     rows: list[Row] = [
-        (path, f"{nan:,} NaN and {inf:,} infinite, of {x.size:,}")
-        for path, x, (nan, inf) in zip(
-            suspects.paths, leaves, jax.device_get(list(map(_count, leaves))), strict=True
-        )
-        if nan or inf
+        (path, f"{nan:,} NaN and {inf:,} infinite, of {math.prod(shapes[path][0]):,}")
+        for path, (nan, inf) in nonfinite_leaves(*flat.source, count_nonfinite).items()
     ]
     if rows:
         headline = f"check_finite: NaN or infinity in {count(len(rows), 'leaf', 'leaves')}."
@@ -90,6 +86,18 @@ def check_finite(tree: Any) -> None:
         raise NonFiniteError(listing(headline, rows, remedy))
 
 
+def nonfinite_leaves(
+    layout: Layout, buffers: Sequence[Any], tally: Callable[[Any], tuple[Any, Any]]
+) -> dict[str, tuple[int, int]]:
+    """The NaNs and infinities of each leaf that has any. `tally` counts those of one array."""
+    # Whole buffers first: a `Packed` is taken apart only where something is wrong.
+    counts = jax.device_get([tally(x) if is_floating(x.dtype) else (0, 0) for x in buffers])
+    suspects = subset(layout.unpacked(), bytes(any(counts[place[0]]) for place in layout.places))
+    counts = jax.device_get(list(map(tally, regroup(suspects, (layout, buffers)))))
+    rows = zip(suspects.paths, counts, strict=True)
+    return {path: (int(nan), int(inf)) for path, (nan, inf) in rows if nan or inf}
+
+
 @jax.jit
-def _count(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def count_nonfinite(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.isnan(x).sum(), jnp.isinf(x).sum()

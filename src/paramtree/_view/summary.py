@@ -1,21 +1,32 @@
 """`summary`: a table of a tree, by scope."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
-from jax.sharding import NamedSharding
-
-from paramtree._base.dtypes import HOST_ARRAYS, Shape
-from paramtree._base.errors import ArgumentError
-from paramtree._base.messages import count, shorten
-from paramtree._base.tracing import is_tracer
-from paramtree._layout.layout import TRAINABLE, Layout
+from paramtree._base.dtypes import Shape
+from paramtree._base.messages import count, shorten, some
+from paramtree._base.paths import MAX_DEPTH, check_depth
+from paramtree._layout.layout import TRAINABLE, Layout, Mask
 from paramtree._tree.flatten import flatten
-from paramtree._view import page
-from paramtree._view.outline import HEADINGS, folded, outline, size_text
+from paramtree._view import summary_page
+from paramtree._view.footprint import footprint, fullest
+from paramtree._view.outline import (
+    HEADINGS,
+    NUMERIC,
+    Line,
+    folded,
+    natural,
+    outline,
+    size_text,
+    with_nonfinite,
+    with_warnings,
+)
+from paramtree._view.values import Values
+from paramtree.sharding._placement import Placement, checked_placement, left_whole
 
-_TEXT_ROWS, _HTML_ROWS = 60, 400
+_ROWS = 60
 
 
 class Summary:
@@ -25,6 +36,8 @@ class Summary:
         leaves: The number of leaves.
         elements: The number of their elements.
         nbytes: Their size, with each counted once however many devices hold it.
+        nbytes_per_device: The most that one device holds. A leaf that is on none yet counts whole,
+            and an offloaded one not at all.
     """
 
     def __init__(
@@ -33,55 +46,92 @@ class Summary:
         described: Sequence[tuple[Shape, Any]],
         buffers: Sequence[Any] | None,
         depth: int | None,
+        planned: tuple[Sequence[Any], Mask] | None = None,
     ) -> None:
-        if depth is not None and (not isinstance(depth, int) or depth < 1):
-            raise ArgumentError(
-                f"summary: depth is a number of levels, 1 or more, or None, not {depth!r}."
-            )
-        where = [_devices(x) for x in buffers or [None] * len(layout.groups)]
-        self._root = root = outline(layout, described, [where[place[0]] for place in layout.places])
+        """`planned` has a sharding for each buffer, and the leaves that `fsdp` left whole."""
+        check_depth(depth, "summary")
         self._layout, self._buffers, self._depth = layout, buffers, depth
+        nothing = [None] * len(layout.groups)
+        shardings, unsplit = planned or (nothing, b"")
+        footprints = list(map(footprint, buffers or nothing, shardings))
+        root, self._advice = outline(layout, described, footprints), ""
+        if 1 in unsplit:
+            root = with_warnings(root, lambda i: {"unsplit": 1} if unsplit[i] else {})
+            self._advice = _advice(sorted(compress(layout.paths, unsplit), key=natural))
+        self._root, self.nbytes_per_device = root, fullest(root.held)
         self.leaves, self.elements, self.nbytes = root.leaves, root.elements, root.nbytes
         trainable = sum(
             math.prod(shape)
             for (shape, _), tags in zip(described, layout.tags, strict=True)
             if TRAINABLE in tags
         )
+        per_device = planned is not None or any(where.is_sharded for where in footprints)
+        self._headings = HEADINGS if per_device else HEADINGS[:-1]
         self._total = (
             f"{count(root.leaves, 'leaf', 'leaves')}, {count(root.elements, 'element')} "
             f"({trainable:,} trainable), {size_text(root.nbytes)}"
-        )
+        ) + f", {size_text(self.nbytes_per_device)} per device" * per_device
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "nbytes_per_device" not in state:  # Version 0.1.0 pickled it.
+            layout, buffers = self._layout, state["_buffers"]
+            Summary.__init__(self, layout, layout.describe(buffers), buffers, self._depth)
 
     def __repr__(self) -> str:
-        rows = [list(HEADINGS)] + [
-            [
-                "  " * level + shorten(line.name, 60) + "/" * line.is_scope,
-                *(shorten(c, 60) for c in line.columns()),
-            ]
-            for level, line in folded(self._root, self._depth, _TEXT_ROWS).walk()
+        return self._text(folded(self._root, self._depth, _ROWS), {})
+
+    def _with_values(
+        self, values: Mapping[int, Values], counts: Mapping[str, tuple[int, int]]
+    ) -> str:
+        """The text with what was read of each leaf. No layer is like another then."""
+        root = with_nonfinite(self._root, self._layout, counts)
+        return self._text(folded(root, self._depth or MAX_DEPTH, _ROWS), values)
+
+    def _text(self, shown: Line, values: Mapping[Any, Values]) -> str:
+        rows = [
+            {"path": "  " * level + shorten(line.name, 60) + "/" * line.is_scope}
+            | {"warning": line.warning}
+            | {key: shorten(text, 60) for key, text in line.columns().items()}
+            | _value_cells(values.get(line.index))
+            for level, line in shown.walk()
         ]
         columns = []
-        for i, cells in enumerate(zip(*rows, strict=True)):
-            if any(cells[1:]):
-                width = max(map(len, cells))
-                columns.append(
-                    [cell.rjust(width) if i >= 5 else cell.ljust(width) for cell in cells]
-                )
-        return "\n".join([*map("  ".join, zip(*columns, strict=True)), self._total])
+        for key in ("path", "warning", *self._headings, *_value_cells(None)):
+            if any(cells := [row[key] for row in rows]):
+                width, align = max(map(len, [key, *cells])), ">" if key in NUMERIC else "<"
+                columns.append([f"{cell:{align}{width}}" for cell in [key, *cells]])
+        lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+        return "\n".join(filter(None, [*lines, self._total, self._advice]))
 
     def _repr_html_(self) -> str:
-        return page.render(
-            folded(self._root, self._depth, _HTML_ROWS), self._total, self._layout, self._buffers
+        tree = self._layout, self._buffers or [None] * len(self._layout.groups)
+        return summary_page.render(
+            self._root, self._depth, self._headings, self._total, self._advice, tree
         )
 
 
-def summary(tree: Any, *, depth: int | None = None) -> Summary:
+def _value_cells(values: Values | None) -> dict[str, str]:
+    moments, span = (values.moments("+-"), values.span()) if values else ("", "")
+    return {"mean +- std": moments, "range": span}
+
+
+def _advice(paths: Sequence[str]) -> str:
+    return (
+        f"fsdp finds no axis that divides in {count(len(paths), 'leaf', 'leaves')}, so each device "
+        f"holds all of: {some(paths, 3)}. Pad an axis, or split over fewer devices."
+    )
+
+
+def summary(tree: Any, *, depth: int | None = None, placement: Placement | None = None) -> Summary:
     """The shapes, dtypes, tags, devices and sizes in `tree`, by scope.
 
     Args:
         tree: Any pytree of arrays, tracers, abstract shapes or specs.
         depth: Show every row down to this many levels. By default a large tree is folded to about
             a screen, and a run of equal layers is shown once.
+        placement: Show the tree as this would shard it, and mark the parameters of `min_size` or
+            more that `fsdp` has to replicate. Nothing is moved, so an `AbstractMesh` will do.
 
     Examples:
         >>> pt.summary({"fc/w": pt.Spec((4, 8)), "fc/b": pt.Spec((8,))})
@@ -91,18 +141,8 @@ def summary(tree: Any, *, depth: int | None = None) -> Summary:
           w   (4, 8)    float32  trainable        32  128 B
         2 leaves, 40 elements (40 trainable), 160 B
     """
-    flat = flatten(tree)
-    return Summary(flat.layout, flat.describe(), flat.buffers, depth)
-
-
-def _devices(x: Any) -> str:
-    if is_tracer(x):
-        return "traced"
-    sharding = getattr(x, "sharding", None)
-    if sharding is None:
-        return "host" if isinstance(x, HOST_ARRAYS) else ""
-    if isinstance(sharding, NamedSharding) and sharding.num_devices > 1:
-        shard = sharding.shard_shape(x.shape)
-        return f"{sharding.num_devices} x {'whole' if shard == x.shape else shard}"
-    device = next(iter(sharding.device_set))
-    return f"{device.platform}:{device.id}"
+    flat, planned = flatten(tree), None
+    if placement is not None:
+        shardings = checked_placement(placement, "summary").shardings(tree)
+        planned = flat.buffers_of(shardings), left_whole(tree, placement)
+    return Summary(flat.layout, flat.describe(), flat.buffers, depth, planned)

@@ -1,6 +1,7 @@
 """`Placement`: a mesh, and a rule table that shards a tree over it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -15,14 +16,22 @@ from paramtree._base.shardings import put
 from paramtree._base.tracing import tracing
 from paramtree._exec.checks import check_alive
 from paramtree._exec.copies import fresh
-from paramtree._layout.layout import Buffers, Layout
+from paramtree._layout.layout import Buffers, Layout, Mask
 from paramtree._layout.selectors import first_matches, rule_table
 from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
 from paramtree._tree.mold import mold_of
 from paramtree._tree.node import Holder
 from paramtree.sharding._follow import follow, leaders
-from paramtree.sharding._rules import Over, Rule, broadcast, check_rule, partition_spec, split
+from paramtree.sharding._rules import (
+    Over,
+    Rule,
+    asks_fsdp,
+    broadcast,
+    check_rule,
+    partition_spec,
+    split,
+)
 
 T = TypeVar("T")
 
@@ -76,23 +85,14 @@ class Placement:
         Specs and abstract shapes will do. In a `TrainState`, a `MovingAverage` or a `Delayed`, the
         rules see the parameters' own paths, and the other state follows its parameter.
         """
-        parameters = flatten(_map_holders(lambda holder: holder._parameters(), tree))
-        found = parameters.rebuild(self._of_buffers(parameters))
         whole = NamedSharding(self.mesh, PartitionSpec())
 
-        def spread(holder: Holder, own: Any) -> Holder:
-            flat = flatten(holder._parameters())
-            mold = mold_of(holder._parameters(), flat)
+        def of_rest(parameters: Any, own: Any, rest: Any) -> Any:
+            flat = flatten(parameters)
             table = leaders(*flat.source, flat.buffers_of(own))
-            return holder._map(lambda _: own, lambda rest: follow(rest, mold, table, whole))
+            return follow(rest, mold_of(parameters, flat), table, whole)
 
-        result: T = jax.tree.map(
-            lambda node, own: spread(node, own) if isinstance(node, Holder) else own,
-            tree,
-            found,
-            is_leaf=_is_holder,
-        )
-        return result
+        return _twin(tree, self._of_buffers, of_rest)
 
     def batch(self, tree: T, *, over: Over = None) -> T:
         """This process's rows as one global batch, split on its first axis.
@@ -119,12 +119,13 @@ class Placement:
             )
         return flat.rebuild(buffers)
 
-    def _of_paths(self, layout: Layout, shapes: Sequence[Shape]) -> list[NamedSharding]:
+    def _rules_for(self, layout: Layout) -> list[Any]:
         masks = first_matches(layout, self._selectors, "Placement")
-        choices = (*self._rules, broadcast())
-        rules = [
-            next(r for r, m in zip(choices, masks, strict=True) if m[i]) for i in range(len(shapes))
-        ]
+        choices = list(zip((*self._rules, broadcast()), masks, strict=True))
+        return [next(rule for rule, mask in choices if mask[i]) for i in range(len(layout.paths))]
+
+    def _of_paths(self, layout: Layout, shapes: Sequence[Shape]) -> list[NamedSharding]:
+        rules = self._rules_for(layout)
         remedy = (
             "Split another axis, pad this one, or use fsdp(), which picks an axis that divides."
         )
@@ -157,6 +158,48 @@ def place(tree: T, placement: Placement) -> T:
     flat = flatten(tree)
     shardings = flat.buffers_of(checked_placement(placement, "place").shardings(tree))
     return flat.rebuild(move(flat.layout.buffer_names, flat.buffers, shardings))
+
+
+def left_whole(tree: Any, placement: Placement) -> Mask:
+    """The parameters in `tree` that are large enough for their `fsdp` rule, and are not split."""
+
+    def of_buffers(flat: Flat[Any]) -> list[set[int]]:
+        shapes, rules = [shape for shape, _ in flat.describe()], placement._rules_for(flat.layout)
+        found = placement._of_paths(flat.layout, shapes)
+        is_left = [
+            asks_fsdp(r, own) and not is_split(s)
+            for r, own, s in zip(rules, shapes, found, strict=True)
+        ]
+        return [{n for n, i in enumerate(group) if is_left[i]} for group in flat.layout.groups]
+
+    flat = flatten(tree)
+    twin = _twin(tree, of_buffers, lambda _, own, rest: jax.tree.map(lambda _: set(), rest))
+    members = zip(flat.layout.groups, flat.buffers_of(twin), strict=True)
+    marked = {group[n] for group, own in members for n in own}
+    return bytes(i in marked for i in range(len(flat.layout.paths)))
+
+
+def _twin(
+    tree: T, of_buffers: Callable[[Flat[Any]], Any], of_rest: Callable[[Any, Any, Any], Any]
+) -> T:
+    """`tree` with something else in the place of each buffer.
+
+    Args:
+        tree: Any pytree.
+        of_buffers: Gives it for the parameters, which it sees under their own paths.
+        of_rest: Gives it for other state of a `Holder`, from its parameters and their twin.
+    """
+    parameters = flatten(_map_holders(lambda holder: holder._parameters(), tree))
+
+    def spread(node: Any, own: Any) -> Any:
+        if not isinstance(node, Holder):
+            return own
+        return node._map(lambda _: own, partial(of_rest, node._parameters(), own))
+
+    result: T = jax.tree.map(
+        spread, tree, parameters.rebuild(of_buffers(parameters)), is_leaf=_is_holder
+    )
+    return result
 
 
 def checked_placement(placement: Placement, what: str) -> Placement:

@@ -1,0 +1,130 @@
+"""What a summary tells of a leaf's values. It runs no collective, so one process may ask."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from paramtree._base.dtypes import HOST_ARRAYS, is_complex, is_key
+from paramtree._base.memory import in_device_memory
+from paramtree._base.tracing import is_concrete
+from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import Layout, Mask, subset
+from paramtree._view.statistics import count_nonfinite, nonfinite_leaves
+
+BINS = 20
+_BLOCK, _SAMPLE, _TRANSFER = 2**18, 2**15, 2**20
+
+
+class Values(NamedTuple):
+    """About the finite values of a leaf, or their magnitudes if it is complex."""
+
+    mean: float
+    std: float
+    low: float
+    high: float
+    counts: Sequence[int]  # In equal bins from `low` to `high`.
+    is_sample: bool
+
+    def moments(self, plus_minus: str) -> str:
+        if self.low == self.high:
+            return self._constant()
+        return f"{self.mean:.3g} {plus_minus} {self.std:.3g}"
+
+    def span(self) -> str:
+        span = self._constant() if self.low == self.high else f"{self.low:.3g} to {self.high:.3g}"
+        return span + " (sample)" * self.is_sample
+
+    def _constant(self) -> str:
+        is_count = self.low.is_integer() and abs(self.low) < 2**32
+        return f"{self.low:,.0f}" if is_count else f"{self.low:.3g}"
+
+
+def blocks(x: Any) -> Iterator[Any]:
+    """The elements of a NumPy array in pieces, whose copies in a wider dtype stay small."""
+    flat = x.reshape(-1)
+    return (flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK))
+
+
+def _finite(x: Any) -> Iterator[Any]:
+    for block in blocks(x):
+        block = (np.abs(block) if is_complex(x.dtype) else block).astype(np.float64)
+        if (block := block[np.isfinite(block)]).size:
+            yield block
+
+
+def values_of(x: Any, is_sample: bool = False) -> Values | None:
+    """`None` where the NumPy array `x` has no finite value."""
+    if not (ends := [(block.min(), block.max()) for block in _finite(x)]):
+        return None
+    low, high = float(np.min(ends)), float(np.max(ends))
+    # Each value goes by its place from 0 to 1, so that no sum leaves the range of float64.
+    half, counts, rows = high / 2 - low / 2, np.zeros(BINS, int), []
+    for block in _finite(x):
+        places = (block / 2 - low / 2) / half if half else np.full(block.size, 0.5)
+        counts += np.bincount(np.minimum(places * BINS, BINS - 1).astype(int), minlength=BINS)
+        rows.append((block.size, places.mean(), places.var(), np.sum(block / x.size)))
+    sizes, means, variances, sums = np.transpose(rows)
+    variance = np.average(
+        variances + (means - np.average(means, weights=sizes)) ** 2, weights=sizes
+    )
+    mean = float(sums.sum()) * (x.size / float(sizes.sum()))
+    return Values(mean, 2 * math.sqrt(variance) * half, low, high, counts.tolist(), is_sample)
+
+
+def count_here(x: Any) -> tuple[Any, Any]:
+    """How many NaNs and infinities this process holds of `x`."""
+    rows: list[Any]
+    if not isinstance(x, HOST_ARRAYS) and not x.is_fully_addressable:
+        distinct = {str(shard.index): shard.data for shard in x.addressable_shards}
+        rows = list(map(count_here, distinct.values()))
+    elif isinstance(x, HOST_ARRAYS) or x.size <= _SAMPLE:  # Quicker fetched than compiled for.
+        rows = [(np.isnan(block).sum(), np.isinf(block).sum()) for block in blocks(np.asarray(x))]
+    else:
+        rows = [count_nonfinite(in_device_memory(x))]
+    nan, inf = np.sum([(0, 0), *jax.device_get(rows)], axis=0).tolist()
+    return nan, inf
+
+
+def nonfinite(layout: Layout, buffers: Sequence[Any]) -> dict[str, tuple[int, int]]:
+    """`count_here` by path, for the leaves that have any."""
+    with jax.core.eval_context():
+        readable = subset(layout, _readable(layout, buffers))
+        return nonfinite_leaves(readable, regroup(readable, (layout, buffers)), count_here)
+
+
+def sampled(layout: Layout, buffers: Sequence[Any], wanted: Collection[Any]) -> dict[int, Values]:
+    """The `Values` of the leaves at the positions `wanted`. A large leaf gives a sample."""
+    mask = bytes(i in wanted and has for i, has in enumerate(_readable(layout, buffers)))
+    with jax.core.eval_context():
+        leaves = regroup(subset(layout.unpacked(), mask), (layout, buffers))
+        found = [values_of(own := _sample(x), own.size < x.size) for x in leaves]
+    positions = (i for i, chosen in enumerate(mask) if chosen)
+    return {i: values for i, values in zip(positions, found, strict=True) if values}
+
+
+def _readable(layout: Layout, buffers: Sequence[Any]) -> Mask:
+    has_numbers = [
+        (isinstance(x, HOST_ARRAYS) or (is_concrete(x) and not x.is_deleted()))
+        and not is_key(x.dtype)
+        for x in buffers
+    ]
+    return bytes(has_numbers[place[0]] for place in layout.places)
+
+
+def _sample(x: Any) -> Any:
+    """The values of `x` on the host: all of them, or some at random from one shard."""
+    if not isinstance(x, HOST_ARRAYS) and (x.size > _TRANSFER or not x.is_fully_addressable):
+        x = in_device_memory(x.addressable_data(0))
+    if x.size <= _TRANSFER:
+        return np.asarray(x)
+    # Even strides would see only the corners of a convolution's windows.
+    places = np.random.default_rng(0).integers(x.shape, size=(_SAMPLE, x.ndim), dtype=np.uint32)
+    return np.asarray(x[tuple(places.T)] if isinstance(x, np.ndarray) else _take(x, places))
+
+
+@jax.jit
+def _take(x: jax.Array, places: jax.Array) -> jax.Array:
+    return x[tuple(places.T)]
