@@ -40,7 +40,7 @@ def test_the_plan_is_what_the_devices_then_hold(mesh):
     assert plan.nbytes_per_device == pt.summary(state).nbytes_per_device == measured(state)
     # The frozen leaf has no moments. The step and Adam's count come on top.
     assert plan.nbytes_per_device == 4 * (3 * (64 * 9 // 8 + 33 * 9 + 9) + 640 // 8 + 2)
-    assert str(pt.summary(state)).endswith("4.9 kB per device")
+    assert str(pt.summary(state)).endswith("(882 trainable), 13.2 kB, 4.9 kB per device")
 
 
 def test_what_fsdp_cannot_split_is_marked_on_its_row_and_above():

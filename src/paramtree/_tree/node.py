@@ -70,3 +70,12 @@ class Holder:
 
     def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
         raise NotImplementedError
+
+
+def is_holder(x: object) -> bool:
+    return isinstance(x, Holder)
+
+
+def parameters_of(tree: Any) -> Any:
+    """`tree` with each `Holder` in it replaced by its parameters."""
+    return jax.tree.map(lambda x: x._parameters() if is_holder(x) else x, tree, is_leaf=is_holder)

@@ -5,11 +5,14 @@ from collections.abc import Mapping, Sequence
 from itertools import compress
 from typing import Any
 
+import jax
+
 from paramtree._base.dtypes import Shape
 from paramtree._base.messages import count, shorten, some
 from paramtree._base.paths import MAX_DEPTH, check_depth
 from paramtree._layout.layout import TRAINABLE, Layout, Mask
 from paramtree._tree.flatten import flatten
+from paramtree._tree.node import is_holder, parameters_of
 from paramtree._view import summary_page
 from paramtree._view.footprint import footprint, fullest
 from paramtree._view.outline import (
@@ -47,6 +50,7 @@ class Summary:
         buffers: Sequence[Any] | None,
         depth: int | None,
         planned: tuple[Sequence[Any], Mask] | None = None,
+        trainable: int | None = None,
     ) -> None:
         """`planned` has a sharding for each buffer, and the leaves that `fsdp` left whole."""
         check_depth(depth, "summary")
@@ -60,11 +64,7 @@ class Summary:
             self._advice = _advice(sorted(compress(layout.paths, unsplit), key=natural))
         self._root, self.nbytes_per_device = root, fullest(root.held)
         self.leaves, self.elements, self.nbytes = root.leaves, root.elements, root.nbytes
-        trainable = sum(
-            math.prod(shape)
-            for (shape, _), tags in zip(described, layout.tags, strict=True)
-            if TRAINABLE in tags
-        )
+        trainable = _trainable(layout, described) if trainable is None else trainable
         per_device = planned is not None or any(where.is_sharded for where in footprints)
         self._headings = HEADINGS if per_device else HEADINGS[:-1]
         self._total = (
@@ -111,6 +111,11 @@ class Summary:
         )
 
 
+def _trainable(layout: Layout, described: Sequence[tuple[Shape, Any]]) -> int:
+    rows = zip(described, layout.tags, strict=True)
+    return sum(math.prod(shape) for (shape, _), tags in rows if TRAINABLE in tags)
+
+
 def _value_cells(values: Values | None) -> dict[str, str]:
     moments, span = (values.moments("+-"), values.span()) if values else ("", "")
     return {"mean +- std": moments, "range": span}
@@ -145,4 +150,11 @@ def summary(tree: Any, *, depth: int | None = None, placement: Placement | None 
     if placement is not None:
         shardings = checked_placement(placement, "summary").shardings(tree)
         planned = flat.buffers_of(shardings), left_whole(tree, placement)
-    return Summary(flat.layout, flat.describe(), flat.buffers, depth, planned)
+    # An optimizer's moments carry the tags of their parameters, and are not trained themselves.
+    own = (
+        flatten(parameters_of(tree))
+        if any(map(is_holder, jax.tree.leaves(tree, is_holder)))
+        else flat
+    )
+    trainable = _trainable(own.layout, own.describe())
+    return Summary(flat.layout, flat.describe(), flat.buffers, depth, planned, trainable)

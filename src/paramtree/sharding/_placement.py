@@ -21,7 +21,7 @@ from paramtree._layout.selectors import first_matches, rule_table
 from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
 from paramtree._tree.mold import mold_of
-from paramtree._tree.node import Holder
+from paramtree._tree.node import Holder, is_holder, parameters_of
 from paramtree.sharding._follow import follow, leaders
 from paramtree.sharding._rules import (
     Over,
@@ -189,7 +189,7 @@ def _twin(
         of_buffers: Gives it for the parameters, which it sees under their own paths.
         of_rest: Gives it for other state of a `Holder`, from its parameters and their twin.
     """
-    parameters = flatten(_map_holders(lambda holder: holder._parameters(), tree))
+    parameters = flatten(parameters_of(tree))
 
     def spread(node: Any, own: Any) -> Any:
         if not isinstance(node, Holder):
@@ -197,7 +197,7 @@ def _twin(
         return node._map(lambda _: own, partial(of_rest, node._parameters(), own))
 
     result: T = jax.tree.map(
-        spread, tree, parameters.rebuild(of_buffers(parameters)), is_leaf=_is_holder
+        spread, tree, parameters.rebuild(of_buffers(parameters)), is_leaf=is_holder
     )
     return result
 
@@ -254,11 +254,3 @@ def _specs(
         )
         raise PlacementError(listing(headline, rows, remedy))
     return specs
-
-
-def _is_holder(node: object) -> bool:
-    return isinstance(node, Holder)
-
-
-def _map_holders(fn: Any, tree: Any) -> Any:
-    return jax.tree.map(lambda n: fn(n) if isinstance(n, Holder) else n, tree, is_leaf=_is_holder)
