@@ -1,7 +1,8 @@
-"""Load GPT-2 from Hugging Face, fine-tune its last block, save the run and resume it."""
+"""Load GPT-2 from Hugging Face, fine-tune its last block or a LoRA adapter, save and resume."""
 
 import argparse
 import json
+import shutil
 import tempfile
 from contextlib import nullcontext
 from functools import partial
@@ -27,6 +28,7 @@ ASSUMED = {
     "scale_attn_by_inverse_layer_idx": False,
     "tie_word_embeddings": True,
 }
+ADAPTED = "**/attn/c_attn/weight"
 NORMAL, ZEROS, ONES = pt.initializers.normal(0.02), pt.initializers.zeros(), pt.initializers.ones()
 TEXT = """\
 The lighthouse stands on a black rock, two miles from the harbour. Every evening the keeper climbs \
@@ -89,8 +91,10 @@ def gpt2(s: pt.Scope, tokens: jax.Array, config: Config, at: jax.Array | None = 
     words = s.param("wte/weight", (config.vocab_size, config.n_embd), NORMAL)
     positions = s.param("wpe/weight", (config.n_positions, config.n_embd), NORMAL)
     x = words[tokens] + positions[: tokens.shape[-1]]
-    for i in range(config.n_layer):
-        x = block(s / f"h/{i}", x, config)
+    # A stack is frozen or trained as a whole, so the last block stands outside it.
+    if last := config.n_layer - 1:
+        x, _ = jax.lax.scan(lambda x, s: (block(s, x, config), None), x, s.stack("stack", last))
+    x = block(s / f"h/{last}", x, config)
     x = norm(s / "ln_f", x if at is None else x[..., at, :], config)
     return jnp.einsum("...d,vd->...v", x, words)
 
@@ -124,7 +128,45 @@ def read_weights(folder: Path) -> pt.Params:
     params = pt.load(folder).rename(lambda path: path.removeprefix("transformer/"))
     # Some checkpoints hold the causal masks too. They are no weights, and must not be trained.
     params = params.drop(pt.match(["h/*/attn/bias", "h/*/attn/masked_bias"], optional=True))
-    return pt.clone(params, dtype=jnp.float32)
+    params, last = pt.clone(params, dtype=jnp.float32), read_config(folder).n_layer - 1
+    if not last:
+        return params
+    return pt.stack_layers(params.rename({f"h/{i}": f"stack/{i}" for i in range(last)}), "stack")
+
+
+def by_layer(params: pt.Params) -> pt.Params:
+    """`params` under the names of the published layers: the stacking undone."""
+    if not params.select(pt.match("stack", optional=True)):
+        return params
+    return pt.unstack_layers(params, "stack").rename({"stack": "h"})
+
+
+def write_weights(out: Path, params: pt.Params, folder: Path) -> None:
+    """A copy of the model in `folder`, with its names and dtypes and with these weights."""
+    published, params = pt.load(folder), by_layer(params)
+    if "transformer/wte/weight" in published:
+        params = params.prefixed("transformer")
+    pt.save(out / "model.safetensors", published.set(params), sep=".")
+    for name in ("config.json", "tokenizer.json"):
+        shutil.copyfile(folder / name, out / name)
+
+
+def new_adapter(key: jax.Array, params: pt.Params, rank: int) -> pt.Params:
+    """Two thin matrices for each adapted weight. Their product starts at zero."""
+    specs = {}
+    for path, weight in params.select(ADAPTED).items():
+        *layers, rows, columns = weight.shape
+        small = pt.initializers.normal(rows**-0.5)
+        specs[f"{path}/a"] = pt.Spec((*layers, rows, rank), init=small)
+        specs[f"{path}/b"] = pt.Spec((*layers, rank, columns), init=ZEROS)
+    return pt.materialize(specs, key)
+
+
+def merged(params: pt.Params, adapter: pt.Params) -> pt.Params:
+    def adapt(path, weight):
+        return weight + adapter[f"{path}/a"] @ adapter[f"{path}/b"]
+
+    return pt.map(adapt, params, where=ADAPTED, with_path=True)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -135,16 +177,24 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument(
         "--checkpoints", metavar="DIR", help="save each step here, and resume from the newest"
     )
+    parser.add_argument(
+        "--lora",
+        action="store_true",
+        help="train an adapter on every block; --out then gets it alone, and the folder merged/",
+    )
+    parser.add_argument("--rank", type=int, default=8, help="of the adapter")
     parser.add_argument("--prompt", default="Every night the keeper of the lighthouse")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--length", type=int, default=48, help="tokens in a training window")
     parser.add_argument("--new-tokens", type=int, default=30)
-    parser.add_argument("--learning-rate", type=float, default=2e-4)
+    parser.add_argument("--learning-rate", type=float, help="0.0002, or 0.002 with --lora")
     args = parser.parse_args(argv)
-    if min(args.steps, args.batch, args.length, args.new_tokens) < 1:
-        parser.error("--steps, --batch, --length and --new-tokens must be 1 or more")
+    if min(args.steps, args.batch, args.length, args.new_tokens, args.rank) < 1:
+        parser.error("--steps, --batch, --length, --new-tokens and --rank must be 1 or more")
+    if args.lora and args.out and Path(args.model).resolve() == (args.out / "merged").resolve():
+        parser.error("--out would overwrite --model: name another folder")
     if args.text and not args.text.is_file():
         parser.error(f"--text: there is no file {args.text}")
     sample_key, train_key = jax.random.split(jax.random.key(args.seed))
@@ -174,42 +224,54 @@ def main(argv: list[str] | None = None) -> None:
         continued = generate(params, sample_key, prompt, config, args.new_tokens)
         print(f"  {tokenizer.decode(continued.tolist())!r}")
 
-    last_block = f"h/{config.n_layer - 1}"
-    pretrained = read_weights(folder).freeze(~pt.match(last_block))
+    trained = "**" if args.lora else f"h/{config.n_layer - 1}"
+    pretrained = read_weights(folder).freeze("**" if args.lora else ~pt.match(trained))
     print(pt.summary(pretrained, depth=2))
     report("pretrained", pretrained)
 
-    opt = pt.Optimizer(pt.optim.adam(args.learning_rate), clip_norm=1.0)
-    learn = opt.minimize(loss, donate=True)
+    rate = (2e-3 if args.lora else 2e-4) if args.learning_rate is None else args.learning_rate
+    opt = pt.Optimizer(pt.optim.adam(rate), clip_norm=1.0)
+    if args.lora:
+        # The model knows nothing of the adapter: the weights are merged inside the gradient.
+        def adapted_loss(adapter, windows, frozen):
+            return pt.run(loss, merged(frozen, adapter), windows)
+
+        initial = new_adapter(jax.random.key(args.seed), pretrained, args.rank)
+        learn = partial(opt.minimize(adapted_loss, scope=False, donate=True), frozen=pretrained)
+    else:
+        initial, learn = pretrained, opt.minimize(loss, donate=True)
 
     def start():
         # An average of the frozen leaves would be one more copy of them.
-        return opt.init(pretrained), pt.MovingAverage.of(pretrained.select(last_block), decay=0.9)
+        return opt.init(initial), pt.MovingAverage.of(initial.select(trained), decay=0.9)
 
     def advance(state, average):
         # The batch follows from the step, so a checkpoint needs nothing else to go on from.
         key = jax.random.fold_in(train_key, state.step)
         state, result = learn(state, windows[jax.random.choice(key, len(windows), (args.batch,))])
-        return state, average.update(state.params.select(last_block)), result.loss
+        return state, average.update(state.params.select(trained)), result.loss
 
     def changing(state, average):
         # The frozen leaves are most of the bytes, and the model's own files have them.
-        return state.replace(params=state.params.select(last_block)), average
+        return state.replace(params=state.params.select(trained)), average
 
     done, (state, average) = 0, start()
     with pt.Checkpoints(args.checkpoints) if args.checkpoints else nullcontext() as checkpoints:
         if checkpoints and checkpoints.steps:
             done, (state, average) = checkpoints.load(like=changing(state, average))
-            state = state.replace(params=pretrained.set(state.params))
+            state = state.replace(params=initial.set(state.params))
             print(f"going on from step {done}")
         for step in (bar := tqdm(range(done, args.steps), "GPT-2", args.steps, initial=done)):
             state, average, value = advance(state, average)
             if checkpoints:
                 checkpoints.save(step + 1, changing(state, average))
             bar.set_postfix(loss=f"{value:.3f}", refresh=False)
-    tuned = pretrained.set(average.value)
-    print(pt.diff(pretrained, tuned))
+    tuned = merged(pretrained, average.value) if args.lora else pretrained.set(average.value)
+    print(pt.diff(by_layer(pretrained), by_layer(tuned)))
     report("fine-tuned", tuned)
+    if args.lora and args.out:
+        pt.save(args.out / "adapter.safetensors", by_layer(average.value), sep=".")
+        write_weights(args.out / "merged", tuned, folder)
 
     with nullcontext(args.out) if args.out else tempfile.TemporaryDirectory() as out:
         file = Path(out, "checkpoint.safetensors")

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 import paramtree as pt
-from tests.helpers import assert_same, compilations, hub_file, python, reference
+from tests.helpers import assert_close, assert_same, compilations, hub_file, python, reference
 
 WORDS = ["?", *sorted(set(example.TEXT.split()))]
 CONFIG = example.Config(len(WORDS), n_positions=24, n_embd=32, n_head=2, n_layer=2)
@@ -78,6 +78,48 @@ def test_a_run_trains_the_last_block_alone_and_resumes_exactly(folder, tmp_path,
     changed = {p for p, x in original.items() if not np.array_equal(saved[f"0/params/{p}"], x)}
     assert changed == {path for path in original if path.startswith("h/1/")}
     assert changed == set(re.findall(r"(\S+) +moved by", out))
+
+
+@pytest.mark.parametrize(("prefix", "dtype"), [("transformer.", np.float32), ("", np.float16)])
+def test_lora_saves_its_adapter_and_merged_weights_as_published(tmp_path, capsys, prefix, dtype):
+    folder, out = make_folder(tmp_path, prefix, dtype=dtype), tmp_path / "out"
+    flags = "--lora", "--rank", "4", "--steps", "100", "--batch", "16", "--learning-rate", "0.004"
+    example.main(["--model", str(folder), *SMALL, *flags, "--out", str(out)])
+    printed = capsys.readouterr().out
+    before, after = map(float, re.findall(r"loss (\S+) on a training window", printed))
+    assert after < before - 0.3
+    assert printed.endswith("with and without the file: no differences\n")
+    adapter, expected = (
+        load_file(out / "adapter.safetensors"),
+        load_file(folder / "model.safetensors"),
+    )
+    names = [f"h.{i}.attn.c_attn.weight" for i in range(2)]
+    assert {name: x.shape for name, x in adapter.items()} == {
+        f"{name}.{part}": shape
+        for name in names
+        for part, shape in (("a", (32, 4)), ("b", (4, 96)))
+    }
+    for name in names:
+        change = adapter[f"{name}.a"] @ adapter[f"{name}.b"]
+        assert np.abs(change).max() > 0.1
+        expected[prefix + name] += change
+    written = load_file(out / "merged" / "model.safetensors")
+    assert {name: x.dtype for name, x in written.items()} == dict.fromkeys(expected, dtype)
+    assert_close(written, expected, 2 * np.finfo(dtype).eps + 1e-6)
+    assert example.read_config(out / "merged") == CONFIG
+    with pytest.raises(SystemExit):
+        example.main(["--model", str(out / "merged"), "--lora", "--out", str(out)])
+    assert "would overwrite --model" in capsys.readouterr().err
+
+
+def test_a_model_of_one_block_has_no_stack(tmp_path):
+    pt.save(file := tmp_path / "model.safetensors", pt.load(make_folder(tmp_path)).drop("*/h/1"))
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG._replace(n_layer=1)._asdict()))
+    params = example.read_weights(file.parent)
+    assert list(params) == list(
+        pt.specs(example.gpt2, np.zeros(3, int), example.read_config(tmp_path))
+    )
+    assert example.by_layer(params) == params
 
 
 def test_a_new_process_goes_on_bit_for_bit(folder, tmp_path):

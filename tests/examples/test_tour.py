@@ -90,6 +90,13 @@ def test_trees_are_drawn_as_html(outputs):
     assert "treescope" in html(outputs["treescope"])
 
 
+def test_the_diff_shows_what_training_moved(outputs):
+    page = html(outputs["diff"])
+    assert "body/fc/w" in page
+    assert 'class="pt-bar"' in page
+    assert "body/norm/scale" not in page
+
+
 def test_errors_name_the_paths(printed):
     assert "body/norm" in printed["typo"]
     assert all(phrase in printed["mismatch"] for phrase in ("body/fc/bias", "(32,)", "(8,)"))
