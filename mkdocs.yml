@@ -13,6 +13,7 @@ nav:
       - Models and state: models.md
       - Your own model: your-own-model.md
       - Updates: updates.md
+      - Arithmetic: arithmetic.md
       - Flat vectors and packing: vectors.md
       - Optimizers: optimizers.md
       - Devices: devices.md
@@ -20,6 +21,7 @@ nav:
       - Checkpoints: checkpoints.md
       - Inspecting trees: inspecting.md
       - Coming from ...: coming-from.md
+  - Recipes: recipes.md
   - Examples: examples.md
   - API: api.md
   - Performance: performance.md
