@@ -18,6 +18,7 @@ from tests.helpers import (
     both_axis_types,
     both_forms,
     compilations,
+    named,
     raises,
     random_tree,
 )
@@ -225,3 +226,22 @@ W = {"w": np.ones(2, np.float32)}
 def test_bad_input_raises(call, builtin, phrases):
     with raises(builtin, *phrases):
         call()
+
+
+def test_the_gradient_of_an_integer_does_not_count():
+    params = pt.Params({"w": jnp.array([3.0, 4.0]), "n": 7})
+    grads = jax.grad(lambda p: (p["w"] ** 2).sum() / 2, allow_int=True)(params)
+    assert (pt.norm(grads), pt.dot(params, grads)) == (5, 25)
+    assert pt.combine([params, grads], [1, -1]) == params.set({"w": jnp.zeros(2)})
+    assert pt.combine([grads, grads])["n"].dtype == jax.dtypes.float0
+    assert list(pt.diff(params, grads).retyped) == ["n"]
+    assert "3.5" in grads._repr_html_()
+    with raises(pt.ArgumentTypeError, "'n'", "pt.value_and_grad"):
+        pt.random_like(jax.random.key(0), grads)
+
+
+@both_axis_types
+def test_weights_may_be_split_as_a_populations_scores_are(mesh):
+    tree = {"w": jax.device_put(jnp.ones(8), named(mesh, "data"))}
+    weights = jax.device_put(jnp.arange(4.0), named(mesh, "data"))
+    assert pt.combine([tree] * 4, weights)["w"].tolist() == [6] * 8

@@ -110,3 +110,17 @@ def test_noise_stays_on_the_leafs_device_and_compiles_once():
 def test_bad_input_raises(call, builtin, phrase):
     with raises(builtin, phrase):
         call()
+
+
+@both_axis_types
+@pytest.mark.parametrize("batch_shape", [(), (2,)])
+def test_noise_from_a_jit_of_its_own_lies_as_the_tree_does(mesh, batch_shape):
+    tree = pt.sharding.place(TREE, Placement(mesh, {"w": split(0, over="data")}))
+    tree = pt.map(lambda x: x * jnp.nan, tree)
+
+    def draw(key, tree):
+        return pt.random_like(key, tree, batch_shape=batch_shape)
+
+    noise = jax.jit(draw)(KEY, tree)
+    assert noise["w"].addressable_data(0).shape == (*batch_shape, 2, 4)
+    assert_close(noise, draw(KEY, TREE), 1e-6)

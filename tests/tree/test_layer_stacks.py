@@ -88,3 +88,14 @@ def test_a_scope_that_is_no_stack_raises():
             pt.unstack_layers({"h/a": jnp.ones(2), "h/b": jnp.ones(shape)}, "h")
     with raises(KeyError, "No scope 'x'"):
         pt.unstack_layers(LAYERS, "x")
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_stack_lies_where_its_first_row_does(first):
+    places = [jnp.zeros((), device=device).sharding for device in jax.devices("cpu")[1:3]]
+    places[1] = places[1].with_memory_kind("pinned_host")
+    rows = [jax.device_put(jnp.full(2, i), places[i]) for i in (first, 1 - first)]
+    layers = pt.Params({"h": dict(zip("01", rows, strict=True))})
+    for stack in pt.stack_layers(layers, "h")["h"], pt.stack(rows):
+        assert stack.tolist() == [[first] * 2, [1 - first] * 2]
+        assert stack.sharding == places[first]

@@ -85,3 +85,8 @@ def test_each_device_counts_its_own_leaves_and_none_that_are_offloaded():
 def test_a_placement_that_cannot_work_raises(placement, builtin, phrase):
     with raises(builtin, phrase):
         pt.summary(SPECS, placement=placement())
+
+
+def test_the_plan_counts_the_dtypes_that_the_devices_will_hold():
+    placement = pt.sharding.Placement(jax.devices("cpu"), {"w": pt.sharding.split(0)})
+    assert pt.summary({"w": np.ones((8, 4))}, placement=placement).nbytes_per_device == 4 * 4

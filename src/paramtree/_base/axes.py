@@ -12,8 +12,9 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from paramtree._base.dtypes import canonical
-from paramtree._base.shardings import out_shardings, put, replicated
+from paramtree._base.dtypes import canonical, is_floating
+from paramtree._base.memory import in_device_memory, in_memory_of
+from paramtree._base.shardings import beside, out_shardings, put, replicated
 from paramtree._base.tracing import is_concrete, is_tracer, tracing
 
 
@@ -66,6 +67,26 @@ def rows_of(x: Any) -> list[Any]:
         return list(x)  # In chunks, so that a long axis compiles quickly.
     # Iterating over a split array would take it through the host, to the default device.
     return list(jax.numpy.unstack(_respec(x, (None, *explicit_spec(x)[1:]))))
+
+
+def stacked(rows: Sequence[Any]) -> Any:
+    """`rows` along a new first axis, where the first of them is that is committed to devices."""
+    model = next((x for x in rows if is_concrete(x) and x.committed), rows[0])
+    if is_concrete(model):
+        rows = [beside(x, model.sharding) for x in rows]
+    model_here, *rows = in_device_memory([next((x for x in rows if on_mesh(x)), model), *rows])
+    return in_memory_of(jax.numpy.stack([split_like(x, model_here) for x in rows]), model)
+
+
+def following(x: Any, model: Any) -> Any:
+    """`x`, which was not computed from `model`, on its mesh and split as it is.
+
+    `jit` drops an argument whose values are not read, and its devices with it. This reads `model`
+    in a selection, which the compiler removes once it has passed the sharding on.
+    """
+    if not is_tracer(model) or not on_mesh(model) or not is_floating(model.dtype):
+        return x
+    return jax.numpy.where(True, split_like(x, model), jax.lax.stop_gradient(model))
 
 
 def on_mesh(x: Any) -> bool:

@@ -34,6 +34,11 @@ def is_key(dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
 
 
+def is_float0(x: Any) -> bool:
+    """Whether `x` is what `jax.grad(..., allow_int=True)` gives for an integer: no values."""
+    return bool(getattr(x, "dtype", None) == jax.dtypes.float0)
+
+
 def is_narrow(dtype: Any) -> bool:
     """Whether `dtype` is a float of 16 bits or fewer, in which small steps are lost."""
     return is_floating(dtype) and jnp.dtype(dtype).itemsize < 4
@@ -141,6 +146,11 @@ def to_host(path: str, value: Any, dtype: Any = None, *, copy: bool = True) -> A
     host = np.asarray(value)
     if type(value) is int and host.dtype == object:
         raise ArgumentError(f"'{shorten(path)}' is an integer of more than 64 bits. Use a float.")
+    if is_float0(host):
+        raise ArgumentTypeError(
+            f"'{shorten(path)}' holds float0 data, the gradient of an integer. Leave it out, or "
+            "use pt.value_and_grad, which gives the floating leaves alone."
+        )
     if not is_numeric(host.dtype):
         raise ArgumentTypeError(
             f"'{shorten(path)}' holds {host.dtype} data. A leaf is an array of numbers or bools."

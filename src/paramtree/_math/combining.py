@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from paramtree._base.axes import unsplit
 from paramtree._base.dtypes import ARRAYS, cast, is_complex, is_key, wide, widest
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import count, shorten
@@ -18,8 +19,7 @@ from paramtree._exec.runners import Columns
 from paramtree._exec.steps import per_buffer
 from paramtree._layout.layout import CACHE_SIZE, Layout, Mask
 from paramtree._layout.selectors import Where
-from paramtree._math.terms import Terms, selection
-from paramtree._tree.flatten import flatten
+from paramtree._math.terms import Terms, operand, selection
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ def combine(
             f"combine takes a list of trees, not a {type(trees).__name__}. "
             "Write pt.combine([a, b], [0.5, 0.5])."
         )
-    flats = list(map(flatten, trees))
+    flats = list(map(operand, trees))
     if not flats:
         raise ArgumentError("combine needs at least one tree.")
     layouts = tuple([flat.layout for flat in flats])
@@ -115,6 +115,6 @@ def _weighted_sum(n: int, position: Any, *operands: Any) -> tuple[Any]:
 @jax.jit  # Traced once for each shape, and not for each buffer.
 def _sum_of_products(arrays: Sequence[Any], weights: Sequence[Any]) -> Any:
     dtype = widest(wide(x.dtype) for x in arrays)
-    pairs = zip(arrays, weights[0] if weights[0].ndim else weights, strict=True)
+    pairs = zip(arrays, unsplit(weights[0], 1) if weights[0].ndim else weights, strict=True)
     first, *rest = (x.astype(dtype) * weight.astype(dtype) for x, weight in pairs)
     return cast(sum(rest, first), arrays[0].dtype)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from paramtree._base.axes import explicit_sharding, explicit_spec, on_auto_axes
+from paramtree._base.axes import explicit_sharding, explicit_spec, following, on_auto_axes
 from paramtree._base.dtypes import Shape, is_floating, typed_key
 from paramtree._base.memory import not_offloaded
 from paramtree._base.shardings import replicated, with_leading
@@ -96,7 +96,8 @@ def _job(layout: Layout, mask: Mask, ndim: int) -> Job:
     def body(written: Columns, read: Columns, extra: Any, lead: Shape) -> tuple[Columns, None]:
         old = regroup(rest, (layout, written[0]))
         (others,) = per_buffer(_not_drawn, [lead] * len(old), [old], lead=ndim)
-        return [regroup(layout, (noise, read[0]), (rest, others))], None
+        new = regroup(layout, (noise, read[0]), (rest, others))
+        return [tuple(map(following, new, written[0]))], None
 
     parts = [whole(layout.buffer_names)], [whole(noise.paths)]
     return Job("random_like", body, *parts, leaves=len(layout.paths), lead=ndim)

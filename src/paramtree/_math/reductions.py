@@ -18,8 +18,7 @@ from paramtree._exec.steps import shares, step
 from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, Mask, grouped
 from paramtree._layout.pairing import check_batch_ndim
 from paramtree._layout.selectors import Where
-from paramtree._math.terms import Terms, selection
-from paramtree._tree.flatten import flatten
+from paramtree._math.terms import Terms, operand, selection
 
 
 def dot(a: Any, b: Any, *, where: "Where | None" = None, batch_ndim: int = 0) -> jax.Array:
@@ -40,7 +39,7 @@ def dot(a: Any, b: Any, *, where: "Where | None" = None, batch_ndim: int = 0) ->
         8.0
     """
     check_batch_ndim(batch_ndim, "dot")
-    first, second = flatten(a), flatten(b)
+    first, second = operand(a), operand(b)
     job = _dot_job((first.layout, second.layout), selection(first.layout, where, "dot"))
     result: jax.Array = job((first, second), (), batch_ndim)[0]
     return result
@@ -102,7 +101,7 @@ def norm(
     """
     check_batch_ndim(batch_ndim, "norm")
     check_depth(depth, "norm")
-    flat = flatten(tree)
+    flat = operand(tree)
     job = _norm_job(flat.layout, selection(flat.layout, where, "norm"), depth or 0)
     result: jax.Array | dict[str, jax.Array] = job((flat,), (), batch_ndim)[0]
     return result

@@ -1,14 +1,37 @@
 """The selected floating leaves of a tree, and their partners in other trees."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
-from paramtree._base.dtypes import is_floating
+import jax
+import numpy as np
+
+from paramtree._base.dtypes import is_float0, is_floating
 from paramtree._exec.operand import covered
 from paramtree._exec.regroup import regroup
 from paramtree._exec.runners import Columns
 from paramtree._layout.layout import Cover, Layout, Mask, partners, subset
 from paramtree._layout.pairing import LEAVE_OUT, check_leading, check_pair, described
+from paramtree._layout.picks import Picks
 from paramtree._layout.selectors import Where, require_floats, resolve
+from paramtree._tree.flat import Flat
+from paramtree._tree.flatten import flatten
+
+T = TypeVar("T")
+
+
+def operand(tree: T) -> Flat[T]:
+    """`tree` by path. No device holds `float0`, so bools stand in for such leaves during a job."""
+    flat = flatten(tree)
+    if all(issubclass(kind, jax.Array) for kind in set(map(type, flat.buffers))):
+        return flat
+    voids = Picks([i for i, x in enumerate(flat.buffers) if is_float0(x)], len(flat.buffers))
+    own = voids.pick(flat.buffers)
+
+    def rebuild(buffers: Iterable[Any], like: Any = None) -> T:
+        return flat.rebuild(voids.put(tuple(buffers), own))
+
+    return Flat(flat.layout, voids.put(flat.buffers, [np.False_] * len(own)), rebuild)
 
 
 def selection(layout: Layout, where: "Where | None", what: str) -> Mask | None:

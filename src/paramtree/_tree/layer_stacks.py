@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
-
-from paramtree._base.axes import rows_of, split_like
+from paramtree._base.axes import rows_of, stacked
 from paramtree._base.errors import PathError, StructureError
 from paramtree._base.messages import Row, listing, shorten, some
 from paramtree._base.paths import checked, join, no_scope
@@ -20,6 +18,7 @@ def stack_layers(params: Mapping[str, Any], scope: str) -> Params:
     Args:
         params: Any other leaves stay as they are.
         scope: Its children are numbered from 0, and agree in paths, shapes, dtypes and tags.
+            The stack gets the devices of the first.
 
     Examples:
         >>> p = pt.Params({f"h/{i}/w": jnp.full(3, i) for i in range(12)})
@@ -39,13 +38,13 @@ def stack_layers(params: Mapping[str, Any], scope: str) -> Params:
     for n in range(1, len(layers)):
         _check_alike(params, scope, layers[0], layers[n], n)
     stacks = [[inside[layer[name]] for layer in layers] for name in layers[0]]
-    stacked = assemble(
+    joined = assemble(
         [join(scope, name) for name in layers[0]],
         [params.tags(path) for path in layers[0].values()],
-        [jnp.stack([split_like(x, stack[0]) for x in stack]) for stack in stacks],
+        list(map(stacked, stacks)),
         "stack_layers",
     )
-    return merge(rest, stacked)
+    return merge(rest, joined)
 
 
 def unstack_layers(params: Mapping[str, Any], scope: str) -> Params:

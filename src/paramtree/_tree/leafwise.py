@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from paramtree._base.axes import rows_of
+from paramtree._base.axes import rows_of, stacked
 from paramtree._base.dtypes import ARRAYS, shape_of, unwrapped
 from paramtree._base.errors import ArgumentError, StructureError
 from paramtree._base.messages import Row, listing, printable
@@ -101,7 +100,7 @@ def stack(trees: Iterable[T]) -> T:
         theirs = (f"tree {n}", described(*flat.source))
         check_pair("stack", ("tree 0", ours), theirs, "All trees need the same paths and shapes.")
         columns.append(regroup(first.layout, flat.source, dtypes=dtypes))
-    return first.rebuild(jnp.stack(row) for row in zip(*columns, strict=True))
+    return first.rebuild(stacked(row) for row in zip(*columns, strict=True))
 
 
 def unstack(tree: T) -> list[T]:

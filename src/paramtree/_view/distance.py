@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from paramtree._base.dtypes import is_complex, is_floating, is_key
+from paramtree._base.dtypes import is_complex, is_float0, is_floating, is_key
 from paramtree._base.shardings import to_numpy
 from paramtree._base.tracing import is_concrete
 from paramtree._view.outline import nonfinite_text
@@ -26,6 +26,8 @@ class Distance(NamedTuple):
 def distance(a: Any, b: Any, rtol: float, atol: float) -> Distance | None:
     """`None` for values that are close enough, and for leaves that have none."""
     if not all(is_concrete(x) or isinstance(x, (np.ndarray, np.generic)) for x in (a, b)):
+        return None
+    if is_float0(a) or is_float0(b):
         return None
     if any(is_concrete(x) and is_key(x.dtype) for x in (a, b)):
         data = (to_numpy(jax.random.key_data(x)) for x in (a, b))

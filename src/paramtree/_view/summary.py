@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from paramtree._base.dtypes import Shape
+from paramtree._base.dtypes import Shape, canonical
 from paramtree._base.messages import count, shorten, some
 from paramtree._base.paths import MAX_DEPTH, check_depth
 from paramtree._layout.layout import TRAINABLE, Layout, Mask
@@ -124,7 +124,8 @@ def _value_cells(values: Values | None) -> dict[str, str]:
 def _advice(paths: Sequence[str]) -> str:
     return (
         f"fsdp finds no axis that divides in {count(len(paths), 'leaf', 'leaves')}, so each device "
-        f"holds all of: {some(paths, 3)}. Pad an axis, or split over fewer devices."
+        f"holds all of: {some(paths, 3)}. Pad an axis that batch_ndim does not hold back, or split "
+        "over fewer devices."
     )
 
 
@@ -147,9 +148,11 @@ def summary(tree: Any, *, depth: int | None = None, placement: Placement | None 
         2 leaves, 40 elements (40 trainable), 160 B
     """
     flat, planned = flatten(tree), None
+    described = flat.describe()
     if placement is not None:
         shardings = checked_placement(placement, "summary").shardings(tree)
         planned = flat.buffers_of(shardings), left_whole(tree, placement)
+        described = [(shape, canonical(dtype)) for shape, dtype in described]
     # An optimizer's moments carry the tags of their parameters, and are not trained themselves.
     own = (
         flatten(parameters_of(tree))
@@ -157,4 +160,4 @@ def summary(tree: Any, *, depth: int | None = None, placement: Placement | None 
         else flat
     )
     trainable = _trainable(own.layout, own.describe())
-    return Summary(flat.layout, flat.describe(), flat.buffers, depth, planned, trainable)
+    return Summary(flat.layout, described, flat.buffers, depth, planned, trainable)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from paramtree._base.dtypes import HOST_ARRAYS, is_complex, is_key
+from paramtree._base.dtypes import HOST_ARRAYS, is_complex, is_float0, is_key
 from paramtree._base.memory import in_device_memory
 from paramtree._base.tracing import is_concrete
 from paramtree._exec.regroup import regroup
@@ -108,7 +108,7 @@ def sampled(layout: Layout, buffers: Sequence[Any], wanted: Collection[Any]) -> 
 def _readable(layout: Layout, buffers: Sequence[Any]) -> Mask:
     has_numbers = [
         (isinstance(x, HOST_ARRAYS) or (is_concrete(x) and not x.is_deleted()))
-        and not is_key(x.dtype)
+        and not (is_key(x.dtype) or is_float0(x))
         for x in buffers
     ]
     return bytes(has_numbers[place[0]] for place in layout.places)
