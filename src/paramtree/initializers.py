@@ -115,7 +115,15 @@ def truncated_normal(
 ) -> Initializer:
     """A normal distribution, cut at `lower` and `upper` times `stddev` from the mean.
 
-    As in JAX, `stddev` is that of the distribution before the cut.
+    Args:
+        stddev: That of the distribution before the cut, as in JAX. With the default cuts, the
+            values have about 0.88 times this.
+        mean: Added after the cut.
+        lower: The lower cut, in units of `stddev`.
+        upper: The upper cut, in the same units.
+
+    Returns:
+        An initializer for floating variables of any shape.
     """
     return _make(_truncated_normal, stddev, mean, lower, upper)
 
@@ -129,8 +137,19 @@ def variance_scaling(
 ) -> Initializer:
     """A distribution with mean 0 and variance `scale / fan`.
 
-    The fan is the size of `in_axis`, of `out_axis`, or a mean of the two, times the sizes of all
-    other axes. For output-first kernels (OIHW), pass `in_axis=1, out_axis=0`.
+    `fan_in` and `fan_out` are the sizes of `in_axis` and of `out_axis`, each times the sizes of all
+    the remaining axes, such as a convolution's window.
+
+    Args:
+        scale: 1 for LeCun's and Glorot's, and 2 for He's.
+        mode: Which is the fan: one of the two, or their arithmetic or geometric mean.
+        distribution: A truncated normal is cut at two standard deviations, and widened so that the
+            variance holds after the cut.
+        in_axis: The axis or axes of the inputs. For output-first kernels (OIHW), pass 1.
+        out_axis: The axis or axes of the outputs. For those kernels, pass 0.
+
+    Returns:
+        An initializer for floating variables of two or more axes.
     """
     for given, allowed in (
         (mode, ("fan_in", "fan_out", "fan_avg", "fan_geo_avg")),

@@ -73,6 +73,10 @@ def value_and_grad(
         scope: With `False`, `fn` gets `params` themselves, in their own type. It may then also
             return a `Result`, whose `state` has new values for leaves outside `where`.
 
+    Returns:
+        The function, which is not compiled. Its `grads` are `Params`, or a `Packed` for a `Packed`.
+            With `fill` they have the type of `params`.
+
     Examples:
         >>> def loss(s):
         ...     return s.param("w", (), pt.initializers.ones()) ** 2
@@ -128,9 +132,17 @@ def probe(
 ) -> tuple[dict[str, jax.Array], dict[str, jax.Array] | None]:
     """The value at every `s.watch` of `fn(scope, *args, **kw)`, and the loss's gradient there.
 
-    The gradients are `None` where `fn` returns no scalar, and leave out values that are not
-    floating. Inside a scan or a `vmap` they are per slice under `s.stack`, and otherwise summed
-    over the steps or the batch. State writes are dropped.
+    Args:
+        fn: The model. Its output plus its added losses is the loss. Its state writes are dropped.
+        params: As for `apply`.
+        *args: For `fn`, after the scope.
+        **kw: For `fn`.
+
+    Returns:
+        The pair `(values, grads)`, two dicts by path. `grads` is `None` where `fn` returns no
+            scalar, and leaves out values that are not floating. Inside a scan or a `vmap`,
+            gradients are per slice under `s.stack`, and otherwise summed over the steps or the
+            batch.
 
     Examples:
         >>> values, grads = pt.probe(lambda s, x: s.watch("h", 2 * x) ** 2, {}, 3.0)

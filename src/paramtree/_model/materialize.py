@@ -27,6 +27,12 @@ def materialize(
         key: One random key. Each variable folds a 64-bit hash of its path into it.
         placement: Create each variable in its sharding. The values are the same without it.
 
+    Returns:
+        `Params` with the paths, shapes, dtypes and tags of `specs`.
+
+    Raises:
+        ArgumentTypeError: If a leaf is no `Spec`, or has no initializer.
+
     Examples:
         >>> table = {"w": pt.Spec((2,), jnp.float32, pt.initializers.ones())}
         >>> pt.materialize(table, jax.random.key(0))["w"]

@@ -35,8 +35,14 @@ Model: TypeAlias = Callable[Concatenate[Scope, P], T]
 def specs(fn: Callable[..., Any], /, *args: Any, **kw: Any) -> dict[str, Spec]:
     """The variables of `fn(scope, *args, **kw)`, in path order, with nothing allocated.
 
-    Arrays among the arguments count only by shape and dtype, so `jax.ShapeDtypeStruct` will do.
-    Python bools, numbers and strings stay as they are.
+    Args:
+        fn: The model, a function whose first argument is a `Scope`.
+        *args: For `fn`, after the scope. Arrays count only by shape and dtype, so
+            `jax.ShapeDtypeStruct` will do. Python bools, numbers and strings stay as they are.
+        **kw: For `fn`, and treated like `args`.
+
+    Returns:
+        A flat dict from path to `Spec`, which `materialize`, `summary` and `load` take.
     """
     try:
         found = _record(fn, args, kw, fold_constants=False)
@@ -70,7 +76,18 @@ def _record(fn: Any, args: Any, kw: Any, fold_constants: bool) -> dict[str, Spec
 
 
 def init(fn: Model[P, Any], key: jax.Array, /, *args: P.args, **kw: P.kwargs) -> Params:
-    """The first variables of `fn(scope, *args, **kw)`: `specs`, then `materialize`."""
+    """The first variables of `fn(scope, *args, **kw)`: `specs`, then `materialize`.
+
+    Args:
+        fn: The model, a function whose first argument is a `Scope`. It is traced, and not computed.
+        key: One random key. Each variable folds its path into it, so adding a layer changes no
+            other value.
+        *args: For `fn`, after the scope. Arrays count only by shape and dtype.
+        **kw: For `fn`, and treated like `args`.
+
+    Returns:
+        All the variables in one tree, parameters and state alike. Their tags tell them apart.
+    """
     if callable(key) and not callable(fn):
         raise ArgumentTypeError("init takes the model first, and then the key.")
     key = typed_key(key, "init")
@@ -78,9 +95,21 @@ def init(fn: Model[P, Any], key: jax.Array, /, *args: P.args, **kw: P.kwargs) ->
 
 
 def apply(fn: Model[P, T], params: Any, /, *args: P.args, **kw: P.kwargs) -> T:
-    """The output of `fn(scope, *args, **kw)`. It raises if `fn` assigns: use `run` for that.
+    """The output of `fn(scope, *args, **kw)`, for a model that writes no state.
 
-    `params` is `Params`, a `Packed`, any other tree with the model's paths, or a `Scope`.
+    Args:
+        fn: The model, a function whose first argument is a `Scope`.
+        params: `Params`, a `Packed`, any other tree with the model's paths, or a `Scope`. It may
+            have leaves that the model does not read.
+        *args: For `fn`, after the scope.
+        **kw: For `fn`.
+
+    Returns:
+        What `fn` returns. Added losses are ignored. The call is not compiled: wrap it in `jax.jit`
+            for that.
+
+    Raises:
+        ScopeError: If `fn` calls `assign`. Use `run` for such a model.
     """
     scope = enter(params, args, kw)
     scope._frame.mode = replace(scope._frame.mode, writes=False, probe=False)
@@ -91,7 +120,16 @@ def apply(fn: Model[P, T], params: Any, /, *args: P.args, **kw: P.kwargs) -> T:
 def run(fn: Model[P, T], params: Any, /, *args: P.args, **kw: P.kwargs) -> Result[T, None]:
     """The output of `fn(scope, *args, **kw)`, with its state and losses.
 
-    Inside a model `params` may be a `Scope`, whose `absorb` then takes the result.
+    Args:
+        fn: The model, a function whose first argument is a `Scope`.
+        params: As for `apply`. Inside a model it may be a `Scope`, whose `absorb` then takes the
+            result.
+        *args: For `fn`, after the scope.
+        **kw: For `fn`.
+
+    Returns:
+        A `Result` with `out`, `state` and `losses`. `params` does not change: the next tree is
+            `params.set(result.state)`.
 
     Examples:
         >>> def count(s):

@@ -113,6 +113,24 @@ class Scope:
 
         The first call gives the initializer and the tags. Once the variable exists, its stored
         dtype and tags rule, so a cast or frozen tree still runs.
+
+        Args:
+            name: Its path below this scope. It may have several segments.
+            shape: Python ints. Under `stack`, the shape of one slice.
+            init: A function `(key, shape, dtype) -> array`, as in `pt.initializers`. It runs after
+                the model has returned, so it cannot depend on the inputs' values.
+            dtype: The dtype that it is created in. Nothing is cast when it is read.
+            trainable: Whether it gets the tag `trainable`. One that is not floating, or is created
+                in a frozen scope, never does.
+            tags: More tags, such as `"regularizable"`.
+
+        Returns:
+            The tree's array at this path. While `pt.init` traces the model, a placeholder of that
+                shape and dtype.
+
+        Raises:
+            PathError: If the tree that the model runs on lacks the path.
+            StructureError: If the tree has it in another shape.
         """
         own = tag_set(tags) - {TRAINABLE}
         if trainable and not self._frozen and is_floating(canonical(dtype)) and STATE not in own:
@@ -127,7 +145,17 @@ class Scope:
         *,
         dtype: DTypeLike = jnp.float32,
     ) -> jax.Array:
-        """Get or create a variable that `assign` writes, and no optimizer trains."""
+        """Get or create a variable that `assign` writes, and no optimizer trains.
+
+        Args:
+            name: Its path below this scope. It may have several segments.
+            shape: As for `param`.
+            init: As for `param`.
+            dtype: The dtype that it is created in. `assign` keeps the variable's dtype.
+
+        Returns:
+            What `assign` last wrote in this run, or else the tree's array. Its one tag is `state`.
+        """
         return self._variable(name, shape, init, dtype, frozenset([STATE]))
 
     def assign(self, name: str, value: ArrayLike) -> None:

@@ -247,6 +247,9 @@ class Checkpoints:
             timeout: Wait up to this many seconds for such a step. `None` waits for ever.
             **kw: `where`, `scope`, `placement` and `strict`, as for `pt.load`.
 
+        Returns:
+            The pair `(step, tree)`, with the tree as `pt.load` gives it.
+
         Raises:
             MissingFileError: There is no step, or not `step`.
             WaitTimeoutError: There is none from `min_step` on.

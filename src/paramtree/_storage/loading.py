@@ -86,6 +86,15 @@ def load(
             same, and so do missing moments of an optimizer whose count the file has.
         scope: Read the subtree under this path as if it were the file. The other arguments then
             see paths without it.
+
+    Returns:
+        A tree in the type of `like`, or else `Params`. Without `like` they have the file's tags,
+            and where it has none, every floating leaf is `trainable`.
+
+    Raises:
+        MissingFileError: If there is nothing at `path`.
+        FileFormatError: If the file is damaged, or in a format that is not read.
+        StructureError: If the file does not fit `like`. It lists the paths.
     """
     return load_chosen(
         chooser(path), like, where=where, placement=placement, strict=strict, scope=scope

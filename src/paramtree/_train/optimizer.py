@@ -153,6 +153,10 @@ class Optimizer(Unpicklable):
             keep_count: Let leaves that start afresh share the count of those that go on, and join
                 rules at the largest of their counts. Adam's steps may then be too large.
 
+        Returns:
+            A `TrainState` whose `params` have the type of `params`. Its `step` is 0, or that of
+                `carry`. Donating it leaves `params` alive.
+
         Raises:
             ArgumentError: If leaves of different ages would share a count.
 
@@ -176,10 +180,17 @@ class Optimizer(Unpicklable):
         return first if carry is None else carried(recipe, first, carry, keep_count)
 
     def update(self, params: T, opt_state: Any, grads: Any, **extra: Any) -> tuple[T, Any]:
-        """The next `(params, opt_state)`. With this, several optimizers can share one tree.
+        """One update outside a `TrainState`. With this, several optimizers can share one tree.
 
-        `grads` may cover more than is trained, and `extra` goes to optax. A `grad=` in it is
-        paired by path too.
+        Args:
+            params: The whole tree. Nothing is donated.
+            opt_state: `opt.init(params).opt_state`, or what the last `update` gave.
+            grads: As for `step`.
+            **extra: As for `step`.
+
+        Returns:
+            The next `(params, opt_state)`, with `params` in the type that it had. The leaves that
+                this optimizer does not train are unchanged.
         """
         if isinstance(opt_state, TrainState):
             raise ArgumentTypeError(
@@ -192,7 +203,23 @@ class Optimizer(Unpicklable):
     def step(
         self, state: TrainState[T], grads: Any, *, donate: bool = False, **extra: Any
     ) -> TrainState[T]:
-        """The next state. `donate` reuses the memory of `state`, which is then used up."""
+        """One update from your own gradients.
+
+        Args:
+            state: From `init`, or from the last step.
+            grads: A tree of any type with a gradient at the path of each trained leaf. It may have
+                other leaves too. For complex parameters, conjugate those of `jax.grad` first.
+            donate: Reuse the memory of `state`, which is then used up.
+            **extra: Keywords for the transformations that take them, such as `value=` and
+                `value_fn=` for a line search. A `grad=` is paired by path too.
+
+        Returns:
+            The next state, with `step` one higher, also where `skip_nonfinite` drops the update.
+
+        Raises:
+            StructureError: If `grads` lacks a trained leaf or has it in another shape, or `state`
+                was made for other leaves or rules.
+        """
         _check_state(state, "Optimizer.step")
         return self._apply(state, grads, extra, donate)
 
@@ -266,6 +293,10 @@ class Optimizer(Unpicklable):
                 and `skipped`. A function fills it with what it makes of `(grads, updates)`, two
                 `Params` of the trained leaves.
 
+        Returns:
+            The step. Its `Result` has the loss from before the update. Make it once, outside the
+                loop: each call of `minimize` gives a step that compiles anew.
+
         Examples:
             >>> opt = pt.Optimizer(pt.optim.sgd(0.5))
             >>> step = opt.minimize(lambda p, x: p["w"] * x, scope=False, metrics=True)
@@ -314,6 +345,9 @@ class Optimizer(Unpicklable):
                 against it. Only true elements are reset and take new values. It may be traced.
             keep_count: Leave the count that a rule's leaves share, and any other scalar beside
                 their moments. Adam's steps may then be over 6 times too large.
+
+        Returns:
+            A new state, in which the other parameters and their optimizer state are unchanged.
 
         Raises:
             ArgumentError: If part of a rule that shares a count is reset, as a `mask` tree always
@@ -372,6 +406,10 @@ class Optimizer(Unpicklable):
             where: The parameters of the rules to tune. It covers each of them wholly.
             **values: A number for each name, or for stacked states one for each member. They may
                 be traced.
+
+        Returns:
+            A state whose next step uses `values`. Since it shares its other buffers with `state`,
+                donating one uses up both.
 
         Raises:
             ArgumentError: For a name that a picked rule lacks, or that follows a schedule.

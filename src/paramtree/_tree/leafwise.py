@@ -29,8 +29,8 @@ def map(
 ) -> T:
     """Apply `fn` to each selected leaf of `tree` and to its partners in `others`.
 
-    Trees are paired by path, whatever their types and tags. A partner has the leaf's shape or is
-    a scalar, as in a mask. The result has the type and the tags of `tree`.
+    Trees are paired by path, whatever their types and tags. A partner has the leaf's shape or is a
+    scalar, as in a mask. `fn` sees each parameter of a `Packed`, and not its buffers.
 
     Args:
         fn: Takes one leaf from each tree.
@@ -38,6 +38,14 @@ def map(
         *others: Trees with the same paths. With `where` they need only the selected ones.
         where: The leaves to change. The rest stay.
         with_path: Call `fn(path, leaf, ...)`.
+
+    Returns:
+        A tree with the type and the tags of `tree`. The leaves outside `where` may share their
+            buffers with it.
+
+    Raises:
+        StructureError: If the trees do not pair, or `fn` changes the shape of a leaf that shares a
+            buffer of a `Packed`, or the dtype of only some in that buffer.
 
     Examples:
         >>> total = pt.map(jnp.add, {"a": {"w": 1.0}}, pt.Params({"a/w": 2.0}))

@@ -27,7 +27,7 @@ class Params(PathMapping):
     NaN as equal to NaN.
 
     Args:
-        mapping: Flat[Any] or nested. `Params` inside it keep their tags.
+        mapping: From path to array, flat or nested. `Params` inside it keep their tags.
 
     Examples:
         >>> p = pt.Params({"fc": {"w": jnp.ones((2, 3)), "b": jnp.zeros(3)}, "step": 0})

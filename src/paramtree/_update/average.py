@@ -112,6 +112,10 @@ class MovingAverage(Holder, Generic[T]):
                 function, the product of the decays so far takes the place of `d**t`.
             where: The leaves to average. The rest, and all that are not floating, are copied.
             placement: Where the average lives. By default, where `tree` does.
+
+        Returns:
+            An average in new buffers, whose `count` is 0. Its `value` is `tree` with the floating
+                leaves in float32 or wider. With `debias=False` the averaged ones are zero.
         """
         update = _Average(_WHAT, _checked_decay(decay), bool(debias))
         flat = flatten(tree).on_device()

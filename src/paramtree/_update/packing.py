@@ -39,6 +39,14 @@ def pack(
             would save no time and cost a copy at every use. `None` is no limit.
         placement: Shard the result by this. Leaves that it splits keep their own buffers.
 
+    Returns:
+        A `Packed` with the same paths, values and tags. It does not know the type that `params`
+            had: `to_tree(params)` is the way back to that.
+
+    Raises:
+        ArgumentTypeError: For a `TrainState`, a `MovingAverage` or a `Delayed`. Pack first, and
+            build those from the result.
+
     Examples:
         >>> packed = pt.pack(pt.Params({"a": jnp.ones((2, 2)), "b": jnp.zeros(3)}))
         >>> [buffer.shape for buffer in jax.tree.leaves(packed)], packed["a"].shape

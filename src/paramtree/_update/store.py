@@ -76,7 +76,7 @@ class Store(Unpicklable, Generic[T]):
 
         Args:
             min_version: Wait until the version is at least this.
-            timeout: Raise `TimeoutError` after this many seconds. `None` waits for ever.
+            timeout: Raise `WaitTimeoutError` after this many seconds. `None` waits for ever.
         """
         _check_outside_trace("Store.read")
         with self._published:

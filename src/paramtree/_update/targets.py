@@ -69,6 +69,15 @@ def copy(
         every: The period.
         donate: Reuse the memory of the leaves that are written. `target` is then used up.
 
+    Returns:
+        A tree in the type of `target`. The written leaves share no buffer with `source`, and the
+            others may share theirs with `target`.
+
+    Raises:
+        StructureError: If a leaf to write has no partner, or one of another shape or kind of dtype.
+            Without `where`, also if `source` has more leaves.
+        DonationError: If a tree was donated before, or a buffer to donate stands twice in the call.
+
     Examples:
         >>> p = pt.Params({"QNet/w": 1.0, "QNetT/w": 0.0})
         >>> p = pt.copy(p, source=p.scope("QNet").prefixed("QNetT"), where="QNetT")
@@ -108,6 +117,15 @@ def polyak(
         key: A new random key for each call, to round 16-bit targets without bias. They stall
             otherwise, so blending them without it raises.
         donate: Reuse the memory of the leaves that are written. `target` is then used up.
+
+    Returns:
+        The next target. The written leaves share no buffer with `source`, and the others may share
+            theirs with `target`.
+
+    Raises:
+        StructureError: If the trees do not pair, as for `copy`.
+        ArgumentTypeError: If a leaf of 16 bits or fewer would be blended without `key`.
+        DonationError: As for `copy`.
 
     Examples:
         >>> float(pt.polyak({"w": 0.0}, source={"w": 8.0}, tau=0.25)["w"])

@@ -49,9 +49,13 @@ def ravel(
 
     Args:
         tree: Any pytree. Integers, bools and keys never go in.
-        where: The leaves to take.
+        where: The leaves to take, by default the trainable ones.
         dtype: By default, the widest among the leaves.
         batch_ndim: How many leading axes to keep, as for a stacked population.
+
+    Returns:
+        An array `(n,)`, after the `batch_ndim` axes that are kept. `ravel_index` says where each
+            leaf stands in it.
 
     Examples:
         >>> pt.ravel({"b": jnp.array([3.0]), "a": jnp.array([[1.0, 2.0]]), "n": jnp.int32(7)})
@@ -67,8 +71,17 @@ def ravel(
 def unravel(vector: Any, like: T, where: "Where | None" = IS_TRAINABLE) -> T:
     """`like` with the leaves that `ravel` takes replaced from `vector`.
 
-    Each leaf keeps its dtype and its devices. Leading axes of `vector`, as in a population, go to
-    every leaf, also to those that are not selected.
+    Args:
+        vector: Floats of shape `(..., n)`. Its leading axes, as in a population, go to every leaf,
+            also to those that are not selected.
+        like: One tree, not a stacked one. It gives the shapes, and the values outside `where`.
+        where: The one that `ravel` was given, by default the trainable leaves.
+
+    Returns:
+        A tree in the type of `like`, in which each leaf keeps its dtype and its devices.
+
+    Raises:
+        StructureError: If `n` is not the number of selected floating elements.
 
     Examples:
         >>> pt.unravel(np.arange(6.0).reshape(3, 2), {"w": jnp.zeros((2, 1))})["w"].shape

@@ -112,6 +112,12 @@ def diff(a: Any, b: Any, *, where: "Where | None" = None, rtol: float = 0, atol:
         rtol: The relative tolerance.
         atol: The absolute tolerance.
 
+    Returns:
+        A `Diff`, which is false where nothing changed, and prints as a table.
+
+    Raises:
+        ArgumentError: Inside a JAX transform, where there are no values to compare.
+
     Examples:
         >>> pt.diff({"w": 1.0, "old": 0.0}, {"w": 1.5})
         1 removed, 1 moved

@@ -139,6 +139,9 @@ def summary(tree: Any, *, depth: int | None = None, placement: Placement | None 
         placement: Show the tree as this would shard it, and mark the parameters of `min_size` or
             more that `fsdp` has to replicate. Nothing is moved, so an `AbstractMesh` will do.
 
+    Returns:
+        A `Summary`, which prints as the table and has the totals as attributes.
+
     Examples:
         >>> pt.summary({"fc/w": pt.Spec((4, 8)), "fc/b": pt.Spec((8,))})
         path  shape     dtype    tags       elements   size

@@ -52,7 +52,11 @@ def conv(
         w_init: The initializer of `w`.
         b_init: The initializer of `b`.
         use_bias: Whether there is a `b`.
-        dtype: That of the variables.
+        dtype: The dtype that the variables are created in. It does not cast `x`.
+
+    Returns:
+        An array `(batch, *space, features)`, in the dtype that JAX promotes `x` and the variables
+            to. Under `"SAME"`, an axis of space of length `n` becomes `ceil(n / stride)`.
     """
     layer = _Convolution(s, "conv", x, kernel_size, strides, padding, dilation, channels_first)
     w = layer.weights(features, groups, w_init, dtype)
@@ -88,9 +92,29 @@ def conv_transpose(
 ) -> jax.Array:
     """The transpose of `conv`: position `i` adds `x[i] @ w[k]` at `i * stride + k * dilation`.
 
-    The arguments and the shape of `w` are those of `conv`. `"VALID"` keeps the whole result,
-    `"SAME"` makes it `strides` times as long as the input, and numbers are cut from its ends.
-    `output_padding` then lengthens it at the far end.
+    `w` has the shape `(*window, in / groups, features)`, as in `conv`.
+
+    Args:
+        s: The scope of the variables.
+        x: As for `conv`.
+        features: The number of output channels.
+        kernel_size: One size for all axes of space, or one for each. So are `strides`,
+            `output_padding` and `dilation`.
+        strides: The step in the result between two positions of `x`.
+        padding: `"VALID"` keeps the whole result, and `"SAME"` makes it `strides` times as long as
+            the input. A number, or for each axis a number or a pair, is cut from its ends.
+        output_padding: Then lengthens the result by this much at the far end.
+        groups: As for `conv`.
+        dilation: As for `conv`.
+        channels_first: As for `conv`.
+        w_init: As for `conv`.
+        b_init: As for `conv`.
+        use_bias: As for `conv`.
+        dtype: As for `conv`.
+
+    Returns:
+        An array `(batch, *space, features)`. Under `"VALID"`, an axis of space of length `n`
+            becomes `(n - 1) * stride + (kernel_size - 1) * dilation + 1 + output_padding`.
     """
     layer = _Convolution(
         s, "conv_transpose", x, kernel_size, strides, padding, dilation, channels_first

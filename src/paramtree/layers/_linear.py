@@ -35,7 +35,17 @@ def dense(
 ) -> jax.Array:
     """`x @ w + b` over the last axis, with `w` of shape `(in, features)`.
 
-    `dtype` is that of the variables. The result follows JAX's promotion of `x` and `w`.
+    Args:
+        s: The scope of the variables.
+        x: The input, `(..., in)`.
+        features: The number of outputs.
+        w_init: The initializer of `w`, by default `lecun_normal()`.
+        b_init: The initializer of `b`, by default zeros.
+        use_bias: Whether there is a `b`.
+        dtype: The dtype that the variables are created in. It does not cast `x`.
+
+    Returns:
+        An array `(..., features)`, in the dtype that JAX promotes `x` and the variables to.
     """
     x = input_of(s, "dense", x)
     if not x.ndim:
@@ -54,9 +64,22 @@ def embedding(
     w_init: Initializer | None = None,
     dtype: DTypeLike = jnp.float32,
 ) -> jax.Array:
-    """The rows `ids` of a table `w`, which starts normal with variance `1 / features`.
+    """The rows `ids` of a table `w` of shape `(vocab_size, features)`.
 
-    An id outside `[0, vocab_size)` raises. Inside `jit`, where it cannot, its row is NaN.
+    Args:
+        s: The scope of the table.
+        ids: Integers of any shape. A negative one does not count from the end.
+        vocab_size: The number of rows.
+        features: The length of a row.
+        w_init: The initializer of `w`, by default normal with variance `1 / features`.
+        dtype: The dtype that `w` is created in.
+
+    Returns:
+        An array `(*ids.shape, features)`, in the dtype of `w`.
+
+    Raises:
+        ArgumentError: For an id outside `[0, vocab_size)`. Inside `jit`, where that cannot be
+            checked, its row is NaN.
     """
     check_scope(s, "embedding")
     if not jnp.issubdtype(

@@ -14,7 +14,14 @@ from paramtree._base.tracing import is_tracer, tracing
 def dropout(key: jax.Array | None, x: ArrayLike, rate: ArrayLike) -> jax.Array:
     """Zero each element with probability `rate`, and scale the rest by `1 / (1 - rate)`.
 
-    `rate` may be traced. A plain 0 returns `x` and needs no key.
+    Args:
+        key: A new random key for each call. It may be `None` where `rate` is a plain 0.
+        x: The input.
+        rate: The share to drop, from 0 to 1. It may be traced, and then needs a key even at 0. To
+            evaluate, pass 0.
+
+    Returns:
+        An array of the shape of `x`, and of its dtype if that is floating.
     """
     x = as_array("x", x)
     if not is_tracer(rate):
@@ -32,9 +39,18 @@ def dropout(key: jax.Array | None, x: ArrayLike, rate: ArrayLike) -> jax.Array:
 def zero_state(
     x: ArrayLike, size: int, *, layers: int = 1, directions: int = 1, batch_axis: int = 0
 ) -> jax.Array:
-    """A recurrent state of zeros, `(layers * directions, batch, size)`.
+    """A recurrent state of zeros, for the batch in `x`.
 
-    It has the batch size, the dtype and the devices of `x`.
+    Args:
+        x: The input of the recurrent layer. Its values are not read.
+        size: The size of one cell's state.
+        layers: The number of cells on top of each other.
+        directions: 2 for a bidirectional layer.
+        batch_axis: The axis of `x` that is the batch.
+
+    Returns:
+        Zeros of shape `(layers * directions, batch, size)`, in the dtype of `x` and on its devices.
+            For one `gru` or `lstm`, take `[0]`.
     """
     x = jnp.asarray(x)
     if not -x.ndim <= batch_axis < x.ndim or min(size, layers, directions) < 1:

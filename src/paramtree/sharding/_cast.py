@@ -25,10 +25,16 @@ def parallel_cast(
 
     Args:
         x: An array or a tree.
-        placement: Gives the mesh.
+        placement: Gives the mesh. Its rules are not used.
         distribute: The sharding of the result. `None` leaves it as it is.
         gradient_distribute: The sharding of the gradient with respect to `x`. It needs Auto mesh
             axes and rules out `jvp`. Without it this is a plain constraint.
+
+    Returns:
+        `x` in its own type, with the same values.
+
+    Raises:
+        PlacementError: For `gradient_distribute` on a mesh with Explicit axes.
     """
     mesh, flat = checked_placement(placement, "parallel_cast").mesh, flatten(x).on_device()
     if gradient_distribute is not None and explicit_axes(mesh):

@@ -50,10 +50,13 @@ def fsdp(over: Over = None, min_size: int = 2**14, *, batch_ndim: int = 0) -> Ru
     """Split the largest axis that divides evenly over the mesh axes `over`, by default all.
 
     Args:
-        over: The mesh axes.
+        over: The name of a mesh axis, or several.
         min_size: An array with fewer elements is broadcast, and so is one with no such axis.
         batch_ndim: How many leading axes are never split. Pass 1 for a stack of layers: a scan
             over a split axis gathers all of it.
+
+    Returns:
+        A value for the rule table of a `Placement`.
     """
     check_batch_ndim(batch_ndim, "fsdp")
     return Rule("fsdp", min_size, axis_names(over), batch_ndim)
