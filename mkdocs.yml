@@ -22,6 +22,7 @@ nav:
       - Inspecting trees: inspecting.md
       - Coming from ...: coming-from.md
   - Recipes: recipes.md
+  - FAQ: faq.md
   - Examples: examples.md
   - API: api.md
   - Performance: performance.md
