@@ -86,8 +86,11 @@ def test_lora_saves_its_adapter_and_merged_weights_as_published(tmp_path, capsys
     flags = "--lora", "--rank", "4", "--steps", "100", "--batch", "16", "--learning-rate", "0.004"
     example.main(["--model", str(folder), *SMALL, *flags, "--out", str(out)])
     printed = capsys.readouterr().out
-    before, after = map(float, re.findall(r"loss (\S+) on a training window", printed))
-    assert after < before - 0.3
+    ids = [WORDS.index(word) for word in example.TEXT.split()]
+    windows, loss = np.lib.stride_tricks.sliding_window_view(ids, 9), example.next_token_loss
+    evaluate = jax.jit(lambda params: pt.apply(loss, params, windows, CONFIG))
+    before, after = (evaluate(example.read_weights(own)) for own in (folder, out / "merged"))
+    assert after < before - 0.5
     assert printed.endswith("with and without the file: no differences\n")
     adapter, expected = (
         load_file(out / "adapter.safetensors"),
