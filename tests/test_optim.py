@@ -232,3 +232,21 @@ def test_elementwise_checks_a_transformation_that_needs_keywords_at_its_first_st
         with_gain(lambda g: g / g.sum())
     with raises(TypeError, "no optax transformation"):
         pt.optim.elementwise(optax.lion)
+
+
+@pytest.mark.parametrize("resettable", [False, True])
+def test_adam_refuses_an_eps_that_its_state_would_flush_to_zero(resettable):
+    tx, params = pt.optim.adam(0.1, resettable=resettable), {"w": jnp.ones(2, jnp.float16)}
+    with raises(ValueError, "eps=1e-08", "float16", "6.1e-05"):
+        tx.update(params, tx.init(params))
+
+
+@pytest.mark.parametrize("mu_dtype", [None, jnp.bfloat16])
+def test_adam_has_the_state_of_optax_and_its_steps_in_16_bits(mu_dtype):
+    """Here `1 / (1 - b2)` is past the range of float16, and the corrected moment is not."""
+    params, kw = {"w": jnp.float16([200, -90])}, {"b2": 0.99999, "eps": 1e-3, "mu_dtype": mu_dtype}
+    found, expected = (
+        tx.update(params, tx.init(params)) for tx in (pt.optim.adam(1, **kw), optax.adam(1, **kw))
+    )
+    assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, expected)
+    assert found[0]["w"].tolist() == pytest.approx([-1, 1], rel=1e-2)

@@ -16,7 +16,7 @@ from paramtree._model.result import Outside
 from paramtree._train.state import OptState
 from paramtree._update.average import ScheduledAverage, _Average
 from paramtree._view.outline import Line
-from paramtree.optim._ages import ResettableAdamState
+from paramtree.optim._adam import ResettableAdamState
 
 _PRIVATE = (
     Layout,

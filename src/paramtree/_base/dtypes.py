@@ -1,6 +1,7 @@
 """Kinds of leaves and of dtypes, and how a host value becomes a device array."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from functools import cache, partial, reduce
 from typing import Any
 
@@ -53,6 +54,12 @@ def widest(dtypes: Iterable[Any]) -> Any:
     """A dtype that holds every value of each of `dtypes`."""
     distinct = set(dtypes)
     return distinct.pop() if len(distinct) == 1 else reduce(np.promote_types, map(wide, distinct))
+
+
+def standard_promotion() -> AbstractContextManager[Any]:
+    """Lifts a user's strict promotion, for code that mixes dtypes on purpose, as optax does."""
+    context: AbstractContextManager[Any] = jax.numpy_dtype_promotion("standard")
+    return context
 
 
 def canonical(dtype: Any) -> Any:

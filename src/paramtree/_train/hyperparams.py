@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from paramtree._base.dtypes import Shape, canonical, shape_of, wide
+from paramtree._base.dtypes import Shape, canonical, shape_of, standard_promotion, wide
 from paramtree._base.errors import ArgumentError
 from paramtree._base.memory import in_device_memory
 from paramtree._base.messages import listing, shorten
@@ -29,7 +29,7 @@ from paramtree._train.state import TrainState
 from paramtree._train.transforms import transform
 from paramtree._tree.flatten import flatten
 from paramtree._tree.packed import tree_of
-from paramtree.optim._keywords import optax_promotion, stand_ins
+from paramtree.optim._keywords import stand_ins
 from paramtree.optim._marks import marks_of
 
 WHAT = "Optimizer.hyperparams"
@@ -120,7 +120,7 @@ def _read(recipe: Recipe, n: int, params: Buffers, state: Any) -> list[dict[str,
     tables = [dict(own.hyperparams.items()) for own in injected_in(state)] or [{}]
     for name, schedule in marks_of(tx).settings.items():
         if callable(schedule):  # All schedules of one of our optimizers stand at one count.
-            with optax_promotion():
+            with standard_promotion():
                 tables[0][name] = jnp.asarray(schedule(schedule_counts(state)[0]), float)
     copies: list[dict[str, Any]] = jax.tree.map(jnp.copy, tables)  # The state may be donated.
     return copies

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
 from paramtree._base.axes import constrain, counter, explicit_sharding, explicit_spec
-from paramtree._base.dtypes import is_floating, strong, wide
+from paramtree._base.dtypes import is_floating, standard_promotion, strong, wide
 from paramtree._base.errors import ArgumentTypeError, PlacementError
 from paramtree._base.memory import in_device_memory, is_offloaded, not_offloaded
 from paramtree._base.messages import Row, listing, shorten
@@ -25,7 +25,6 @@ from paramtree._train.state import OptState, TrainState
 from paramtree._train.views import explaining, shown
 from paramtree._tree.flat import Flat
 from paramtree._tree.mold import Mold
-from paramtree.optim._keywords import optax_promotion
 from paramtree.sharding._follow import Leaders, follow, leaders
 from paramtree.sharding._placement import Placement, is_split
 
@@ -88,7 +87,7 @@ def first_state(recipe: Recipe, params: Source, apart: frozenset[str] = frozense
         return shown(mold, layout, regroup(layout, exact))
 
     def start(tx: Any, seen: Layout, mold: Mold | None) -> Any:
-        with optax_promotion(), explaining(tx, mold):
+        with standard_promotion(), explaining(tx, mold):
             return () if tx is None else tx.init(tree(seen, mold))
 
     rules = tuple(start(*rule) for rule in recipe.rules())

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from paramtree._base.axes import split_like
-from paramtree._base.dtypes import shape_of
+from paramtree._base.dtypes import shape_of, standard_promotion
 from paramtree._base.errors import StructureError
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout
@@ -18,7 +18,7 @@ from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
 from paramtree._tree.mold import Mold
 from paramtree._tree.node import is_node
-from paramtree.optim._keywords import call_update, optax_promotion
+from paramtree.optim._keywords import call_update
 from paramtree.optim._marks import marks_of
 
 EVERY_LEAF = "Every trained leaf needs a gradient. To train fewer, pass where= to the Optimizer."
@@ -49,7 +49,7 @@ def transform(
         _check_grad((seen, own), given)
         keywords["grad"] = shown(mold, seen, arranged(given, [x.dtype for x in own]))
     try:
-        with optax_promotion(), explaining(tx, mold):
+        with standard_promotion(), explaining(tx, mold):
             step, new = call_update(tx, shown(mold, seen, arranged(grads)), state, tree, keywords)
     except (ValueError, TypeError, AttributeError):
         _check_belongs(tx, tree, state)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from paramtree._base.dtypes import Shape, wide
+from paramtree._base.dtypes import Shape, standard_promotion, wide
 from paramtree._base.messages import listing
 from paramtree._base.paths import nest
 from paramtree._layout.layout import Buffers, Layout, subset
@@ -20,7 +20,7 @@ from paramtree._train.picking import rule_name
 from paramtree._train.recipe import Recipe
 from paramtree._train.views import shown, unmasked
 from paramtree._tree.mold import Mold
-from paramtree.optim._keywords import OBJECTIVES, call_update, optax_promotion, stand_ins
+from paramtree.optim._keywords import OBJECTIVES, call_update, stand_ins
 from paramtree.optim._marks import marks_of
 
 # A flat tree with more leaves is judged by one leaf of each name, such as `layers/*/w`.
@@ -124,7 +124,7 @@ def _trace(tx: Any, leaves: dict[str, Any], arrange: Callable[[Buffers], Any]) -
         return tuple(unmasked(call_update(tx, grads, tx.init(params), params, keywords)[0])[1])
 
     try:
-        with optax_promotion():
+        with standard_promotion():
             traced = jax.make_jaxpr(step)(*[tuple(leaves.values())] * 2)
         return _Step(dict(zip(leaves, formulas(traced, [*leaves] * 2), strict=True)), bool(calls))
     except Exception:

@@ -5,13 +5,20 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from paramtree._base.dtypes import as_array, increment, is_floating, wide, widest
+from paramtree._base.dtypes import (
+    as_array,
+    increment,
+    is_floating,
+    standard_promotion,
+    wide,
+    widest,
+)
 from paramtree._base.tracing import is_tracer
 from paramtree._model.scope import Scope
-from paramtree.layers._common import ONES, ZEROS, count_over, input_of, mean_over, misuse, variable
+from paramtree.layers._common import ONES, ZEROS, count_over, input_of, misuse, variable
+from paramtree.layers._standardizing import standardized, standardized_by
 
 Mode = Literal["train", "finetune", "eval"]
 Affine = bool | ArrayLike
@@ -34,7 +41,7 @@ def batch_norm(
 
     Args:
         s: The scope of the variables.
-        x: The input. The result has its dtype.
+        x: The input, with a batch and channels.
         mode: `"train"` uses the batch's mean and biased variance, and moves the running values
             towards its mean and unbiased variance. `"finetune"` does too, but adds 1 to `count`
             and keeps the plain mean over batches; set `count` to 0 to start over. `"eval"` uses
@@ -47,10 +54,13 @@ def batch_norm(
         scale: `True` for a learned one, `False` for none, or an array with one value per channel.
         offset: As `scale`.
         dtype: That of the learned variables.
+
+    Returns:
+        `(x - mean) / sqrt(var + eps) * scale + offset`, in the shape and dtype of `x`.
     """
     norm = _Norm(s, "batch_norm", x, [axis], dtype)
     over = tuple(i for i in range(norm.x.ndim) if i not in norm.axes)
-    return norm.finish(*norm.running(mode, decay, over, axis_name), eps, scale, offset)
+    return norm.affine(norm.running(mode, decay, eps, over, axis_name), scale, offset)
 
 
 def instance_norm(
@@ -67,8 +77,20 @@ def instance_norm(
 ) -> jax.Array:
     """Normalize each channel of each example over space. The first axis is the batch.
 
-    With a `mode` it keeps running statistics, averaged over the examples, as `batch_norm` does.
-    The other arguments are those of `batch_norm`.
+    Args:
+        s: The scope of the variables.
+        x: The input, with axes for the batch, space and channels.
+        mode: As for `batch_norm`, with running statistics that are averaged over the examples.
+            With `None` it keeps none.
+        decay: The share that the running values keep in `"train"`.
+        eps: Added to the variance.
+        axis: The axis of the channels.
+        scale: `True` for a learned one, `False` for none, or an array with one value per channel.
+        offset: As `scale`.
+        dtype: That of the learned variables.
+
+    Returns:
+        `(x - mean) / sqrt(var + eps) * scale + offset`, in the shape and dtype of `x`.
     """
     norm = _Norm(s, "instance_norm", x, [axis], dtype)
     over = tuple(i for i in range(1, norm.x.ndim) if i not in norm.axes)
@@ -78,8 +100,9 @@ def instance_norm(
             "instance_norm",
             f"x has shape {norm.x.shape}, but needs axes for batch, space and channels.",
         )
-    moments = norm.moments(over, None) if mode is None else norm.running(mode, decay, over, None)
-    return norm.finish(*moments, eps, scale, offset)
+    if mode is None:
+        return norm.affine(standardized(norm.x, eps, over, None).y, scale, offset)
+    return norm.affine(norm.running(mode, decay, eps, over, None), scale, offset)
 
 
 def layer_norm(
@@ -92,9 +115,22 @@ def layer_norm(
     offset: Affine = True,
     dtype: DTypeLike = jnp.float32,
 ) -> jax.Array:
-    """Normalize over `axis`, which also gives `scale` and `offset` their shape."""
+    """Normalize each example over its features. It keeps no state.
+
+    Args:
+        s: The scope of the variables.
+        x: The input.
+        eps: Added to the variance.
+        axis: The axis or axes that the mean and the biased variance are taken over.
+        scale: `True` for a learned one, `False` for none, or an array in the shape of those axes.
+        offset: As `scale`.
+        dtype: That of the learned variables.
+
+    Returns:
+        `(x - mean) / sqrt(var + eps) * scale + offset`, in the shape and dtype of `x`.
+    """
     norm = _Norm(s, "layer_norm", x, axis if isinstance(axis, Sequence) else [axis], dtype)
-    return norm.finish(*norm.moments(norm.axes, None), eps, scale, offset)
+    return norm.affine(standardized(norm.x, eps, norm.axes, None).y, scale, offset)
 
 
 class _Norm:
@@ -113,15 +149,10 @@ class _Norm:
     def spread(self, value: Any) -> Any:
         return jnp.expand_dims(value, [i for i in range(self.x.ndim) if i not in self.axes])
 
-    def moments(self, over: tuple[int, ...], axis_name: Any) -> tuple[Any, Any]:
-        # Two passes: E[x^2] - E[x]^2 loses the variance under a large mean.
-        mean = mean_over(self.x, over, axis_name)
-        centered = self.x - mean
-        return mean, mean_over((centered * centered.conj()).real, over, axis_name)
-
     def running(
-        self, mode: str, decay: Any, over: tuple[int, ...], axis_name: Any
-    ) -> tuple[Any, Any]:
+        self, mode: str, decay: Any, eps: Any, over: tuple[int, ...], axis_name: Any
+    ) -> Any:
+        """`x`, standardized as `mode` says. It also writes the running values."""
         s = self.s
         if mode not in ("train", "finetune", "eval"):
             raise misuse(s, self.name, f"mode is 'train', 'finetune' or 'eval', not {mode!r}.")
@@ -132,13 +163,14 @@ class _Norm:
         old_var = s.state("var", self.shape, ONES, dtype=dtype)
         count = s.state("count", (), ZEROS, dtype=jnp.int32)
         if mode == "eval":
-            return self.spread(old_mean), self.spread(old_var.astype(wide(old_var.dtype)))
+            var = self.spread(old_var.astype(wide(old_var.dtype)))
+            return standardized_by(self.x, self.spread(old_mean), var, eps)
         m = count_over(self.x, over, axis_name)
         if not m or not self.x.size:
             raise misuse(
                 s, self.name, f"x has shape {self.x.shape}, and an empty batch has no statistics."
             )
-        mean, var = self.moments(over, axis_name)
+        y, mean, var = standardized(self.x, eps, over, axis_name)
         if mode == "finetune":
             s.assign("count", increment(count))
             decay = 1 - 1 / (count.astype(float) + 1)
@@ -152,11 +184,9 @@ class _Norm:
             kept, taken = (jnp.asarray(share).astype(dtype) for share in (decay, 1 - decay))
             past = jnp.where(decay == 0, 0, kept * old.astype(dtype))
             s.assign(name, past + taken * jnp.mean(new, others).astype(dtype))
-        return mean, var
+        return y
 
-    def finish(self, mean: Any, var: Any, eps: float, scale: Any, offset: Any) -> jax.Array:
-        spread = lax.rsqrt(_apply(jnp.add, var, eps))
-        y: jax.Array = _apply(jnp.multiply, _apply(jnp.subtract, self.x, mean), spread)
+    def affine(self, y: jax.Array, scale: Any, offset: Any) -> jax.Array:
         for name, given, init, combine in (
             ("scale", scale, ONES, jnp.multiply),
             ("offset", offset, ZEROS, jnp.add),
@@ -171,11 +201,6 @@ class _Norm:
                         self.name,
                         f"{name} has shape {given.shape}, but needs {self.shape}.",
                     )
-                y = _apply(combine, y, self.spread(given))
+                with standard_promotion():
+                    y = combine(y, self.spread(given))
         return y.astype(self.out_dtype)
-
-
-def _apply(operation: Any, a: Any, b: Any) -> Any:
-    """The layer widens its input by itself, so strict promotion must not refuse the mix."""
-    with jax.numpy_dtype_promotion("standard"):
-        return operation(a, b)

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import optax
 from jax.extend.core import jaxprs_in_params
 
+from paramtree._base.dtypes import standard_promotion
 from paramtree._base.errors import ArgumentError
 from paramtree._tree.flatten import flatten
 from paramtree._tree.packed import params_of
-from paramtree.optim._keywords import call_update, check_transformation, optax_promotion, stand_ins
+from paramtree.optim._keywords import call_update, check_transformation, stand_ins
 from paramtree.optim._marks import Marks, marked, marks_of
 
 # Sizes that nothing else has. The matrix is large enough for optax to factor its moments.
@@ -62,7 +63,7 @@ def _check(tx: Any, extra: Mapping[str, Any]) -> None:
         state = _unmasked_state(tx, params)
         return call_update(tx, params, state, params, {**extra, **stand_ins(params)})
 
-    with optax_promotion():
+    with standard_promotion():
         jaxpr = jax.make_jaxpr(step)(probe).jaxpr
     if name := next(_combinations(jaxpr), None):
         raise ArgumentError(

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 
@@ -25,11 +24,6 @@ def check_transformation(tx: Any, what: str) -> None:
             f"{what}: {shorten(repr(tx))} is no optax transformation. Make one with a call like "
             "pt.optim.adam(1e-3)."
         )
-
-
-def optax_promotion() -> Any:
-    """optax mixes floats with its integer counts, which strict promotion would refuse."""
-    return jax.numpy_dtype_promotion("standard")
 
 
 def stand_ins(grads: Any) -> dict[str, Any]:

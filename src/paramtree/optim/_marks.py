@@ -24,15 +24,15 @@ class Marks:
 
 
 class _Marked(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
-    marks = Marks()
+    _marks = Marks()
 
 
 def marked(tx: Any, marks: Marks) -> optax.GradientTransformationExtraArgs:
     """`tx`, whose `update` takes any keyword, with `marks`."""
     result = _Marked(tx.init, tx.update)
-    result.marks = marks
+    result._marks = marks
     return result
 
 
 def marks_of(tx: Any) -> Marks:
-    return tx.marks if isinstance(tx, _Marked) else _Marked.marks
+    return tx._marks if isinstance(tx, _Marked) else _Marked._marks

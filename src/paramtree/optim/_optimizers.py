@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import optax
 
-from paramtree.optim._ages import scale_by_resettable_adam
+from paramtree.optim._adam import scale_by_adam
 from paramtree.optim._marks import Marks, marked
 from paramtree.optim._masks import is_function, weight_decay_within
 from paramtree.optim._tunable import injected
@@ -32,6 +30,9 @@ def sgd(
         lr_in_velocity: Use `v = momentum * v - learning_rate * g` and a step of `v`, as OneFlow
             does. The two forms differ once the rate changes.
         tunable: Keep the numbers in the state, where `Optimizer.tune` changes them.
+
+    Returns:
+        An optax transformation, which `Optimizer` runs on whole buffers.
     """
 
     def build(learning_rate: Any, momentum: Any) -> Any:
@@ -72,12 +73,14 @@ def adam(
         resettable: Keep a `t` for each element, in the int32 field `age`. Any leaf or element can
             then be reset, added or unfrozen exactly. It takes memory and time.
         tunable: Keep the numbers in the state, where `Optimizer.tune` changes them.
+
+    Returns:
+        An optax transformation, which `Optimizer` runs on whole buffers.
     """
 
     def build(learning_rate: Any, b1: Any, b2: Any, eps: Any, eps_root: Any) -> Any:
-        scale = scale_by_resettable_adam if resettable else _scale_by_adam
         return optax.chain(
-            scale(b1, b2, eps, eps_root, mu_dtype, nesterov, bias_correction),
+            scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov, bias_correction, resettable),
             optax.scale_by_learning_rate(learning_rate),
         )
 
@@ -116,14 +119,17 @@ def adamw(
         nesterov: As for `adam`.
         resettable: As for `adam`.
         tunable: Keep the numbers in the state, where `Optimizer.tune` changes them.
+
+    Returns:
+        An optax transformation, which `Optimizer` runs on whole buffers unless `mask` is a
+            bare function.
     """
 
     def build(
         learning_rate: Any, b1: Any, b2: Any, eps: Any, eps_root: Any, weight_decay: Any
     ) -> Any:
-        scale = scale_by_resettable_adam if resettable else _scale_by_adam
         return optax.chain(
-            scale(b1, b2, eps, eps_root, mu_dtype, nesterov, True),
+            scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov, True, resettable),
             weight_decay_within(weight_decay, mask),
             optax.scale_by_learning_rate(learning_rate),
         )
@@ -167,6 +173,9 @@ def rmsprop(
         nesterov: Step along `step + momentum * v`.
         bias_correction: Divide the averages by `1 - decay**t` after `t` steps.
         tunable: Keep the numbers in the state, where `Optimizer.tune` changes them.
+
+    Returns:
+        An optax transformation, which `Optimizer` runs on whole buffers.
     """
 
     def build(learning_rate: Any, decay: Any, eps: Any, initial_scale: Any, momentum: Any) -> Any:
@@ -199,16 +208,3 @@ def _optimizer(
     settings = {name: value for name, value in numbers.items() if value is not None}
     tx = injected(build, numbers) if tunable else build(**numbers)
     return marked(tx, Marks(elementwise, settings, tunable))
-
-
-def _scale_by_adam(
-    b1: Any, b2: Any, eps: Any, eps_root: Any, mu_dtype: Any, nesterov: bool, corrected: bool
-) -> optax.GradientTransformation:
-    scale = optax.scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov=nesterov)
-
-    def uncorrected(grads: Any, state: Any, params: Any = None) -> Any:
-        _, state = scale.update(grads, state, params)
-        mean = optax.tree.update_moment(grads, state.mu, b1, 1) if nesterov else state.mu
-        return jax.tree.map(lambda m, v: m / (jnp.sqrt(v + eps_root) + eps), mean, state.nu), state
-
-    return scale if corrected else optax.GradientTransformation(scale.init, uncorrected)

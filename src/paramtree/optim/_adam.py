@@ -1,0 +1,114 @@
+"""Adam's direction, with one count or with an age for each element."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from paramtree._base.dtypes import increment, is_floating, wide
+from paramtree._base.errors import ArgumentError
+from paramtree._base.tracing import is_tracer
+
+# expm1(y) / y as a polynomial, highest power first. The fit minimizes the largest relative error of
+# `1 + _excess(y)` over all positive y, which is 4e-7.
+_EXPM1 = (0.0025908467, 0.0064317409, 0.042845221, 0.16638429, 0.50001944, 1.0)
+
+
+class ResettableAdamState(NamedTuple):
+    """The field names are paths in saved files."""
+
+    age: Any  # How many gradients the moments of each element have seen.
+    mu: Any
+    nu: Any
+
+
+def scale_by_adam(
+    b1: Any,
+    b2: Any,
+    eps: Any,
+    eps_root: Any,
+    mu_dtype: Any,
+    nesterov: bool,
+    corrected: bool,
+    resettable: bool,
+) -> optax.GradientTransformation:
+    """`optax.scale_by_adam`. With `resettable`, its state has `age` in the place of the count."""
+    mu_dtype = None if mu_dtype is None else jax.dtypes.canonicalize_dtype(mu_dtype)
+    kind = ResettableAdamState if resettable else optax.ScaleByAdamState
+
+    def init(params: Any) -> Any:
+        t = optax.tree.zeros_like(params, jnp.int32) if resettable else jnp.zeros((), jnp.int32)
+        return kind(t, optax.tree.zeros_like(params, mu_dtype), optax.tree.zeros_like(params))
+
+    def debiased(moments: Any, decay: Any, t: Any) -> Any:
+        if not corrected:
+            return moments
+        if resettable:
+            return jax.tree.map(lambda moment, age: _debiased(moment, decay, age), moments, t)
+        factor = 1 / (1 - decay**t)  # This spares each element a division.
+        return jax.tree.map(lambda x: (x * factor.astype(wide(x.dtype))).astype(x.dtype), moments)
+
+    def update(grads: Any, state: Any, params: Any = None) -> Any:
+        _check_normal(state.nu, eps=eps, eps_root=eps_root)
+        t = jax.tree.map(increment, state[0])
+        mu = optax.tree.update_moment(grads, state.mu, b1, 1)
+        nu = optax.tree.update_moment_per_elem_norm(grads, state.nu, b2, 2)
+        if nesterov:
+            ahead = debiased(mu, b1, jax.tree.map(increment, t))
+            mean = optax.tree.update_moment(debiased(grads, b1, t), ahead, b1, 1)
+        else:
+            mean = debiased(mu, b1, t)
+        square = debiased(nu, b2, t)
+        steps = jax.tree.map(lambda m, v: m / (jnp.sqrt(v + eps_root) + eps), mean, square)
+        return steps, kind(t, optax.tree.cast(mu, mu_dtype), optax.tree.cast_like(nu, state.nu))
+
+    return optax.GradientTransformation(init, update)
+
+
+def _check_normal(nu: Any, **guards: Any) -> None:
+    """Raise for a guard that would be flushed to zero beside `nu`, as 1e-8 is in float16."""
+    known = {name: value for name, value in guards.items() if not is_tracer(value)}
+    for dtype in filter(is_floating, {jnp.result_type(x) for x in jax.tree.leaves(nu)}):
+        for name, value in known.items():
+            tiny, given = float(jnp.finfo(jnp.result_type(value, dtype)).tiny), np.asarray(value)
+            if np.any((given > 0) & (given < tiny)):
+                raise ArgumentError(
+                    f"adam: {name}={value} is zero in {dtype}. Make it at least {tiny:.2g}, or "
+                    "keep the state in a wider dtype, as pt.Optimizer does for 16-bit parameters."
+                )
+
+
+def _debiased(moment: Any, decay: Any, age: Any) -> Any:
+    """`moment / (1 - decay**age)`."""
+    real = jnp.finfo(wide(moment.dtype))
+    rate = -jnp.log(jnp.maximum(jnp.asarray(decay, real.dtype), real.tiny))
+    excess = _excess(age.astype(real.dtype) * (rate / 4))
+    return (moment + moment * excess).astype(moment.dtype)
+
+
+@jax.custom_jvp
+def _excess(y: Any) -> Any:
+    """`1 / expm1(4 * y)`: by how much `1 / (1 - exp(-4 * y))` is above 1."""
+    if y.dtype == jnp.float64:
+        return 1 / jnp.expm1(4 * y)
+    # Two calls of XLA's `exp` for each element would nearly double the time of a step.
+    growth: Any = 0.0
+    for coefficient in _EXPM1:
+        growth = (growth + coefficient) * y
+    for _ in range(2):
+        growth = growth * (growth + 2)  # From expm1(y) to expm1(2 * y).
+    return 1 / growth
+
+
+@_excess.defjvp
+def _excess_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    # At a great age the growth is infinite, and differentiating through it would give NaN.
+    excess = _excess(*primals)
+    return excess, -4 * excess * (1 + excess) * tangents[0]
+
+
+jax.export.register_namedtuple_serialization(
+    ResettableAdamState, serialized_name="paramtree.ResettableAdamState"
+)
