@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import dis
 import inspect
 import re
 import sys
@@ -64,6 +65,19 @@ def signature(fn):
     return re.sub(r"<class 'jax.numpy.(\w+)'>", r"\1", str(inspect.Signature(parameters)))
 
 
+def members(cls):
+    """Those of the class, the attributes that its constructor sets, and its subclasses' fields."""
+    own = [base for base in cls.__mro__ if base.__module__.startswith("paramtree")]
+    constructors = [base.__init__ for base in own if inspect.isfunction(base.__init__)]
+    code = [step for init in constructors for step in dis.get_instructions(init)]
+    with_fields = filter(dataclasses.is_dataclass, [cls, *cls.__subclasses__()])
+    return {
+        *(member for base in own for member in vars(base)),
+        *(step.argval for step in code if step.opname == "STORE_ATTR"),
+        *(field.name for kind in with_fields for field in dataclasses.fields(kind)),
+    }
+
+
 def describe(name, value):
     if inspect.ismodule(value):
         for member in sorted(value.__all__):
@@ -84,18 +98,7 @@ def describe(name, value):
             "TrainState",
         )
         yield name + (signature(value) if built_by_users else "")
-        fields = (
-            [field.name for field in dataclasses.fields(value)]
-            if dataclasses.is_dataclass(value)
-            else []
-        )
-        own = [
-            m
-            for base in value.__mro__
-            if base.__module__.startswith("paramtree")
-            for m in vars(base)
-        ]
-        for member in sorted({m for m in fields + own if not m.startswith("_")}):
+        for member in sorted(m for m in members(value) if not m.startswith("_")):
             yield from describe(f"{name}.{member}", getattr(value, member, None))
     else:
         yield name

@@ -52,7 +52,7 @@ from paramtree._view.difference import Diff, diff
 from paramtree._view.statistics import Stats, check_finite, stats
 from paramtree._view.summary import Summary, summary
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ArgumentError",

@@ -115,6 +115,12 @@ def test_momentum_and_batch_norm_have_no_such_count(tmp_path):
     assert pt.load(file, like, strict=False).params["count"] == 5
 
 
+def test_leaves_that_are_only_named_like_adams_load(tmp_path):
+    pt.save(file := tmp_path / "a.safetensors", {"t/count": jnp.int32(3), "t/nu": ONE})
+    like = {"t": {"count": jnp.int32(0), "mu": ONE, "nu": 0 * ONE}}
+    assert pt.load(file, like, strict=False)["t"]["count"] == 3
+
+
 def test_a_wrong_shape_gets_advice_that_works(file):
     pt.save(file, {"fc/w": np.ones((3, 2), np.float32), "fc/b": ONE})
     like = pt.Params({"fc/w": jnp.zeros((2, 3)), "fc/b": jnp.zeros(2)})

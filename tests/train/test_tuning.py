@@ -74,6 +74,11 @@ def test_a_tunable_state_is_a_handful_of_buffers_under_the_paths_of_optax():
     assert_same(state, pt.Params.from_tree(INJECTED.init(TREE)).drop("opt_state/rules/0/count"))
 
 
+def test_an_unpacked_tunable_state_is_that_of_unpacked_parameters():
+    unpacked = pt.unpack(ADAM.init(pt.pack(TREE)))
+    assert jax.tree.structure(unpacked) == jax.tree.structure(ADAM.init(TREE))
+
+
 @pytest.mark.parametrize("suffix", [".safetensors", ""])
 def test_a_tuned_rate_survives_a_save_and_a_pickle(tmp_path, suffix):
     state = ADAM.tune(run(ADAM, ADAM.init(pt.pack(TREE)), 2), learning_rate=0.02)

@@ -197,6 +197,13 @@ def grouped(layout: Layout, keys: Sequence[Any], shapes: Sequence[Shape]) -> Lay
     return Layout(layout.paths, layout.tags, shared)
 
 
+def cut_by(layout: Layout, labels: Iterable[Any]) -> Layout:
+    """`layout` with its buffers cut between leaves of different labels. `None` stays alone."""
+    pairs = zip(layout.places, labels, strict=True)
+    keys = [None if label is None else (place[0], label) for place, label in pairs]
+    return grouped(layout, keys, [layout.packed_shapes.get(i, ()) for i in range(len(keys))])
+
+
 @lru_cache(CACHE_SIZE)
 def subset(layout: Layout, *masks: Mask) -> Layout:
     """The paths of the disjoint `masks`, with buffers cut wherever two masks meet."""

@@ -19,7 +19,6 @@ _CAST = (
     "side with .astype."
 )
 LEAVE_OUT = "To keep a leaf of another shape as it is, leave it out with where=~pt.match(path)."
-OLD_COUNT = "New moments under an old count can make Adam's steps over 6 times too large."
 
 
 def described(

@@ -15,7 +15,7 @@ from paramtree._base.sums import coalesced, total
 from paramtree._exec.job import Job
 from paramtree._exec.runners import Columns
 from paramtree._exec.steps import shares, step
-from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, Mask, grouped
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, Mask, cut_by
 from paramtree._layout.pairing import check_batch_ndim
 from paramtree._layout.selectors import Where
 from paramtree._math.terms import Terms, operand, selection
@@ -133,8 +133,7 @@ def _norm_job(whole: Layout, mask: Mask | None, depth: int) -> Job:
 def _cut_by_scope(layout: Layout, depth: int) -> tuple[Layout, Sequence[str]]:
     """`layout` with no buffer that spans two scopes at `depth`, and each buffer's scope."""
     scopes = ["/".join(segments(path)[:depth]) for path in layout.paths]
-    keys = [(place[0], scope) for place, scope in zip(layout.places, scopes, strict=True)]
-    cut = grouped(layout, keys, [layout.packed_shapes.get(i, ()) for i in range(len(keys))])
+    cut = cut_by(layout, scopes)
     return cut, [scopes[group[0]] for group in cut.groups]
 
 

@@ -12,6 +12,7 @@ import jax
 
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, FileAccessError
 from paramtree._base.messages import notice, printable, shorten, some
+from paramtree._base.tracing import is_tracer
 from paramtree._storage import atomic, orbax_writing, safetensors_file, step_folder
 from paramtree._storage.background import Write
 from paramtree._storage.following import Search, missing
@@ -280,7 +281,7 @@ class Checkpoints:
 
 
 def _integer(name: str, value: Any, least: int = 0) -> int:
-    if isinstance(value, jax.core.Tracer):
+    if is_tracer(value):
         raise ArgumentTypeError(f"Checkpoints: {name} is a tracer. Save and load outside jit.")
     try:
         number = None if isinstance(value, bool) else operator.index(value)

@@ -9,18 +9,10 @@ from jax.sharding import Sharding
 from paramtree._base.errors import PlacementError, StructureError
 from paramtree._base.messages import Row, listing, printable, shorten, some
 from paramtree._base.paths import scopes
-from paramtree._layout.pairing import (
-    LEAVE_OUT,
-    OLD_COUNT,
-    Described,
-    check_pair,
-    takes_any_integers,
-)
+from paramtree._base.states import MOMENTS, OLD_COUNT, SECOND_MOMENTS
+from paramtree._layout.pairing import LEAVE_OUT, Described, check_pair, takes_any_integers
 from paramtree._storage.archive import Archive
 
-# optax's states are known by their field names, since Flax NNX turns them into dicts. Those with a
-# second moment correct it by the `count` beside it.
-_MOMENTS, _SECOND_MOMENTS = ("mu", "nu", "v", "v_row", "v_col"), ("nu", "v_row")
 _COUNT = re.compile(r"(.*/)?count(/value)?", re.DOTALL)
 _RENAME = (
     "Load it without like=, fit its names with .scope or .rename, and pass that to like.set or "
@@ -89,14 +81,15 @@ def _carry_advice(paths: Sequence[str]) -> str:
 def check_counts(archive: Archive, ours: Described, kept: Sequence[str]) -> None:
     """Raise if an optimizer would get its count from the file, and the moments `kept` from like."""
     rows: list[Row] = []
-    states, known = [], scopes(ours) | ours.keys()
+    # A moment is a single leaf only where the parameters are one array. Users name leaves so, too.
+    states, known = [], scopes(ours) | {path for path in ours if "/opt_state/" in f"/{path}"}
     for count in filter(archive.entries.__contains__, ours):
         if not (found := _COUNT.fullmatch(count)):
             continue
         state = found[1] or ""
-        if not any(state + name in known for name in _SECOND_MOMENTS):
+        if not any(state + name in known for name in SECOND_MOMENTS):
             continue
-        fields = tuple(f"{state}{name}/" for name in _MOMENTS)
+        fields = tuple(f"{state}{name}/" for name in MOMENTS)
         lacking = [path for path in kept if f"{path}/".startswith(fields)]
         if lacking and np.any(next(archive.read({count: None}))):
             rows += [(path, "") for path in lacking]

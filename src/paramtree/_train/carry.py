@@ -13,13 +13,14 @@ from paramtree._base.dtypes import cast, is_floating
 from paramtree._base.errors import ArgumentError
 from paramtree._base.memory import in_device_memory
 from paramtree._base.messages import listing, notice, shorten, some
+from paramtree._base.states import AGE, COUNT, HYPERPARAMS, OLD_COUNT
 from paramtree._base.tracing import is_tracer
-from paramtree._layout.pairing import OLD_COUNT, described, takes_any_integers
+from paramtree._layout.pairing import described, takes_any_integers
 from paramtree._layout.selectors import IS_TRAINABLE, match, resolve
 from paramtree._train.charts import WHAT, Chart, chart_of, read_carry
 from paramtree._train.kinds import partners_of
 from paramtree._train.recipe import EXACT_WAYS, Recipe
-from paramtree._train.stages import AGE, COUNT, HYPERPARAMS, RESIDUAL, Stage
+from paramtree._train.stages import RESIDUAL, Stage
 from paramtree._train.state import TrainState
 from paramtree._tree.mapping import same_leaf
 from paramtree._update.targets import copy

@@ -3,10 +3,9 @@
 from paramtree._base.errors import StructureError
 from paramtree._base.messages import shorten, some
 from paramtree._base.paths import segments
+from paramtree._base.states import NO_SCALES
 from paramtree._train.charts import WHAT, Chart
-from paramtree._train.stages import AGE, RULES, Stage
-
-_NO_SCALES = {AGE, "found_nan"}  # The second is that of `optax.zero_nans`.
+from paramtree._train.stages import RULES, Stage
 
 
 def partners_of(stage: Stage, new: Chart, old: Chart) -> dict[str, Stage]:
@@ -63,7 +62,7 @@ def _fields_before(stage: Stage, chart: Chart) -> set[str]:
         if not other.own.keys().isdisjoint(stage.own)
         and not stage.prefix.startswith(f"{other.prefix}/")  # That one only wraps it.
     ]
-    return {name for other in earlier for name in other.fields} - _NO_SCALES
+    return {name for other in earlier for name in other.fields} - NO_SCALES
 
 
 def _position(stage: Stage) -> int:

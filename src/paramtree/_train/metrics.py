@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from paramtree._base.norms import norm
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Layout
-from paramtree._train.update import Update
+from paramtree._train.update import Stepped
 from paramtree._tree.packed import params_of
 from paramtree._tree.params import Params
 
 Metrics: TypeAlias = bool | Callable[[Params, Params], Any]
 
 
-def measured(metrics: Metrics, trained: Layout, update: Update, is_kept: Any) -> Any:
+def measured(metrics: Metrics, trained: Layout, update: Stepped, is_kept: Any) -> Any:
     """`is_kept` is whether `skip_nonfinite` let the step stand, or `None` where it is off."""
     if metrics is False:
         return None

@@ -9,10 +9,10 @@ import jax
 from paramtree._base.errors import SelectorError, StructureError
 from paramtree._base.messages import some
 from paramtree._base.paths import first_in
+from paramtree._base.states import COUNT, is_injected
 from paramtree._exec.checks import check_alive
 from paramtree._layout.layout import CACHE_SIZE, Layout, Mask, both
 from paramtree._train.recipe import START_OVER, Recipe, check_opt_state
-from paramtree._train.stages import COUNT
 from paramtree._train.state import TrainState
 from paramtree._tree.fields import fields_of
 from paramtree._tree.flatten import flatten
@@ -65,11 +65,6 @@ def _is_within(part: Layout, whole: Layout) -> bool:
 
 def rule_name(recipe: Recipe, n: int) -> str:
     return f"the rule of {some(recipe.part(n).paths, 1)}"
-
-
-def is_injected(state: Any) -> bool:
-    """Whether `state` is one of `optax.inject_hyperparams`, as a tunable rule's is."""
-    return isinstance(state, tuple) and hasattr(state, "hyperparams_states")
 
 
 def schedule_counts(state: Any) -> list[Any]:

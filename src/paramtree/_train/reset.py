@@ -12,12 +12,13 @@ from paramtree._base.axes import split_like
 from paramtree._base.dtypes import ARRAYS, broadcasts, is_one_bool
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import listing, shorten, some
+from paramtree._base.states import OLD_COUNT
 from paramtree._exec.job import Job
 from paramtree._exec.operand import covered
 from paramtree._exec.regroup import Source, regroup
 from paramtree._exec.runners import Columns
 from paramtree._layout.layout import Buffers, Cover, Layout, Mask, partners, subset, union
-from paramtree._layout.pairing import OLD_COUNT, check_pair, described, described_within
+from paramtree._layout.pairing import check_pair, described, described_within
 from paramtree._train.recipe import EXACT_WAYS, START_OVER, Recipe, check_opt_state
 from paramtree._train.stages import RESIDUAL, Stage, fields_in_memory, stages_of
 from paramtree._train.start import first_state

@@ -13,6 +13,7 @@ import jax
 
 from paramtree._base.dtypes import is_floating
 from paramtree._base.paths import first_in, join, scopes, segments
+from paramtree._base.states import AGE, COUNT, HYPERPARAMS, SETTINGS, WRAPPED
 from paramtree._layout.pairing import Described
 from paramtree._tree.fields import fields_of
 from paramtree._tree.flatten import ROOT, key_path
@@ -20,11 +21,6 @@ from paramtree._tree.mold import Mold
 from paramtree._tree.node import is_node
 
 RULES, RESIDUAL = "opt_state/rules", "opt_state/residual"
-AGE, COUNT, HYPERPARAMS = "age", "count", "hyperparams"
-# These hold an optimizer's arguments beside its moments: in Muon, and in schedule-free methods.
-_SETTINGS = ("ns_coeffs", "b1")
-# Under these names, optax's wrappers keep the state of what they wrap.
-_WRAPPED = ("inner_state", "inner_states", "inner_opt_state", "base_optimizer_state")
 
 
 @dataclass(eq=False)
@@ -93,7 +89,7 @@ def stages_of(state: Described, fields: Collection[str], parameters: Container[s
 
 
 def _is_setting(path: str) -> bool:
-    return HYPERPARAMS in segments(path) or segments(path)[-1] in _SETTINGS
+    return HYPERPARAMS in segments(path) or segments(path)[-1] in SETTINGS
 
 
 def _parent(path: str) -> str:
@@ -131,7 +127,7 @@ def fields_in_file(state: Described, parameters: Container[str]) -> set[str]:
         is_count = paths == [COUNT] and name != AGE and not is_floating(state[f"{prefix}/count"][1])
         if name.startswith(HYPERPARAMS) or is_count:
             return []
-        is_named = not name.isdigit() and name not in _WRAPPED and prefix != RULES
+        is_named = not name.isdigit() and name not in WRAPPED and prefix != RULES
         if is_named and all(first_in(parameters, path) for path in paths):
             return [prefix]
         below: dict[str, list[str]] = {}

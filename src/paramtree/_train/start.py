@@ -17,7 +17,7 @@ from paramtree._base.shardings import home_of, out_shardings, put
 from paramtree._base.tracing import tracing
 from paramtree._exec.copies import fresh
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import Buffers, Layout, grouped
+from paramtree._layout.layout import Buffers, Layout, cut_by
 from paramtree._layout.pairing import described
 from paramtree._train.recipe import Recipe
 from paramtree._train.residual import narrow_part
@@ -98,11 +98,7 @@ def first_state(recipe: Recipe, params: Source, apart: frozenset[str] = frozense
 
 
 def _separated(layout: Layout, apart: frozenset[str]) -> Layout:
-    keys = [
-        None if path in apart else buffer
-        for path, (buffer, _, _) in zip(layout.paths, layout.places, strict=True)
-    ]
-    return grouped(layout, keys, [layout.packed_shapes.get(i, ()) for i in range(len(keys))])
+    return cut_by(layout, (None if path in apart else True for path in layout.paths))
 
 
 def _on_one_mesh(flat: Flat[Any], placement: Placement | None) -> Buffers:

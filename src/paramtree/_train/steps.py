@@ -23,7 +23,7 @@ from paramtree._layout.questions import Questions
 from paramtree._train.recipe import Recipe
 from paramtree._train.skipping import state_changes, stays_finite
 from paramtree._train.state import rest_part
-from paramtree._train.update import Update, update
+from paramtree._train.update import Stepped, update
 from paramtree._train.views import on_every_leaf
 from paramtree._tree.statics import Static
 from paramtree.optim._keywords import CHANGE_A_SETTING, OBJECTIVES
@@ -67,7 +67,7 @@ def advance(
     grads: Source,
     writes: Sequence[Source],
     extra: Mapping[str, Any],
-) -> tuple[Columns, Update, Any]:
+) -> tuple[Columns, Stepped, Any]:
     """The new buffers of `params` and leaves of `rest`, the update, and whether that stands.
 
     The last is `None` without `skip_nonfinite`.

@@ -13,6 +13,7 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError, SelectorErr
 from paramtree._base.memory import in_device_memory, in_memory_of
 from paramtree._base.messages import listing, shorten, some, suggest
 from paramtree._base.shardings import staying_on, to_numpy
+from paramtree._base.states import is_injected
 from paramtree._base.tracing import is_tracer, tracing
 from paramtree._layout.layout import Mask, both, complement, subset
 from paramtree._layout.pairing import described
@@ -20,7 +21,6 @@ from paramtree._train.picking import (
     MAKE_TUNABLE,
     ends_search,
     injected_in,
-    is_injected,
     picked_rules,
     rule_name,
 )

@@ -26,7 +26,7 @@ from paramtree._train.state import OptState
 from paramtree._train.transforms import EVERY_LEAF, transform
 
 
-class Update(NamedTuple):
+class Stepped(NamedTuple):
     """One step. All but `state` is in the buffers of the trained leaves."""
 
     params: Buffers
@@ -37,7 +37,7 @@ class Update(NamedTuple):
 
 def update(
     recipe: Recipe, params: Source, state: OptState, grads: Source, extra: Mapping[str, Any]
-) -> Update:
+) -> Stepped:
     old = regroup(recipe.trained, params)
     gradient = _paired(recipe.trained, old, grads)
     narrow = narrow_part(recipe.trained, old)
@@ -52,7 +52,7 @@ def update(
         new = recipe.bounded(new, functions=False)  # Rounding may have crossed a bound.
         residual = next_residual(narrow, stepped, new, state.residual)
     new_state = jax.tree.map(_as_before, OptState(rules, residual), state)
-    return Update(
+    return Stepped(
         new, new_state, gradient, lambda: tuple(map(_change, exact, steps, free, stepped))
     )
 

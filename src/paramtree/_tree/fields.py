@@ -10,14 +10,13 @@ from jax.tree_util import GetAttrKey
 
 from paramtree._base.dtypes import is_floating, shape_of
 from paramtree._base.paths import first_in
+from paramtree._base.states import HYPERPARAMS, OTHER_DICTS
 from paramtree._tree.flatten import flatten
 from paramtree._tree.mold import Mold
 from paramtree._tree.node import is_node
 
 Keys = tuple[Any, ...]
-_HYPERPARAMS = GetAttrKey("hyperparams")
-# optax keeps dicts under these names, whose keys may happen to be those of parameters.
-_OTHER_DICTS = (_HYPERPARAMS, GetAttrKey("hyperparams_states"), GetAttrKey("inner_states"))
+_HYPERPARAMS, _OTHER_DICTS = GetAttrKey(HYPERPARAMS), tuple(map(GetAttrKey, OTHER_DICTS))
 
 
 def is_field(mold: Mold | None, keys: Keys, x: Any) -> bool:

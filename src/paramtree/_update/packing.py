@@ -8,6 +8,7 @@ import jax
 
 from paramtree._base.dtypes import ARRAYS, NUMBERS, is_key
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.states import is_injected
 from paramtree._exec.copies import fresh
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers, Layout, grouped
@@ -102,12 +103,14 @@ def unpack(packed: Any) -> Any:
     """
 
     def one(node: Any) -> Any:
+        if is_injected(node):  # A tunable rule keeps its values packed, whatever the parameters.
+            return node._replace(inner_state=unpack(node.inner_state))
         if not isinstance(node, Packed):
             return node
         flat = flatten(node).on_device()
         return params_of(flat.layout.unpacked(), _regrouped_anew(flat.layout.unpacked(), flat))
 
-    return jax.tree.map(one, packed, is_leaf=is_node)
+    return jax.tree.map(one, packed, is_leaf=lambda x: is_node(x) or is_injected(x))
 
 
 def _regrouped_anew(layout: Layout, flat: Flat[Any]) -> Buffers:

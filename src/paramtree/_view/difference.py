@@ -49,7 +49,7 @@ class Diff:
     moved: dict[str, float]
     relative: dict[str, float] = field(default_factory=dict, compare=False)
     # The kind and the remark of each moved leaf's `Distance`.
-    _kinds: dict[str, tuple[str, str]] = field(default_factory=dict, compare=False)
+    _kinds: dict[str, tuple[str, str]] = field(default_factory=dict, compare=False, kw_only=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"relative": {}, "_kinds": {}} | state)  # Version 0.1.0 lacks these.
@@ -168,7 +168,7 @@ def compare(first: Side, second: Side, where: "Where | None", rtol: Any, atol: A
         retyped,
         {path: found.largest for path, found in moved.items()},
         {path: found.relative for path, found in moved.items()},
-        {path: (found.kind, found.remark) for path, found in moved.items()},
+        _kinds={path: (found.kind, found.remark) for path, found in moved.items()},
     )
 
 
