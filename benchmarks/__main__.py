@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 
 from benchmarks import (
+    agent,
     arithmetic,
     checkpoints,
     files,
@@ -22,6 +23,8 @@ from benchmarks import (
     updates,
     vectors,
 )
+
+MODULES = agent, updates, training, vectors, arithmetic, frameworks, files, checkpoints
 
 
 def hardware():
@@ -58,11 +61,7 @@ def main(argv=None):
     if args.report:
         run = json.loads(args.report.read_text())
     else:
-        cases = [
-            case
-            for module in (updates, training, vectors, arithmetic, frameworks, files, checkpoints)
-            for case in module.cases(args)
-        ]
+        cases = [case for module in MODULES for case in module.cases(args)]
         chosen = [case for case in cases if args.filter.search(case.name)]
         if not chosen:
             parser.error(f"no case matches. There are: {', '.join(case.name for case in cases)}")

@@ -59,7 +59,7 @@ def run(case, quick):
             continue
         contender.wait(contender.state)
         # Cold, so that no contender profits from a program that the one before it compiled.
-        first, contender = _time(contender, 1, cold=True)
+        first, contender = _time(contender, 1, cold=not quick)
         if contender.result is not None:
             found = _sample(contender.result(contender.state))
             expected = found if expected is None else expected

@@ -79,7 +79,8 @@ def overviews(run):
     groups = {}
     for case in run["cases"]:
         peer, *others = (name for name, row in case["rows"].items() if "skipped" not in row)
-        groups.setdefault(("work", peer, *others), []).append(
+        headings = "work", f"{peer}, time", *(f"{name}, ratio" for name in others)
+        groups.setdefault(headings, []).append(
             [
                 case["name"],
                 duration(median(case["rows"][peer]["rounds"])),

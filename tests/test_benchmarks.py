@@ -33,6 +33,13 @@ def test_the_quick_mode_runs_every_kind_of_case(tmp_path, capsys, monkeypatch):
     assert capsys.readouterr().out == printed
 
 
+def test_every_library_takes_the_same_steps_with_the_agent(tmp_path):
+    file = tmp_path / "run.json"
+    main(["--quick", "--filter", "agent/small/scan", "--json", str(file)])
+    (case,) = json.loads(file.read_text())["cases"]
+    assert [len(row["rounds"]) for row in case["rows"].values()] == [1] * 7
+
+
 def test_adams_options_are_timed_beside_plain_adam(tmp_path):
     main(["--quick", "--filter", "options/sac", "--json", str(file := tmp_path / "run.json")])
     (case,) = json.loads(file.read_text())["cases"]
