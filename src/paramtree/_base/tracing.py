@@ -1,19 +1,23 @@
-"""Whether code and values are inside a JAX transform."""
+"""Whether code and values are inside a JAX transform, and what a traced operation holds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
-from jax.extend.core import find_top_trace, get_opaque_trace_state
+import jax.extend.core
 
-current_trace: Callable[[], object] = get_opaque_trace_state
+_core: Any = jax.core if jax.__version_info__ < (0, 10) else jax.extend.core
+_find_top_trace = _core.find_top_trace
+current_trace: Callable[[], object] = _core.get_opaque_trace_state
+jaxprs_in_params: Callable[[Any], Iterator[Any]] = _core.jaxprs_in_params
 
 with jax.core.eval_context():
-    _NO_TRACE = find_top_trace(())
+    _NO_TRACE = _find_top_trace(())
 
 
 def tracing() -> bool:
     """Whether the caller runs inside any JAX transform."""
-    return find_top_trace(()) is not _NO_TRACE
+    return _find_top_trace(()) is not _NO_TRACE
 
 
 def is_tracer(x: object) -> bool:

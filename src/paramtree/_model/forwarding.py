@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import Literal
+
+from paramtree._base.tracing import jaxprs_in_params
 
 
 def forwarded(jaxpr: Any) -> list[int | None]:

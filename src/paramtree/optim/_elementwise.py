@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.extend.core import jaxprs_in_params
 
 from paramtree._base.dtypes import standard_promotion
 from paramtree._base.errors import ArgumentError
+from paramtree._base.tracing import jaxprs_in_params
 from paramtree._tree.flatten import flatten
 from paramtree._tree.packed import params_of
 from paramtree.optim._keywords import call_update, check_transformation, stand_ins
