@@ -48,6 +48,13 @@ UNOPTIMIZED = re.compile(
     r"|test_(?!derivatives|package)\w+\.py"
 )
 
+# What these tests need is missing from JAX 0.9, whatever paramtree does.
+NEED_JAX_0_10 = {
+    "a compiled program on the CPU cannot offload": r"offload|where_its_first_row_does\[1",
+    "jax.set_mesh does not take None": r"never_a_whole_variable\[\w+-False",
+    "the first release does not import": r"the_first_release_opens",
+}
+
 
 def pytest_collection_finish():
     # Tracing makes many small objects, and each full collection would walk all imported modules.
@@ -58,6 +65,9 @@ def pytest_collection_finish():
 def pytest_itemcollected(item):
     if UNOPTIMIZED.fullmatch(item.path.relative_to(ROOT / "tests").as_posix()):
         item.add_marker("unoptimized")
+    for reason, pattern in NEED_JAX_0_10.items():
+        if jax.__version_info__ < (0, 10) and re.search(pattern, item.nodeid):
+            item.add_marker(pytest.mark.skip(reason=f"before JAX 0.10, {reason}"))
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import optax
 
+from paramtree._base.dtypes import increment
 from paramtree._base.errors import ArgumentError, SelectorError
 from paramtree._base.messages import shorten, some
 from paramtree._exec.regroup import regroup
@@ -25,11 +26,22 @@ def is_function(mask: Any) -> bool:
 
 def weight_decay_within(weight_decay: Any, mask: Any) -> Any:
     """`optax.add_decayed_weights`, for any kind of mask."""
+    decay = _decay(weight_decay)
+    if mask is None:
+        return decay
     if is_function(mask):
-        return optax.add_decayed_weights(weight_decay, _of_the_tree(mask))
-    if mask is None or isinstance(mask, bool):
-        return optax.add_decayed_weights(weight_decay, mask)
-    return _masked(optax.add_decayed_weights(weight_decay), mask)
+        return optax.masked(decay, _of_the_tree(mask))
+    return optax.masked(decay, mask) if isinstance(mask, bool) else _masked(decay, mask)
+
+
+def _decay(weight_decay: Any) -> Any:
+    tx = optax.add_decayed_weights(weight_decay)
+
+    def scheduled(updates: Any, state: Any, params: Any = None) -> Any:
+        # optax 0.2.6 never advances this count, and its schedule stays at step 0.
+        return tx.update(updates, state, params)[0], state._replace(count=increment(state.count))
+
+    return optax.GradientTransformation(tx.init, scheduled) if callable(weight_decay) else tx
 
 
 def _of_the_tree(mask: Callable[[Any], Any]) -> Callable[[Any], Any]:
