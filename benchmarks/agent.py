@@ -165,5 +165,6 @@ def cases(args):
                 "Linen on Packed": partial(jitted, models.linen, packed, *given),
                 "NNX on Packed": partial(jitted, models.nnx, packed, *given),
             }
-            aims = list(goals(where)) if size == "small" else []
-            yield Case(f"agent/{size}/{where}", contenders, aims, tolerance=1e-4)
+            # These ratios are near 1 and lead the manual, and 15 rounds leave them unsteady.
+            aims, rounds = (list(goals(where)), 90) if size == "small" else ([], 15)
+            yield Case(f"agent/{size}/{where}", contenders, aims, tolerance=1e-4, rounds=rounds)

@@ -43,6 +43,7 @@ class Case:
     passes: int = 0  # How often a call must read or write that much.
     cold: bool = False  # Whether each call starts without compiled programs.
     tolerance: float = 1e-5
+    rounds: int = 15
 
 
 class Skip(Exception):
@@ -70,7 +71,7 @@ def run(case, quick):
         _, active[name] = _time(active[name], 2)
         once, active[name] = _time(active[name], 2)
         calls[name] = max(1, min(int(0.1 / once), 2000))
-    for round_ in range(1 if quick else 3 if case.cold else 15):
+    for round_ in range(1 if quick else 3 if case.cold else case.rounds):
         for name in list(active)[:: -1 if round_ % 2 else 1]:
             seconds, active[name] = _time(active[name], calls[name], case.cold)
             rows[name]["rounds"].append(seconds)
