@@ -82,6 +82,14 @@ def test_each_leaf_keeps_its_own_memory(n):
     check_updates(pt.merge(target.drop("l1*"), offloaded), source)
 
 
+@pytest.mark.parametrize(("own", "other"), [(HOST, DEVICE), (DEVICE, HOST)])
+def test_a_computed_source_changes_its_devices_and_its_memory_at_once(own, other):
+    target = in_memory(jax.device_put(random_tree(0, b=8), PLACES["other device"]()), own)
+    for place in PLACES["one device"](), named(make_mesh((8,))):
+        source = pt.clone(in_memory(jax.device_put(random_tree(1, b=8), place), other))
+        check_updates(target, source, ["copy", "polyak"])
+
+
 def test_a_packed_target_keeps_its_memory():
     target = in_memory(pt.pack(random_tree(0)), HOST)
     check_updates(target, random_tree(1))

@@ -27,7 +27,13 @@ def _in_device_memory(x: Any) -> Any:
     if is_tracer(x):
         return _in_space(x, jax.memory.Space.Device)
     offloaded = is_concrete(x) and is_offloaded(x.sharding)
-    return jax.device_put(x, not_offloaded(x.sharding)) if offloaded else x
+    return _brought_back(x) if offloaded else x
+
+
+@jax.jit
+def _brought_back(x: Any) -> Any:
+    """On the CPU, JAX 0.12's `device_put` refuses an offloaded array that was computed."""
+    return _in_space(x, jax.memory.Space.Device)
 
 
 def in_memory_of(x: Any, model: Any) -> Any:

@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Shard
 
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import PlacementError
-from paramtree._base.memory import is_offloaded, not_offloaded
+from paramtree._base.memory import in_device_memory, is_offloaded, not_offloaded
 from paramtree._base.tracing import is_concrete
 
 # Before 0.11.1, a warm program on a mesh kills the process where XLA refuses one of its buffers.
@@ -106,6 +106,10 @@ def on_real_devices(shardings: Sequence[Any]) -> list[Any]:
 
 def put(x: Any, sharding: Sharding) -> Any:
     """`jax.device_put`, also from a device of this process to a mesh that spans processes."""
+    if is_concrete(x) and x.sharding != sharding:
+        x = in_device_memory(x) if is_offloaded(x.sharding) else x
+        if is_offloaded(sharding):  # JAX 0.12 cannot always change devices and memory at once.
+            return jax.device_put(put(x, not_offloaded(sharding)), sharding)
     if x.is_fully_addressable and not sharding.is_fully_addressable:
         if is_key(x.dtype):
             data = put(jax.random.key_data(x), sharding)
