@@ -98,11 +98,15 @@ def viewed(bind, like):
     return lambda packed: bind(packed.to_tree(like))
 
 
+def contender(call, state, result, batch, length):
+    return Contender(lambda state: call(state, batch), state, None if length > FEW else result)
+
+
 def jitted(library, optimizer, sizes, batch, length):
     state, update, networks = optimizer(library(sizes))
     call = jax.jit(repeated(update, length) if length else update, donate_argnums=0)
     result = jax.jit(lambda state: outputs(batch, *networks(state)))
-    return Contender(lambda state: call(state, batch), state, None if length > FEW else result)
+    return contender(call, state, result, batch, length)
 
 
 def outputs(batch, actor, critics, targets):
@@ -136,7 +140,7 @@ def with_nnx(sizes, batch, length):
     targets = jax.tree.map(jnp.copy, nets.critics)
     state = nets.actor, nets.critics, targets, *optimizers
     result = nnx.jit(lambda state: outputs(batch, *state[:3]))
-    return Contender(lambda state: call(state, batch), state, None if length > FEW else result)
+    return contender(call, state, result, batch, length)
 
 
 def goals(where):

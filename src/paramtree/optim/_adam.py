@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from paramtree._base.dtypes import increment, is_floating, wide
+from paramtree._base.dtypes import canonical, increment, is_floating, wide
 from paramtree._base.errors import ArgumentError
 from paramtree._base.tracing import is_tracer
 
@@ -35,7 +35,7 @@ def scale_by_adam(
     resettable: bool,
 ) -> optax.GradientTransformation:
     """`optax.scale_by_adam`. With `resettable`, its state has `age` in the place of the count."""
-    mu_dtype = None if mu_dtype is None else jax.dtypes.canonicalize_dtype(mu_dtype)
+    mu_dtype = None if mu_dtype is None else canonical(mu_dtype)
     kind = ResettableAdamState if resettable else optax.ScaleByAdamState
 
     def init(params: Any) -> Any:
