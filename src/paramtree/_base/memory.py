@@ -8,6 +8,9 @@ from jax.sharding import Sharding
 from paramtree._base.tracing import is_concrete, is_tracer
 
 _OWN_MEMORY = "device"
+# From 0.12.1 on, `device_put` on the CPU refuses an offloaded array that a program computed.
+# A compiled move works there, but not under 0.9.
+_PUT_REFUSES_OFFLOADED = jax.__version_info__ >= (0, 12, 1)
 
 
 def is_offloaded(sharding: Sharding | None) -> bool:
@@ -26,13 +29,15 @@ def in_device_memory(tree: Any) -> Any:
 def _in_device_memory(x: Any) -> Any:
     if is_tracer(x):
         return _in_space(x, jax.memory.Space.Device)
-    offloaded = is_concrete(x) and is_offloaded(x.sharding)
-    return _brought_back(x) if offloaded else x
+    if not (is_concrete(x) and is_offloaded(x.sharding)):
+        return x
+    if _PUT_REFUSES_OFFLOADED:
+        return _brought_back(x)
+    return jax.device_put(x, not_offloaded(x.sharding))
 
 
 @jax.jit
 def _brought_back(x: Any) -> Any:
-    """On the CPU, JAX 0.12's `device_put` refuses an offloaded array that was computed."""
     return _in_space(x, jax.memory.Space.Device)
 
 

@@ -107,8 +107,8 @@ def on_real_devices(shardings: Sequence[Any]) -> list[Any]:
 def put(x: Any, sharding: Sharding) -> Any:
     """`jax.device_put`, also from a device of this process to a mesh that spans processes."""
     if is_concrete(x) and x.sharding != sharding:
-        x = in_device_memory(x) if is_offloaded(x.sharding) else x
-        if is_offloaded(sharding):  # JAX 0.12 cannot always change devices and memory at once.
+        x = in_device_memory(x)
+        if is_offloaded(sharding):  # JAX cannot always change devices and memory at once.
             return jax.device_put(put(x, not_offloaded(sharding)), sharding)
     if x.is_fully_addressable and not sharding.is_fully_addressable:
         if is_key(x.dtype):
