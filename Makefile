@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # pip is told to compile nothing, so Python has to keep the bytecode of what it does import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test test-programs lint docs bench
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -16,15 +16,19 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 # and rounding must be tested on the one that users get, so the whole suite takes two passes.
 OLDER_GENERATOR := --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true
 
+PROGRAMS := tests/examples tests/test_benchmarks.py
+test: WHICH := $(addprefix --ignore=,$(PROGRAMS))
+test-programs: WHICH := $(PROGRAMS)
+
 # Compiling frees and takes memory all the time. With this, glibc keeps it and spares the page faults.
-test: export MALLOC_TRIM_THRESHOLD_ = 268435456
-test: export MALLOC_MMAP_THRESHOLD_ = 33554432
-test: $(VENV)/.has-test
+test test-programs: export MALLOC_TRIM_THRESHOLD_ = 268435456
+test test-programs: export MALLOC_MMAP_THRESHOLD_ = 33554432
+test test-programs: $(VENV)/.has-test
 ifdef ARGS
 	$(PYTEST) $(ARGS)
 else
-	XLA_FLAGS="$(OLDER_GENERATOR) $$XLA_FLAGS" $(PYTEST) -m unoptimized
-	$(PYTEST) -m "not unoptimized"
+	XLA_FLAGS="$(OLDER_GENERATOR) $$XLA_FLAGS" $(PYTEST) $(WHICH) -m unoptimized
+	$(PYTEST) $(WHICH) -m "not unoptimized"
 endif
 
 lint: $(VENV)/.has-dev
