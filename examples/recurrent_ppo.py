@@ -18,7 +18,7 @@ import paramtree as pt
 
 ENVS, HORIZON, SIZE = 64, 32, 64
 MINIBATCHES, EPOCHS = 4, 4  # A minibatch holds whole sequences.
-RATE, VALUE_COEF, ENTROPY_COEF = 2e-3, 0.5, 0.003
+RATE, VALUE_COEF, ENTROPY_COEF = 1e-3, 0.5, 0.003
 REWARD_SCALE = 0.05  # The policy and the value share the cell, so neither loss may drown the other.
 env = CartPole()
 
