@@ -240,6 +240,13 @@ def test_the_gradient_of_an_integer_does_not_count():
         pt.random_like(jax.random.key(0), grads)
 
 
+def test_nor_does_it_in_a_tree_that_an_update_has_read():
+    params = pt.Params({"w": jnp.array([3.0, 4.0]), "n": 7})
+    grads = jax.grad(lambda p: (p["w"] ** 2).sum() / 2, allow_int=True)(params)
+    pt.copy(params, source=grads, where="w")
+    assert (pt.norm(grads), pt.dot(params, grads)) == (5, 25)
+
+
 @both_axis_types
 def test_weights_may_be_split_as_a_populations_scores_are(mesh):
     tree = {"w": jax.device_put(jnp.ones(8), named(mesh, "data"))}

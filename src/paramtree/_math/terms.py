@@ -23,6 +23,8 @@ T = TypeVar("T")
 def operand(tree: T) -> Flat[T]:
     """`tree` by path. No device holds `float0`, so bools stand in for such leaves during a job."""
     flat = flatten(tree)
+    if flat.shardings and all(flat.shardings):  # An earlier job has found them all on devices.
+        return flat
     if all(issubclass(kind, jax.Array) for kind in set(map(type, flat.buffers))):
         return flat
     voids = Picks([i for i, x in enumerate(flat.buffers) if is_float0(x)], len(flat.buffers))
