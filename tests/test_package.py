@@ -28,6 +28,7 @@ ARROWS = {
     "_math": CORE | {"_model", "initializers"},
     "_train": CORE | {"_model", "_update", "optim", "sharding"},
     "_view": CORE | {"_storage", "sharding"},
+    "__main__": {"_view"},
     "_pickles": CORE | {"_model", "_update", "_train", "_view", "optim"},
 }
 

@@ -13,12 +13,14 @@ from paramtree._layout import layout, selectors
 from paramtree._layout.layout import Layout, Shared
 from paramtree._model.drawing import Stacked
 from paramtree._model.result import Outside
-from paramtree._train.state import OptState
+from paramtree._train import state
+from paramtree._tree.opt_state import LabelledRules, OptState
 from paramtree._update.average import ScheduledAverage, _Average
 from paramtree._view.outline import Line
 from paramtree.optim._adam import ResettableAdamState
 
 _PRIVATE = (
+    LabelledRules,
     Layout,
     Line,
     OptState,
@@ -41,6 +43,7 @@ def settle_names(packages: Iterable[ModuleType]) -> None:
     for cls in _PRIVATE:
         _rename(cls, __name__)
     sys.modules.update({f"paramtree.{old}": module for old, module in _MOVED.items()})
+    vars(state)["OptState"] = OptState  # They name it there too.
 
 
 def _rename(value: object, module: str) -> None:

@@ -1,11 +1,10 @@
-"""`Checkpoints` under kills, damage, full disks, followers and several processes."""
+"""`Checkpoints` under kills, damage, full disks and followers."""
 
 import os
 import random
 import resource
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -48,46 +47,54 @@ def train(carry, x):
     grads = pt.map(lambda w: w * x.sum() + jax.random.normal(noise), state.params)
     return opt.step(state, grads), key
 
-def learn(folder, steps):
+def learn(folder, steps, mood):
     params = pt.pack({"w": jnp.ones((128, 128)), "b": jnp.ones(128)})
-    run = {"carry": (opt.init(params), jax.random.key(0)), "replay": np.zeros(8)}
+    run = {"carry": (opt.init(params), jax.random.key(0)), "replay": np.zeros(8), "cursor": ""}
     rng, start = np.random.default_rng(0), 0
     with pt.Checkpoints(folder, keep=2, keep_every=10, sharded=sharded) as checkpoints:
-        if checkpoints.steps:
+        while checkpoints.steps:
             start, run = checkpoints.load(like=run)
             rng.bit_generator.state = pt.metadata(checkpoints.path(start))["rng"]
+            if not np.isnan(run["replay"]).any():
+                break
+            checkpoints.remove(start)
         for t in range(start + 1, steps + 1):
-            run["replay"][t % 8] += rng.random()
+            run["replay"][t % 8] += np.nan if mood == "diverging" else rng.random()
             run["carry"] = train(run["carry"], run["replay"].copy())
+            run["cursor"] += str(t)
             checkpoints.save(t, run, metadata={"rng": rng.bit_generator.state})
             print(start, flush=True)
 
 for line in sys.stdin:
-    folder, steps = line.rsplit(maxsplit=1)
-    learn(folder, int(steps))
+    folder, steps, mood = line.rsplit(maxsplit=2)
+    learn(folder, int(steps), mood)
 """
 
 
 @both_formats
-def test_a_learner_that_is_killed_ends_where_an_undisturbed_one_does(tmp_path, sharded):
-    rng, folder, kills = random.Random(0), tmp_path / "killed", 3
+def test_a_learner_that_is_killed_diverges_and_goes_back_ends_where_an_undisturbed_one_does(
+    tmp_path, sharded
+):
+    rng, folder, moods = random.Random(0), tmp_path / "killed", ["fine", "diverging", "fine"]
     folder.mkdir()
     (folder / "notes.txt").write_text("mine")
     command = [sys.executable, "-c", LEARNER, str(sharded)]
-    learners, newest = [subprocess.Popen(command, **PIPES) for _ in range(kills + 1)], 0
+    learners, good = [subprocess.Popen(command, **PIPES) for _ in range(len(moods) + 1)], 0
     try:
-        for learner in learners[:-1]:
-            print(folder, 10**6, file=learner.stdin, flush=True)
-            for _ in range(rng.randint(2, 4)):
+        for learner, mood in zip(learners, moods, strict=False):
+            print(folder, 10**6, mood, file=learner.stdin, flush=True)
+            for _ in range(rng.randint(4, 5)):
                 began = time.monotonic()
-                assert int(learner.stdout.readline()) == newest
+                assert int(learner.stdout.readline()) == good
             time.sleep(rng.random() * (time.monotonic() - began))  # Somewhere in one save.
             learner.kill()
             assert learner.wait() == -signal.SIGKILL
-            before, newest = newest, pt.Checkpoints(folder).steps[-1]
-            assert newest > before
-        last = newest + 2
-        learners[-1].communicate(f"{folder} {last}\n{tmp_path / 'alone'} {last}\n")
+            newest = pt.Checkpoints(folder).steps[-1]
+            assert newest > good + 2
+            assert np.isnan(pt.load(folder)["carry/0/params/w"]).all() == (mood == "diverging")
+            good = good if mood == "diverging" else newest
+        last = good + 2
+        learners[-1].communicate(f"{folder} {last} fine\n{tmp_path / 'alone'} {last} fine\n")
         assert learners[-1].returncode == 0
     finally:
         for learner in learners:
@@ -97,6 +104,7 @@ def test_a_learner_that_is_killed_ends_where_an_undisturbed_one_does(tmp_path, s
     assert sorted(os.listdir(folder)) == ["notes.txt", *names(kept, sharded)]
     assert_same(pt.load(folder), pt.load(tmp_path / "alone"))
     assert pt.load(folder)["carry/0/step"] == last
+    assert pt.load(folder, "", scope="cursor") == "".join(map(str, range(1, last + 1)))
 
 
 @both_formats
@@ -382,59 +390,3 @@ def test_a_follower_that_every_save_overtakes_holds_its_step(tmp_path, monkeypat
     assert pt.Checkpoints(tmp_path).load({"n": 0}) == (3, {"n": 3})
     learner.close()
     assert os.listdir(tmp_path) == names([4], True)
-
-
-JOB = """
-import os, sys, jax, numpy as np, orbax.checkpoint, paramtree as pt
-from tests.helpers import raises
-address, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-jax.distributed.initialize(
-    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
-)
-double = jax.jit(lambda x: 2 * x, donate_argnums=0)
-for sharded in (False, True):
-    rows = pt.sharding.Placement(jax.devices()).batch(np.full(2, rank + 1))
-    checkpoints = pt.Checkpoints(f"{folder}/{sharded}", keep=2, sharded=sharded)
-    for step in (1, 2, 3):
-        checkpoints.save(step, {"rows": rows, "n": step}, metadata={"n": step})
-        rows = double(rows)
-    step, found = checkpoints.load({"rows": rows, "n": 0})
-    assert (step, found["n"], checkpoints.steps) == (3, 3, [2, 3])
-    assert found["rows"].addressable_data(0).tolist() == [4 * (rank + 1)] * 2
-    with raises(ValueError, "different steps"):
-        checkpoints.save(4 + rank, {"rows": rows})
-    with raises(ValueError, "metadata"):
-        checkpoints.save(4, {"rows": rows}, metadata={"rank": rank})
-    with raises(ValueError, "buffer", "process 1"):
-        checkpoints.save(4, {"buffer": np.full(3, rank)})
-    fsync, os.fsync = os.fsync, lambda _: 1 / 0
-    checkpoints.save(4, {"rows": rows})
-    with raises(OSError, "Cannot save", "division"):
-        checkpoints.close()
-    os.fsync = fsync
-    rates = jax.jit(lambda: jax.numpy.full(4, 0.5), out_shardings=rows.sharding)()
-    other = pt.Checkpoints(f"{folder}/weak", sharded=sharded)
-    other.save(1, rates)
-    found = other.load(rates)[1]
-    assert found.weak_type and found.sharding == rates.sharding
-
-handler = orbax.checkpoint.PyTreeCheckpointHandler
-restore = handler.restore
-def damaged_in_one(self, directory, *args, **kw):
-    assert not (rank == 1 and directory.name == "step-00000003")
-    return restore(self, directory, *args, **kw)
-handler.restore = damaged_in_one
-assert checkpoints.load({"rows": rows, "n": 0})[1]["n"] == 2
-"""
-
-
-def test_processes_save_fail_and_fall_back_together(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    with ThreadPoolExecutor(2) as pool:
-        list(
-            pool.map(lambda rank: python("-c", JOB, address, rank, tmp_path, timeout=90), range(2))
-        )
-    for sharded in (False, True):
-        assert sorted(os.listdir(tmp_path / str(sharded))) == names([2, 3], sharded)

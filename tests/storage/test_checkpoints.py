@@ -19,11 +19,12 @@ import pytest
 import safetensors
 
 import paramtree as pt
-from paramtree._storage import atomic
+from paramtree._storage import atomic, snapshot
 from paramtree._view.command import main
 from tests.helpers import (
     MESHES,
     ROOT,
+    addresses,
     assert_laid_out_alike,
     assert_same,
     both_axis_types,
@@ -102,13 +103,6 @@ def test_a_step_is_replaced_in_either_format_and_readers_see_both(tmp_path, capl
     assert not notices(caplog)
 
 
-def test_a_step_below_the_newest_is_saved_with_a_notice(tmp_path, caplog):
-    assert saved(tmp_path, [20, 30, 5, 6], keep=2).steps == [6, 20, 30]
-    assert [text.split(" of ")[0] for text in notices(caplog)] == [
-        f"Step {step} is saved below step 30" for step in (5, 6)
-    ]
-
-
 @both_formats
 def test_other_files_are_never_touched(tmp_path, sharded):
     mine = ["notes.txt", "step-1.safetensors", "step-000000001.safetensors", "step-00000001.json"]
@@ -185,6 +179,28 @@ def test_orbax_gets_no_memory_that_the_caller_can_change(tmp_path, monkeypatch):
     checkpoints.save(1, run)
     _, found = checkpoints.load(where=["replay", "jax/shared", "jax/split", "jax/replicated"])
     assert [float(x.min()) for x in found.values()] == [2 * 2**12, 0, 2**12, 3 * 2**12]
+
+
+@both_formats
+def test_offloaded_arrays_are_copied_beside_an_accelerator_too(tmp_path, monkeypatch, sharded):
+    """There the host's view of such an array is no copy, and donating it would change the step."""
+    monkeypatch.setattr(snapshot, "_platform", lambda x: "gpu")
+    held, mesh = [], MESHES["auto8"]()
+    monkeypatch.setattr(
+        "paramtree._storage.checkpoints.snapshot",
+        lambda *args: held.append(snapshot.snapshot(*args)) or held[0],
+    )
+    rows = jnp.arange(2.0**13)
+    shardings = {"one": rows.sharding, "replicated": named(mesh), "split": named(mesh, "data")}
+    tree = {
+        n: jax.device_put(rows, s.with_memory_kind("pinned_host")) for n, s in shardings.items()
+    }
+    with pt.Checkpoints(tmp_path, sharded=sharded) as checkpoints:
+        checkpoints.save(1, tree)
+    for x, copy in zip(tree.values(), held[0][0].leaves, strict=True):
+        own = addresses(copy) if isinstance(copy, jax.Array) else {copy.ctypes.data}
+        assert own.isdisjoint(addresses(x))
+    assert_same(checkpoints.load()[1], dict.fromkeys(tree, rows))
 
 
 @pytest.mark.parametrize("case", ["file", "sharded", "failing"])
@@ -325,10 +341,12 @@ def test_load_and_the_command_open_the_newest_step(tmp_path, capsys, sharded):
     (index := tmp_path / "x.safetensors.index.json").write_text(
         '{"weight_map": {"best": "best.safetensors"}}'
     )
-    assert list(pt.load(tmp_path)) == ["best"]
+    with raises(ValueError, newest.name, index.name, "Name the one"):
+        pt.load(tmp_path)
     index.unlink()
     pt.save(tmp_path / "model.safetensors", {"model": 1})
-    assert list(pt.load(tmp_path)) == ["model"]
+    with raises(ValueError, newest.name, "'model.safetensors'"):
+        pt.load(tmp_path)
 
 
 def test_an_odd_directory_name_works_with_orbax(tmp_path):
@@ -352,6 +370,22 @@ pt.Checkpoints(sys.argv[1]).save(1, {"too big": np.ones(2**20)})
     assert f"Cannot save '{tmp_path}/step-00000001.safetensors'" in done.stderr
     assert pt.Checkpoints(tmp_path).load({"n": 0}) == (3, {"n": 3})
     assert sorted(os.listdir(tmp_path)) == names([2, 3], False)
+
+
+def test_a_program_that_just_ends_loses_no_sharded_step(tmp_path):
+    script = """
+import atexit, sys, threading, numpy as np, paramtree as pt
+checkpoints = pt.Checkpoints(sys.argv[1], sharded=True)
+def learn():
+    threading.main_thread().join()
+    checkpoints.save(2, {"n": 2})
+threading.Thread(target=learn).start()
+atexit.register(checkpoints.save, 3, {"n": 3})
+checkpoints.save(1, {"n": 1, "w": np.ones(2**22)})
+"""
+    python("-c", script, tmp_path)
+    assert sorted(os.listdir(tmp_path)) == names([1], True) + names([2, 3], False)
+    assert [pt.Checkpoints(tmp_path).load(step=n)[1]["n"] for n in (1, 2, 3)] == [1, 2, 3]
 
 
 def test_sharded_asks_for_its_extra_at_once(tmp_path, monkeypatch):

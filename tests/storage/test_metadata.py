@@ -13,7 +13,7 @@ import safetensors.numpy
 
 import paramtree as pt
 from paramtree.sharding import Placement, split
-from tests.helpers import assert_same, bytes_read, raises, random_tree
+from tests.helpers import MESHES, assert_same, bytes_read, named, raises, random_tree
 from tests.storage.test_round_trip import awkward
 
 
@@ -63,15 +63,36 @@ def test_what_json_would_refuse_or_change_raises(tmp_path, metadata, error, phra
 
 def test_checksums_are_those_that_the_manual_describes(tmp_path):
     file, tree = tmp_path / "a.safetensors", random_tree()
-    pt.save(file, tree, sep=".", checksum=True)
+    pt.save(file, tree, sep=".")
     with safetensors.safe_open(file, "numpy") as opened:
         notes = opened.metadata()
     assert notes["paramtree_crc32"] == str(zlib.crc32(notes["paramtree"].encode()))
     assert json.loads(notes["paramtree"])["crc32"] == {
         path.replace("/", "."): zlib.crc32(np.asarray(x).tobytes()) for path, x in tree.items()
     }
-    with raises(ValueError, "checksum=True", ".safetensors"):
-        pt.save(tmp_path / "folder", tree, checksum=True)
+    pt.save(tmp_path / "folder", {"fc/w": tree["fc1/w"]})
+    notes = json.loads((tmp_path / "folder/_CHECKPOINT_METADATA").read_text())["custom_metadata"]
+    text = json.dumps(notes["paramtree"], separators=(",", ":"))
+    assert notes["paramtree_crc32"] == str(zlib.crc32(text.encode()))
+    assert list(notes["paramtree"]["crc32"]) == ["fc.w/.zarray", "fc.w/0.0"]
+
+
+@pytest.mark.parametrize("checksum", [True, False])
+def test_a_flipped_bit_in_the_data_is_noticed_unless_checksums_are_off(file, checksum):
+    w = np.random.default_rng(0).integers(0, 256, 2**18, np.uint8)  # It does not compress.
+    pt.save(file, {"w": w, "small": 1}, **({} if checksum else {"checksum": False}))
+    data = max([file, *file.rglob("*")], key=lambda path: path.stat().st_size)
+    raw = bytearray(data.read_bytes())
+    raw[len(raw) // 2] ^= 1
+    data.write_bytes(raw)
+    assert pt.load(file, where="small")["small"] == 1
+    if not checksum:
+        assert np.sum(pt.load(file)["w"] != w) == 1
+        return
+    like = {"w": jax.device_put(w, named(MESHES["auto8"](), "data")), "small": 0}
+    for own in (None, like):
+        with raises(ValueError, "damaged", "'w", "checksum"):
+            pt.load(file, own)
 
 
 def test_a_checksum_names_the_tensor_and_stops_only_those_who_read_it(tmp_path):

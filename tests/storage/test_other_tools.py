@@ -21,7 +21,7 @@ from safetensors.numpy import save_file
 
 import paramtree as pt
 from paramtree._view.command import main
-from tests.helpers import assert_same, bytes_read, named, raises
+from tests.helpers import assert_same, bytes_read, named, notices, raises
 
 
 def agent(step=0):
@@ -58,6 +58,26 @@ def test_the_items_of_a_composite_stand_under_their_names(tmp_path):
     rest = {"ema/w": jnp.ones(2), "mask": jnp.arange(3), "rng": jax.random.key(5)}
     assert_same(pt.load(tmp_path), pt.Params({"state": agent(3), **rest}))
     assert_same(pt.load(tmp_path / "1" / "state"), pt.Params(agent(3)))
+    assert pt.metadata(tmp_path) == {"config": {"lr": 0.1}}
+    assert pt.load(tmp_path, {"w": np.zeros(2), "name": ""}, scope="ema")["name"] == "slow"
+
+
+def test_a_step_that_orbax_has_not_committed_is_none(tmp_path, caplog):
+    mode = ocp.options.AtomicityOptions(mode=ocp.options.AtomicityMode.COMMIT_FILE)
+    options = ocp.CheckpointManagerOptions(atomicity_options=mode)
+    with ocp.CheckpointManager(tmp_path, options=options) as run:
+        for step in (9, 10):
+            run.save(step, args=ocp.args.StandardSave({"step": np.int32(step)[None]}))
+    for file in (tmp_path / "10").rglob("commit_success.txt"):
+        file.unlink()
+    assert (
+        pt.load(tmp_path)["step"][0]
+        == ocp.CheckpointManager(tmp_path, options=options).latest_step()
+    )
+    assert "10' is passed over" in notices(caplog)[0]
+    pt.save(tmp_path / "model.safetensors", {"w": 1.0})
+    with raises(ValueError, "'9'", "'model.safetensors'", "Name the one"):
+        pt.load(tmp_path)
 
 
 def test_the_folders_of_orbax_v1(tmp_path):
@@ -202,6 +222,30 @@ def test_a_choice_that_is_open_raises_unless_the_config_makes_it(tmp_path):
     (tmp_path / "model.fp16.safetensors").unlink()
     with raises(FileNotFoundError, "model.fp16.safetensors"):
         pt.load(tmp_path)
+
+
+def test_a_config_that_does_not_parse_raises_where_it_could_have_chosen(tmp_path):
+    publish(tmp_path, 1)
+    (tmp_path / "config.json").write_text('{"transformers_weights": "tuned.safetensors",}')
+    assert pt.load(tmp_path)["a"][0] == 1
+    publish(tmp_path, 2, stem="tuned")
+    with raises(ValueError, "config.json", "no JSON", "tuned.safetensors"):
+        pt.load(tmp_path)
+
+
+def test_the_older_index_of_a_diffusers_variant(tmp_path):
+    publish(tmp_path, 1, **UNET | FP16 | SHARDS)
+    (index,) = tmp_path.glob("*.json")
+    index.rename(tmp_path / index.name.replace("index.fp16", "fp16.index"))
+    assert_same(pt.load(tmp_path), {"a": jnp.ones(4), "b": jnp.ones(4)})
+
+
+def test_an_adapter_beside_its_model_gives_a_notice(tmp_path, caplog):
+    publish(tmp_path, 2, stem="adapter_model")
+    assert (pt.load(tmp_path)["a"][0], notices(caplog)) == (2, [])
+    publish(tmp_path, 1)
+    assert pt.load(tmp_path)["a"][0] == 1
+    assert "name 'adapter_model.safetensors'" in notices(caplog)[0]
 
 
 def test_a_variant_does_not_win_over_other_weights(tmp_path):

@@ -1,8 +1,9 @@
-"""What a save or a load leaves out, and how it says so."""
+"""What an update or a load leaves out, and how it says so."""
 
 import collections
 import dataclasses
 import functools
+import pickle
 import random
 import types
 import weakref
@@ -46,24 +47,23 @@ SETTINGS = [CYCLE, jnp.tanh, jnp.add, jnp.float32, functools.partial(max, 1), {1
 
 
 @pytest.mark.parametrize("kind", DATA)
-def test_an_object_with_data_gives_one_notice_and_settings_give_none(kind, tmp_path, caplog):
+def test_an_object_with_data_gives_one_notice_and_settings_give_none(kind, caplog):
     tree = {"w": ONE, f"held_{kind}": DATA[kind], "settings": SETTINGS}
     for _ in range(2):
-        pt.save(tmp_path / "a.safetensors", tree)
-    for _ in range(2):
         pt.polyak(tree, source=pt.clone(tree), tau=0.5)
-    saved, updated = notices(caplog)
-    assert "not saved" in saved
-    assert all(f"held_{kind}" in text and "settings" not in text for text in (saved, updated))
+    (text,) = notices(caplog)
+    assert f"held_{kind}" in text
+    assert "settings" not in text
 
 
-def test_a_buffer_that_fills_later_is_noticed_at_the_next_save(tmp_path, caplog):
-    tree = {"w": ONE, "replay": collections.deque()}
-    pt.save(tmp_path / "a.safetensors", tree)
-    assert notices(caplog) == []
-    tree["replay"].append(ONE)
-    pt.save(tmp_path / "a.safetensors", tree)
-    assert "replay" in notices(caplog)[0]
+def test_where_does_not_hide_what_like_lacks_inside_it(file):
+    pt.save(file, {"h/0/w": ONE, "h/0/b": ONE, "h/1/w": ONE, "head/w": np.ones(9, np.float32)})
+    like = pt.Params({"h/0/w": jnp.zeros(2), "head/w": jnp.zeros(3)})
+    for where in (~pt.match("head"), "h", lambda path: "head" not in path):
+        with raises(ValueError, "h/0/b  not in like", "h/1/w  not in like", "strict=False"):
+            pt.load(file, like, where=where)
+        assert pt.load(file, like, where=where, strict=False) == like.set({"h/0/w": ONE})
+    assert pt.load(file, like, where="h/0/w") == like.set({"h/0/w": ONE})
 
 
 def test_strict_false_lists_what_it_kept_and_dropped(file, caplog):
@@ -85,12 +85,12 @@ def test_strict_false_lists_what_it_kept_and_dropped(file, caplog):
 def test_a_saved_count_is_not_paired_with_new_moments(tmp_path, form, tx):
     file, opt = tmp_path / "a.safetensors", pt.Optimizer(tx)
     first, like = opt.init(form({"a": ONE})), opt.init(form({"a": 0 * ONE, "b": ONE}))
-    pt.save(file, first)
-    assert pt.load(file, like, strict=False).params["a"][0] == 1
     pt.save(file, stepped := opt.step(first, {"a": ONE}))
-    with raises(ValueError, "0/mu/b", "0/nu/b", "where=~pt.match(['opt_state/rules/0/0'])"):
+    with raises(ValueError, "0/mu/b", "0/nu/b", "where=~pt.match(['opt_state/rules/0'])"):
         pt.load(file, like, strict=False)
-    loaded = pt.load(file, like, strict=False, where=~pt.match(["opt_state/rules/0/0"]))
+    with raises(ValueError, "0/mu/b", "carry=saved"):
+        pt.load(file, like, where=~pt.match("**/b"))
+    loaded = pt.load(file, like, strict=False, where=~pt.match(["opt_state/rules/0"]))
     assert_same(loaded.opt_state, like.opt_state)
     assert_same(loaded.params["a"], stepped.params["a"])
 
@@ -108,11 +108,38 @@ def test_the_count_of_an_nnx_optimizer_too(tmp_path):
             pt.load(file, like, strict=False)
 
 
-def test_momentum_and_batch_norm_have_no_such_count(tmp_path):
+def test_momentum_loads_whole_too_and_parameters_may_have_its_names(tmp_path):
     file, opt = tmp_path / "a.safetensors", pt.Optimizer(pt.optim.sgd(lambda step: 0.1, 0.9))
     pt.save(file, opt.step(opt.init({"a": ONE, "count": jnp.int32(5)}), {"a": ONE}))
     like = opt.init({"a": ONE, "mu": ONE, "count": jnp.int32(0)})
-    assert pt.load(file, like, strict=False).params["count"] == 5
+    with raises(ValueError, "trace/mu", "carry=saved"):
+        pt.load(file, like, strict=False)
+    assert pt.load(file, like, strict=False, where="params").params["count"] == 5
+
+
+NAMELESS = {
+    "tuned": lambda rate: pt.optim.sgd(rate, tunable=True),
+    "flattened": lambda rate: optax.flatten(optax.adam(rate)),
+    "scheduled": lambda rate: pt.optim.sgd(lambda step: rate),
+}
+
+
+@both_forms
+@pytest.mark.parametrize("kind", NAMELESS)
+def test_a_rules_state_goes_to_no_rule_of_other_parameters(tmp_path, form, kind):
+    file, make, params = tmp_path / "a.safetensors", NAMELESS[kind], form({"a": ONE, "b": ONE})
+    opt = pt.Optimizer({"a": make(0.1), "b": make(0.001)})
+    swapped = pt.Optimizer({"b": make(0.001), "a": make(0.1)})
+    pt.save(file, state := opt.step(opt.init(params), params))
+    for strict in (True, False):
+        with raises(ValueError, "rules/0", "is for a, and in like for b", "carry=saved"):
+            pt.load(file, swapped.init(params), strict=strict)
+    with raises(ValueError, "rule 0 is for a", "carry="):
+        swapped.step(state, params)
+    swapped.step(swapped.init(params, carry=pt.load(file)), params)
+    for same in (pt.load(file, opt.init(params)), pickle.loads(pickle.dumps(state))):
+        assert_same(opt.step(same, params), opt.step(state, params))
+        assert jax.tree.structure(same) == jax.tree.structure(state)
 
 
 def test_leaves_that_are_only_named_like_adams_load(tmp_path):

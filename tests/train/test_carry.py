@@ -334,5 +334,5 @@ def test_a_load_that_would_lose_moments_names_carry(tmp_path, caplog):
     pt.load(file, like, strict=False)
     assert "carry=saved" in notices(caplog)[0]
     pt.save(file, trained(ADAM))
-    with raises(ValueError, "6 times", "carry=saved"):
+    with raises(ValueError, "mu/extra/w", "carry=saved"):
         pt.load(file, pt.Optimizer(ADAM).init(GROWN), strict=False)

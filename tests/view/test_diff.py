@@ -1,3 +1,5 @@
+import dataclasses
+import enum
 import pickle
 import tracemalloc
 
@@ -6,8 +8,9 @@ import numpy as np
 import pytest
 
 import paramtree as pt
+from paramtree._view import command
 from paramtree._view.command import main
-from tests.helpers import ROOT, both_forms, raises, random_tree
+from tests.helpers import ROOT, both_forms, python, raises, random_tree
 from tests.view.pages import alerts, in_view, rows
 
 NAN, INF = np.nan, np.inf
@@ -117,6 +120,43 @@ def test_an_empty_diff_and_one_of_a_release_are_shown():
     old = pickle.loads((ROOT / "tests/data/pickles1/diff.pickle").read_bytes())
     assert in_view(old) == ["n", "fc/b", "fc/w", "head/w"]
     assert "fc/w    moved by up to 6" in str(old)
+
+
+@dataclasses.dataclass
+class Progress:
+    frames: int
+    cursor: str
+
+
+Phase = enum.IntEnum("Phase", ["WARMUP", "FINETUNE"])
+
+
+def test_python_values_are_compared_exactly_in_trees_and_in_files(tmp_path, capsys):
+    a = {"time": 1767000000.0, "run": Progress(2**40, "a"), "phase": Phase.WARMUP, "same": b"x"}
+    b = {"time": 1767000060.0, "run": Progress(2**40 + 1, "\x1b"), "phase": Phase.FINETUNE}
+    a, b = a | {"kind": "1"}, b | {"kind": 1, "same": b"x", "updates": 7}
+    found = pt.diff(a, b)
+    assert found.moved == {"time": 60, "run/frames": 1, "run/cursor": INF, "phase": INF}
+    assert (found.added, list(found.retyped)) == (("updates",), ["kind"])
+    assert "moved from WARMUP to FINETUNE" in str(found)
+    assert "\x1b" not in str(found)
+    assert not pt.diff(a, a)
+    files = [str(tmp_path / f"{name}.safetensors") for name in "ab"]
+    for file, tree in zip(files, (a, b), strict=True):
+        pt.save(file, tree)
+    assert main(["diff", *files]) == 1
+    assert capsys.readouterr().out == f"{found}\n"
+    assert main(["show", files[0]]) == 0
+    assert "run/cursor  'a'" in capsys.readouterr().out
+
+
+def test_any_error_of_the_command_exits_with_2(tmp_path, monkeypatch, capsys):
+    pt.save(file := str(tmp_path / "a.safetensors"), BEFORE)
+    done = python("-m", "paramtree", "diff", file, file + "x", check=False)
+    assert (done.returncode, "no such file" in done.stderr) == (2, True)
+    monkeypatch.setattr(command, "compare", lambda *_: 1 / 0)
+    assert main(["diff", file, file]) == 2
+    assert "ZeroDivisionError" in capsys.readouterr().err
 
 
 def test_the_command_takes_a_selection_and_tolerances(tmp_path, capsys):

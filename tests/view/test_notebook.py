@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import paramtree as pt
-from tests.helpers import ROOT, both_axis_types, both_forms, named
+from tests.helpers import MESHES, ROOT, both_axis_types, both_forms, named
 from tests.view.pages import alerts, in_view, parsed, rows, words
 
 
@@ -40,8 +40,25 @@ def test_a_large_leaf_is_sampled_evenly_and_counted_whole(form):
     kernel[..., 1, 1], kernel[123, 45, 2, 1] = 9, np.nan
     bias, weight = rows(pt.summary(form({"b": np.ones(2, np.float32), "w": kernel})))
     assert (bias.name, weight.name) == ("b", "w 1 NaN")
-    assert weight.cells[1].endswith("0 to 9 (sample)")
+    assert weight.cells[1].endswith("(sample) 0 to 9")
     assert float(weight.cells[1].split()[0]) == pytest.approx(1, abs=0.08)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int32])
+def test_the_range_of_a_sampled_leaf_is_that_of_all_its_shards(dtype):
+    x = np.zeros((8, 2**18), dtype)
+    x[:, ::2], x[7, 1234], x[3, 99] = 1, 96, -48
+    split = jax.device_put(x, named(MESHES["auto8"](), "data"))
+    for row in rows(pt.summary({"host": x, "one": jnp.asarray(x), "split": split})):
+        assert row.cells[1].endswith("(sample) -48 to 96")
+
+
+def test_long_names_that_differ_in_the_middle_stay_distinct():
+    paths = [f"{'encoder.' * 9}{i}.{'decoder.' * 9}w" for i in range(2)]
+    a, b = ({path: np.full(i + 1, x) for i, path in enumerate(paths)} for x in (1.0, 2.0))
+    for shown in (pt.summary(a), pt.diff(a, b)):
+        assert sorted(in_view(shown)) == paths
+        assert all(path in str(shown) for path in paths)
 
 
 @both_axis_types

@@ -101,7 +101,7 @@ def test_each_leaf_gets_a_histogram(form):
         "M40 16v-16h3v16z",
     ]
     assert "0 to 1" in page.text
-    assert "1 (sample)" in page.text
+    assert "(sample)" not in page.text  # That every element is 1 is certain.
     assert page.text.count("NaN or inf") == 1
 
 

@@ -1,6 +1,6 @@
 """Kinds of leaves and of dtypes, and how a host value becomes a device array."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import cache, partial, reduce
 from typing import Any
@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Sharding
 
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import shorten
@@ -19,6 +18,7 @@ ARRAYS = (jax.Array, *HOST_ARRAYS)
 NUMBERS = (bool, int, float, complex)
 # XLA indexes one axis with 32-bit integers.
 MAX_ELEMENTS = 2**31 - 1
+_BLOCK = 2**18
 
 
 @cache
@@ -195,13 +195,7 @@ def increment(count: Any) -> Any:
     return count + (count < jnp.iinfo(count.dtype).max).astype(count.dtype)
 
 
-def to_device(path: str, value: Any, sharding: Sharding | None = None) -> Any:
-    """`value` as a JAX array. On the CPU `device_put` shares NumPy's memory, hence the copy."""
-    if isinstance(value, jax.Array):
-        return value
-    if isinstance(value, (*HOST_ARRAYS, *NUMBERS)):
-        return jax.device_put(to_host(path, value), sharding)
-    raise ArgumentTypeError(
-        f"'{shorten(path)}' is a {type(value).__name__}, where an array is needed. "
-        "Give it a value or leave it out; pt.materialize makes arrays from specs."
-    )
+def blocks(x: Any) -> Iterator[Any]:
+    """The elements of a NumPy array in pieces, whose copies in a wider dtype stay small."""
+    flat = x.reshape(-1)
+    return (flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK))

@@ -3,6 +3,7 @@
 import difflib
 import logging
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 MAX_ROWS = 12
@@ -30,6 +31,13 @@ def shorten(text: object, limit: int = _MAX_NAME) -> str:
     return text if len(text) <= limit else f"{text[:keep]}...{text[-keep:]}"
 
 
+def shorten_all(names: Sequence[str], limit: int = _MAX_NAME) -> list[str]:
+    """`shorten` of each, but whole where that would make two names look alike."""
+    short = {name: shorten(name, limit) for name in names}
+    uses = Counter(short.values())
+    return [short[name] if uses[short[name]] == 1 else printable(name) for name in names]
+
+
 def count(n: int, noun: str, plural: str = "") -> str:
     return f"{n:,} {noun if n == 1 else plural or noun + 's'}"
 
@@ -39,7 +47,8 @@ Row = tuple[str, str | Callable[[], str]]
 
 def listing(headline: str, rows: Sequence[Row], remedy: str, limit: int = MAX_ROWS) -> str:
     """A message of at most one screen. A row's text is a function where it is costly to make."""
-    shown = [(shorten(path), text() if callable(text) else text) for path, text in rows[:limit]]
+    texts = (text() if callable(text) else text for _, text in rows[:limit])
+    shown = list(zip(shorten_all([path for path, _ in rows[:limit]]), texts, strict=True))
     width = max((len(path) for path, _ in shown), default=0)
     lines = [f"  {path:<{width}}  {text}".rstrip() for path, text in shown]
     if len(rows) > limit:

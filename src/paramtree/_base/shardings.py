@@ -1,5 +1,6 @@
 """Shardings of arrays that live on devices, and moving arrays between them."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,9 +8,10 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from paramtree._base.dtypes import is_key
-from paramtree._base.errors import PlacementError
+from paramtree._base.dtypes import HOST_ARRAYS, NUMBERS, is_key, to_host
+from paramtree._base.errors import ArgumentTypeError, PlacementError
 from paramtree._base.memory import in_device_memory, is_offloaded, not_offloaded
+from paramtree._base.messages import shorten
 from paramtree._base.tracing import is_concrete
 
 # Before 0.11.1, a warm program on a mesh kills the process where XLA refuses one of its buffers.
@@ -72,9 +74,7 @@ def staying_on(sharding: Sharding | None, program: Callable[..., Any]) -> Callab
 def resident_on(sharding: Any, value: Any) -> jax.Array:
     """A host value where a program on `sharding` takes it with no transfer."""
     if isinstance(sharding, NamedSharding):
-        # `device_put` would compare the value among all processes.
-        value = np.asarray(value)
-        return jax.make_array_from_callback(value.shape, replicated(sharding), lambda _: value)
+        return from_host(np.asarray(value), replicated(sharding))
     result: jax.Array = staying_on(sharding, jax.device_put)(value)
     return result
 
@@ -114,8 +114,56 @@ def put(x: Any, sharding: Sharding) -> Any:
         if is_key(x.dtype):
             data = put(jax.random.key_data(x), sharding)
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-        x = np.asarray(x)
+        return _from_equal_copies(np.asarray(x), sharding)
     return jax.device_put(x, sharding)
+
+
+def to_device(path: str, value: Any, sharding: Sharding | None = None) -> Any:
+    """`value` as a JAX array. On the CPU `device_put` shares NumPy's memory, hence the copy."""
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, (*HOST_ARRAYS, *NUMBERS)):
+        return _from_equal_copies(to_host(path, value), sharding)
+    raise ArgumentTypeError(
+        f"'{shorten(path)}' is a {type(value).__name__}, where an array is needed. "
+        "Give it a value or leave it out; pt.materialize makes arrays from specs."
+    )
+
+
+def from_host(x: Any, sharding: Sharding | None) -> jax.Array:
+    """The NumPy array `x` on devices. Each process gives its own part, and asks no other.
+
+    `device_put` would gather every process's copy and compare them with `==`, which a NaN fails.
+    """
+    if sharding is not None and not sharding.is_fully_addressable:
+        return jax.make_array_from_callback(x.shape, sharding, x.__getitem__, x.dtype)
+    result: jax.Array = jax.device_put(x, sharding)
+    return result
+
+
+def _from_equal_copies(x: Any, sharding: Sharding | None) -> jax.Array:
+    """`from_host`, for a value that the processes may not agree on."""
+    if sharding is not None and not sharding.is_fully_addressable and _is_everywhere(sharding):
+        digest = hashlib.sha256(x.tobytes()).digest()
+        if len(set(from_each_process(digest))) > 1:
+            raise PlacementError(
+                f"The processes hold different values for one {x.dtype}{list(x.shape)} array.\n"
+                "Make it from the same key in each, or join their rows with placement.batch."
+            )
+    return from_host(x, sharding)
+
+
+def _is_everywhere(sharding: Any) -> bool:
+    processes = {device.process_index for device in sharding.device_set}
+    return bool(len(processes) == jax.process_count())
+
+
+def from_each_process(data: bytes) -> list[bytes]:
+    """The `data` of each process. All of them call this, with the same number of bytes."""
+    from jax.experimental import multihost_utils
+
+    rows = multihost_utils.process_allgather(np.frombuffer(data, np.uint8))
+    return [row.tobytes() for row in rows]
 
 
 def beside(x: Any, sharding: Any) -> Any:

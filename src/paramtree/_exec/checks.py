@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from paramtree._base.dtypes import is_key, to_device
+from paramtree._base.dtypes import is_key
 from paramtree._base.errors import DonationError, PlacementError
 from paramtree._base.messages import Row, listing, shorten
-from paramtree._base.shardings import home_of
+from paramtree._base.shardings import home_of, to_device
 from paramtree._base.tracing import is_concrete
 from paramtree._layout.layout import Buffers
 

@@ -18,6 +18,7 @@ from paramtree._layout.layout import (
     TRAINABLE,
     Layout,
     Mask,
+    Tags,
     both,
     complement,
     tag_set,
@@ -164,6 +165,25 @@ def resolve(layout: Layout, where: "Where | None", what: str) -> Mask:
         return layout.everything
     selector = match(where)
     return _masks.given(selector)(layout, selector, what, False)
+
+
+def tags_by_path(layout: Layout, paths: Iterable[str]) -> dict[str, Tags]:
+    """The tags of `layout`, and none for the other `paths`."""
+    return dict.fromkeys(paths, Tags()) | dict(zip(layout.paths, layout.tags, strict=True))
+
+
+def select_paths(
+    tags: Mapping[str, Tags], where: "Where | None", what: str, *, optional: bool = False
+) -> set[str]:
+    """Those that `where` selects, among paths that need not stand in one tree."""
+    if where is None:
+        return set(tags)
+    paths = sorted(tags, key=segments)
+    layout = Layout(paths, map(tags.__getitem__, paths))
+    mask = resolve(layout, match(where, optional=optional), what)
+    if not optional:
+        require_some(layout, mask, what)
+    return {path for path, chosen in zip(paths, mask, strict=True) if chosen}
 
 
 def _evaluate(layout: Layout, selector: Selector, what: str, optional: bool) -> Mask:

@@ -1,10 +1,7 @@
 """What every kind of file looks like once it is open."""
 
-import errno
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,14 +12,14 @@ import numpy as np
 from jax.sharding import Sharding
 
 from paramtree._base.dtypes import Shape, is_key
-from paramtree._base.errors import FileAccessError, FileFormatError, ParamtreeError
-from paramtree._base.messages import Row, listing, printable, shorten
+from paramtree._base.messages import Row, listing, shorten
 from paramtree._base.paths import MAX_DEPTH, collisions, segments
 from paramtree._base.shardings import to_numpy
 from paramtree._layout.layout import Layout, Tags, default_tags
+from paramtree._storage.damage import refusal, refusing_damage
+from paramtree._tree.flatten import ROOT
+from paramtree._tree.inventory import Plain
 
-# Orbax's storage library raises ValueError for everything, with its status in the text.
-_NO_ACCESS = re.compile(r"\b(PERMISSION_DENIED|RESOURCE_EXHAUSTED|UNAVAILABLE): ")
 # The dtypes that both formats hold as they are, by their names in a safetensors header.
 NATIVE = {
     "BOOL": "bool",
@@ -83,6 +80,23 @@ class Entry(NamedTuple):
         return raw if as_is else raw.reshape(-1).view(self.dtype).reshape(self.shape)
 
 
+class Outline(NamedTuple):
+    """What a file says of its tree beside the arrays, by path. See `Inventory`."""
+
+    values: Mapping[str, Plain] = {}
+    lengths: Mapping[str, int] = {}
+    rules: Mapping[str, tuple[str, ...]] = {}
+    is_whole: bool = False  # Other people's files, and ours before 0.3.0, leave things out.
+
+    def under(self, scope: str) -> "Outline":
+        def inside(table: Mapping[str, Any], root: str) -> dict[str, Any]:
+            paths = (path for path in table if f"{path}/".startswith(f"{scope}/"))
+            return {path[len(scope) + 1 :] or root: table[path] for path in paths}
+
+        parts = inside(self.values, ROOT), inside(self.lengths, ""), inside(self.rules, "")
+        return Outline(*parts, self.is_whole)
+
+
 # From the wanted paths to their stored arrays, in that order. A sharding is a hint: a format that
 # can read shard by shard gives a JAX array that has it, and any other gives a NumPy array.
 Read = Callable[[Mapping[str, Sharding | None]], Iterator[Any]]
@@ -100,8 +114,12 @@ class Archive:
         entries: Iterable[tuple[str, Entry]],
         read: Read,
         metadata: Mapping[str, Any] | None = None,
+        outline: Outline | None = None,
+        checksum: str = "",
     ) -> None:
+        """`checksum` is that of the manifest, which tells this file from any other."""
         self.file, self.read_raw, self.metadata = file, read, dict(metadata or {})
+        self.outline, self.checksum = outline or Outline(), checksum
         self.entries: dict[str, Entry] = {}
         for path, entry in sorted(entries, key=lambda item: segments(item[0])):
             problem = "occurs more than once." if path in self.entries else _flaw(path, entry)
@@ -138,7 +156,12 @@ def _flaw(path: str, entry: Entry) -> str:
     return entry.problem
 
 
-def joined(file: Path, parts: Sequence[tuple[str, Archive, str]]) -> Archive:
+def joined(
+    file: Path,
+    parts: Sequence[tuple[str, Archive, str]],
+    metadata: Mapping[str, Any] | None = None,
+    outline: Outline | None = None,
+) -> Archive:
     """One archive of several. Each part is a path, and the archive and the path that it is from."""
     homes = {path: (archive, own) for path, archive, own in parts}
 
@@ -150,31 +173,8 @@ def joined(file: Path, parts: Sequence[tuple[str, Archive, str]]) -> Archive:
         readers = {archive: archive.read_raw(share) for archive, share in shares.items()}
         return (next(readers[homes[path][0]]) for path in wanted)
 
-    return Archive(file, ((path, archive.entries[own]) for path, archive, own in parts), arrays)
-
-
-def refusal(file: Path, cause: str, *, is_damage: bool = True) -> FileFormatError:
-    error = FileFormatError(f"Cannot load '{printable(file)}': {cause}")
-    error._is_damage = is_damage
-    return error
-
-
-@contextmanager
-def refusing_damage(file: Path) -> Iterator[None]:
-    """Give our error for whatever a parser raises: a damaged file can make that anything."""
-    try:
-        yield
-    except (ParamtreeError, MemoryError):
-        raise
-    except Exception as error:
-        cause = shorten(f"{type(error).__name__}: {error}", 400)
-        # A file that is missing from a checkpoint, or a seek to a wrong place, is damage.
-        code = error.errno if isinstance(error, OSError) else None
-        if code not in (None, errno.ENOENT, errno.EINVAL) or _NO_ACCESS.search(str(error)):
-            raise FileAccessError(f"Cannot load '{printable(file)}': {cause}.") from None
-        raise refusal(
-            file, f"it is truncated, incomplete or damaged ({cause}). Get it again."
-        ) from error
+    entries = ((path, archive.entries[own]) for path, archive, own in parts)
+    return Archive(file, entries, arrays, metadata, outline)
 
 
 def as_bytes(array: Any) -> Any:

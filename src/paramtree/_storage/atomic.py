@@ -1,13 +1,15 @@
 """Replacing or removing a file or a directory: one saver at a time, and never by halves."""
 
+import errno
 import os
 import re
 import shutil
 import stat
 import uuid
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import Any
 
 from paramtree._base.errors import FileAccessError
 from paramtree._base.messages import printable, shorten
@@ -15,7 +17,7 @@ from paramtree._storage.processes import by_lead
 
 # Every checkpoint directory has this file, and every save writes it anew.
 MARKER = "_METADATA"
-_LOCK_TRIES = 1000
+_LOCK_TRIES, _NOTE_SECONDS = 1000, 5
 
 
 def replace(
@@ -106,7 +108,7 @@ def turn(target: Path) -> Iterator[None]:
     lock = filelock.FileLock(stage / "lock", poll_interval=0.01, is_singleton=True)
     for tries_left in reversed(range(_LOCK_TRIES)):
         try:
-            lock.acquire()
+            _acquire(lock)
             break
         except (FileNotFoundError, FileExistsError):
             # The saver before us removes the stage as it leaves, perhaps while we enter.
@@ -128,6 +130,22 @@ def turn(target: Path) -> Iterator[None]:
         lock.release()
         with suppress(OSError):  # The next saver may be in it already.
             stage.rmdir()
+
+
+def _acquire(lock: Any) -> None:
+    """Where the file system has no `flock`, the lock is a note of its holder, and outlives it."""
+    while True:
+        with suppress(TimeoutError):
+            lock.acquire(timeout=_NOTE_SECONDS)
+            return
+        if os.path.getsize(lock.lock_file):
+            error = FileAccessError(
+                f"'{printable(lock.lock_file)}' is held by another save, or by one that was "
+                "killed: this file system has no flock to tell which.\nIf no other job saves "
+                "there, remove that file, and start again."
+            )
+            error.errno = errno.ENOLCK
+            raise error
 
 
 def standing(target: Path) -> Path:
@@ -219,7 +237,7 @@ def _swap_file(new: Path, target: Path) -> None:
     else:
         # The safetensors library makes its file private. This one shows what the umask allows.
         (usual := new.with_name("usual")).touch()
-        shutil.copymode(usual, new)
+        _copy_mode(usual, new)
     os.replace(new, target)
 
 
@@ -281,7 +299,15 @@ def _inherit_access(new: Path, old: Path) -> None:
     if group != new.stat().st_gid:
         with suppress(OSError):  # Only a member of the group may give it a file.
             os.chown(new, -1, group)
-    shutil.copymode(old, new)
+    _copy_mode(old, new)
+
+
+def _copy_mode(model: Path, new: Path) -> None:
+    """Some shares refuse every `chmod`. That fails a save only if it would let others in."""
+    wanted, found = (stat.S_IMODE(path.stat().st_mode) for path in (model, new))
+    if wanted != found:
+        with nullcontext() if found & ~wanted & 0o077 else suppress(OSError):
+            os.chmod(new, wanted)
 
 
 def _flush_all(new: Path) -> None:

@@ -1,11 +1,15 @@
 """A write in a thread of its own."""
 
+import concurrent.futures.thread
 import os
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from paramtree._base.messages import notice
+
+_NAME = "paramtree-save"
+_starting, _pools_are_closed = threading.RLock(), threading.Event()
 
 
 class Write:
@@ -13,11 +17,11 @@ class Write:
 
     def __init__(self, work: Callable[[], None]) -> None:
         self.caller, self._process = threading.current_thread(), os.getpid()
-        self._work, self._failure = [work], Future[str]()
+        self._work, self._failure = [work], concurrent.futures.Future[str]()
 
     def start(self) -> None:
         # No pool: that refuses work once the main thread has ended, while a learner's may run on.
-        threading.Thread(target=self._run, name="paramtree-save", daemon=False).start()
+        threading.Thread(target=self._run, name=_NAME, daemon=False).start()
         if not self.caller.is_alive():  # An atexit handler. Python has joined its threads by then.
             self.failure()
 
@@ -44,6 +48,27 @@ class Write:
         """Keep the work from beginning, or else wait for it."""
         self._failure.cancel()
         self.failure()
+
+
+@contextmanager
+def pools_open() -> Iterator[bool]:
+    """Whether a write that starts in this block can use thread pools to its end, as Orbax does."""
+    with _starting:
+        yield threading.main_thread().is_alive() and not _pools_are_closed.is_set()
+
+
+def _finish_writes() -> None:
+    with _starting:
+        _pools_are_closed.set()
+    for thread in threading.enumerate():
+        if thread.name == _NAME:
+            thread.join()
+
+
+# Python closes all pools as the main thread ends, in a hook of this kind. `atexit` comes too late.
+# The hooks run last to first, and that of the pools was added as their module was imported.
+with suppress(RuntimeError):  # The main thread has ended already.
+    threading._register_atexit(_finish_writes)  # type: ignore[attr-defined]
 
 
 def _drop_tracebacks(error: BaseException | None) -> None:

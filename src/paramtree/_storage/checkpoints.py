@@ -3,6 +3,7 @@
 import operator
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -11,19 +12,20 @@ from typing import Any, Self, SupportsIndex, TypeVar, overload
 import jax
 
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, FileAccessError
-from paramtree._base.messages import notice, printable, shorten, some
+from paramtree._base.messages import printable, shorten, some
 from paramtree._base.tracing import is_tracer
 from paramtree._storage import atomic, orbax_writing, safetensors_file, step_folder
-from paramtree._storage.background import Write
+from paramtree._storage.background import Write, pools_open
 from paramtree._storage.following import Search, missing
 from paramtree._storage.loading import Specs, load_chosen
-from paramtree._storage.manifest import Contents
+from paramtree._storage.manifest import StepRecord
 from paramtree._storage.opening import PathLike, full_path
 from paramtree._storage.orbax_directory import import_orbax
-from paramtree._storage.processes import by_each
+from paramtree._storage.processes import by_each, by_lead, check_same_file
+from paramtree._storage.retention import Retention
 from paramtree._storage.saving import contents_of
 from paramtree._storage.snapshot import snapshot
-from paramtree._tree.flatten import flatten
+from paramtree._tree.inventory import Inventory
 from paramtree._tree.params import Params
 
 T = TypeVar("T")
@@ -33,12 +35,13 @@ _LOAD_KEYWORDS = ("where", "scope", "placement", "strict")
 class Checkpoints:
     """The numbered steps of a run, in one directory. Creating one changes nothing on disk.
 
-    With several processes, each of them calls `save`, `wait`, `close` and `load`.
+    With several processes, each of them calls `save`, `remove`, `wait`, `close` and `load`.
 
     Args:
         directory: Where the steps are. Other files in it are never touched.
-        keep: How many of the newest steps stay. `None` keeps all.
-        keep_every: The multiples of this stay too.
+        keep: How many of the newest steps stay. `None` keeps all. The newest step that holds no
+            NaN stays too.
+        keep_every: A step that is saved as a multiple of this stays until `remove` is called.
         sharded: Write Orbax directories, in which each process writes its own shards, and not
             safetensors files. Both are read either way.
 
@@ -61,8 +64,10 @@ class Checkpoints:
         sharded: bool = False,
     ) -> None:
         self._folder, self._sharded = full_path(directory, "Checkpoints"), bool(sharded)
-        self._keep = None if keep is None else _integer("keep", keep, least=1)
-        self._every = None if keep_every is None else _integer("keep_every", keep_every, least=1)
+        self._retention = Retention(
+            keep=None if keep is None else _integer("keep", keep, least=1),
+            every=None if keep_every is None else _integer("keep_every", keep_every, least=1),
+        )
         if sharded:
             import_orbax()  # A missing extra raises now, and not hours into the run.
         self._write: Write | None = None
@@ -77,7 +82,8 @@ class Checkpoints:
         return partial(type(self), **self._options()), (str(self._folder),)
 
     def _options(self) -> dict[str, Any]:
-        return {"keep": self._keep, "keep_every": self._every, "sharded": self._sharded}
+        keep, every = self._retention.keep, self._retention.every
+        return {"keep": keep, "keep_every": every, "sharded": self._sharded}
 
     def __enter__(self) -> Self:
         return self
@@ -111,23 +117,22 @@ class Checkpoints:
         are not kept are removed.
 
         Args:
-            step: An integer from 0. Saving a step again replaces it.
-            tree: Any pytree. An object in it that holds data and is no pytree raises.
+            step: An integer from 0. Saving the newest step again replaces it.
+            tree: Any pytree, as for `pt.save`.
             metadata: A JSON object, which `pt.metadata(checkpoints.path(step))` reads.
 
         Raises:
+            ArgumentError: The directory has a higher step. To go back, `remove` that first.
             FileAccessError: The last write has failed. This step is then not saved either.
         """
         step = _integer("step", step)
-        target = step_folder.path_of(self._folder, step, self._sharded)
         with self._turn:
             self.wait()
             self._is_starting = True
             try:
-                flat = flatten(tree, numbers=True, whole=True)
-                contents = contents_of(flat, metadata, single=not self._sharded)
-                self._prepare(target, step)
-                self._start(target, step, snapshot(contents, flat.layout, self._sharded))
+                # Orbax cannot write once the main thread has ended. Such a step is a file.
+                with pools_open() if self._sharded else nullcontext(False) as sharded:
+                    self._start(step, tree, metadata, sharded)
             except BaseException:
                 # The caller hears of this now, so it must not fail the save that follows a Ctrl-C.
                 write, self._write = self._write, None
@@ -137,48 +142,81 @@ class Checkpoints:
             finally:
                 self._is_starting = False
 
-    def _prepare(self, target: Path, step: int) -> None:
-        def work() -> str:
-            if jax.process_index() == 0:
-                step_folder.clear_litter(self._folder)
-                if (newest := max(self.steps, default=0)) > step:
-                    notice(
-                        f"Step {step} is saved below step {newest} of '{printable(self._folder)}'. "
-                        "The higher steps are the ones that are kept and loaded, so give a new run "
-                        "a new directory, or remove them."
-                    )
-            return printable(target)
-
-        targets = by_each(work, jax.process_count() > 1)
-        if len(set(targets)) > 1:
-            raise ArgumentError(
-                f"Checkpoints.save: the processes name different steps or directories: "
-                f"{some(targets)}.\nPass the same in each. For what belongs to one process, call "
-                "pt.save with a .safetensors file of its own."
-            )
-
-    def _start(self, target: Path, step: int, contents: Contents) -> None:
-        is_lead = jax.process_index() == 0
+    def _start(self, step: int, tree: Any, metadata: Any, sharded: bool) -> None:
+        target, is_lead = step_folder.path_of(self._folder, step, sharded), jax.process_index() == 0
+        inventory = Inventory(tree, "save")
+        contents = contents_of(inventory, metadata, single=not sharded)
+        self._agree("save", printable(target))
+        before = self._prepare(step)
+        contents, has_nan = snapshot(contents, inventory.flat.layout, sharded)
+        is_milestone = partial(self._retention.is_milestone, step, before.get(step))
+        contents = contents._replace(step=lambda: StepRecord(is_milestone(), has_nan()))
 
         def spawn(write: Callable[[], None]) -> None:
             def work() -> None:
                 write()
                 if is_lead:
-                    step_folder.prune(target, step, self._kept)
+                    kept = self._retention.kept(step_folder.steps(self._folder), list(before))
+                    step_folder.prune(target, step, kept)
 
             self._write = Write(work)
             self._write.start()
 
-        if self._sharded:
+        if sharded:
             orbax_writing.start(target, contents, spawn)
             return
         data = safetensors_file.gathered(contents, jax.process_count() > 1)
         finish = partial(safetensors_file.write_new, data, "/", True)
         spawn(partial(atomic.replace, target, finish, together=False) if is_lead else lambda: None)
 
-    def _kept(self, steps: list[int]) -> set[int]:
-        newest = steps if self._keep is None else steps[-self._keep :]
-        return {*newest, *(step for step in steps if self._every and step % self._every == 0)}
+    def _agree(self, what: str, subject: str) -> None:
+        subjects = by_each(lambda: subject, jax.process_count() > 1)
+        if len(set(subjects)) > 1:
+            raise ArgumentError(
+                f"Checkpoints.{what}: the processes name different steps or directories: "
+                f"{some(subjects)}.\nPass the same in each. For what belongs to one process, call "
+                "pt.save with a .safetensors file of its own."
+            )
+
+    def _prepare(self, step: int) -> dict[int, Path]:
+        """Raise if `step` is below the newest. The process that writes gets the steps so far."""
+        steps: dict[int, Path] = {}
+
+        def find_newest() -> str:
+            step_folder.clear_litter(self._folder)
+            steps.update(step_folder.steps(self._folder))
+            higher = (n for n in steps if n > step and not self._retention.is_passed_over(steps[n]))
+            return str(max(higher, default=""))
+
+        if newest := by_lead(find_newest, jax.process_count() > 1):
+            raise ArgumentError(
+                f"Checkpoints.save: step {step} is below step {newest} of "
+                f"'{printable(self._folder)}', which is the one that a restart would load. Nothing "
+                "was saved.\nGive a new run a new directory. To go back in this one, first call "
+                f"checkpoints.remove(*(n for n in checkpoints.steps if n > {step}))."
+            )
+        return steps
+
+    def remove(self, *steps: SupportsIndex) -> None:
+        """Wait for the last write, and remove these steps, also those that `keep_every` has kept.
+
+        Raises:
+            MissingFileError: One of them is not there. Then none is removed.
+            FileAccessError: One cannot be removed, or the last write has failed.
+        """
+        doomed = {_integer("step", step) for step in steps}
+        with self._turn:
+            self.wait()
+            self._agree("remove", f"{sorted(doomed)} of {printable(self._folder)}")
+
+            def work() -> str:
+                if absent := doomed.difference(self.steps):
+                    return str(min(absent))
+                step_folder.remove(self._folder, doomed)
+                return ""
+
+            if absent := by_lead(work, jax.process_count() > 1):
+                raise missing(self._folder, int(absent), self.steps)
 
     def wait(self) -> None:
         """Block until the last write is done.
@@ -276,8 +314,10 @@ class Checkpoints:
             self.wait()
         elif write:
             write.failure()  # A failure is for the thread that saved to hear of.
-        search = Search(self._folder, step, min_step, timeout)
-        return search.run(lambda choose: load_chosen(choose, like, **kw))
+        search = Search(self._folder, step, min_step, timeout, self._retention.pass_over)
+        step, (tree, identity) = search.run(lambda choose: load_chosen(choose, like, **kw))
+        check_same_file(tree, identity)
+        return step, tree
 
 
 def _integer(name: str, value: Any, least: int = 0) -> int:

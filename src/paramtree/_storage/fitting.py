@@ -1,24 +1,34 @@
 """Whether a file fits the tree that it is loaded into, and what to say where it does not."""
 
-import re
+import enum
+import math
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.sharding import Sharding
 
+from paramtree._base.dtypes import NUMBERS
 from paramtree._base.errors import PlacementError, StructureError
 from paramtree._base.messages import Row, listing, printable, shorten, some
-from paramtree._base.paths import scopes
-from paramtree._base.states import MOMENTS, OLD_COUNT, SECOND_MOMENTS
-from paramtree._layout.pairing import LEAVE_OUT, Described, check_pair, takes_any_integers
-from paramtree._storage.archive import Archive
+from paramtree._layout.layout import Buffers
+from paramtree._layout.pairing import (
+    LEAVE_OUT,
+    Described,
+    check_pair,
+    described,
+    takes_any_integers,
+)
+from paramtree._layout.selectors import Where, select_paths, tags_by_path
+from paramtree._storage.archive import Archive, Outline
+from paramtree._tree.inventory import Inventory, Member, Plain
 
-_COUNT = re.compile(r"(.*/)?count(/value)?", re.DOTALL)
+_NO_ARRAY: tuple[tuple[int, ...], Any] = (), None
 _RENAME = (
     "Load it without like=, fit its names with .scope or .rename, and pass that to like.set or "
     "call .to_tree(like) on it. For a subtree of the file, pass scope=."
 )
-_CARRY = (
+CARRY = (
     "To resume with other leaves or rules, load without like=, and pass the saved TrainState to "
     "opt.init(params, carry=saved). It takes each parameter's optimizer state by path."
 )
@@ -29,32 +39,111 @@ def loading(archive: Archive) -> str:
     return f"Loading '{printable(archive.file)}'"
 
 
-def check_fit(archive: Archive, ours: Described, strict: bool, partial: bool) -> None:
-    """Raise unless the file has what `ours` describes, as far as `strict` asks for it."""
+class Fit(NamedTuple):
+    """What a load takes from the file."""
+
+    arrays: Described  # As like has them. Without `strict` the file may lack some.
+    values: dict[str, Any]  # The new ones.
+    notice: str
+
+
+def as_arrays(buffers: Sequence[Any]) -> Buffers:
+    return tuple(np.asarray(x) if type(x) in NUMBERS else x for x in buffers)
+
+
+def fit(archive: Archive, like: Inventory, where: "Where | None", strict: bool) -> Fit:
+    """Raise unless the file and `like` agree within `where`, as far as `strict` asks for it."""
+    layout, outline = like.flat.layout, archive.outline
+    stored = {path for path, value in outline.values.items() if value is not None}
+    plain = {p: x for p, x in like.values.items() if x is not None or p in stored}
+    ours = dict.fromkeys(plain, _NO_ARRAY) | described(layout, as_arrays(like.flat.buffers))
+    theirs = dict.fromkeys(stored if outline.is_whole else (), _NO_ARRAY) | archive.describe()
+    chosen = select_paths(tags_by_path(layout, ours), where, "load")
+    asked = select_paths(tags_by_path(archive.layout, theirs), where, "load", optional=True)
+    dropped = [path for path in theirs if path in asked and path not in ours]
+    is_related = not theirs.keys().isdisjoint(ours)
+
+    values = _new_values(archive, like, [path for path in ours if path in chosen])
+    # A setting that the file lacks, like a dropout rate, stays as it is.
+    absent = (like.settings | plain.keys()) - archive.entries.keys()
+    settled = values.keys() | {path for path in absent if not _ends_before(outline, path)}
+    ours = {path: ours[path] for path in ours if path in chosen and path not in settled}
     shared = [path for path in ours if path in archive.entries]
     archive.check_readable(shared)
-    theirs = archive.describe()
+    theirs = {path: theirs[path] for path in (*shared, *dropped)}
+    _check_pair(archive, ours, theirs, strict, is_related)
+    if chosen and not shared and not values:
+        raise StructureError(
+            f"{loading(archive)}: it has none of the paths of like.\n"
+            f"It has: {some(archive.layout.paths)}.\n"
+            f"like has: {some(sorted(chosen))}.\n{_RENAME}"
+        )
+    kept = [path for path in ours if path not in archive.entries]
+    return Fit(ours, values, _skipped(archive, kept, dropped))
+
+
+def _ends_before(outline: Outline, path: str) -> bool:
+    """Whether the file has `None` or a shorter list above `path`, and so is not merely older."""
+    while path:
+        path, _, name = path.rpartition("/")
+        is_beyond = name.isdecimal() and int(name) >= outline.lengths.get(path, math.inf)
+        if is_beyond or path in outline.values:
+            return True
+    return False
+
+
+def _new_values(archive: Archive, like: Inventory, paths: Sequence[str]) -> dict[str, Any]:
+    """The strings, bytes, enum members and `None`s that the file has for `paths`."""
+    stored, values, rows = archive.outline.values, dict[str, Any](), list[Row]()
+    layout, buffers = like.flat.source
+    for path in paths:
+        is_plain = path in like.values
+        old = like.values[path] if is_plain else buffers[layout.places[layout.index[path]][0]]
+        if path in stored and (stored[path] is not None or is_plain or type(old) in NUMBERS):
+            try:
+                values[path] = _in_type_of(old, stored[path])
+            except (KeyError, ValueError):
+                rows.append(
+                    (path, f"like {type(old).__name__}, the file {shorten(repr(stored[path]))}")
+                )
+        elif is_plain and path in archive.entries:
+            rows.append(
+                (path, f"like {type(old).__name__}, the file {archive.entries[path].dtype}")
+            )
+    if rows:
+        headline = f"{loading(archive)}: these values do not fit the types that like has."
+        remedy = "Give like a value of the type that was saved, or pass where=~pt.match(path)."
+        raise StructureError(listing(headline, rows, remedy))
+    return values
+
+
+def _in_type_of(old: Any, new: Plain) -> Any:
+    """`new` for the place of `old`, or else a `KeyError` or a `ValueError`."""
+    if isinstance(new, Member) and isinstance(old, enum.Enum):
+        return type(old)[new.name] if isinstance(new.name, str) else type(old)(new.name)
+    if new is None or type(new) is type(old) or (old is None and not isinstance(new, Member)):
+        return new
+    raise ValueError
+
+
+def _check_pair(
+    archive: Archive, ours: Described, theirs: Described, strict: bool, is_related: bool
+) -> None:
     differing = [p for p, own in ours.items() if p not in theirs or own[0] != theirs[p][0]]
-    carry = _carry_advice([*differing, *([] if partial else theirs.keys() - ours.keys())])
+    carry = _carry_advice([*differing, *(theirs.keys() - ours.keys())])
     check_pair(
         loading(archive),
         ("like", ours),
         ("the file", theirs),
         f"{carry}Pass strict=False to allow missing and extra paths, where= to read a part, or no "
         "like= and rename."
-        if shared
+        if is_related
         else _RENAME,
         unfit_remedy=f"{carry}{LEAVE_OUT} To convert it, load without like=.",
         fits=takes_any_integers,  # Their values are checked as they are read.
         allow_missing=not strict,
-        allow_extra=not strict or partial,
+        allow_extra=not strict,
     )
-    if ours and not shared:
-        raise StructureError(
-            f"{loading(archive)}: it has none of the paths of like.\n"
-            f"It has: {some(archive.layout.paths)}.\n"
-            f"like has: {some(list(ours))}.\n{_RENAME}"
-        )
 
 
 def check_splits(archive: Archive, wanted: Mapping[str, Sharding | None]) -> None:
@@ -75,37 +164,10 @@ def check_splits(archive: Archive, wanted: Mapping[str, Sharding | None]) -> Non
 def _carry_advice(paths: Sequence[str]) -> str:
     """A line that names `carry=`, if any of `paths` is in the optimizer state of a `TrainState`."""
     is_optimizer = any("/opt_state/rules/" in f"/{path}" for path in paths)
-    return f"{_CARRY}\n" if is_optimizer else ""
+    return f"{CARRY}\n" if is_optimizer else ""
 
 
-def check_counts(archive: Archive, ours: Described, kept: Sequence[str]) -> None:
-    """Raise if an optimizer would get its count from the file, and the moments `kept` from like."""
-    rows: list[Row] = []
-    # A moment is a single leaf only where the parameters are one array. Users name leaves so, too.
-    states, known = [], scopes(ours) | {path for path in ours if "/opt_state/" in f"/{path}"}
-    for count in filter(archive.entries.__contains__, ours):
-        if not (found := _COUNT.fullmatch(count)):
-            continue
-        state = found[1] or ""
-        if not any(state + name in known for name in SECOND_MOMENTS):
-            continue
-        fields = tuple(f"{state}{name}/" for name in MOMENTS)
-        lacking = [path for path in kept if f"{path}/".startswith(fields)]
-        if lacking and np.any(next(archive.read({count: None}))):
-            rows += [(path, "") for path in lacking]
-            states.append(state.removesuffix("/") or "**")
-    if rows:
-        headline = (
-            f"{loading(archive)}: it has the optimizer's count, but not these moments. {OLD_COUNT}"
-        )
-        remedy = (
-            f"{_carry_advice([path for path, _ in rows])}To keep that state as it is in like, pass "
-            f"where=~pt.match({shorten(states, 300)})."
-        )
-        raise StructureError(listing(headline, rows, remedy))
-
-
-def skipped(archive: Archive, kept: Sequence[str], dropped: Sequence[str]) -> str:
+def _skipped(archive: Archive, kept: Sequence[str], dropped: Sequence[str]) -> str:
     """The notice of what `strict=False` let pass, or no text."""
     parts = [
         listing(headline, [(path, "") for path in paths], "")

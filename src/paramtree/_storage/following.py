@@ -11,7 +11,7 @@ import jax
 from paramtree._base.errors import FileFormatError, MissingFileError, WaitTimeoutError
 from paramtree._base.messages import notice, printable, some
 from paramtree._storage import atomic, step_folder
-from paramtree._storage.processes import by_each
+from paramtree._storage.processes import by_each, spans_processes
 
 T = TypeVar("T")
 # Seconds between two looks at the directory. The pause grows with the time spent waiting.
@@ -22,8 +22,15 @@ class Search:
     """One call of `Checkpoints.load`."""
 
     def __init__(
-        self, folder: Path, step: int | None, min_step: int, timeout: float | None
+        self,
+        folder: Path,
+        step: int | None,
+        min_step: int,
+        timeout: float | None,
+        pass_over: Callable[[Path], None],
     ) -> None:
+        """`pass_over` is told of each step that is damaged."""
+        self._pass_over = pass_over
         self._folder, self._step, self._min_step = folder, step, min_step
         self._start, self._timeout = time.monotonic(), math.inf if timeout is None else timeout
         self._tried: list[tuple[int, Path]] = []
@@ -40,12 +47,15 @@ class Search:
                 f"while it was read. Step {step} is used."
             )
         # Each process reads only its own shards of a directory, so one alone may meet damage.
-        together = jax.process_count() > 1 and any(not path.suffix for _, path in self._tried)
+        has_directory = any(not path.suffix for _, path in self._tried)
+        together = spans_processes(tree) or (jax.process_count() > 1 and has_directory)
         steps = set(map(int, by_each(lambda: str(step), together)))
         if len(steps) == 1:
             return step, tree
         del tree
-        return Search(self._folder, min(steps), 0, 0).run(load)
+        if step > min(steps):
+            self._pass_over(self._tried[-1][1])
+        return Search(self._folder, min(steps), 0, 0, self._pass_over).run(load)
 
     def _first_whole(self, load: Callable[[Callable[[], Path]], T]) -> T:
         while True:
@@ -56,6 +66,7 @@ class Search:
                 if self._step is not None or not error._is_damage or self._is_damaged(step, path):
                     raise
                 self._damaged[step] = atomic.version(path), error.with_traceback(None)
+                self._pass_over(path)
                 notice(f"Step {step} is passed over. {error}")
 
     def _is_damaged(self, step: int, path: Path) -> bool:

@@ -4,18 +4,18 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from paramtree._base.errors import MissingFileError
-from paramtree._base.messages import printable, shorten, some
-from paramtree._storage.archive import Archive, joined, refusal
+from paramtree._base.messages import notice, printable, shorten, some
+from paramtree._storage.archive import Archive, joined
+from paramtree._storage.damage import refusal
 
-# A variant, such as fp16, stands before the last suffix. Older diffusers put it after the stem.
-_INDEX = re.compile(r"(.+)\.(?:safetensors|msgpack)\.index(\.[^.]+)?\.json", re.IGNORECASE)
+# A variant, such as fp16, stands before the last suffix. Older diffusers put it before "index".
+_INDEX = re.compile(r"(.+)(\.safetensors|\.msgpack)(\.[^.]+)?\.index(\.[^.]+)?\.json", re.I)
 _SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}")
-_STEMS = ("model", "flax_model")
+_STEMS, _ADAPTER = ("model", "flax_model"), "adapter_model"
 
 
 class _Weights(NamedTuple):
@@ -38,13 +38,21 @@ def is_main_file(name: str) -> bool:
 def weights_file(folder: Path, names: Sequence[str], suffix: str) -> Path | None:
     """The file of `folder` that transformers or diffusers would open, if it has any of `suffix`."""
     found = [weights for name in names if (weights := _parse(name, suffix))]
-    plain = {weights.stem for weights in found if not weights.variant}
-    found = [weights for weights in found if not weights.variant or weights.stem not in plain]
     if not found:
         return None
-    if named := _named_in_config(folder):
-        _check_inside(folder / "config.json", named)
-        return folder / named
+    name = _named_in_config(folder, found) or _usual_choice(folder, found)
+    adapters = [own for own in names if own.startswith(_ADAPTER)]
+    if adapters and not name.startswith(_ADAPTER):
+        notice(
+            f"'{printable(folder)}' holds a PEFT adapter beside its model, and only "
+            f"'{shorten(name)}' is read. For the adapter, name '{shorten(adapters[-1])}'."
+        )
+    return folder / name
+
+
+def _usual_choice(folder: Path, found: Sequence[_Weights]) -> str:
+    plain = {weights.stem for weights in found if not weights.variant}
+    found = [weights for weights in found if not weights.variant or weights.stem not in plain]
     if len({(weights.stem, weights.variant) for weights in found}) > 1:
         whole = [weights for weights in found if not weights.variant and not weights.is_shard]
         usual = [weights for weights in whole if weights.stem in _STEMS]
@@ -59,25 +67,38 @@ def weights_file(folder: Path, names: Sequence[str], suffix: str) -> Path | None
     # transformers takes a single file before an index, which an earlier save may have left
     # behind. diffusers takes the index.
     choose = min if whole[0].stem in _STEMS else max
-    return folder / choose(whole, key=lambda weights: weights.is_index).name
+    return choose(whole, key=lambda weights: weights.is_index).name
 
 
 def _parse(name: str, suffix: str) -> _Weights | None:
     index = _INDEX.fullmatch(name)
-    is_weights = f"{suffix}.index" in name.lower() if index else name.lower().endswith(suffix)
+    is_weights = index[2].lower() == suffix if index else name.lower().endswith(suffix)
     if not is_weights or name.startswith("._"):  # macOS keeps a file's attributes in "._name".
         return None
-    base = index[1] + (index[2] or "") if index else name[: -len(suffix)]
+    base = index[1] + (index[3] or index[4] or "") if index else name[: -len(suffix)]
     stem, _, variant = _SHARD.sub("", base).partition(".")
     if not variant[:1].isalpha():  # As in "model.1000" or "v1.5", which are no variants.
         stem, variant = _SHARD.sub("", base), ""
     return _Weights(name, stem, variant, bool(index), bool(_SHARD.search(base)))
 
 
-def _named_in_config(folder: Path) -> str:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return str(json.loads((folder / "config.json").read_bytes())["transformers_weights"] or "")
-    return ""
+def _named_in_config(folder: Path, found: Sequence[_Weights]) -> str:
+    config, choices = folder / "config.json", [own.name for own in found if not own.is_shard]
+    try:
+        named = str(json.loads(config.read_bytes())["transformers_weights"] or "")
+    except (FileNotFoundError, KeyError, TypeError):
+        return ""
+    except ValueError as error:
+        if len(choices) < 2:
+            return ""
+        raise refusal(
+            folder,
+            f"its config.json, which may choose among {some(choices)}, is no JSON "
+            f"({shorten(error)}). Repair it, or name one file.",
+        ) from None
+    if named:
+        _check_inside(config, named)
+    return named
 
 
 def _check_inside(file: Path, name: str) -> None:

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import Sharding
 
 from paramtree._base.dtypes import (
@@ -22,17 +21,27 @@ from paramtree._base.dtypes import (
 )
 from paramtree._base.errors import ArgumentError, PathError, StructureError
 from paramtree._base.messages import Row, listing, notice
-from paramtree._base.paths import checked, no_scope
-from paramtree._base.shardings import on_real_devices, put, replicated, to_numpy
+from paramtree._base.paths import checked, no_scope, scopes
+from paramtree._base.shardings import (
+    from_host,
+    on_real_devices,
+    put,
+    replicated,
+    to_device,
+    to_numpy,
+)
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import Buffers, subset
-from paramtree._layout.pairing import Described, described
-from paramtree._layout.selectors import Where, match, require_some, resolve
+from paramtree._layout.layout import subset
+from paramtree._layout.pairing import Described
+from paramtree._layout.selectors import Where
 from paramtree._storage import fitting
-from paramtree._storage.archive import Archive, joined
+from paramtree._storage.archive import Archive, Outline, joined
 from paramtree._storage.opening import PathLike, chooser, reading_chosen
+from paramtree._storage.optimizer_fit import check_optimizers
+from paramtree._storage.processes import check_same_file
 from paramtree._tree.flat import Flat
-from paramtree._tree.flatten import ROOT, flatten, settings
+from paramtree._tree.flatten import ROOT, flatten
+from paramtree._tree.inventory import Inventory
 from paramtree._tree.packed import params_of
 from paramtree._tree.params import Params
 from paramtree._tree.spec import Spec
@@ -78,12 +87,14 @@ def load(
             or a file of Flax's `to_bytes`. In other people's safetensors and `.npz` files, the dots
             in a name become slashes. A directory of `Checkpoints` gives its newest step.
         like: A tree that gives the result its structure, dtypes, tags and shardings. Abstract
-            shapes will do, and a spec table gives `Params`. Without it the result is `Params`.
-        where: Read only these leaves. With `like`, the others come from it.
+            shapes will do, and a spec table gives `Params`. Without it the result is `Params`,
+            which hold the arrays and the numbers, and no strings.
+        where: Read only these leaves. With `like`, the others come from it, and it must have each
+            path of the file that is selected.
         placement: Shard the result by this.
         strict: With `False`, leaves that the file lacks come from `like`, and those that `like`
             lacks are dropped. A notice lists both. A wrong shape or kind of dtype raises all the
-            same, and so do missing moments of an optimizer whose count the file has.
+            same, and so does the state of an optimizer's rule that would be read in part.
         scope: Read the subtree under this path as if it were the file. The other arguments then
             see paths without it.
 
@@ -96,9 +107,11 @@ def load(
         FileFormatError: If the file is damaged, or in a format that is not read.
         StructureError: If the file does not fit `like`. It lists the paths.
     """
-    return load_chosen(
+    tree, identity = load_chosen(
         chooser(path), like, where=where, placement=placement, strict=strict, scope=scope
     )
+    check_same_file(tree, identity)
+    return tree
 
 
 def load_chosen(
@@ -109,25 +122,30 @@ def load_chosen(
     placement: Placement | None = None,
     strict: bool = True,
     scope: str | None = None,
-) -> Any:
-    tree, skipped = reading_chosen(
-        choose, lambda archive: _load(_under(archive, scope), like, where, placement, strict)
-    )
+) -> tuple[Any, str]:
+    """The tree, and words that tell the file from another."""
+
+    def use(archive: Archive) -> tuple[Any, str, str]:
+        loaded = _load(_under(archive, scope), like, where, placement, strict)
+        return *loaded, f"checksum {archive.checksum or 'unknown'}"
+
+    tree, skipped, identity = reading_chosen(choose, use)
     if skipped:
         notice(skipped)
-    return tree
+    return tree, identity
 
 
 def _under(archive: Archive, scope: str | None) -> Archive:
-    """The file that saving the subtree at `scope` would have given. That may be one bare array."""
+    """The file that saving the subtree at `scope` would have given. That may be one bare leaf."""
     if scope is None:
         return archive
-    paths = archive.layout.paths
-    inside = [paths[i] for i in archive.layout.under(checked(scope))]
-    parts = [(path[len(scope) + 1 :], archive, path) for path in inside]
-    if not parts and scope not in archive.entries:
+    paths, outline = archive.layout.paths, archive.outline.under(checked(scope))
+    parts = [(paths[i][len(scope) + 1 :], archive, paths[i]) for i in archive.layout.under(scope)]
+    if not parts and scope in archive.entries:
+        parts = [(ROOT, archive, scope)]
+    if not parts and not any(value is not None for value in outline.values.values()):
         raise PathError(f"{fitting.loading(archive)}: {no_scope(scope, paths)}")
-    return joined(archive.file, parts or [(ROOT, archive, scope)])
+    return joined(archive.file, parts, outline=outline)
 
 
 def _load(
@@ -135,41 +153,41 @@ def _load(
 ) -> tuple[Any, str]:
     """The tree, and the text of a notice."""
     if like is None:
+        if not archive.entries and any(archive.outline.values.values()):
+            raise ArgumentError(
+                f"{fitting.loading(archive)}: this is text, which Params cannot hold. Pass like=, "
+                "such as like='' for one string."
+            )
         specs = (Spec(entry.shape, entry.dtype) for entry in archive.entries.values())
-        flat = flatten(params_of(archive.layout, specs))
-    else:
-        flat = flatten(like, numbers=True)
-    mask = resolve(flat.layout, where, "load")
-    if where is not None:
-        require_some(flat.layout, mask, "load")
-    shardings = _shardings(like, flat, placement)
-    is_table = isinstance(like, Mapping) and all(isinstance(x, Spec) for x in flat.buffers)
-    if like is None or (is_table and flat.buffers):
+        like, archive.outline = params_of(archive.layout, specs), Outline()
+    # A file that leaves things out may lack a dataclass, which then stays as it is.
+    known = None if archive.outline.is_whole else scopes(archive.entries)
+    inventory = Inventory(like, "load", known)
+    flat, shardings = inventory.flat, _shardings(inventory, placement)
+    fit = fitting.fit(archive, inventory, where, strict)
+    if (
+        isinstance(like, Mapping)
+        and flat.buffers
+        and all(isinstance(x, Spec) for x in flat.buffers)
+    ):
+        mask = bytes(path in fit.arrays for path in flat.layout.paths)
         flat = flatten(params_of(subset(flat.layout, mask), compress(flat.buffers, mask)))
-        shardings, mask = list(compress(shardings, mask)), flat.layout.everything
-    # A setting that the file lacks, like a dropout rate, stays as it is.
-    absent = settings(like) - archive.entries.keys()
-    mask = bytes(m and p not in absent for p, m in zip(flat.layout.paths, mask, strict=True))
-    old = tuple(np.asarray(x) if type(x) in NUMBERS else x for x in flat.buffers)
-    ours = described(flat.layout, old, mask)
-    fitting.check_fit(archive, ours, strict, where is not None)
-    kept = [path for path in ours if path not in archive.entries]
-    if kept:
-        fitting.check_counts(archive, ours, kept)
-    result = flat.rebuild(_fill(archive, flat, old, ours, shardings))
-    if strict:
-        return result, ""
-    asked = resolve(archive.layout, None if where is None else match(where, optional=True), "load")
-    dropped = [p for p in compress(archive.entries, asked) if p not in flat.layout.index]
-    return result, fitting.skipped(archive, kept, dropped)
+        shardings = list(compress(shardings, mask))
+        return flat.rebuild(_fill(archive, flat, fit.arrays, shardings)), fit.notice
+    check_optimizers(archive, inventory, fit.arrays.keys() & archive.entries.keys())
+    tree = flat.rebuild(_fill(archive, flat, fit.arrays, shardings))
+    return inventory.rebuild(tree, fit.values), fit.notice
 
 
-def _shardings(like: Any, flat: Flat[Any], placement: Placement | None) -> list[Any]:
+def _shardings(inventory: Inventory, placement: Placement | None) -> list[Any]:
     """Where each buffer goes. `None` leaves it to JAX."""
+    flat = inventory.flat
     if placement is not None:
-        tree = flat.rebuild(flat.buffers) if like is None else like
-        found = flat.buffers_of(checked_placement(placement, "load").shardings(tree))
-        return [s if isinstance(s, Sharding) else None for s in found]
+        found = flat.buffers_of(checked_placement(placement, "load").shardings(inventory.tree))
+        return [
+            s if isinstance(s, Sharding) and name not in inventory.settings else None
+            for name, s in zip(flat.layout.buffer_names, found, strict=True)
+        ]
     return on_real_devices(
         [
             getattr(x, "sharding", None) if getattr(x, "committed", True) else None
@@ -178,11 +196,9 @@ def _shardings(like: Any, flat: Flat[Any], placement: Placement | None) -> list[
     )
 
 
-def _fill(
-    archive: Archive, flat: Flat[Any], old: Buffers, ours: Described, shardings: list[Any]
-) -> list[Any]:
+def _fill(archive: Archive, flat: Flat[Any], ours: Described, shardings: list[Any]) -> list[Any]:
     """The buffers of `flat`, with the file's values at those paths of `ours` that it has."""
-    layout = flat.layout
+    layout, old = flat.layout, fitting.as_arrays(flat.buffers)
     homes = {path: place[0] for path, place in zip(layout.paths, layout.places, strict=True)}
     part = subset(
         layout.unpacked(), bytes(path in ours and path in archive.entries for path in layout.paths)
@@ -224,12 +240,14 @@ def _convert(path: str, value: Any, dtype: Any, sharding: Any, on_host: bool) ->
         # A value has overflowed, and `to_host` says which.
     if on_host:
         return to_host(path, value, dtype, copy=False)
-    return jax.device_put(to_host(path, to_numpy(value), canonical(dtype), copy=False), sharding)
+    return from_host(to_host(path, to_numpy(value), canonical(dtype), copy=False), sharding)
 
 
 def _finish(buffer: Any, template: Any, sharding: Any) -> Any:
     if sharding is None:
         return buffer.item() if type(template) in NUMBERS else buffer
     return (
-        put(buffer, sharding) if isinstance(buffer, jax.Array) else jax.device_put(buffer, sharding)
+        put(buffer, sharding)
+        if isinstance(buffer, jax.Array)
+        else to_device("like", buffer, sharding)
     )

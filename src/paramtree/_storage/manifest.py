@@ -1,6 +1,9 @@
-"""The manifest in our own files: each leaf's path, shape, dtype and tags, and the metadata."""
+"""The manifest in our own files: what they say of the tree, its metadata and its checksums."""
 
-from collections.abc import Mapping, Sequence
+import base64
+import json
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,9 +12,20 @@ import jax.numpy as jnp
 from paramtree._base.dtypes import is_numeric
 from paramtree._base.messages import shorten
 from paramtree._layout.layout import tag_set
-from paramtree._storage.archive import Entry, key_dtype, refusal
+from paramtree._storage.archive import Archive, Entry, Outline, Read, key_dtype
+from paramtree._storage.damage import mismatch, refusal
+from paramtree._tree.inventory import Member, Plain
 
 FORMAT_VERSION = 1
+MANIFEST, _MANIFEST_SUM = "paramtree", "paramtree_crc32"  # Keys of the format's own metadata.
+_SUMS = "crc32"  # A key of the manifest.
+
+
+class StepRecord(NamedTuple):
+    """What decides whether a step of `Checkpoints` is kept. The names are keys of the manifest."""
+
+    milestone: bool
+    nan: bool
 
 
 class Contents(NamedTuple):
@@ -20,27 +34,86 @@ class Contents(NamedTuple):
     entries: Mapping[str, Entry]
     leaves: Sequence[Any]  # One for each entry.
     metadata: Mapping[str, Any]
+    outline: Outline
+    step: Callable[[], StepRecord] | None = None  # It takes time, so the writing thread calls it.
+
+
+class Manifest(NamedTuple):
+    """What a load reads first."""
+
+    entries: Sequence[tuple[str, Entry]]
+    metadata: Mapping[str, Any] = {}
+    outline: Outline = Outline()
+    step: StepRecord | None = None
+    sums: Mapping[str, int] | None = None  # Of the stored data.
+    checksum: str = ""  # Its own.
+
+    def archive(self, file: Path, read: Read) -> Archive:
+        return Archive(file, self.entries, read, self.metadata, self.outline, self.checksum)
+
+
+def crc32(data: Any, so_far: int = 0) -> int:
+    """zlib's sum, at three times zlib's speed."""
+    from zlib_ng import zlib_ng
+
+    return zlib_ng.crc32(data, so_far)
+
+
+def as_text(manifest: Any) -> str:
+    return json.dumps(manifest, separators=(",", ":"))
 
 
 def write_manifest(contents: Contents) -> dict[str, Any]:
-    leaves = {}
+    """The part of it that is known before anything is written."""
+    leaves, outline = {}, contents.outline
     for path, entry in contents.entries.items():
         kind = {"key": entry.key_impl} if entry.key_impl else {"dtype": entry.dtype.name}
         name = {} if entry.name == path else {"name": entry.name}
         leaves[path] = {"shape": list(entry.shape), "tags": sorted(entry.tags), **kind, **name}
         if entry.weak:
             leaves[path]["weak"] = True
-    metadata = {"metadata": contents.metadata} if contents.metadata else {}
-    return {"version": FORMAT_VERSION, "leaves": leaves, **metadata}
+    values = {path: _write_value(value) for path, value in outline.values.items()}
+    others = {"lengths": outline.lengths, "rules": outline.rules, "metadata": contents.metadata}
+    present = {key: part for key, part in others.items() if part}
+    return {"version": FORMAT_VERSION, "leaves": leaves, "values": values, **present}
 
 
-def read_manifest(file: Path, manifest: Any) -> tuple[list[tuple[str, Entry]], dict[str, Any]]:
-    """The entries by path, and the metadata."""
+def sealed(contents: Contents, sums: Mapping[str, int] | None) -> dict[str, str]:
+    """The whole manifest and its checksum, as texts for the metadata of a format."""
+    manifest = write_manifest(contents)
+    if contents.step is not None:
+        manifest["step"] = contents.step()._asdict()
+    if sums is None:
+        return {MANIFEST: as_text(manifest)}
+    text = as_text(manifest | {_SUMS: sums})
+    return {MANIFEST: text, _MANIFEST_SUM: str(crc32(text.encode()))}
+
+
+def unsealed(file: Path, notes: Mapping[str, Any]) -> Manifest | None:
+    """The manifest in `notes`, verified, or `None` in other people's files."""
+    text, manifest = notes.get(MANIFEST, ""), None
+    with suppress(ValueError, RecursionError):
+        manifest = json.loads(text)
+    # Either key asks for the check, so that damage to the name of one does not turn it off.
+    has_sums = _MANIFEST_SUM in notes or (isinstance(manifest, dict) and _SUMS in manifest)
+    if has_sums and notes.get(_MANIFEST_SUM) != str(crc32(text.encode())):
+        raise mismatch(file, "its manifest")
+    return _read(file, manifest, notes.get(_MANIFEST_SUM, "")) if MANIFEST in notes else None
+
+
+def _read(file: Path, manifest: Any, checksum: str) -> Manifest:
     try:
         version = manifest["version"]
         if version in range(1, FORMAT_VERSION + 1):
-            entries = [(path, _entry(path, leaf)) for path, leaf in manifest["leaves"].items()]
-            return entries, dict(manifest.get("metadata", {}))
+            step = manifest.get("step")
+            return Manifest(
+                [(path, _entry(path, leaf)) for path, leaf in manifest["leaves"].items()],
+                dict(manifest.get("metadata", {})),
+                _outline(manifest),
+                step and StepRecord(step["milestone"], step["nan"]),
+                manifest.get(_SUMS),
+                checksum,
+            )
         newer = version > FORMAT_VERSION
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise refusal(
@@ -67,3 +140,24 @@ def _entry(path: str, leaf: Mapping[str, Any]) -> Entry:
         impl,
         weak=bool(leaf.get("weak")),
     )
+
+
+def _outline(manifest: Mapping[str, Any]) -> Outline:
+    return Outline(
+        {path: _read_value(value) for path, value in manifest.get("values", {}).items()},
+        {path: int(length) for path, length in manifest.get("lengths", {}).items()},
+        {path: tuple(label) for path, label in manifest.get("rules", {}).items()},
+        is_whole="values" in manifest,
+    )
+
+
+def _write_value(value: Plain) -> Any:
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    return {"enum": value.name} if isinstance(value, Member) else value
+
+
+def _read_value(value: Any) -> Plain:
+    if value is None or isinstance(value, str):
+        return value
+    return base64.b64decode(value["bytes"]) if "bytes" in value else Member(value["enum"])

@@ -11,7 +11,8 @@ import numpy as np
 from paramtree._base.dtypes import NUMBERS, is_numeric
 from paramtree._base.errors import import_extra
 from paramtree._base.paths import join
-from paramtree._storage.archive import Archive, foreign_entry, refusal, unreadable
+from paramtree._storage.archive import Archive, Outline, foreign_entry, unreadable
+from paramtree._storage.damage import refusal
 from paramtree._tree.flatten import ROOT
 
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
@@ -52,9 +53,11 @@ def read(file: Path, stream: BufferedReader) -> Archive:
         if isinstance(leaf, _Unknown)
         else (path, foreign_entry(path, leaf.shape, leaf.dtype))
         for path, leaf in leaves
+        if not isinstance(leaf, (str, bytes))
     ]
-    arrays = dict(leaves)
-    return Archive(file, entries, lambda wanted: map(arrays.__getitem__, wanted))
+    found = dict(leaves)
+    outline = Outline({path: x for path, x in leaves if isinstance(x, (str, bytes))})
+    return Archive(file, entries, lambda wanted: map(found.__getitem__, wanted), outline=outline)
 
 
 class _Unknown:
@@ -63,12 +66,12 @@ class _Unknown:
 
 
 def _leaves(node: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """The arrays and numbers below `node`. Strings and `None` are no leaves."""
+    """The arrays, numbers and strings below `node`."""
     if isinstance(node, dict) and _CHUNKED in node:  # Flax cuts up an array of more than 1 GiB.
         shape, chunks = (list(node[part].values()) for part in ("shape", "chunks"))
         node = np.concatenate(chunks).reshape(shape)
     if isinstance(node, (dict, list)):
         for key, child in node.items() if isinstance(node, dict) else enumerate(node):
             yield from _leaves(child, join(path, str(key)))
-    elif isinstance(node, (np.ndarray, _Unknown, *NUMBERS)):
+    elif isinstance(node, (np.ndarray, _Unknown, str, bytes, *NUMBERS)):
         yield path or ROOT, np.asarray(node) if isinstance(node, NUMBERS) else node

@@ -11,15 +11,8 @@ import jax.numpy as jnp
 from numpy.lib import format as npy
 
 from paramtree._base.messages import shorten
-from paramtree._storage.archive import (
-    NATIVE,
-    Archive,
-    Entry,
-    foreign_entry,
-    refusal,
-    undotted,
-    unreadable,
-)
+from paramtree._storage.archive import NATIVE, Archive, Entry, foreign_entry, undotted, unreadable
+from paramtree._storage.damage import refusal
 
 PICKLE = (
     "it is a pickle, as PyTorch's .pt and .bin files are, and opening one can run any code. Get "

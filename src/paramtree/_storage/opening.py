@@ -14,6 +14,7 @@ from paramtree._base.errors import (
     ArgumentError,
     ArgumentTypeError,
     FileAccessError,
+    FileFormatError,
     MissingFileError,
     ParamtreeError,
 )
@@ -28,7 +29,8 @@ from paramtree._storage import (
     safetensors_file,
     step_folder,
 )
-from paramtree._storage.archive import Archive, refusal, refusing_damage
+from paramtree._storage.archive import Archive
+from paramtree._storage.damage import no_access, refusal, refusing_damage
 
 T = TypeVar("T")
 PathLike = str | os.PathLike[str]
@@ -78,11 +80,21 @@ def chooser(path: PathLike, what: str = "load") -> Callable[[], Path]:
             if not target.is_dir() or orbax_directory.is_checkpoint(target):
                 return target
             steps = step_folder.steps(target)
-            if not steps or any(map(hub_folder.is_main_file, os.listdir(target))):
+            if not steps:
                 return target
+            if model := next(filter(hub_folder.is_main_file, sorted(os.listdir(target))), None):
+                raise _ambiguous(target, steps[max(steps)].name, model)
             return steps[max(steps)]
 
     return choose
+
+
+def _ambiguous(folder: Path, step: str, model: str) -> FileFormatError:
+    return refusal(
+        folder,
+        f"it holds both a run, whose newest step is '{shorten(step)}', and '{shorten(model)}'. "
+        "Name the one that you mean.",
+    )
 
 
 def reading_chosen(choose: Callable[[], Path], use: Callable[[Archive], T]) -> T:
@@ -97,6 +109,8 @@ def reading_chosen(choose: Callable[[], Path], use: Callable[[Archive], T]) -> T
             version, is_file = atomic.version(file), os.path.isfile(file)
             try:
                 result = use(_open(file, held))
+            except MemoryError:
+                raise no_access(file, "there is not enough memory. Read a part of it") from None
             except ParamtreeError:
                 is_superseded = not os.path.exists(file) and choose() != target
                 if _still_stands(target, file, version) and not is_superseded:
@@ -130,6 +144,12 @@ def _open(file: Path, streams: ExitStack) -> Archive:
     )
 
 
+def _open_shard(file: Path) -> Archive:
+    """A model may have more shards than the process has descriptors, so none is kept open."""
+    with ExitStack() as streams:
+        return _open(file, streams)
+
+
 def _open_file(file: Path, streams: ExitStack) -> Archive:
     stream = streams.enter_context(file.open("rb"))
     head = stream.read(64)
@@ -143,7 +163,7 @@ def _open_file(file: Path, streams: ExitStack) -> Archive:
             "it is a Git LFS pointer, and not the weights. Run 'git lfs pull' in its repository.",
         )
     if hub_folder.is_index(file.name):
-        return hub_folder.read_index(file, lambda shard: _open(shard, streams))
+        return hub_folder.read_index(file, _open_shard)
     # A safetensors file starts with the length of its header, which can look like anything else.
     if head[4:9] == b"\0\0\0\0{":
         return safetensors_file.read(file, stream)
@@ -169,12 +189,13 @@ def _open_folder(folder: Path, streams: ExitStack) -> Archive:
     if orbax_directory.is_checkpoint(folder):
         return orbax_directory.read(folder)
     names = sorted(os.listdir(folder))
-    if file := hub_folder.weights_file(folder, names, ".safetensors"):
-        return _open(file, streams)
-    if orbax_run.is_step(folder):
+    model = hub_folder.weights_file(folder, names, ".safetensors")
+    if model is None and orbax_run.is_step(folder):
         return orbax_run.read_step(folder, names)
-    file = orbax_run.newest_step(folder, names)
-    if file := file or hub_folder.weights_file(folder, names, ".msgpack"):
+    step = orbax_run.newest_step(folder, names)
+    if model and step:
+        raise _ambiguous(folder, step.name, model.name)
+    if file := model or step or hub_folder.weights_file(folder, names, ".msgpack"):
         return _open(file, streams)
     if any(re.fullmatch(r".*pytorch_model.*\.bin", name) for name in names):
         raise refusal(folder, f"its only weights are a pytorch_model.bin, and {npz_file.PICKLE}")

@@ -15,16 +15,10 @@ import numpy as np
 
 from paramtree._base.dtypes import canonical
 from paramtree._base.errors import import_extra
-from paramtree._storage import atomic
-from paramtree._storage.archive import (
-    Archive,
-    Entry,
-    foreign_entry,
-    foreign_key_entry,
-    refusal,
-    refusing_damage,
-)
-from paramtree._storage.manifest import read_manifest
+from paramtree._storage import atomic, orbax_sums
+from paramtree._storage.archive import Archive, Entry, Outline, foreign_entry, foreign_key_entry
+from paramtree._storage.damage import refusal, refusing_damage
+from paramtree._storage.manifest import MANIFEST, Contents, Manifest, as_text, sealed, unsealed
 from paramtree._tree.flatten import ROOT, key_names
 
 STEP_METADATA = "_CHECKPOINT_METADATA"
@@ -32,7 +26,7 @@ OWN_FILES = (
     r"_(CHECKPOINT_)?METADATA|_sharding|_strings\.json|array_metadatas|commit_success\.txt|d"
     r"|manifest\.ocdbt|ocdbt\.process_.*"
 )
-_PLAIN_PATH = re.compile(r"(?!.*\.__lock)([A-Z]:)?[\w/.,=+ -]*", re.ASCII)
+_PLAIN_PATH = re.compile(r"(?!.*(\.__lock|/\.\.|//))([A-Z]:)?[\w/.,=+ -]*", re.ASCII)
 UNFINISHED = ".orbax-checkpoint-tmp"
 # Orbax refuses an empty tree. No escaped path gives this name.
 FILLER = {"%": 0}
@@ -62,28 +56,27 @@ def read(folder: Path, key_impls: Mapping[str, str] | None = None) -> Archive:
     orbax = import_orbax()
     if UNFINISHED in folder.name:
         raise refusal(folder, "it is what an unfinished save left. Load an earlier checkpoint.")
-    manifest, metadata = _manifest(folder), None
+    manifest = read_manifest(folder)
     opened = partial(_checkpointer, folder, manifest is not None)
     with opened() as (checkpointer, place):
         described = checkpointer.handler.metadata(place)
     tree = described.tree
-    stored = [
-        (_name(keys), leaf)
-        for keys, leaf in jax.tree.leaves_with_path(tree)
-        if getattr(leaf, "dtype", None) is not None
-    ]
+    leaves = [(_name(keys), leaf) for keys, leaf in jax.tree.leaves_with_path(tree)]
+    stored = [(name, leaf) for name, leaf in leaves if getattr(leaf, "dtype", None) is not None]
     if manifest is None:
         if described.custom_metadata == OURS:
             raise refusal(folder, f"it is incomplete: its {STEP_METADATA} is gone. Copy it again.")
         impls = _key_impls(folder) if key_impls is None else key_impls
         entries = [(name, _foreign(name, leaf, impls)) for name, leaf in stored]
+        manifest = Manifest(entries, outline=Outline(_strings(folder, leaves)))
     else:
-        entries, metadata = read_manifest(folder, manifest)
-        listed = {entry.name: entry.stored() for _, entry in entries if 0 not in entry.shape}
+        listed = {
+            entry.name: entry.stored() for _, entry in manifest.entries if 0 not in entry.shape
+        }
         found = {name: (tuple(x.shape), x.dtype) for name, x in stored if name not in FILLER}
         if listed != found:
             raise refusal(folder, "it is damaged: its arrays are not those that it lists.")
-    by_path = dict(entries)
+    by_path, by_name, sums = dict(manifest.entries), dict(stored), manifest.sums
 
     def arrays(wanted: Mapping[str, Any]) -> Iterator[Any]:
         how, found = {}, {}
@@ -97,20 +90,44 @@ def read(folder: Path, key_impls: Mapping[str, str] | None = None) -> Archive:
                 how[entry.name] = orbax.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)
             else:
                 how[entry.name] = orbax.RestoreArgs(restore_type=np.ndarray)
+        if sums is not None:
+            with plainly_named(folder) as place:
+                parts = [(by_name[name], getattr(how[name], "sharding", None)) for name in how]
+                orbax_sums.verify(folder, place, sums, parts)
         found |= _restore(opened, tree, how) if how else {}
         return (found.pop(by_path[path].name) for path in wanted)
 
-    return Archive(folder, entries, arrays, metadata)
+    return manifest.archive(folder, arrays)
 
 
 def _name(keys: Sequence[Any]) -> str:
     return "/".join(key_names(keys)) or ROOT
 
 
-def _manifest(folder: Path) -> Any:
+def step_metadata(folder: Path) -> dict[str, Any]:
     file = folder / STEP_METADATA
-    custom = json.loads(file.read_bytes()).get("custom_metadata") if file.is_file() else None
-    return (custom or {}).get("paramtree")
+    return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    notes = dict(step_metadata(folder).get("custom_metadata") or {})
+    if MANIFEST in notes:
+        notes[MANIFEST] = as_text(notes[MANIFEST])
+    return unsealed(folder, notes)
+
+
+def add_manifest(folder: Path, contents: Contents, checksum: bool) -> None:
+    """Orbax has finished, and only now are the checksums known."""
+    with plainly_named(folder) as place:
+        notes = sealed(contents, orbax_sums.compute(place) if checksum else None)
+    custom = {"custom_metadata": notes | {MANIFEST: json.loads(notes[MANIFEST])}}
+    (folder / STEP_METADATA).write_text(json.dumps(step_metadata(folder) | custom))
+
+
+def _strings(folder: Path, leaves: Sequence[tuple[str, Any]]) -> dict[str, str]:
+    file = folder / "_strings.json"
+    texts = json.loads(file.read_bytes()) if file.is_file() else {}
+    return {path: texts[leaf.name] for path, leaf in leaves if getattr(leaf, "name", "") in texts}
 
 
 def _key_impls(folder: Path) -> dict[str, str]:

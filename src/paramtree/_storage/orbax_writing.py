@@ -15,12 +15,13 @@ from paramtree._base.errors import ArgumentError, FileAccessError
 from paramtree._base.messages import printable
 from paramtree._base.paths import nest
 from paramtree._storage import atomic
-from paramtree._storage.manifest import Contents, write_manifest
+from paramtree._storage.manifest import Contents
 from paramtree._storage.orbax_directory import (
     FILLER,
     OURS,
     OWN_FILES,
     UNFINISHED,
+    add_manifest,
     import_orbax,
     plainly_named,
     read,
@@ -28,7 +29,7 @@ from paramtree._storage.orbax_directory import (
 from paramtree._storage.processes import by_lead, check_agreement, is_local
 
 
-def write(target: Path, contents: Contents) -> None:
+def write(target: Path, contents: Contents, checksum: bool) -> None:
     orbax, together = import_orbax(), jax.process_count() > 1
     target = Path(os.path.realpath(target))
     if UNFINISHED in target.name:
@@ -40,9 +41,9 @@ def write(target: Path, contents: Contents) -> None:
 
     def share(new: Path) -> None:
         with plainly_named(new.parent) as parent, orbax.PyTreeCheckpointer() as checkpointer:
-            checkpointer.save(parent / new.name, **arguments)
+            checkpointer.save(parent / new.name, args=arguments)
 
-    finish = partial(_read_back, contents.entries)
+    finish = partial(_finish, contents, checksum)
     atomic.replace(target, finish, together=together, share=share, own=OWN_FILES)
 
 
@@ -54,7 +55,7 @@ def start(target: Path, contents: Contents, spawn: Callable[[Callable[[], None]]
     Whatever fails from then on fails in that thread.
     """
     target, together = Path(os.path.realpath(target)), jax.process_count() > 1
-    arguments, finish = _arguments(contents, together), partial(_read_back, contents.entries)
+    arguments, finish = _arguments(contents, together), partial(_finish, contents, True)
     room: Future[str] = Future()
     writing: Future[ExitStack] = Future()
 
@@ -89,7 +90,7 @@ def start(target: Path, contents: Contents, spawn: Callable[[Callable[[], None]]
             writing.set_exception(OSError(cause))
 
 
-def _begin(folder: Path, name: str, arguments: dict[str, Any]) -> ExitStack:
+def _begin(folder: Path, name: str, arguments: Any) -> ExitStack:
     """Start Orbax's write. Closing the result waits for it, and raises if it has failed."""
     orbax, new = import_orbax(), folder / name
     handlers = orbax.type_handlers
@@ -107,12 +108,12 @@ def _begin(folder: Path, name: str, arguments: dict[str, Any]) -> ExitStack:
     )
     with ExitStack() as stack:
         parent = stack.enter_context(plainly_named(new.parent))
-        stack.enter_context(checkpointer).save(parent / new.name, **arguments)
+        stack.enter_context(checkpointer).save(parent / new.name, args=arguments)
         return stack.pop_all()
 
 
-def _arguments(contents: Contents, together: bool) -> dict[str, Any]:
-    """The keywords of a checkpointer's `save`."""
+def _arguments(contents: Contents, together: bool) -> Any:
+    """The `args=` of a checkpointer's `save`."""
     if together:
         check_agreement(contents)
     arrays = {}
@@ -120,10 +121,7 @@ def _arguments(contents: Contents, together: bool) -> dict[str, Any]:
         if 0 not in entry.shape:  # Orbax refuses empty arrays. The manifest says all about them.
             raw = entry.encode(leaf)
             arrays[entry.name] = raw if is_by_shard(raw) else np.asarray(raw, entry.stored()[1])
-    return {
-        "args": import_orbax().args.PyTreeSave(nest(arrays) or FILLER, custom_metadata=OURS),
-        "custom_metadata": {"paramtree": write_manifest(contents)},
-    }
+    return import_orbax().args.PyTreeSave(nest(arrays) or FILLER, custom_metadata=OURS)
 
 
 def is_by_shard(x: Any) -> bool:
@@ -132,6 +130,7 @@ def is_by_shard(x: Any) -> bool:
     return spread and not (jax.process_count() > 1 and is_local(x))
 
 
-def _read_back(entries: Any, new: Path) -> None:
-    if read(new).entries != entries:
+def _finish(contents: Contents, checksum: bool, new: Path) -> None:
+    add_manifest(new, contents, checksum)
+    if read(new).entries != contents.entries:
         raise OSError("what was written does not read back")

@@ -1,4 +1,4 @@
-"""What the processes of one job tell each other while they save together."""
+"""What the processes of one job tell each other while they save or load together."""
 
 import hashlib
 import json
@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from paramtree._base.errors import FileAccessError, StructureError
-from paramtree._base.messages import Row, listing
+from paramtree._base.messages import Row, listing, some
+from paramtree._base.shardings import from_each_process
 from paramtree._storage.archive import as_bytes
 from paramtree._storage.manifest import Contents, write_manifest
 
@@ -31,7 +32,7 @@ def by_each(work: Callable[[], str], together: bool) -> list[str]:
     except FileAccessError as error:
         text, failure = str(error), error
     message = bytes([failure is not None]) + text.encode()
-    messages = _gathered(message[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES))
+    messages = from_each_process(message[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES))
     texts = [message[1:].decode(errors="ignore").rstrip() for message in messages]
     for message, text in zip(messages, texts, strict=True):
         if message[0]:
@@ -41,13 +42,13 @@ def by_each(work: Callable[[], str], together: bool) -> list[str]:
 
 def check_agreement(contents: Contents) -> None:
     """Raise unless all processes save the same tree: of each local array, only one is written."""
-    entries, leaves, _ = contents
+    entries, leaves = contents.entries, contents.leaves
     local = [is_local(leaf) for leaf in leaves]
     described = json.dumps([write_manifest(contents), local], sort_keys=True)
-    if len(set(_gathered(_digest(described.encode())))) > 1:
+    if len(set(from_each_process(_digest(described.encode())))) > 1:
         raise StructureError(
-            "save: the processes hold trees with different paths, shapes, dtypes, tags, devices or "
-            "metadata, and nothing was saved.\nPass the same tree and metadata in each of them."
+            "save: the processes hold trees with different paths, shapes, dtypes, tags, devices, "
+            "strings or metadata, and nothing was saved.\nPass the same in each of them."
         )
     digests = {
         path: _digest(as_bytes(np.asarray(entry.encode(leaf))))
@@ -56,7 +57,7 @@ def check_agreement(contents: Contents) -> None:
     }
     if not digests:
         return
-    found = np.array([list(row) for row in _gathered(b"".join(digests.values()))])
+    found = np.array([list(row) for row in from_each_process(b"".join(digests.values()))])
     differs = (found != found[0]).reshape(len(found), len(digests), -1).any(-1)
     rows: list[Row] = [
         (path, f"process {column.argmax()} has other values than process 0")
@@ -72,6 +73,19 @@ def check_agreement(contents: Contents) -> None:
         raise StructureError(listing(headline, rows, remedy))
 
 
+def check_same_file(tree: Any, identity: str) -> None:
+    """Raise if `tree` spans processes that have read it from different files."""
+    if spans_processes(tree) and len(found := set(by_each(lambda: identity, True))) > 1:
+        raise FileAccessError(
+            f"load: the processes have read different files: {some(sorted(found))}.\nName one on "
+            "a file system that all of them see. If it was saved just now, load it again."
+        )
+
+
+def spans_processes(tree: Any) -> bool:
+    return jax.process_count() > 1 and not all(map(is_local, jax.tree.leaves(tree)))
+
+
 def is_local(leaf: Any) -> bool:
     """Whether this process holds all of `leaf`, and no other process knows of it."""
     return bool(getattr(leaf, "is_fully_addressable", True))
@@ -79,11 +93,3 @@ def is_local(leaf: Any) -> bool:
 
 def _digest(data: Any) -> bytes:
     return hashlib.sha256(data).digest()[:16]
-
-
-def _gathered(data: bytes) -> list[bytes]:
-    """The `data` of each process. All of them call this, with the same number of bytes."""
-    from jax.experimental import multihost_utils
-
-    rows = multihost_utils.process_allgather(np.frombuffer(data, np.uint8))
-    return [row.tobytes() for row in rows]

@@ -2,8 +2,9 @@
 
 import json
 import math
-import zlib
+import os
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from io import BufferedReader
 from pathlib import Path
@@ -14,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from paramtree._base.errors import FileFormatError
+from paramtree._base.dtypes import blocks
+from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import shorten
 from paramtree._base.shardings import to_numpy
 from paramtree._storage import atomic
@@ -23,16 +25,15 @@ from paramtree._storage.archive import (
     Archive,
     as_bytes,
     foreign_entry,
-    refusal,
     undotted,
     unreadable,
 )
-from paramtree._storage.manifest import Contents, read_manifest, write_manifest
+from paramtree._storage.damage import mismatch, no_access, refusal
+from paramtree._storage.manifest import Contents, Manifest, crc32, sealed, unsealed, write_manifest
 from paramtree._storage.processes import check_agreement, is_local
 
 SUFFIX, RESERVED = ".safetensors", "__metadata__"
-_MANIFEST, _MANIFEST_SUM = "paramtree", "paramtree_crc32"  # Keys of the header's metadata.
-_TENSOR_SUMS = "crc32"  # A key of the manifest.
+MAX_HEADER = 100_000_000
 # On the CPU, JAX takes over memory with this alignment instead of copying it.
 _ALIGNMENT = 64
 
@@ -55,22 +56,39 @@ def gathered(contents: Contents, together: bool) -> Contents:
     return contents._replace(leaves=data)
 
 
+def check_header_size(contents: Contents) -> None:
+    """Raise if the header would be larger than the format allows."""
+
+    def size(value: Any) -> int:  # The manifest is JSON within JSON.
+        return len(json.dumps(json.dumps(value, separators=(",", ":"))))
+
+    manifest = write_manifest(contents)
+    names = [entry.name for entry in contents.entries.values()]
+    # Each tensor's name and shape stand there again, with its place and its checksum.
+    if size(manifest) + 2 * size(names) + 200 * (len(names) + 1) > MAX_HEADER:
+        parts = {"metadata": contents.metadata, "the list of its leaves": manifest["leaves"]}
+        parts |= {f"'{shorten(path)}'": value for path, value in manifest["values"].items()}
+        largest = max(parts, key=lambda name: size(parts[name]))
+        raise ArgumentError(
+            f"save: a safetensors header holds {MAX_HEADER:,} bytes, and {largest} takes "
+            f"{size(parts[largest]):,}. Nothing was saved.\nPut large data into the tree as "
+            "arrays, such as np.frombuffer(data, np.uint8), or save a directory."
+        )
+
+
 def write_new(contents: Contents, sep: str, checksum: bool, new: Path) -> None:
     """Write what `gathered` gave, and raise unless it opens."""
-    tensors, manifest = {}, write_manifest(contents)
+    tensors = {}
     for entry, raw in zip(contents.entries.values(), contents.leaves, strict=True):
         shape, dtype = entry.stored()
         tensors[entry.name] = safetensors.TensorSpec(
             dtype=dtype.name, shape=shape, data_ptr=raw.ctypes.data, data_len=raw.nbytes
         )
-    if checksum:
-        manifest[_TENSOR_SUMS] = dict(zip(tensors, map(zlib.crc32, contents.leaves), strict=True))
-    metadata = {_MANIFEST: json.dumps(manifest, separators=(",", ":"))}
-    if checksum:
-        metadata[_MANIFEST_SUM] = _sum_of(metadata[_MANIFEST])
+    sums = dict(zip(tensors, map(crc32, contents.leaves), strict=True)) if checksum else None
+    notes = sealed(contents, sums)
     if sep == ".":
-        metadata["format"] = "pt"  # Accelerate refuses a file that has metadata, but not this.
-    safetensors.serialize_file(tensors, new, metadata)
+        notes["format"] = "pt"  # Accelerate refuses a file that has metadata, but not this.
+    safetensors.serialize_file(tensors, new, notes)
     with new.open("rb") as stream:
         read(new, stream).check_readable(list(contents.entries))
 
@@ -79,7 +97,56 @@ def read(file: Path, stream: BufferedReader) -> Archive:
     """The library checks the file, and the data is read here.
 
     Its own NumPy reader lacks float8, and would leave a second copy of each tensor in memory.
+    If the caller closes `stream`, the file is opened again for each tensor.
     """
+    header, manifest = read_header(file, stream)
+    start, identity = stream.tell(), _identity(stream)
+    stored = {
+        name: (tuple(tensor["shape"]), jnp.dtype(NATIVE[tensor["dtype"]]))
+        for name, tensor in header.items()
+        if tensor["dtype"] in NATIVE
+    }
+    if manifest is None:
+        manifest = Manifest(
+            [
+                (undotted(name), foreign_entry(name, *stored[name]))
+                if name in stored
+                else (
+                    undotted(name),
+                    unreadable(name, f"has the unsupported dtype {own['dtype']}."),
+                )
+                for name, own in header.items()
+            ]
+        )
+    elif {e.name: e.stored() for _, e in manifest.entries} != stored or len(header) > len(stored):
+        raise refusal(
+            file,
+            "its tensors are not those that its paramtree metadata lists, so another program "
+            "has changed it. Write it again without the 'paramtree' keys in its metadata.",
+        )
+    names, sums = {path: entry.name for path, entry in manifest.entries}, manifest.sums
+
+    def tensors(wanted: Mapping[str, Any]) -> Iterator[Any]:
+        for name in map(names.__getitem__, wanted):
+            shape, dtype = stored[name]
+            raw, total = _aligned(math.prod(shape) * dtype.itemsize), 0
+            with file.open("rb") if stream.closed else nullcontext(stream) as source:
+                if source is not stream and _identity(source) != identity:
+                    raise no_access(file, "it was replaced while it was read. Load it again")
+                source.seek(start + header[name]["data_offsets"][0])
+                for block in blocks(raw):  # Each is summed while it is in the cache.
+                    if source.readinto(block) != block.size:
+                        raise refusal(file, f"it was truncated while '{shorten(name)}' was read.")
+                    total = 0 if sums is None else crc32(block, total)
+            if sums is not None and total != sums[name]:
+                raise mismatch(file, f"the tensor '{shorten(name)}'")
+            yield raw.view(dtype).reshape(shape)
+
+    return manifest.archive(file, tensors)
+
+
+def read_header(file: Path, stream: BufferedReader) -> tuple[dict[str, Any], Manifest | None]:
+    """What it says of each tensor, and our manifest if it has one. The data comes next."""
     size, length = stream.seek(0, 2), _header_length(stream)
     if 8 + length > size:
         raise refusal(
@@ -90,85 +157,27 @@ def read(file: Path, stream: BufferedReader) -> Archive:
     try:
         with safetensors.safe_open(file, "numpy"):
             header = json.loads(stream.read(length))
+    except OSError:
+        # The library takes any failure to open it for a missing file, and `stream` is open.
+        cause = "it cannot be opened twice, or mapped into memory. Check ulimit -n and ulimit -v"
+        raise no_access(file, cause) from None
     except (safetensors.SafetensorError, ValueError) as error:
         raise refusal(
             file,
             f"it is truncated or damaged, for its header does not describe its {size:,} bytes "
             f"({shorten(error, 200)}). Get it again.",
         ) from None
-    notes, metadata = header.pop(RESERVED, None) or {}, None
-    manifest, sums = _verified_manifest(file, notes)
-    stored = {
-        name: (tuple(tensor["shape"]), jnp.dtype(NATIVE[tensor["dtype"]]))
-        for name, tensor in header.items()
-        if tensor["dtype"] in NATIVE
-    }
-    if _MANIFEST not in notes:
-        entries = [
-            (undotted(name), foreign_entry(name, *stored[name]))
-            if name in stored
-            else (undotted(name), unreadable(name, f"has the unsupported dtype {tensor['dtype']}."))
-            for name, tensor in header.items()
-        ]
-    else:
-        entries, metadata = read_manifest(file, manifest)
-        if {entry.name: entry.stored() for _, entry in entries} != stored or len(header) > len(
-            stored
-        ):
-            raise refusal(
-                file,
-                "its tensors are not those that its paramtree metadata lists, so another program "
-                "has changed it. Write it again without the 'paramtree' keys in its metadata.",
-            )
-    names = {path: entry.name for path, entry in entries}
-
-    def tensors(wanted: Mapping[str, Any]) -> Iterator[Any]:
-        for name in map(names.__getitem__, wanted):
-            shape, dtype = stored[name]
-            raw = _aligned(math.prod(shape) * dtype.itemsize)
-            stream.seek(8 + length + header[name]["data_offsets"][0])
-            if stream.readinto(raw) != raw.size:
-                raise refusal(file, f"it was truncated while '{shorten(name)}' was read.")
-            if sums is not None and zlib.crc32(raw) != sums[name]:
-                raise _mismatch(file, f"the tensor '{shorten(name)}'")
-            yield raw.view(dtype).reshape(shape)
-
-    return Archive(file, entries, tensors, metadata)
+    return header, unsealed(file, header.pop(RESERVED, None) or {})
 
 
-def _verified_manifest(file: Path, notes: Mapping[str, str]) -> tuple[Any, Any]:
-    """The manifest and the tensors' checksums, or `None` for either."""
-    text = notes.get(_MANIFEST, "")
-    manifest = _json_or_none(text)
-    sums = manifest.get(_TENSOR_SUMS) if isinstance(manifest, dict) else None
-    # Either key asks for the check, so that damage to the name of one does not turn it off.
-    if (sums is not None or _MANIFEST_SUM in notes) and notes.get(_MANIFEST_SUM) != _sum_of(text):
-        raise _mismatch(file, "its manifest")
-    return manifest, sums
-
-
-def _sum_of(text: str) -> str:
-    return str(zlib.crc32(text.encode()))
-
-
-def _mismatch(file: Path, part: str) -> FileFormatError:
-    return refusal(
-        file,
-        f"it is damaged, for {part} does not match its checksum. Get it again, or load an earlier "
-        "one.",
-    )
+def _identity(stream: BufferedReader) -> tuple[int, int]:
+    found = os.fstat(stream.fileno())
+    return found.st_size, found.st_mtime_ns
 
 
 def _header_length(stream: BufferedReader) -> int:
     stream.seek(0)
     return int.from_bytes(stream.read(8), "little")
-
-
-def _json_or_none(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
 
 
 def _aligned(size: int) -> Any:

@@ -1,21 +1,27 @@
 """Leaves that stay as they are while the program donates or changes its own."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from paramtree._base.dtypes import is_key
+from paramtree._base.dtypes import blocks, is_floating, is_key
+from paramtree._base.memory import in_device_memory, is_offloaded
 from paramtree._layout.layout import Layout
 from paramtree._storage.manifest import Contents
 from paramtree._storage.orbax_writing import is_by_shard
 from paramtree._storage.processes import is_local
 
 
-def snapshot(contents: Contents, layout: Layout, sharded: bool) -> Contents:
+def snapshot(
+    contents: Contents, layout: Layout, sharded: bool
+) -> tuple[Contents, Callable[[], bool]]:
     """`contents`, such that bringing it to the host gives one copy that nothing else holds.
 
     `layout` is that of the saved tree. A leaf that was cut out of a buffer is a copy already.
+    The second result says whether any leaf holds a NaN. Any thread may call it.
     """
     leaves = [
         leaf if len(layout.groups[place[0]]) > 1 else _own(leaf, sharded)
@@ -26,17 +32,47 @@ def snapshot(contents: Contents, layout: Layout, sharded: bool) -> Contents:
         path: entry._replace(weak=bool(getattr(leaf, "weak_type", False)))
         for (path, entry), leaf in zip(contents.entries.items(), contents.leaves, strict=True)
     }
-    return Contents(entries, leaves, contents.metadata)
+    # The host of one process may never see the whole of a split leaf, so its devices look.
+    witnesses = [
+        _nan_or_zero(in_device_memory(x)) if _stays_split(x, sharded) else np.asarray(x)
+        for x in leaves
+        if is_floating(x.dtype)
+    ]
+
+    def has_nan() -> bool:
+        return any(np.isnan(block).any() for x in witnesses for block in blocks(np.asarray(x)))
+
+    return contents._replace(entries=entries, leaves=leaves), has_nan
+
+
+def _stays_split(x: Any, sharded: bool) -> bool:
+    return not is_local(x) or (sharded and is_by_shard(x))
+
+
+@jax.jit
+def _nan_or_zero(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isnan(x).any(), jnp.nan, 0)
+
+
+def _platform(x: Any) -> str:
+    return str(next(iter(x.devices())).platform)
 
 
 def _own(x: Any, sharded: bool) -> Any:
     if isinstance(x, np.ndarray):
         return x.copy()
-    if next(iter(x.devices())).platform != "cpu":
+    if _platform(x) != "cpu" and not is_offloaded(x.sharding):
         return x  # The transfer is the copy.
-    # On the CPU, the host's view of an array is no copy, and may be the memory of a NumPy array.
-    if is_key(x.dtype) or not is_local(x) or (sharded and is_by_shard(x)):
-        return jax.device_put(x, x.sharding, may_alias=False)
+    # The host's view of such an array is no copy, and may be the memory of a NumPy array.
+    if is_key(x.dtype):
+        return jax.random.wrap_key_data(
+            _own(jax.random.key_data(x), sharded), impl=jax.random.key_impl(x)
+        )
+    if _stays_split(x, sharded):
+        shards = {str(shard.index): shard.data for shard in x.addressable_shards}
+        return jax.make_array_from_callback(
+            x.shape, x.sharding, lambda index: np.array(shards[str(index)]), x.dtype
+        )
     if x.is_fully_replicated:
         return np.array(x)
     # JAX would keep the array that it joins from the shards for as long as `x` lives.

@@ -1,8 +1,9 @@
 """A directory of numbered steps: their names, which are there, and removing them."""
 
+import errno
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -69,14 +70,24 @@ def clear_litter(folder: Path) -> None:
                 atomic.settle(folder / name, OWN_FILES)
 
 
-def prune(saved: Path, step: int, kept: Callable[[list[int]], set[int]]) -> None:
-    """Now that `step` is whole at `saved`, remove its other format and the steps not `kept`."""
-    listed = _listed(saved.parent)
-    others = kept(sorted({n for n, _ in listed})) - {step}
-    for n, name in listed:
-        if n not in others and name != saved.name:
+def prune(saved: Path, step: int, kept: Container[int]) -> None:
+    """Now that `step` is whole at `saved`, remove its other format and older steps not `kept`."""
+    for n, name in _listed(saved.parent):
+        if name != saved.name and (n == step or (n < step and n not in kept)):
             with _tidying(f"The old step '{printable(saved.parent / name)}'"):
                 atomic.remove(saved.parent / name, OWN_FILES)
+
+
+def remove(folder: Path, doomed: Container[int]) -> None:
+    """The newest goes first, so that a kill leaves no gap in the run."""
+    for n, name in reversed(_listed(folder)):
+        try:
+            if n in doomed:
+                atomic.remove(folder / name, OWN_FILES)
+        except OSError as error:
+            raise FileAccessError(
+                f"Cannot remove '{printable(folder / name)}': {shorten(error, 400)}"
+            ) from error
 
 
 @contextmanager
@@ -85,4 +96,6 @@ def _tidying(what: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno == errno.ENOLCK:  # Each later save would wait for that lock again.
+            raise FileAccessError(str(error)) from None
         notice(f"{what} cannot be removed: {shorten(error, 400)}\nRemove it, or move it away.")

@@ -16,11 +16,12 @@ from paramtree._train.stages import (
     places_in_memory,
     stages_of,
 )
-from paramtree._train.state import OptState, TrainState
+from paramtree._train.state import TrainState
 from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.mold import mold_of
 from paramtree._tree.node import is_node
+from paramtree._tree.opt_state import OptState
 from paramtree._tree.params import assemble
 
 WHAT = "Optimizer.init"

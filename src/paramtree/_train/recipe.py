@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from paramtree._base.errors import StructureError
+from paramtree._base.messages import some
 from paramtree._layout.layout import Buffers, Layout, Mask, partners, subset, union
-from paramtree._train.state import OptState
 from paramtree._tree.mold import Mold
+from paramtree._tree.opt_state import OptState, labels_of
 from paramtree._update.bounds import Bound, bounded
 from paramtree.optim._marks import marks_of
 
@@ -86,3 +87,9 @@ class Recipe:
 def check_opt_state(recipe: Recipe, state: Any, what: str) -> None:
     if not isinstance(state, OptState) or len(state.rules) != len(recipe.transforms):
         raise StructureError(f"{what}: opt_state does not fit the rules.\n{START_OVER}")
+    for n, label in enumerate(labels_of(state.rules)):
+        if label and recipe.transforms[n] is not None and label != recipe.part(n).paths:
+            raise StructureError(
+                f"{what}: the state of rule {n} is for {some(label, 3)}, and the rule now has "
+                f"{some(recipe.part(n).paths, 3)}.\n{START_OVER}"
+            )

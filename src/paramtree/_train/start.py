@@ -13,6 +13,7 @@ from paramtree._base.dtypes import is_floating, standard_promotion, strong, wide
 from paramtree._base.errors import ArgumentTypeError, PlacementError
 from paramtree._base.memory import in_device_memory, is_offloaded, not_offloaded
 from paramtree._base.messages import Row, listing, shorten
+from paramtree._base.paths import scopes
 from paramtree._base.shardings import home_of, out_shardings, put
 from paramtree._base.tracing import tracing
 from paramtree._exec.copies import fresh
@@ -21,10 +22,13 @@ from paramtree._layout.layout import Buffers, Layout, cut_by
 from paramtree._layout.pairing import described
 from paramtree._train.recipe import Recipe
 from paramtree._train.residual import narrow_part
-from paramtree._train.state import OptState, TrainState
+from paramtree._train.state import TrainState
 from paramtree._train.views import explaining, shown
+from paramtree._tree.fields import fields_of
 from paramtree._tree.flat import Flat
+from paramtree._tree.flatten import flatten
 from paramtree._tree.mold import Mold
+from paramtree._tree.opt_state import OptState, labelled
 from paramtree.sharding._follow import Leaders, follow, leaders
 from paramtree.sharding._placement import Placement, is_split
 
@@ -90,11 +94,20 @@ def first_state(recipe: Recipe, params: Source, apart: frozenset[str] = frozense
         with standard_promotion(), explaining(tx, mold):
             return () if tx is None else tx.init(tree(seen, mold))
 
-    rules = tuple(start(*rule) for rule in recipe.rules())
+    states = [start(*rule) for rule in recipe.rules()]
+    rules = labelled(states, tuple(_label(recipe, n, own) for n, own in enumerate(states)))
     narrow = narrow_part(trained, old).layout
     residual = jax.tree.map(jnp.zeros_like, tree(narrow)) if narrow.paths else None
     state: OptState = jax.tree.map(strong, OptState(rules, residual))
     return state
+
+
+def _label(recipe: Recipe, n: int, state: Any) -> tuple[str, ...] | None:
+    """The parameters of rule `n`, if its state has arrays and does not name them all."""
+    paths = recipe.part(n).paths
+    fields = fields_of((state,), recipe.shown_in(n))
+    named = {path for _, field in fields for path in flatten(field).layout.paths}
+    return paths if jax.tree.leaves(state) and not (named | scopes(named)) >= {*paths} else None
 
 
 def _separated(layout: Layout, apart: frozenset[str]) -> Layout:

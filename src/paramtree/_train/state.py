@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import jax
 
@@ -11,15 +11,8 @@ from paramtree._exec.operand import Operand, Part, whole
 from paramtree._tree.exporting import exportable
 from paramtree._tree.flatten import key_path
 from paramtree._tree.node import Holder
-from paramtree._tree.packed import Packed
-from paramtree._tree.params import Params
 
 T = TypeVar("T")
-
-
-class OptState(NamedTuple):
-    rules: tuple[Any, ...]  # optax's state for each rule, in the order of the table.
-    residual: Params | Packed | None  # What rounding took from the 16-bit parameters.
 
 
 @jax.tree_util.register_dataclass
@@ -89,4 +82,3 @@ def state_of(params: T, rest: Rest, immutable: bool) -> TrainState[T]:
 
 
 exportable(TrainState)
-jax.export.register_namedtuple_serialization(OptState, serialized_name="paramtree.OptState")

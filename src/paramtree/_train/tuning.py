@@ -12,7 +12,7 @@ from paramtree._base.dtypes import ARRAYS, Shape, broadcasts, is_complex, is_flo
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, SelectorError
 from paramtree._base.memory import in_device_memory, in_memory_of
 from paramtree._base.messages import listing, shorten, some, suggest
-from paramtree._base.shardings import staying_on, to_numpy
+from paramtree._base.shardings import staying_on, to_device, to_numpy
 from paramtree._base.states import is_injected
 from paramtree._base.tracing import is_tracer, tracing
 from paramtree._layout.layout import Mask, both, complement, subset
@@ -27,6 +27,7 @@ from paramtree._train.picking import (
 from paramtree._train.recipe import Recipe
 from paramtree._train.state import TrainState
 from paramtree._tree.flatten import flatten
+from paramtree._tree.opt_state import labelled, labels_of
 from paramtree.optim._marks import marks_of
 
 T = TypeVar("T")
@@ -43,7 +44,8 @@ def tuned(
         for name in values:
             _check_name(recipe, n, injected, name)
         rules[n] = _with_values(rules[n], values)
-    return state.replace(opt_state=state.opt_state._replace(rules=tuple(rules)))
+    new = labelled(rules, labels_of(state.opt_state.rules))
+    return state.replace(opt_state=state.opt_state._replace(rules=new))
 
 
 def _check_whole(recipe: Recipe, n: int, selection: Mask) -> None:
@@ -143,5 +145,5 @@ def _write_on_host(old: Any, column: int | None, value: Any) -> Any:
     host = to_numpy(old).copy()
     (host if column is None else host[..., column])[...] = value
     if old.committed:
-        return jax.device_put(host, old.sharding)
+        return to_device(WHAT, host, old.sharding)
     return staying_on(old.sharding, jax.device_put)(host)

@@ -22,8 +22,8 @@ from paramtree._train.residual import (
     restored,
     rounded_like,
 )
-from paramtree._train.state import OptState
 from paramtree._train.transforms import EVERY_LEAF, transform
+from paramtree._tree.opt_state import OptState, labelled, labels_of
 
 
 class Stepped(NamedTuple):
@@ -89,13 +89,13 @@ def _steps(
 ) -> tuple[Buffers, tuple[Any, ...]]:
     """What the rules add to `exact`, and the rules' new states."""
     params, grads = (recipe.trained, exact), (recipe.trained, gradient)
-    steps, states = [], list(states)
+    steps, labels, states = [], labels_of(states), list(states)
     for n, (tx, seen, mold) in enumerate(recipe.rules()):
         if tx is not None:
             step, states[n] = transform(tx, seen, mold, states[n], params, grads, extra)
             steps.append(step)
     pairs = zip(exact, regroup(recipe.trained, *steps), strict=True)
-    return tuple(split_like(step.astype(x.dtype), x) for x, step in pairs), tuple(states)
+    return tuple(split_like(step.astype(x.dtype), x) for x, step in pairs), labelled(states, labels)
 
 
 def _as_before(new: Any, old: Any) -> Any:

@@ -23,19 +23,15 @@ from paramtree._tree.spec import Spec
 # The path of a tree that is one bare array.
 ROOT = "value"
 T = TypeVar("T")
-_ARRAYS = (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, *HOST_ARRAYS)
+ARRAY_LIKE = (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, *HOST_ARRAYS)
 
 
-def flatten(
-    tree: T, *, numbers: bool = False, saving: bool = False, whole: bool = False
-) -> Flat[T]:
+def flatten(tree: T, *, numbers: bool = False) -> Flat[T]:
     """See `tree` by path. Leaves that are no arrays stay out, and `rebuild` puts them back.
 
     Args:
         tree: Any pytree. `Params` and `Packed` inside it keep their tags and their buffers.
         numbers: Count every Python number as a leaf, and leave it as it is.
-        saving: What stays out is lost, so look for data in it on every call.
-        whole: Such data raises, where it would give a notice.
     """
     if isinstance(tree, Node):
         return tree._flat
@@ -46,10 +42,7 @@ def flatten(
     if survey.has_odd_keys:
         # The keys 1, 1.0 and True are equal, and so are their treedefs. Their paths are not.
         survey = _survey(treedef, kinds, numbers, repr(treedef))
-    if whole:
-        survey.strangers.refuse(leaves)
-    else:
-        survey.strangers.report(leaves, saving)
+    survey.strangers.report(leaves)
     for i in survey.floats:
         leaves[i] = np.asarray(leaves[i], canonical(float))
     pick = survey.picks.pick
@@ -69,7 +62,7 @@ class Rebuilder:
 
 
 def settings(tree: Any) -> set[str]:
-    """The paths of the Python numbers that count as no arrays. Only files have a use for them."""
+    """The paths of the Python numbers that count as no arrays."""
     return flatten(tree, numbers=True).layout.index.keys() - flatten(tree).layout.paths
 
 
@@ -78,7 +71,7 @@ def _kind_readers(*types: type) -> list[Callable[[Any], Any]]:
     """For each leaf, what reads all that the layout needs to know: a dtype, tags, or the type."""
     dtype, tags = operator.attrgetter("dtype"), operator.attrgetter("tags")
     return [
-        dtype if issubclass(t, _ARRAYS) else tags if issubclass(t, Spec) else type for t in types
+        dtype if issubclass(t, ARRAY_LIKE) else tags if issubclass(t, Spec) else type for t in types
     ]
 
 

@@ -16,13 +16,12 @@ from paramtree._base.dtypes import (
     is_floating,
     is_key,
     shape_of,
-    to_device,
     to_host,
 )
 from paramtree._base.errors import ArgumentTypeError, PathError
 from paramtree._base.messages import count, shorten, some, suggest
 from paramtree._base.paths import nest
-from paramtree._base.shardings import to_numpy
+from paramtree._base.shardings import to_device, to_numpy
 from paramtree._base.tracing import is_concrete
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers, Layout, Tags

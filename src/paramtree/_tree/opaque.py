@@ -6,30 +6,40 @@ import functools
 import gc
 import inspect
 import random
-from collections import deque
-from collections.abc import Mapping, Sequence
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    ModuleType,
+    NoneType,
+    SimpleNamespace,
+)
 from typing import Any
 
+import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec, Sharding
 
 from paramtree._base.dtypes import NUMBERS
-from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import Row, listing, notice, shorten
 from paramtree._layout.layout import CACHE_SIZE
 
 _GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
-_SETTINGS = (*NUMBERS, NoneType, str, bytes, range, type, enum.Enum, np.dtype, ModuleType, Mesh)
-_FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType, functools.partial)
-# An environment or a logger can lead to the whole program, so the search is bounded.
-_MAX_DEPTH, _MAX_WIDTH, _MAX_OBJECTS = 8, 200, 2000
+_FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType, MethodDescriptorType)
+_CODE = (*_FUNCTIONS, functools.partial, np.ufunc, jax.numpy.ufunc, type, np.dtype, ModuleType)
+# These belong to the machine, and a run may go on with others.
+_DEVICES = (jax.Device, Mesh, AbstractMesh, PartitionSpec, Sharding)
+# The types whose instances are nothing but what they refer to.
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, tuple, set, frozenset, deque, SimpleNamespace)
+# An environment or a logger can lead to the whole program, so a search is bounded.
+_MAX_OBJECTS = 2000
 _REMEDY = (
     "Use plain dicts, lists and NamedTuples, or jax.tree_util.register_dataclass, and "
     "jax.random keys for generators."
-)
-_REMEDY_FOR_FILES = (
-    f"{_REMEDY}\nA NumPy generator can travel as metadata={{'rng': rng.bit_generator.state}}."
 )
 
 
@@ -38,39 +48,53 @@ def _is(x: Any, *kinds: type) -> bool:
     return issubclass(type(x), kinds)
 
 
-def _is_setting(x: Any) -> bool:
-    """Whether `x` is a number, a name, a function or their like, which nobody expects saved."""
-    if _is(x, *_SETTINGS, *_FUNCTIONS):
-        return True
+def is_code(x: Any) -> bool:
+    """Whether `x` is a function, a class or their like, which the program makes anew."""
     # JAX's own function objects, such as the result of `jit`, say what they wrap.
-    return callable(x) and inspect.getattr_static(x, "__wrapped__", None) is not None
+    wraps = callable(x) and inspect.getattr_static(x, "__wrapped__", None) is not None
+    return wraps or _is(x, NoneType, *_CODE, *_DEVICES)
 
 
-def holds_data(root: Any) -> bool:
-    """Whether `root` leads to an array or a random generator, or through containers to a number."""
-    queue, seen = deque([(root, 0, True)]), {id(root): root}
+def has_only_attributes(x: Any) -> bool:
+    """Whether `x` is of a class that was written in Python, and keeps nothing in C."""
+    kind: Any = type(x)
+    return kind is object or (kind.__new__ is object.__new__ and kind.__module__ != "builtins")
+
+
+def _reachable(root: Any) -> Iterator[tuple[Any, bool]]:
+    """What `root` leads to, but for code, and whether the way there is through containers alone.
+
+    None of the objects' own code runs.
+    """
+    queue, seen = deque([(root, True)]), {id(root): root}
     while queue:
-        x, depth, contained = queue.popleft()
-        if _is_data(x) or (contained and depth and _is(x, *NUMBERS, np.number)):
-            return True
-        if _is_setting(x) or depth == _MAX_DEPTH or len(seen) > _MAX_OBJECTS:
+        x, contained = queue.popleft()
+        if is_code(x):
             continue
-        for inner in _contents(x):
-            if id(inner) not in seen:
-                seen[id(inner)] = inner
-                queue.append((inner, depth + 1, contained and _is(x, Mapping, Sequence)))
-    return False
+        yield x, contained
+        new = {id(y): y for y in gc.get_referents(x) if id(y) not in seen}
+        seen |= new
+        queue.extend((y, contained and _is(x, Mapping, Sequence)) for y in new.values())
 
 
-def _is_data(x: Any) -> bool:
-    # A NumPy scalar in a config is a setting.
-    is_array = hasattr(type(x), "__array__") and not _is(x, np.generic)
-    return is_array or _is(x, *_GENERATORS, array.array, bytearray)
+def holds_arrays(root: Any) -> bool:
+    """Whether `root` leads to an array or a random generator, or through containers to a number."""
+
+    def counts(x: Any, contained: bool) -> bool:
+        if _is(x, *NUMBERS, np.generic):  # As an attribute of a config, it is a setting.
+            return contained and x is not root and not _is(x, enum.Enum, str)
+        return hasattr(type(x), "__array__") or _is(x, *_GENERATORS, array.array, bytearray)
+
+    return any(counts(*found) for found in islice(_reachable(root), _MAX_OBJECTS))
 
 
-def _contents(x: Any) -> list[Any]:
-    """The attributes and items of `x`, found without running any of its code."""
-    return gc.get_referents(x)[:_MAX_WIDTH]
+def is_empty(root: Any) -> bool:
+    """Whether `root` surely holds nothing but code, so that leaving it out loses nothing."""
+
+    def is_transparent(x: Any) -> bool:
+        return has_only_attributes(x) or _is(x, *_CONTAINERS)
+
+    return all(n < _MAX_OBJECTS and is_transparent(x) for n, (x, _) in enumerate(_reachable(root)))
 
 
 @functools.lru_cache(CACHE_SIZE)
@@ -83,32 +107,21 @@ class Strangers:
     """The leaves of one structure that are no arrays."""
 
     def __init__(self, places: Mapping[int, str]) -> None:
-        self._paths = places
-        self._told: set[tuple[int, bool]] = set()
-        self._looked = not places
+        self._unseen = places
 
-    def report(self, leaves: Sequence[Any], saving: bool) -> None:
-        """Give a notice for those that hold data, once.
-
-        Updates look on their first call alone. Each save looks, since a buffer may have filled.
-        """
-        if self._looked and not saving:
+    def report(self, leaves: Sequence[Any]) -> None:
+        """Give a notice for those that hold arrays. Only the first call looks."""
+        if not self._unseen:
             return
-        self._looked = self._looked or not saving
-        found = [i for i in self._paths if (i, saving) not in self._told and holds_data(leaves[i])]
-        self._told.update((i, saving) for i in found)
-        if found:
-            fate = "are not saved" if saving else "are passed on as they are, with all in them"
-            notice(self._listing(leaves, found, fate, _REMEDY_FOR_FILES if saving else _REMEDY))
-
-    def refuse(self, leaves: Sequence[Any]) -> None:
-        """Raise if any holds data."""
-        if found := [i for i in self._paths if holds_data(leaves[i])]:
-            fate = "would be missing from the checkpoint"
-            raise ArgumentTypeError(self._listing(leaves, found, fate, _REMEDY_FOR_FILES))
-
-    def _listing(self, leaves: Sequence[Any], found: list[int], fate: str, remedy: str) -> str:
+        paths, self._unseen = self._unseen, {}
         rows: list[Row] = [
-            (self._paths[i], f"is a {shorten(type(leaves[i]).__name__)}") for i in found
+            (path, f"is a {shorten(type(leaves[i]).__name__)}")
+            for i, path in paths.items()
+            if holds_arrays(leaves[i])
         ]
-        return listing(f"These objects hold data and are no pytrees, so they {fate}.", rows, remedy)
+        if rows:
+            headline = (
+                "These objects hold data and are no pytrees, so they are passed on as they are, "
+                "with all in them."
+            )
+            notice(listing(headline, rows, _REMEDY))

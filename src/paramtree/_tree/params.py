@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 
-from paramtree._base.dtypes import cast, to_device
+from paramtree._base.dtypes import cast
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, PathError
 from paramtree._base.messages import shorten, suggest
 from paramtree._base.paths import checked, first_in, no_scope, path_order, scopes
+from paramtree._base.shardings import to_device
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import STATE, TRAINABLE, Layout, Mask, Tags, subset, tag_set
 from paramtree._layout.selectors import Where, first_matches, resolve

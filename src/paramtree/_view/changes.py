@@ -96,8 +96,9 @@ def as_html(headline: str, sections: Sections) -> str:
     shares, bars, body, drawn = _shares(sections, SCREEN), _bars(sections), [], list[Change]()
     for kind, changes in sections.items():
         n = shares[kind]
-        drawn += changes[: n + _FOLDED]
-        rows = [_row(change, bars) for change in changes[: n + _FOLDED]]
+        drawn += (own := changes[: n + _FOLDED])
+        shown = markup.names([change.path for change in own])
+        rows = [_row(change, shown[change.path], bars) for change in own]
         if beyond := changes[n + _FOLDED :]:
             rows.append(markup.note(_more(beyond)))
         title = markup.note(_TITLES[kind], "pt-title") if kind in _TITLES else ""
@@ -120,10 +121,10 @@ def _alert(sections: Sections) -> str:
     return markup.note(markup.text(found, 1000), "pt-alert pt-bad")
 
 
-def _row(change: Change, bars: Mapping[str, float]) -> str:
+def _row(change: Change, path: str, bars: Mapping[str, float]) -> str:
     if change.kind == GAINED:
-        return markup.row([markup.name_cell(change.path, change.text)], "pt-bad")
-    name, text = markup.name_cell(change.path), markup.text(change.text)
+        return markup.row([markup.name_cell(path, change.text)], "pt-bad")
+    name, text = markup.name_cell(path), markup.text(change.text)
     if change.relative is None:
         return markup.row([name, markup.cell(text, "pt-wide")])
     width = _HTML_BAR * bars.get(change.path, 0)

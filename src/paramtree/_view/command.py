@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from paramtree._base.errors import ParamtreeError
-from paramtree._base.messages import listing
+from paramtree._base.messages import Row, listing, printable, shorten
 from paramtree._layout.layout import Layout, subset
 from paramtree._storage.archive import Archive
 from paramtree._storage.opening import reading
@@ -25,23 +25,34 @@ _BATCH_BYTES = 2**25
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        if args.command == "show":
-            text, status = reading(args.file, partial(_show, args.depth, args.values)), 0
-        else:
-            options = args.where, args.rtol, args.atol
-            found = reading(
-                args.a, lambda a: reading(args.b, lambda b: compare(_side(a), _side(b), *options))
-            )
-            text, status = found._text(None), int(bool(found))
-    except ParamtreeError as error:
-        print(f"paramtree: {error}", file=sys.stderr)
+        text, status = _run(args)
+        _print(text)
+    except Exception as error:  # Python's own status for one is 1, which means a difference here.
+        is_ours = isinstance(error, ParamtreeError)
+        print(f"paramtree: {error if is_ours else printable(repr(error))}", file=sys.stderr)
         return 2
+    return status
+
+
+def _run(args: argparse.Namespace) -> tuple[str, int]:
+    if args.command == "show":
+        return reading(args.file, partial(_show, args.depth, args.values)), 0
+    options = args.where, args.rtol, args.atol
+    found = reading(
+        args.a, lambda a: reading(args.b, lambda b: compare(_side(a), _side(b), *options))
+    )
+    return found._text(None), int(bool(found))
+
+
+def _print(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:  # As under `| head`. Python would fail again when it flushes at exit.
+    except OSError as error:
+        # Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return status
+        if not isinstance(error, BrokenPipeError):  # As under `| head`.
+            raise
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -86,7 +97,10 @@ def _show(depth: int | None, with_values: bool, archive: Archive) -> str:
     described = archive.describe()
     summary = Summary(layout, [described[path] for path in layout.paths], None, depth)
     table = summary._with_values(*_values(archive, layout)) if with_values else str(summary)
-    return "\n".join([table, listing("Not counted:", problems, "")]) if problems else table
+    values = archive.outline.values
+    texts: list[Row] = [(path, shorten(repr(x))) for path, x in values.items() if x is not None]
+    lists = ("Values that are no arrays:", texts), ("Not counted:", problems)
+    return "\n".join([table, *(listing(headline, rows, "") for headline, rows in lists if rows)])
 
 
 def _values(archive: Archive, layout: Layout) -> tuple[dict[int, Any], dict[str, tuple[int, int]]]:
@@ -101,7 +115,9 @@ def _values(archive: Archive, layout: Layout) -> tuple[dict[int, Any], dict[str,
 
 def _side(archive: Archive) -> Side:
     read = partial(_streamed, archive)
-    return Side(archive.layout, archive.describe(), read, archive.check_readable)
+    return Side(
+        archive.layout, archive.describe(), archive.outline.values, read, archive.check_readable
+    )
 
 
 def _streamed(archive: Archive, paths: Sequence[str]) -> Iterator[Any]:

@@ -1,10 +1,9 @@
 """`diff`: what changed from one tree to another."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import compress
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -16,15 +15,15 @@ from paramtree._base.messages import shorten
 from paramtree._base.paths import segments
 from paramtree._base.tracing import tracing
 from paramtree._exec.checks import check_alive
-from paramtree._layout.layout import Layout, subset
+from paramtree._layout.layout import Layout
 from paramtree._layout.pairing import Described, described
-from paramtree._layout.selectors import Where, require_some, resolve
-from paramtree._tree.flat import Flat
-from paramtree._tree.flatten import flatten, settings
+from paramtree._layout.selectors import Where, select_paths, tags_by_path
+from paramtree._tree.inventory import Inventory, Member, Plain, as_plain
 from paramtree._view.changes import SCREEN, Change, Sections, as_html, as_text, in_order
-from paramtree._view.distance import FLOAT, GAINED, STRUCTURE, distance
+from paramtree._view.distance import DISCRETE, FLOAT, GAINED, STRUCTURE, Distance, distance
 
 _FIELDS = ("added", "removed", "reshaped", "retyped", "moved")
+_TYPES = {str: "str", bytes: "bytes", Member: "enum"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,7 +36,7 @@ class Diff:
         reshaped: For each leaf with another shape, the two shapes.
         retyped: For each leaf with another dtype, the two dtypes.
         moved: For each leaf with other values, the largest absolute change. It is NaN where a NaN
-            came or went, and infinite for another random key.
+            came or went, and infinite for another random key or string.
         relative: For each of those, the norm of its change over the norm of its finite elements
             in the first tree. It is infinite from zero, and otherwise NaN or infinite as above.
     """
@@ -95,15 +94,22 @@ class Side(NamedTuple):
 
     layout: Layout
     described: Described
-    read: Callable[[list[str]], Iterable[Any]]  # From some of its paths to their values.
+    values: Mapping[str, Plain]  # What is no array.
+    read: Callable[[list[str]], Iterable[Any]]  # From some paths of `layout` to their arrays.
     check: Callable[[list[str]], None] = lambda paths: None  # Raises where it cannot give them.
+
+    def kinds(self) -> dict[str, tuple[Shape, Any]]:
+        """`described`, with the name of a type in the place of a dtype for each of `values`."""
+        names = {path: _TYPES[type(x)] for path, x in self.values.items() if x is not None}
+        return {path: ((), name) for path, name in names.items()} | dict(self.described)
 
 
 def diff(a: Any, b: Any, *, where: "Where | None" = None, rtol: float = 0, atol: float = 0) -> Diff:
     """What changed from `a` to `b`, by path. Tags, packing and devices do not count.
 
     A float has moved if any element differs by more than `atol + rtol * abs(a)`, or becomes or
-    ceases to be NaN or infinite. Integers, bools and keys are compared exactly.
+    ceases to be NaN or infinite. Integers, bools, keys, strings, bytes and enum members are
+    compared exactly. A Python float keeps its digits, and a dataclass is compared by its fields.
 
     Args:
         a: Any pytree.
@@ -126,41 +132,53 @@ def diff(a: Any, b: Any, *, where: "Where | None" = None, rtol: float = 0, atol:
     """
     if tracing():
         raise ArgumentError("diff needs values, so call it outside JAX transforms.")
-    first, second = flatten(a, numbers=True), flatten(b, numbers=True)
-    # A Python number that is no array counts only where both trees have its path.
-    shared = first.layout.index.keys() & second.layout.index.keys()
-    sides = _side(first, settings(a) - shared), _side(second, settings(b) - shared)
-    return compare(*sides, where, rtol, atol)
+    first, second = Inventory(a, "diff"), Inventory(b, "diff")
+    return compare(_side(first, second), _side(second, first), where, rtol, atol)
 
 
-def _side(flat: Flat[Any], ignored: set[str]) -> Side:
+def _side(tree: Inventory, other: Inventory) -> Side:
+    flat, partners = tree.flat, described(*other.flat.source)
     check_alive(flat.layout.buffer_names, flat.buffers)
-    flat = flat.holding(tuple(map(_number_as_array, flat.buffers)))
-    layout = subset(flat.layout, bytes(path not in ignored for path in flat.layout.paths))
-    return Side(layout, described(*flat.source), partial(map, flat.by_path().__getitem__))
+    dtypes = (partners.get(name, ((), None))[1] for name in flat.layout.buffer_names)
+    flat = flat.holding(tuple(map(_number_as_array, flat.buffers, dtypes)))
+    values = {path: as_plain(value) for path, value in tree.values.items()}
+    read = partial(map, flat.by_path().__getitem__)
+    return Side(flat.layout, described(*flat.source), values, read)
 
 
-def _number_as_array(x: Any) -> Any:
+def _number_as_array(x: Any, partner: Any) -> Any:
+    """A Python number is exact, unless its partner is the array that JAX would make of it."""
     if type(x) not in NUMBERS:
         return x
     dtype = canonical(type(x))
-    return np.asarray(x, dtype if holds(dtype, x) else None)
+    is_narrowed = partner is not None and partner == dtype and holds(dtype, x)
+    with np.errstate(over="ignore"):
+        return np.asarray(x, dtype if is_narrowed else None)
 
 
 def compare(first: Side, second: Side, where: "Where | None", rtol: Any, atol: Any) -> Diff:
     measure = partial(distance, rtol=_tolerance(rtol, "rtol"), atol=_tolerance(atol, "atol"))
-    chosen = _chosen(first.layout, second.layout, where)
-    a, b = ({p: s.described[p] for p in s.layout.paths if p in chosen} for s in (first, second))
-    first.check(list(a))
-    second.check(list(b))
+    a, b = first.kinds(), second.kinds()
+    tags = tags_by_path(second.layout, b) | tags_by_path(first.layout, a)
+    chosen = sorted(select_paths(tags, where, "diff"), key=segments)
+    a, b = ({path: own[path] for path in chosen if path in own} for own in (a, b))
+    first.check([path for path in a if path in first.described])
+    second.check([path for path in b if path in second.described])
     common = [path for path in a if path in b]
-    reshaped, retyped = (
-        {p: (a[p][i], b[p][i]) for p in common if a[p][i] != b[p][i]} for i in (0, 1)
-    )
-    paired = [path for path in common if path not in reshaped]
+    reshaped = {p: (a[p][0], b[p][0]) for p in common if a[p][0] != b[p][0]}
+    retyped = {p: (a[p][1], b[p][1]) for p in common if str(a[p][1]) != str(b[p][1])}
+    paired = [
+        p for p in common if p not in reshaped and p in first.described and p in second.described
+    ]
     # One pair is read at a time, so that files are never held whole.
     distances = zip(paired, map(measure, first.read(paired), second.read(paired)), strict=True)
     moved = {path: found for path, found in distances if found is not None}
+    for path in common:
+        if path not in retyped and (old := first.values.get(path)) != (
+            new := second.values.get(path)
+        ):
+            remark = f"moved from {shorten(repr(old), 60)} to {shorten(repr(new), 60)}"
+            moved[path] = Distance(math.inf, math.inf, DISCRETE, remark)
     return Diff(
         tuple(path for path in b if path not in a),
         tuple(path for path in a if path not in b),
@@ -170,17 +188,6 @@ def compare(first: Side, second: Side, where: "Where | None", rtol: Any, atol: A
         {path: found.relative for path, found in moved.items()},
         _kinds={path: (found.kind, found.remark) for path, found in moved.items()},
     )
-
-
-def _chosen(a: Layout, b: Layout, where: "Where | None") -> set[str]:
-    tags = dict(zip(b.paths + a.paths, b.tags + a.tags, strict=True))
-    if where is None:
-        return set(tags)
-    paths = sorted(tags, key=segments)
-    both = Layout(paths, map(tags.__getitem__, paths))
-    mask = resolve(both, where, "diff")
-    require_some(both, mask, "diff")
-    return set(compress(paths, mask))
 
 
 def _tolerance(value: Any, name: str) -> float:

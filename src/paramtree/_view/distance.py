@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from paramtree._base.dtypes import is_complex, is_float0, is_floating, is_key
+from paramtree._base.dtypes import blocks, is_complex, is_float0, is_floating, is_key
 from paramtree._base.shardings import to_numpy
 from paramtree._base.tracing import is_concrete
 from paramtree._view.outline import nonfinite_text
-from paramtree._view.values import blocks
 
 # The kinds of change, in the order in which they are listed. Pickles hold these words.
 GAINED, STRUCTURE, FLOAT, DISCRETE = KINDS = "gained", "structure", "float", "discrete"

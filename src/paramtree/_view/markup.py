@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from paramtree._base.messages import shorten
+from paramtree._base.messages import shorten, shorten_all
 
 # Longer names lose their middle, which bounds the size of a page.
 _MAX_TEXT = 120
@@ -51,11 +51,16 @@ def cell(inner: str, kind: str = "") -> str:
     return f'<span class="{kind}">{inner}</span>' if kind else f"<span>{inner}</span>"
 
 
+def names(whole: Sequence[str]) -> dict[str, str]:
+    """The markup for each of the names on one page."""
+    return dict(zip(whole, map(escape, shorten_all(whole, _MAX_TEXT)), strict=True))
+
+
 def name_cell(name: str, warning: str = "", level: int = 0) -> str:
-    """A warning stands beside the name, where no width of the page hides it."""
+    """`name` is from `names`. A warning stands beside it, where no width of the page hides it."""
     badge = f" {cell(warning, 'pt-badge')}" if warning else ""
     indent = f' style="margin-left:{2 * min(level, 8)}ch"' if level else ""
-    return f"<span{indent}>{text(name)}{badge}</span>"
+    return f"<span{indent}>{name}{badge}</span>"
 
 
 def row(cells: Iterable[str], kind: str = "", inside: str = "", is_open: bool = False) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from paramtree._base.dtypes import Shape, canonical
-from paramtree._base.messages import count, shorten, some
+from paramtree._base.messages import count, shorten, shorten_all, some
 from paramtree._base.paths import MAX_DEPTH, check_depth
 from paramtree._layout.layout import TRAINABLE, Layout, Mask
 from paramtree._tree.flatten import flatten
@@ -89,12 +89,14 @@ class Summary:
         return self._text(folded(root, self._depth or MAX_DEPTH, _ROWS), values)
 
     def _text(self, shown: Line, values: Mapping[Any, Values]) -> str:
+        walked = list(shown.walk())
+        names = shorten_all([line.name for _, line in walked], 60)
         rows = [
-            {"path": "  " * level + shorten(line.name, 60) + "/" * line.is_scope}
+            {"path": "  " * level + name + "/" * line.is_scope}
             | {"warning": line.warning}
             | {key: shorten(text, 60) for key, text in line.columns().items()}
             | _value_cells(values.get(line.index))
-            for level, line in shown.walk()
+            for (level, line), name in zip(walked, names, strict=True)
         ]
         columns = []
         for key in ("path", "warning", *self._headings, *_value_cells(None)):

@@ -37,7 +37,7 @@ def render(
     widths += [max(len(key), *(len(row[key]) for row in rows)) for key in shown]
     head = [markup.name_cell("path"), markup.cell("values") * bool(values)]
     head += [_cell(key, key) for key in shown]
-    body = "".join(_row(child, 0, shown, values) for child in top.children)
+    body = _rows(top, 0, shown, values)
     below = [total, *(_OFTEN_EQUAL[key].format(markup.text(own)) for key, own in common.items())]
     return markup.page(
         _alerts(sorted(counts, key=natural), advice),
@@ -59,13 +59,20 @@ def _cell(heading: str, text: str) -> str:
     return markup.cell(markup.text(text), "pt-right" * (heading in NUMERIC))
 
 
-def _row(branch: Branch, level: int, shown: Sequence[str], values: Mapping[Any, Values]) -> str:
+def _rows(above: Branch, level: int, shown: Sequence[str], values: Mapping[Any, Values]) -> str:
+    names = markup.names([child.name for child in above.children])
+    return "".join(_row(own, names[own.name], level, shown, values) for own in above.children)
+
+
+def _row(
+    branch: Branch, name: str, level: int, shown: Sequence[str], values: Mapping[Any, Values]
+) -> str:
     line, columns = branch.line, branch.line.columns()
-    cells = [markup.name_cell(branch.name, line.warning, level)]
+    cells = [markup.name_cell(name, line.warning, level)]
     if values:
         cells.append(_picture(values[line.index]) if line.index in values else markup.cell(""))
     cells += [_cell(key, columns[key]) for key in shown]
-    inside = "".join(_row(child, level + 1, shown, values) for child in branch.children)
+    inside = _rows(branch, level + 1, shown, values)
     kind = "pt-bad" if line.nan or line.inf else "pt-warn" * bool(line.unsplit)
     return markup.row(cells, kind, inside, branch.is_open)
 

@@ -5,9 +5,18 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from paramtree._base.dtypes import HOST_ARRAYS, is_complex, is_float0, is_key
+from paramtree._base.dtypes import (
+    HOST_ARRAYS,
+    blocks,
+    is_complex,
+    is_float0,
+    is_floating,
+    is_key,
+    wide,
+)
 from paramtree._base.memory import in_device_memory
 from paramtree._base.tracing import is_concrete
 from paramtree._exec.regroup import regroup
@@ -15,7 +24,7 @@ from paramtree._layout.layout import Layout, Mask, subset
 from paramtree._view.statistics import count_nonfinite, nonfinite_leaves
 
 BINS = 20
-_BLOCK, _SAMPLE, _TRANSFER = 2**18, 2**15, 2**20
+_SAMPLE, _TRANSFER = 2**15, 2**20
 
 
 class Values(NamedTuple):
@@ -26,26 +35,21 @@ class Values(NamedTuple):
     low: float
     high: float
     counts: Sequence[int]  # In equal bins from `low` to `high`.
-    is_sample: bool
+    is_sample: bool  # `low` and `high` are never a sample's.
+    is_local_part: bool = False  # Other processes hold the rest.
 
     def moments(self, plus_minus: str) -> str:
         if self.low == self.high:
             return self._constant()
-        return f"{self.mean:.3g} {plus_minus} {self.std:.3g}"
+        return f"{self.mean:.3g} {plus_minus} {self.std:.3g}" + " (sample)" * self.is_sample
 
     def span(self) -> str:
         span = self._constant() if self.low == self.high else f"{self.low:.3g} to {self.high:.3g}"
-        return span + " (sample)" * self.is_sample
+        return span + " (this process)" * self.is_local_part
 
     def _constant(self) -> str:
         is_count = self.low.is_integer() and abs(self.low) < 2**32
         return f"{self.low:,.0f}" if is_count else f"{self.low:.3g}"
-
-
-def blocks(x: Any) -> Iterator[Any]:
-    """The elements of a NumPy array in pieces, whose copies in a wider dtype stay small."""
-    flat = x.reshape(-1)
-    return (flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK))
 
 
 def _finite(x: Any) -> Iterator[Any]:
@@ -55,17 +59,21 @@ def _finite(x: Any) -> Iterator[Any]:
             yield block
 
 
-def values_of(x: Any, is_sample: bool = False) -> Values | None:
-    """`None` where the NumPy array `x` has no finite value."""
-    if not (ends := [(block.min(), block.max()) for block in _finite(x)]):
+def values_of(x: Any, ends: Any = None) -> Values | None:
+    """`None` where the NumPy array `x` has no finite value. A sample needs its leaf's `ends`."""
+    is_sample, ends = ends is not None, _ends(x) if ends is None else ends
+    if not ends.size:
         return None
     low, high = float(np.min(ends)), float(np.max(ends))
+    x = ends if next(_finite(x), None) is None else x
     # Each value goes by its place from 0 to 1, so that no sum leaves the range of float64.
     half, counts, rows = high / 2 - low / 2, np.zeros(BINS, int), []
     for block in _finite(x):
         places = (block / 2 - low / 2) / half if half else np.full(block.size, 0.5)
-        counts += np.bincount(np.minimum(places * BINS, BINS - 1).astype(int), minlength=BINS)
+        counts += np.bincount(np.clip(places * BINS, 0, BINS - 1).astype(int), minlength=BINS)
         rows.append((block.size, places.mean(), places.var(), np.sum(block / x.size)))
+    if half:  # A sample may have missed the extremes.
+        counts[[0, -1]] = np.maximum(counts[[0, -1]], 1)
     sizes, means, variances, sums = np.transpose(rows)
     variance = np.average(
         variances + (means - np.average(means, weights=sizes)) ** 2, weights=sizes
@@ -74,12 +82,33 @@ def values_of(x: Any, is_sample: bool = False) -> Values | None:
     return Values(mean, 2 * math.sqrt(variance) * half, low, high, counts.tolist(), is_sample)
 
 
+def _ends(x: Any) -> Any:
+    """Some finite values of `x`, with the least and the greatest that this process holds."""
+    if isinstance(x, HOST_ARRAYS):
+        return np.ravel([(block.min(), block.max()) for block in _finite(x)])
+    found = [_finite_ends(in_device_memory(shard)) for shard in _distinct_shards(x)]
+    ends = np.ravel(jax.device_get(found)).astype(np.float64)
+    return ends[np.isfinite(ends)]
+
+
+@jax.jit
+def _finite_ends(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    if not is_floating(x.dtype):
+        return x.min(), x.max()
+    x = jnp.abs(x) if is_complex(x.dtype) else x.astype(wide(x.dtype))
+    is_finite = jnp.isfinite(x)
+    return x.min(initial=jnp.inf, where=is_finite), x.max(initial=-jnp.inf, where=is_finite)
+
+
+def _distinct_shards(x: Any) -> list[Any]:
+    return list({str(shard.index): shard.data for shard in x.addressable_shards}.values())
+
+
 def count_here(x: Any) -> tuple[Any, Any]:
     """How many NaNs and infinities this process holds of `x`."""
     rows: list[Any]
     if not isinstance(x, HOST_ARRAYS) and not x.is_fully_addressable:
-        distinct = {str(shard.index): shard.data for shard in x.addressable_shards}
-        rows = list(map(count_here, distinct.values()))
+        rows = list(map(count_here, _distinct_shards(x)))
     elif isinstance(x, HOST_ARRAYS) or x.size <= _SAMPLE:  # Quicker fetched than compiled for.
         rows = [(np.isnan(block).sum(), np.isinf(block).sum()) for block in blocks(np.asarray(x))]
     else:
@@ -100,9 +129,18 @@ def sampled(layout: Layout, buffers: Sequence[Any], wanted: Collection[Any]) -> 
     mask = bytes(i in wanted and has for i, has in enumerate(_readable(layout, buffers)))
     with jax.core.eval_context():
         leaves = regroup(subset(layout.unpacked(), mask), (layout, buffers))
-        found = [values_of(own := _sample(x), own.size < x.size) for x in leaves]
+        found = list(map(_values_of_leaf, leaves))
     positions = (i for i, chosen in enumerate(mask) if chosen)
     return {i: values for i, values in zip(positions, found, strict=True) if values}
+
+
+def _values_of_leaf(x: Any) -> Values | None:
+    sample = _sample(x)
+    if sample.size == x.size:
+        return values_of(sample)
+    here = x.size if isinstance(x, HOST_ARRAYS) else sum(own.size for own in _distinct_shards(x))
+    values = values_of(sample, _ends(x))
+    return values and values._replace(is_local_part=here < x.size)
 
 
 def _readable(layout: Layout, buffers: Sequence[Any]) -> Mask:

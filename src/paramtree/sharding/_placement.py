@@ -9,10 +9,10 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from paramtree._base.axes import constrain
-from paramtree._base.dtypes import Shape, is_key, shape_of, to_device, to_host
+from paramtree._base.dtypes import Shape, is_key, shape_of, to_host
 from paramtree._base.errors import ArgumentTypeError, PlacementError
 from paramtree._base.messages import Row, count, listing, shorten
-from paramtree._base.shardings import put
+from paramtree._base.shardings import put, to_device
 from paramtree._base.tracing import tracing
 from paramtree._exec.checks import check_alive
 from paramtree._exec.copies import fresh

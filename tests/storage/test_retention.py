@@ -1,0 +1,147 @@
+"""Which steps of a run stay, and going back to an earlier one."""
+
+import os
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import paramtree as pt
+from paramtree._storage import retention
+from tests.helpers import MESHES, named, notices, raises
+from tests.storage.test_checkpoint_faults import damage
+from tests.storage.test_checkpoints import FIXTURE, both_formats, names, saved
+
+
+def test_a_step_below_the_newest_raises_with_a_remedy_that_works(tmp_path):
+    checkpoints = saved(tmp_path, [100, 200, 300])
+    remedy = "checkpoints.remove(*(n for n in checkpoints.steps if n > 110))"
+    with raises(ValueError, "step 110 is below step 300", "new directory", remedy):
+        checkpoints.save(110, {"n": 110})
+    assert checkpoints.load({"n": 0}) == (300, {"n": 300})
+    eval(remedy, {"checkpoints": checkpoints})
+    assert saved(tmp_path, [110]).steps == [100, 110]
+
+
+@both_formats
+def test_remove_waits_for_the_write_and_takes_all_or_none(tmp_path, sharded):
+    checkpoints = saved(tmp_path, [0, 10], keep_every=10, sharded=sharded)
+    checkpoints.save(20, {"n": 20})
+    with raises(FileNotFoundError, "no finished step 5", "20, 10, 0"):
+        checkpoints.remove(10, 5)
+    with raises(TypeError, "one integer"):
+        checkpoints.remove([10])
+    checkpoints.save(30, {"n": 30})
+    checkpoints.remove(np.int64(10), 30)
+    checkpoints.remove()
+    assert sorted(os.listdir(tmp_path)) == names([0, 20], sharded)
+
+
+@both_formats
+def test_a_step_that_load_passed_over_blocks_no_save_and_takes_no_slot(tmp_path, sharded):
+    checkpoints = saved(tmp_path, [100, 200], keep=2, sharded=sharded)
+    damage(checkpoints.path(200))
+    with raises(ValueError, "below step 200"):
+        checkpoints.save(150, {"n": 150})
+    assert checkpoints.load()[0] == 100
+    for step, kept in ((150, [100, 150, 200]), (160, [150, 160, 200]), (210, [160, 200, 210])):
+        checkpoints.save(step, {"n": step})
+        assert checkpoints.load({"n": 0}) == (step, {"n": step})
+        assert checkpoints.steps == kept
+
+
+def test_a_passed_over_step_counts_again_once_it_is_saved_again(tmp_path):
+    checkpoints = saved(tmp_path, [1, 3])
+    damage(checkpoints.path(3))
+    checkpoints.load()
+    saved(tmp_path, [3])
+    with raises(ValueError, "below step 3"):
+        checkpoints.save(2, {"n": 2})
+
+
+@both_formats
+def test_a_milestone_outlives_other_options_and_a_second_save(tmp_path, sharded):
+    saved(tmp_path, [2, 3, 4], keep=1, keep_every=2, sharded=sharded)
+    assert saved(tmp_path, [4, 5, 6], keep=1).steps == [2, 4, 6]
+
+
+def split(x):
+    return jax.device_put(jnp.asarray(x), named(MESHES["auto8"](), "data"))
+
+
+@both_formats
+@pytest.mark.parametrize(
+    "form",
+    [split, lambda x: pt.pack({"a": x.astype(jnp.bfloat16), "b": jnp.bfloat16(0)}), sum],
+    ids=["split", "packed", "scalar"],
+)
+def test_a_run_that_diverges_keeps_its_last_step_without_nan(tmp_path, sharded, form):
+    for step, last in enumerate([1, np.inf, np.nan, np.nan]):
+        with pt.Checkpoints(tmp_path, keep=1, sharded=sharded) as checkpoints:
+            checkpoints.save(step, {"w": form(np.float32([0] * 7 + [last]))})
+    assert checkpoints.steps == [1, 3]
+
+
+def test_the_last_good_step_is_one_that_loads(tmp_path):
+    with pt.Checkpoints(tmp_path, keep=2) as checkpoints:
+        checkpoints.save(1, 1.0)
+        checkpoints.save(2, 2.0)
+        checkpoints.wait()
+        damage(checkpoints.path(2))
+        for step in (3, 4, 5):
+            checkpoints.save(step, np.nan)
+    assert checkpoints.steps == [1, 4, 5]
+
+
+@given(
+    st.integers(1, 3), st.lists(st.sampled_from(["good", "nan", "restart", "back"]), max_size=14)
+)
+def test_what_stays_is_what_the_manual_says(tmp_path_factory, keep, events):
+    folder, is_good = tmp_path_factory.mktemp("run"), {}
+    checkpoints = pt.Checkpoints(folder, keep=keep, keep_every=5)
+    for event in events:
+        if event == "restart":
+            checkpoints = pt.Checkpoints(folder, keep=keep, keep_every=5)
+        elif event == "back":
+            checkpoints.remove(*sorted(is_good)[-1:])
+            is_good = dict(sorted(is_good.items())[:-1])
+        else:
+            step = max(is_good, default=0) + 1
+            checkpoints.save(step, 1.0 if event == "good" else np.nan)
+            is_good[step] = event == "good"
+            kept = [*sorted(is_good)[-keep:], max(filter(is_good.get, is_good), default=None)]
+            is_good = {n: good for n, good in is_good.items() if n in kept or n % 5 == 0}
+        checkpoints.wait()
+        assert checkpoints.steps == sorted(is_good)
+
+
+def test_a_run_of_an_older_release_keeps_its_milestones_and_its_good_steps(tmp_path):
+    for name in names([0, 10, 18, 19], False):
+        shutil.copy(FIXTURE / "step-00000100.safetensors", tmp_path / name)
+    with pt.Checkpoints(tmp_path, keep=2) as checkpoints:
+        checkpoints.save(20, np.nan)
+    assert checkpoints.steps == [0, 10, 18, 19, 20]
+    for name in names([18, 20], False):
+        os.remove(tmp_path / name)
+    shutil.copy(FIXTURE / "step-00000100.safetensors", tmp_path / names([20], False)[0])
+    assert saved(tmp_path, [21, 22], keep=2).steps == [0, 10, 21, 22]
+
+
+def test_a_step_that_cannot_be_judged_stays(tmp_path, monkeypatch, caplog):
+    saved(tmp_path, [1], keep=1)
+    read = retention._read_record
+
+    def refused(path):
+        if path.name == names([1], False)[0]:
+            raise pt.FileAccessError("no descriptor")
+        return read(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(retention, "_read_record", refused)
+        assert saved(tmp_path, [2], keep=1).steps == [1, 2]
+    assert "no descriptor" in notices(caplog)[0]
+    assert saved(tmp_path, [3], keep=1).steps == [3]
