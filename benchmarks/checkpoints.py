@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import paramtree as pt
-from benchmarks import trees
+from benchmarks import files, trees
 from benchmarks.measure import Case, Contender, Goal
 
 
@@ -41,10 +41,10 @@ def manager(folder):
     return save, run.wait_until_finished
 
 
-def loading(table, checksum):
+def loading(table, load, **options):
     folder = tempfile.TemporaryDirectory()
-    pt.save(Path(folder.name) / "model.safetensors", trees.on_host(table, 0), checksum=checksum)
-    return Contender(lambda _: pt.load(folder.name), None)
+    pt.save(Path(folder.name) / "model.safetensors", trees.on_host(table, 0), **options)
+    return Contender(lambda _: load(Path(folder.name) / "model.safetensors"), None, lambda x: x)
 
 
 def cases(args):
@@ -62,7 +62,8 @@ def cases(args):
         )
     table = trees.shapes("gpt2", args.quick)
     contenders = {
-        "unchecked": partial(loading, table, False),
-        "checked": partial(loading, table, True),
+        "safetensors": partial(loading, table, files.library),
+        "pt.load": partial(loading, table, pt.load),
+        "unchecked": partial(loading, table, pt.load, checksum=False),
     }
-    yield Case("checksum/gpt2", contenders, [], trees.nbytes(table))
+    yield Case("checksum/gpt2", contenders, [Goal("checksum", "pt.load", 2)], trees.nbytes(table))

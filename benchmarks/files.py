@@ -15,6 +15,14 @@ from benchmarks import trees
 from benchmarks.measure import Case, Contender, Goal
 
 
+def library(file):
+    """The peer, which verifies nothing."""
+    return {
+        name.replace(".", "/"): jax.device_put(x)
+        for name, x in safetensors.numpy.load_file(file).items()
+    }
+
+
 def cases(args):
     table = trees.shapes("gpt2", args.quick, buffers=True)
 
@@ -29,12 +37,6 @@ def cases(args):
     def contender(load, whole=True):
         file = Path(folder().name) / "model.safetensors"
         return Contender(lambda _: load(file), None, (lambda tree: tree) if whole else None)
-
-    def library(file):
-        return {
-            name.replace(".", "/"): jax.device_put(x)
-            for name, x in safetensors.numpy.load_file(file).items()
-        }
 
     def show(file):
         with contextlib.redirect_stdout(io.StringIO()):

@@ -63,7 +63,7 @@ def test_checkpoints_are_timed_beside_a_blocking_save_and_orbax(tmp_path):
         "sharded",
         "CheckpointManager",
     ]
-    assert list(loading["rows"]) == ["unchecked", "checked"]
+    assert list(loading["rows"]) == ["safetensors", "pt.load", "unchecked"]
 
 
 def test_a_contender_with_another_result_is_not_timed():

@@ -20,10 +20,11 @@ class Write:
         self._work, self._failure = [work], concurrent.futures.Future[str]()
 
     def start(self) -> None:
+        if not self.caller.is_alive():  # An atexit handler. Python has joined its threads by then.
+            self._run()
+            return
         # No pool: that refuses work once the main thread has ended, while a learner's may run on.
         threading.Thread(target=self._run, name=_NAME, daemon=False).start()
-        if not self.caller.is_alive():  # An atexit handler. Python has joined its threads by then.
-            self.failure()
 
     def _run(self) -> None:
         if not self._failure.set_running_or_notify_cancel():
