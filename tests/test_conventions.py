@@ -123,9 +123,9 @@ def counted(s, x):
     return (x @ s.param("w", (2,), pt.initializers.ones())).sum()
 
 
-def exportable_run(form):
+def exportable_run(form, tx):
     params = form(pt.merge(pt.init(counted, KEY, jnp.ones(2)), {"ü": 1.0}).tag("w", "mine"))
-    opt = pt.Optimizer(optax.identity())
+    opt = pt.Optimizer(tx)
 
     def advance(state, average, stale):
         state, result = opt.minimize(counted)(state, jnp.ones(2))
@@ -145,8 +145,10 @@ def test_our_trees_are_exported_and_called_in_another_process(tmp_path):
 import sys, jax, optax, paramtree as pt
 from tests.test_conventions import assert_same, exportable_run
 jax.export.register_namedtuple_serialization(optax.EmptyState, serialized_name="EmptyState")
-for form in (pt.Params, pt.pack):
-    (advance, run), file = exportable_run(form), f"{sys.argv[1]}/{form.__name__}"
+jax.export.register_namedtuple_serialization(optax.ScaleByScheduleState, serialized_name="Count")
+# The schedule's state does not name its parameters, so it has a label.
+for form, tx in ((pt.Params, optax.identity()), (pt.pack, optax.scale_by_schedule(jax.numpy.cos))):
+    (advance, run), file = exportable_run(form, tx), f"{sys.argv[1]}/{form.__name__}"
     if sys.argv[2] == "write":
         open(file, "wb").write(jax.export.export(jax.jit(advance))(*run).serialize())
     else:
