@@ -154,7 +154,7 @@ def test_the_caller_may_donate_or_change_anything_while_it_is_written(
         pt.polyak(packed, source=pt.map(jnp.zeros_like, packed), tau=1.0, donate=True)
         assert all(x.is_deleted() for x in jax.tree.leaves(packed))
         changed.set()
-        assert checkpoints.steps == []
+        assert pt.Checkpoints(tmp_path).steps == []
     _, found = checkpoints.load(expected)
     assert_same(found["jax"], expected["jax"])
     assert_laid_out_alike(found["jax"]["split"], expected["jax"]["split"])

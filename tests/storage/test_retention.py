@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import paramtree as pt
-from paramtree._storage import retention
+from paramtree._storage import atomic, retention
 from tests.helpers import MESHES, named, notices, raises
 from tests.storage.test_checkpoint_faults import damage
 from tests.storage.test_checkpoints import FIXTURE, both_formats, names, saved
@@ -25,6 +26,17 @@ def test_a_step_below_the_newest_raises_with_a_remedy_that_works(tmp_path):
     assert checkpoints.load({"n": 0}) == (300, {"n": 300})
     eval(remedy, {"checkpoints": checkpoints})
     assert saved(tmp_path, [110]).steps == [100, 110]
+
+
+@both_formats
+def test_going_back_takes_in_the_step_that_is_being_written(tmp_path, monkeypatch, sharded):
+    checkpoints = saved(tmp_path, [100, 200], sharded=sharded)
+    monkeypatch.setattr(atomic, "_flush_all", lambda _: time.sleep(0.2))
+    checkpoints.save(300, {"n": 300})
+    checkpoints.remove(*(n for n in checkpoints.steps if n > 100))
+    assert checkpoints.load({"n": 0}) == (100, {"n": 100})
+    checkpoints.save(110, {"n": 110}, metadata={"again": True})
+    assert pt.metadata(checkpoints.path(110)) == {"again": True}
 
 
 @both_formats
@@ -83,6 +95,13 @@ def test_a_run_that_diverges_keeps_its_last_step_without_nan(tmp_path, sharded, 
     for step, last in enumerate([1, np.inf, np.nan, np.nan]):
         with pt.Checkpoints(tmp_path, keep=1, sharded=sharded) as checkpoints:
             checkpoints.save(step, {"w": form(np.float32([0] * 7 + [last]))})
+    assert checkpoints.steps == [1, 3]
+
+
+def test_a_nan_that_is_there_on_purpose_hides_no_divergence(tmp_path):
+    for step, w in enumerate([1.0, 2.0, np.nan, np.nan]):
+        with pt.Checkpoints(tmp_path, keep=1) as checkpoints:
+            checkpoints.save(step, {"w": w, "best": np.nan})
     assert checkpoints.steps == [1, 3]
 
 

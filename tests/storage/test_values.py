@@ -112,6 +112,7 @@ KEPT = st.one_of(
     beside(st.just(Rate.HIGH), Rate.LOW),
     beside(st.sampled_from([Parts(0), Parts.CRITIC | Parts.TARGET]), Parts.ACTOR),
     st.sampled_from([(None, "fresh"), (None, 3), ("text", None), (None, None)]),
+    st.sampled_from([(0.9, None), (2**40, None), (1.5, 0), (3, 0.0), (7, False), (True, 0)]),
     st.sampled_from([jax.nn.relu, len, jnp.float32, np.dtype("f2"), Table]).map(lambda f: (f, f)),
 )
 OBJECTS = {
@@ -236,6 +237,38 @@ def test_a_dataclass_keeps_what_its_post_init_has_set_and_like_is_unchanged(file
 
 
 @pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x.__repr__,
+        lambda x: lambda: x.frames,
+        lambda x: lambda own=x: own.frames,
+        lambda x: functools.partial(repr, x),
+        lambda x: jax.jit(x.__repr__),
+    ],
+    ids=["method", "closure", "default", "partial", "jit"],
+)
+def test_a_function_that_would_go_on_using_the_old_dataclass_raises(tmp_path, make):
+    agent, file = Progress(7, make(Progress())), tmp_path / "a.safetensors"
+    pt.save(file, agent)
+    agent.returns = make(agent)
+    for call in (pt.save, pt.load):
+        with raises(TypeError, "returns  uses this Progress", "methods of the class"):
+            call(file, agent)
+
+
+def test_keys_that_jax_cannot_sort_are_refused_by_path(tmp_path):
+    with raises(TypeError, "'config/frames'", "strings as its keys"):
+        pt.save(tmp_path / "a.safetensors", {"config": Progress({Rate.LOW: 1, Rate.HIGH: 2})})
+
+
+def test_a_number_too_large_for_params_raises_with_a_remedy_that_works(tmp_path):
+    pt.save(file := tmp_path / "a.safetensors", {"w": ONE, "config": Progress(10**10)})
+    with raises(ValueError, "config/frames", "pass where="):
+        pt.load(file)
+    assert list(pt.load(file, where=~pt.match("config"))) == ["w"]
+
+
+@pytest.mark.parametrize(
     ("saved", "like", "phrase"),
     [
         ("a", 1, "like int, the file 'a'"),
@@ -275,8 +308,10 @@ def test_where_and_scope_reach_strings(file):
 def test_what_an_older_file_lacks_comes_from_like():
     new = {"cursor": "start", "progress": Progress(0, [0.5]), "phase": Phase.WARMUP}
     for name in ("training", "training.safetensors"):
-        found = pt.load(ROOT / "tests" / "data" / "format1" / name, fixture_state() | new)
-        assert {key: found[key] for key in new} == new
+        file = ROOT / "tests" / "data" / "format1" / name
+        for where in (None, ~pt.match("progress"), ~pt.match(["progress/frames", "cursor"])):
+            found = pt.load(file, fixture_state() | new, where=where)
+            assert {key: found[key] for key in new} == new
 
 
 def test_the_half_of_an_equinox_model_does_not_blank_the_rest(tmp_path):

@@ -1,3 +1,5 @@
+import argparse
+import collections
 import dataclasses
 import enum
 import pickle
@@ -157,6 +159,18 @@ def test_any_error_of_the_command_exits_with_2(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(command, "compare", lambda *_: 1 / 0)
     assert main(["diff", file, file]) == 2
     assert "ZeroDivisionError" in capsys.readouterr().err
+
+
+def test_an_object_that_is_no_pytree_has_moved_unless_it_is_equal():
+    def tree(n):
+        rows = collections.deque([np.full(2, n)])
+        return {"config": argparse.Namespace(lr=n), "seen": {n}, "rows": rows, "f": lambda: n}
+
+    assert list(pt.diff(tree(1), tree(2)).moved) == ["config", "rows", "seen"]
+    assert not pt.diff(tree(1), tree(1), where=["config", "seen"])
+    assert not pt.diff(same := tree(1), same)
+    assert pt.diff({}, tree(1)).added == ("config", "rows", "seen")
+    assert pt.diff({"name": np.str_("a")}, {"name": np.str_("b")})
 
 
 def test_the_command_takes_a_selection_and_tolerances(tmp_path, capsys):

@@ -40,7 +40,7 @@ class Checkpoints:
     Args:
         directory: Where the steps are. Other files in it are never touched.
         keep: How many of the newest steps stay. `None` keeps all. The newest step that holds no
-            NaN stays too.
+            NaN stays too, or else the newest with NaN in the fewest leaves.
         keep_every: A step that is saved as a multiple of this stays until `remove` is called.
         sharded: Write Orbax directories, in which each process writes its own shards, and not
             safetensors files. Both are read either way.
@@ -97,12 +97,18 @@ class Checkpoints:
 
     @property
     def steps(self) -> list[int]:
-        """The finished steps, rising, as they are on disk now."""
-        return list(step_folder.steps(self._folder))
+        """The finished steps, rising. It waits for this object's own write first."""
+        return list(self._finished())
+
+    def _finished(self) -> dict[int, Path]:
+        # A write that is starting may wait for the very thread that a signal handler has stopped.
+        if (write := self._write) and not self._is_starting:
+            write.failure()
+        return step_folder.steps(self._folder)
 
     def path(self, step: SupportsIndex | None = None) -> Path:
         """The file or directory of a finished step, by default the newest."""
-        steps = step_folder.steps(self._folder)
+        steps = self._finished()
         wanted = max(steps, default=0) if step is None else _integer("step", step)
         if wanted not in steps:
             raise missing(self._folder, wanted, list(steps))
@@ -148,9 +154,9 @@ class Checkpoints:
         contents = contents_of(inventory, metadata, single=not sharded)
         self._agree("save", printable(target))
         before = self._prepare(step)
-        contents, has_nan = snapshot(contents, inventory.flat.layout, sharded)
+        contents, count_nan = snapshot(contents, inventory.flat.layout, sharded)
         is_milestone = partial(self._retention.is_milestone, step, before.get(step))
-        contents = contents._replace(step=lambda: StepRecord(is_milestone(), has_nan()))
+        contents = contents._replace(step=lambda: StepRecord(is_milestone(), count_nan()))
 
         def spawn(write: Callable[[], None]) -> None:
             def work() -> None:
@@ -174,8 +180,9 @@ class Checkpoints:
         if len(set(subjects)) > 1:
             raise ArgumentError(
                 f"Checkpoints.{what}: the processes name different steps or directories: "
-                f"{some(subjects)}.\nPass the same in each. For what belongs to one process, call "
-                "pt.save with a .safetensors file of its own."
+                f"{some(subjects)}.\nPass the same in each, and call wait() before you read "
+                ".steps. For what belongs to one process, call pt.save with a .safetensors file of "
+                "its own."
             )
 
     def _prepare(self, step: int) -> dict[int, Path]:

@@ -20,16 +20,17 @@ from paramtree._layout.pairing import (
     takes_any_integers,
 )
 from paramtree._layout.selectors import Where, select_paths, tags_by_path
-from paramtree._storage.archive import Archive, Outline
+from paramtree._storage.archive import Archive, Entry, Outline
 from paramtree._tree.inventory import Inventory, Member, Plain
 
 _NO_ARRAY: tuple[tuple[int, ...], Any] = (), None
+_NUMBER_DTYPES = tuple(map(np.dtype, NUMBERS))
 _RENAME = (
     "Load it without like=, fit its names with .scope or .rename, and pass that to like.set or "
     "call .to_tree(like) on it. For a subtree of the file, pass scope=."
 )
 CARRY = (
-    "To resume with other leaves or rules, load without like=, and pass the saved TrainState to "
+    "To resume a pt.TrainState with other leaves or rules, load it without like=, and call "
     "opt.init(params, carry=saved). It takes each parameter's optimizer state by path."
 )
 
@@ -55,10 +56,13 @@ def fit(archive: Archive, like: Inventory, where: "Where | None", strict: bool) 
     """Raise unless the file and `like` agree within `where`, as far as `strict` asks for it."""
     layout, outline = like.flat.layout, archive.outline
     stored = {path for path, value in outline.values.items() if value is not None}
-    plain = {p: x for p, x in like.values.items() if x is not None or p in stored}
+    filled = stored.union(path for path, entry in archive.entries.items() if _is_number(entry))
+    plain = {p: x for p, x in like.values.items() if x is not None or p in filled}
     ours = dict.fromkeys(plain, _NO_ARRAY) | described(layout, as_arrays(like.flat.buffers))
     theirs = dict.fromkeys(stored if outline.is_whole else (), _NO_ARRAY) | archive.describe()
-    chosen = select_paths(tags_by_path(layout, ours), where, "load")
+    # A program names its config whether the file that it resumes from has one or not.
+    named = ours if where is None else [*like.unopened_paths(), *ours]
+    chosen = select_paths(tags_by_path(layout, named), where, "load").intersection(ours)
     asked = select_paths(tags_by_path(archive.layout, theirs), where, "load", optional=True)
     dropped = [path for path in theirs if path in asked and path not in ours]
     is_related = not theirs.keys().isdisjoint(ours)
@@ -93,7 +97,7 @@ def _ends_before(outline: Outline, path: str) -> bool:
 
 
 def _new_values(archive: Archive, like: Inventory, paths: Sequence[str]) -> dict[str, Any]:
-    """The strings, bytes, enum members and `None`s that the file has for `paths`."""
+    """The file's values for `paths`: all but arrays, and numbers of the type that like has."""
     stored, values, rows = archive.outline.values, dict[str, Any](), list[Row]()
     layout, buffers = like.flat.source
     for path in paths:
@@ -106,6 +110,8 @@ def _new_values(archive: Archive, like: Inventory, paths: Sequence[str]) -> dict
                 rows.append(
                     (path, f"like {type(old).__name__}, the file {shorten(repr(stored[path]))}")
                 )
+        elif (entry := archive.entries.get(path)) and _is_number(entry) and _takes(old, entry):
+            values[path] = np.asarray(next(iter(archive.read({path: None})))).item()
         elif is_plain and path in archive.entries:
             rows.append(
                 (path, f"like {type(old).__name__}, the file {archive.entries[path].dtype}")
@@ -115,6 +121,16 @@ def _new_values(archive: Archive, like: Inventory, paths: Sequence[str]) -> dict
         remedy = "Give like a value of the type that was saved, or pass where=~pt.match(path)."
         raise StructureError(listing(headline, rows, remedy))
     return values
+
+
+def _is_number(entry: Entry) -> bool:
+    """Whether it is stored as a Python number is."""
+    return not entry.shape and entry.key_impl is None and entry.dtype in _NUMBER_DTYPES
+
+
+def _takes(old: Any, entry: Entry) -> bool:
+    """Python code starts a total at `0` and a best score at `None`, and goes on with floats."""
+    return old is None or (type(old) in NUMBERS and np.dtype(type(old)) != entry.dtype)
 
 
 def _in_type_of(old: Any, new: Plain) -> Any:

@@ -163,6 +163,7 @@ def _load(
     # A file that leaves things out may lack a dataclass, which then stays as it is.
     known = None if archive.outline.is_whole else scopes(archive.entries)
     inventory = Inventory(like, "load", known)
+    inventory.check_functions()
     flat, shardings = inventory.flat, _shardings(inventory, placement)
     fit = fitting.fit(archive, inventory, where, strict)
     if (
@@ -226,7 +227,8 @@ def _fill(archive: Archive, flat: Flat[Any], ours: Described, shardings: list[An
         try:
             leaf = _convert(path, value, ours[path][1], sharding, on_host)
         except ArgumentError as error:
-            raise ArgumentError(f"{fitting.loading(archive)}: {error}") from None
+            advice = "To read the rest, pass where= or scope=."
+            raise ArgumentError(f"{fitting.loading(archive)}: {error}\n{advice}") from None
         leaves.append(weak(leaf) if archive.entries[path].weak and not on_host else leaf)
     buffers = regroup(layout, (part, leaves), (layout, old))
     return list(map(_finish, buffers, flat.buffers, shardings))

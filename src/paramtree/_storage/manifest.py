@@ -25,7 +25,7 @@ class StepRecord(NamedTuple):
     """What decides whether a step of `Checkpoints` is kept. The names are keys of the manifest."""
 
     milestone: bool
-    nan: bool
+    nan: int  # How many leaves hold one.
 
 
 class Contents(NamedTuple):

@@ -37,8 +37,8 @@ def check_optimizers(archive: Archive, like: Inventory, read: Set[str]) -> None:
             "not at all, and only for the same parameters."
         )
         remedy = (
-            f"{CARRY}\nTo keep that state as it is in like, leave it out: "
-            f"where=~pt.match({shorten(states, 300)})."
+            "To keep that state as it is in like, leave it out: "
+            f"where=~pt.match({shorten(states, 300)}).\n{CARRY}"
         )
         raise StructureError(listing(headline, rows, remedy))
 

@@ -1,5 +1,6 @@
 """Which steps of a run stay."""
 
+import sys
 from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from paramtree._storage.damage import refusing_damage
 from paramtree._storage.manifest import StepRecord
 
 # What counts for a step that cannot be judged: it stays, and is nobody's good step.
-_UNREAD = StepRecord(milestone=True, nan=True)
+_UNREAD = StepRecord(milestone=True, nan=sys.maxsize)
 
 
 class Retention:
@@ -48,8 +49,11 @@ class Retention:
         # A step from before 0.3.0 has no record, so it may be the last good one. And if it has
         # outlived the newest steps so far, `keep_every` has kept it.
         unknown = [n for n in whole if records[n] is None]
-        good = [n for n in whole if (record := records[n]) and not record.nan]
-        return kept.union(good[-1:] or unknown, set(unknown).difference(before[-self.keep :]))
+        kept |= set(unknown).difference(before[-self.keep :])
+        # A leaf may hold NaN on purpose, as a best score does until there is one.
+        nans = {n: record.nan for n in reversed(whole) if (record := records[n])}
+        good = sorted(nans, key=nans.__getitem__)[:1]
+        return kept.union(good, () if 0 in nans.values() else unknown)
 
     def _record(self, path: Path) -> StepRecord | None:
         version = atomic.version(path)

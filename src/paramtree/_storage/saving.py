@@ -104,6 +104,7 @@ def contents_of(inventory: Inventory, metadata: Any, single: bool, sep: str = "/
 
 
 def _check_objects(inventory: Inventory) -> None:
+    inventory.check_functions()
     rows: list[Row] = [
         (path, f"is a {shorten(type(x).__name__)}")
         for path, x in inventory.objects.items()
@@ -116,7 +117,8 @@ def _check_objects(inventory: Inventory) -> None:
         remedy = (
             "Use dicts, lists, NamedTuples and dataclasses of arrays, numbers and strings: "
             "vars(config), list(queue), str(path), nnx.with_vars(model, ref=False, hijax=False)."
-            "\nA NumPy generator can travel as metadata={'rng': rng.bit_generator.state}."
+            "\nLeave out of the tree what the program makes anew, such as a Linen module or an "
+            "optimizer.\nA NumPy generator can travel as metadata={'rng': rng.bit_generator.state}."
         )
         raise ArgumentTypeError(listing(headline, rows, remedy))
 

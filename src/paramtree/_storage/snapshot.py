@@ -17,11 +17,11 @@ from paramtree._storage.processes import is_local
 
 def snapshot(
     contents: Contents, layout: Layout, sharded: bool
-) -> tuple[Contents, Callable[[], bool]]:
+) -> tuple[Contents, Callable[[], int]]:
     """`contents`, such that bringing it to the host gives one copy that nothing else holds.
 
     `layout` is that of the saved tree. A leaf that was cut out of a buffer is a copy already.
-    The second result says whether any leaf holds a NaN. Any thread may call it.
+    The second result counts the leaves that hold a NaN. Any thread may call it.
     """
     leaves = [
         leaf if len(layout.groups[place[0]]) > 1 else _own(leaf, sharded)
@@ -39,10 +39,10 @@ def snapshot(
         if is_floating(x.dtype)
     ]
 
-    def has_nan() -> bool:
-        return any(np.isnan(block).any() for x in witnesses for block in blocks(np.asarray(x)))
+    def count_nan() -> int:
+        return sum(any(np.isnan(part).any() for part in blocks(np.asarray(x))) for x in witnesses)
 
-    return contents._replace(entries=entries, leaves=leaves), has_nan
+    return contents._replace(entries=entries, leaves=leaves), count_nan
 
 
 def _stays_split(x: Any, sharded: bool) -> bool:

@@ -3,20 +3,20 @@
 import dataclasses
 import enum
 import sys
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
 
 from paramtree._base.dtypes import NUMBERS
-from paramtree._base.errors import ArgumentError
-from paramtree._base.messages import shorten
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.messages import Row, listing, shorten
 from paramtree._base.paths import MAX_DEPTH, first_in, join, path_order
 from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import ARRAY_LIKE, ROOT, flatten, key_names, settings
 from paramtree._tree.node import is_node
-from paramtree._tree.opaque import has_only_attributes, is_code
+from paramtree._tree.opaque import captured, has_only_attributes, is_code
 from paramtree._tree.opt_state import OptState, labels_of
 from paramtree._tree.spec import Spec
 
@@ -62,6 +62,7 @@ class Inventory:
         self._what, self._known = what, known
         self._numeric_fields: set[str] = set()
         self._equinox_modules: set[str] = set()
+        self._opened: set[int] = set()  # The ids of the dataclasses.
         self.tree, self.rebuild = self._open(tree, [])
 
     @cached_property
@@ -76,6 +77,28 @@ class Inventory:
     def settings(self) -> set[str]:
         """The paths of the Python numbers that count as no arrays."""
         return settings(self.tree) | self._numeric_fields
+
+    def unopened_paths(self) -> list[str]:
+        """The paths within the dataclasses that are not `known`."""
+        closed = {path: x for path, x in self.objects.items() if _is_dataclass(x)}
+        inside = Inventory(closed, self._what)
+        return [*closed, *inside.values, *inside.flat.layout.paths]
+
+    def check_functions(self) -> None:
+        """Raise if a function would go on using a dataclass that `rebuild` replaces."""
+        rows: list[Row] = [
+            (path, f"uses this {shorten(type(owner).__name__)}")
+            for path, x in self.objects.items()
+            for owner in (captured(x) if self._opened and is_code(x) else ())
+            if id(owner) in self._opened
+        ]
+        if rows:
+            headline = (
+                f"{self._what}: a loaded dataclass is a new object, and these functions would go "
+                "on using the old one."
+            )
+            remedy = "Make them methods of the class, or save a dict of the other fields."
+            raise ArgumentTypeError(listing(headline, rows, remedy))
 
     def _open(self, tree: Any, above: list[str]) -> tuple[Any, _Rebuild]:
         treedef: Any
@@ -109,6 +132,7 @@ class Inventory:
 
     def _open_dataclass(self, x: Any, names: list[str]) -> tuple[Any, _Rebuild]:
         kind, scope = type(x), "/".join(names)
+        self._opened.add(id(x))
         # With what `__post_init__` has set, and without what can be computed again.
         fields = {
             name: getattr(x, name)
@@ -137,6 +161,11 @@ class Inventory:
                 f"{self._what}: '{shorten(path())}' is over {MAX_DEPTH} levels deep, or the tree "
                 "holds itself there. Remove the reference, or put the parts side by side."
             )
+        if type(x) is dict and not _can_sort(x):
+            raise ArgumentTypeError(
+                f"{self._what}: JAX cannot sort the keys of the dict '{shorten(path())}'. Use "
+                "strings as its keys."
+            )
         if type(x) in (list, tuple):
             self.lengths[path()] = len(x)
         elif type(x) is OptState:
@@ -148,6 +177,14 @@ class Inventory:
 
     def _is_in_equinox(self, path: str) -> bool:
         return first_in(self._equinox_modules, path) in self._equinox_modules
+
+
+def _can_sort(keys: Iterable[Any]) -> bool:
+    try:
+        sorted(keys)
+    except TypeError:
+        return False
+    return True
 
 
 def _is_dataclass(x: Any) -> bool:

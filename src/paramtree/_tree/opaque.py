@@ -55,6 +55,24 @@ def is_code(x: Any) -> bool:
     return wraps or _is(x, NoneType, *_CODE, *_DEVICES)
 
 
+def captured(function: Any) -> Iterator[Any]:
+    """What `function` is bound to or closes over, and likewise for the functions among that."""
+    stack, seen = [function], {id(function): function}
+    while stack:
+        x = stack.pop()
+        held = [inspect.getattr_static(x, "__wrapped__", None)]
+        if _is(x, MethodType):
+            held += [x.__self__]
+        elif _is(x, functools.partial):
+            held += [x.func, *x.args, *x.keywords.values()]
+        elif _is(x, FunctionType):
+            held += [*gc.get_referents(*x.__closure__ or ()), *(x.__defaults__ or ())]
+        new = {id(y): y for y in held if id(y) not in seen}
+        seen |= new
+        yield from new.values()
+        stack += filter(is_code, new.values())
+
+
 def has_only_attributes(x: Any) -> bool:
     """Whether `x` is of a class that was written in Python, and keeps nothing in C."""
     kind: Any = type(x)

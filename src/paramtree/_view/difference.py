@@ -19,11 +19,30 @@ from paramtree._layout.layout import Layout
 from paramtree._layout.pairing import Described, described
 from paramtree._layout.selectors import Where, select_paths, tags_by_path
 from paramtree._tree.inventory import Inventory, Member, Plain, as_plain
+from paramtree._tree.opaque import is_empty
 from paramtree._view.changes import SCREEN, Change, Sections, as_html, as_text, in_order
 from paramtree._view.distance import DISCRETE, FLOAT, GAINED, STRUCTURE, Distance, distance
 
 _FIELDS = ("added", "removed", "reshaped", "retyped", "moved")
-_TYPES = {str: "str", bytes: "bytes", Member: "enum"}
+
+
+class _Object:
+    """One that holds data and is no pytree. It has moved unless `==` says otherwise."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __eq__(self, other: Any) -> bool:
+        try:
+            return self.value is other.value or bool(self.value == other.value)
+        except (ValueError, TypeError):  # It holds arrays.
+            return False
+
+
+_TYPES = {str: "str", bytes: "bytes", Member: "enum", _Object: "object"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -94,7 +113,7 @@ class Side(NamedTuple):
 
     layout: Layout
     described: Described
-    values: Mapping[str, Plain]  # What is no array.
+    values: Mapping[str, Plain | _Object]  # What is no array.
     read: Callable[[list[str]], Iterable[Any]]  # From some paths of `layout` to their arrays.
     check: Callable[[list[str]], None] = lambda paths: None  # Raises where it cannot give them.
 
@@ -110,6 +129,7 @@ def diff(a: Any, b: Any, *, where: "Where | None" = None, rtol: float = 0, atol:
     A float has moved if any element differs by more than `atol + rtol * abs(a)`, or becomes or
     ceases to be NaN or infinite. Integers, bools, keys, strings, bytes and enum members are
     compared exactly. A Python float keeps its digits, and a dataclass is compared by its fields.
+    Any other object that holds data has moved unless `==` says that it is equal.
 
     Args:
         a: Any pytree.
@@ -142,8 +162,9 @@ def _side(tree: Inventory, other: Inventory) -> Side:
     dtypes = (partners.get(name, ((), None))[1] for name in flat.layout.buffer_names)
     flat = flat.holding(tuple(map(_number_as_array, flat.buffers, dtypes)))
     values = {path: as_plain(value) for path, value in tree.values.items()}
+    objects = {path: _Object(x) for path, x in tree.objects.items() if not is_empty(x)}
     read = partial(map, flat.by_path().__getitem__)
-    return Side(flat.layout, described(*flat.source), values, read)
+    return Side(flat.layout, described(*flat.source), {**values, **objects}, read)
 
 
 def _number_as_array(x: Any, partner: Any) -> Any:
