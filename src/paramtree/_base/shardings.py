@@ -143,13 +143,12 @@ def from_host(x: Any, sharding: Sharding | None) -> jax.Array:
 
 def _from_equal_copies(x: Any, sharding: Sharding | None) -> jax.Array:
     """`from_host`, for a value that the processes may not agree on."""
-    if sharding is not None and not sharding.is_fully_addressable and _is_everywhere(sharding):
-        digest = hashlib.sha256(x.tobytes()).digest()
-        if len(set(from_each_process(digest))) > 1:
-            raise PlacementError(
-                f"The processes hold different values for one {x.dtype}{list(x.shape)} array.\n"
-                "Make it from the same key in each, or join their rows with placement.batch."
-            )
+    spans = sharding is not None and not sharding.is_fully_addressable
+    if spans and _is_everywhere(sharding) and not processes_agree(x.tobytes()):
+        raise PlacementError(
+            f"The processes hold different values for one {x.dtype}{list(x.shape)} array.\n"
+            "Make it from the same key in each, or join their rows with placement.batch."
+        )
     return from_host(x, sharding)
 
 
@@ -164,6 +163,16 @@ def from_each_process(data: bytes) -> list[bytes]:
 
     rows = multihost_utils.process_allgather(np.frombuffer(data, np.uint8))
     return [row.tobytes() for row in rows]
+
+
+def processes_agree(data: bytes) -> bool:
+    """Whether all processes have the same `data`. All of them call this."""
+    return len(set(from_each_process(hashlib.sha256(data).digest()))) == 1
+
+
+def distinct_shards(x: jax.Array) -> dict[str, Any]:
+    """One copy of each shard that this process holds, by the text of its index."""
+    return {str(shard.index): shard.data for shard in x.addressable_shards}
 
 
 def beside(x: Any, sharding: Any) -> Any:

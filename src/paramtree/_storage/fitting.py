@@ -97,7 +97,7 @@ def _ends_before(outline: Outline, path: str) -> bool:
 
 
 def _new_values(archive: Archive, like: Inventory, paths: Sequence[str]) -> dict[str, Any]:
-    """The file's values for `paths`: all but arrays, and numbers of the type that like has."""
+    """The file's strings, bytes, members and `None`s, and its numbers that change like's type."""
     stored, values, rows = archive.outline.values, dict[str, Any](), list[Row]()
     layout, buffers = like.flat.source
     for path in paths:

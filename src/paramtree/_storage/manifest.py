@@ -53,7 +53,7 @@ class Manifest(NamedTuple):
 
 
 def crc32(data: Any, so_far: int = 0) -> int:
-    """zlib's sum, at three times zlib's speed."""
+    """The same sum as zlib's, which is too slow for a load."""
     from zlib_ng import zlib_ng
 
     return zlib_ng.crc32(data, so_far)

@@ -10,7 +10,7 @@ import numpy as np
 
 from paramtree._base.errors import FileAccessError, StructureError
 from paramtree._base.messages import Row, listing, some
-from paramtree._base.shardings import from_each_process
+from paramtree._base.shardings import from_each_process, processes_agree
 from paramtree._storage.archive import as_bytes
 from paramtree._storage.manifest import Contents, write_manifest
 
@@ -45,7 +45,7 @@ def check_agreement(contents: Contents) -> None:
     entries, leaves = contents.entries, contents.leaves
     local = [is_local(leaf) for leaf in leaves]
     described = json.dumps([write_manifest(contents), local], sort_keys=True)
-    if len(set(from_each_process(_digest(described.encode())))) > 1:
+    if not processes_agree(described.encode()):
         raise StructureError(
             "save: the processes hold trees with different paths, shapes, dtypes, tags, devices, "
             "strings or metadata, and nothing was saved.\nPass the same in each of them."

@@ -29,7 +29,15 @@ from paramtree._storage.archive import (
     unreadable,
 )
 from paramtree._storage.damage import mismatch, no_access, refusal
-from paramtree._storage.manifest import Contents, Manifest, crc32, sealed, unsealed, write_manifest
+from paramtree._storage.manifest import (
+    Contents,
+    Manifest,
+    as_text,
+    crc32,
+    sealed,
+    unsealed,
+    write_manifest,
+)
 from paramtree._storage.processes import check_agreement, is_local
 
 SUFFIX, RESERVED = ".safetensors", "__metadata__"
@@ -60,7 +68,7 @@ def check_header_size(contents: Contents) -> None:
     """Raise if the header would be larger than the format allows."""
 
     def size(value: Any) -> int:  # The manifest is JSON within JSON.
-        return len(json.dumps(json.dumps(value, separators=(",", ":"))))
+        return len(json.dumps(as_text(value)))
 
     manifest = write_manifest(contents)
     names = [entry.name for entry in contents.entries.values()]

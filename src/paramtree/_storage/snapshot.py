@@ -9,6 +9,7 @@ import numpy as np
 
 from paramtree._base.dtypes import blocks, is_floating, is_key
 from paramtree._base.memory import in_device_memory, is_offloaded
+from paramtree._base.shardings import distinct_shards
 from paramtree._layout.layout import Layout
 from paramtree._storage.manifest import Contents
 from paramtree._storage.orbax_writing import is_by_shard
@@ -69,7 +70,7 @@ def _own(x: Any, sharded: bool) -> Any:
             _own(jax.random.key_data(x), sharded), impl=jax.random.key_impl(x)
         )
     if _stays_split(x, sharded):
-        shards = {str(shard.index): shard.data for shard in x.addressable_shards}
+        shards = distinct_shards(x)
         return jax.make_array_from_callback(
             x.shape, x.sharding, lambda index: np.array(shards[str(index)]), x.dtype
         )

@@ -195,9 +195,8 @@ def compare(first: Side, second: Side, where: "Where | None", rtol: Any, atol: A
     distances = zip(paired, map(measure, first.read(paired), second.read(paired)), strict=True)
     moved = {path: found for path, found in distances if found is not None}
     for path in common:
-        if path not in retyped and (old := first.values.get(path)) != (
-            new := second.values.get(path)
-        ):
+        old, new = first.values.get(path), second.values.get(path)
+        if path not in retyped and old != new:
             remark = f"moved from {shorten(repr(old), 60)} to {shorten(repr(new), 60)}"
             moved[path] = Distance(math.inf, math.inf, DISCRETE, remark)
     return Diff(

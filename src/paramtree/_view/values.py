@@ -18,6 +18,7 @@ from paramtree._base.dtypes import (
     wide,
 )
 from paramtree._base.memory import in_device_memory
+from paramtree._base.shardings import distinct_shards
 from paramtree._base.tracing import is_concrete
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Layout, Mask, subset
@@ -86,7 +87,7 @@ def _ends(x: Any) -> Any:
     """Some finite values of `x`, with the least and the greatest that this process holds."""
     if isinstance(x, HOST_ARRAYS):
         return np.ravel([(block.min(), block.max()) for block in _finite(x)])
-    found = [_finite_ends(in_device_memory(shard)) for shard in _distinct_shards(x)]
+    found = [_finite_ends(in_device_memory(shard)) for shard in distinct_shards(x).values()]
     ends = np.ravel(jax.device_get(found)).astype(np.float64)
     return ends[np.isfinite(ends)]
 
@@ -100,15 +101,11 @@ def _finite_ends(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x.min(initial=jnp.inf, where=is_finite), x.max(initial=-jnp.inf, where=is_finite)
 
 
-def _distinct_shards(x: Any) -> list[Any]:
-    return list({str(shard.index): shard.data for shard in x.addressable_shards}.values())
-
-
 def count_here(x: Any) -> tuple[Any, Any]:
     """How many NaNs and infinities this process holds of `x`."""
     rows: list[Any]
     if not isinstance(x, HOST_ARRAYS) and not x.is_fully_addressable:
-        rows = list(map(count_here, _distinct_shards(x)))
+        rows = list(map(count_here, distinct_shards(x).values()))
     elif isinstance(x, HOST_ARRAYS) or x.size <= _SAMPLE:  # Quicker fetched than compiled for.
         rows = [(np.isnan(block).sum(), np.isinf(block).sum()) for block in blocks(np.asarray(x))]
     else:
@@ -138,7 +135,8 @@ def _values_of_leaf(x: Any) -> Values | None:
     sample = _sample(x)
     if sample.size == x.size:
         return values_of(sample)
-    here = x.size if isinstance(x, HOST_ARRAYS) else sum(own.size for own in _distinct_shards(x))
+    parts = [x] if isinstance(x, HOST_ARRAYS) else distinct_shards(x).values()
+    here = sum(part.size for part in parts)
     values = values_of(sample, _ends(x))
     return values and values._replace(is_local_part=here < x.size)
 
