@@ -41,7 +41,7 @@ def x64():
 # Most of a test's time is LLVM's. These test what is settled before it runs: paths, shardings,
 # collectives and formulas. Rounding, ranges and whole programs are tested on optimized code.
 UNOPTIMIZED = re.compile(
-    r"(exec|layers|math|model|sharding|storage|tree|view)/(?!test_running_norm|test_ranges).*"
+    r"(exec|layers|math|model|sharding|storage|tree|inspect)/(?!test_running_norm|test_ranges).*"
     r"|train/(?!test_optimizer).*"
     r"|update/test_(delayed|packing|properties|store|vectors)\.py"
     r"|examples/test_(envs|tour|wide_and_deep)\.py"

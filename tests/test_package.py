@@ -27,9 +27,9 @@ ARROWS = {
     "layers": CORE | {"_model", "initializers"},
     "_math": CORE | {"_model", "initializers"},
     "_train": CORE | {"_model", "_update", "optim", "sharding"},
-    "_view": CORE | {"_storage", "sharding"},
-    "__main__": {"_view"},
-    "_pickles": CORE | {"_model", "_update", "_train", "_view", "optim"},
+    "_inspect": CORE | {"_storage", "sharding"},
+    "__main__": {"_inspect"},
+    "_pickles": CORE | {"_model", "_update", "_train", "_inspect", "optim"},
 }
 
 
@@ -54,7 +54,7 @@ def test_imports_follow_the_arrows():
         for node in ast.walk(module):
             for other in imported_parts(node) - ARROWS[part] - {part}:
                 against.add((file.name, other, "eager" if node in module.body else "lazy"))
-    assert against == {("mapping.py", "_view", "lazy")}
+    assert against == {("params.py", "_inspect", "lazy")}
 
 
 def signature(fn):

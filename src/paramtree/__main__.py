@@ -2,7 +2,7 @@
 
 import sys
 
-from paramtree._view.command import main
+from paramtree._inspect.command import main
 
 if __name__ == "__main__":
     sys.exit(main())

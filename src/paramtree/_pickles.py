@@ -6,17 +6,15 @@ A public class or function goes by its public name, and a private class by its n
 import inspect
 import sys
 from collections.abc import Iterable
-from types import ModuleType
+from functools import partial
+from types import ModuleType, SimpleNamespace
 
-from paramtree._base import errors
-from paramtree._layout import layout, selectors
+from paramtree._inspect.outline import Line
 from paramtree._layout.layout import Layout, Shared
-from paramtree._model.drawing import Stacked
+from paramtree._model.materialize import Stacked
 from paramtree._model.result import Outside
-from paramtree._train import state
-from paramtree._tree.opt_state import LabelledRules, OptState
+from paramtree._tree.optax_state import LabelledRules, OptState
 from paramtree._update.average import ScheduledAverage, _Average
-from paramtree._view.outline import Line
 from paramtree.optim._adam import ResettableAdamState
 
 _PRIVATE = (
@@ -31,19 +29,36 @@ _PRIVATE = (
     Stacked,
     _Average,
 )
-# The modules that pickles of version 0.1.0 name, and where their contents are.
-_MOVED = {"_tree.errors": errors, "_tree.layout": layout, "_tree.selectors": selectors}
+# Pickles of version 0.1.0 name these modules, for things that have moved since.
+_FIRST_MODULES = (
+    "_train.state",
+    "_tree.errors",
+    "_tree.layout",
+    "_tree.leafwise",
+    "_tree.packed",
+    "_tree.selectors",
+    "_update.delayed",
+    "_update.store",
+    "_view.difference",
+    "_view.outline",
+    "_view.statistics",
+    "_view.summary",
+    "layers._linear",
+    "layers._stateless",
+    "sharding._cast",
+)
 
 
 def settle_names(packages: Iterable[ModuleType]) -> None:
     """Give everything that `packages` export, and each private class above, its lasting name."""
-    for package in packages:
-        for name in package.__all__:
-            _rename(getattr(package, name), package.__name__)
-    for cls in _PRIVATE:
-        _rename(cls, __name__)
-    sys.modules.update({f"paramtree.{old}": module for old, module in _MOVED.items()})
-    vars(state)["OptState"] = OptState  # They name it there too.
+    lasting = SimpleNamespace()
+    named = [(p.__name__, name, getattr(p, name)) for p in packages for name in p.__all__]
+    for module, name, value in [*named, *((__name__, cls.__name__, cls) for cls in _PRIVATE)]:
+        _rename(value, module)
+        setattr(lasting, name, value)
+    for old in (f"paramtree.{name}" for name in _FIRST_MODULES):
+        stand_in = sys.modules.setdefault(old, ModuleType(old))
+        vars(stand_in)["__getattr__"] = partial(getattr, lasting)
 
 
 def _rename(value: object, module: str) -> None:

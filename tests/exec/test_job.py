@@ -9,7 +9,7 @@ import paramtree as pt
 from paramtree._exec.job import Job
 from paramtree._exec.operand import Part, bare
 from paramtree._exec.steps import per_buffer, step
-from paramtree._layout.picks import Picks
+from paramtree._layout.layout import Picks
 from tests.helpers import addresses, alive, assert_same, compilations, make_mesh, named, raises
 
 CPUS = jax.devices("cpu")

@@ -19,8 +19,9 @@ import pytest
 import safetensors
 
 import paramtree as pt
+from paramtree._storage import archive
 from paramtree._storage import checkpoints as checkpoints_module
-from paramtree._storage import manifest, opening, orbax_directory
+from paramtree._storage.formats import detect, orbax_read
 from tests.helpers import (
     MESHES,
     ROOT,
@@ -193,7 +194,7 @@ def test_a_follower_tries_a_damaged_step_again_once_it_is_saved_again(tmp_path, 
 def test_a_step_of_a_newer_format_is_no_damage(tmp_path, monkeypatch):
     checkpoints = saved(tmp_path, [1])
     with monkeypatch.context() as patch:
-        patch.setattr(manifest, "FORMAT_VERSION", 2)
+        patch.setattr(archive, "FORMAT_VERSION", 2)
         saved(tmp_path, [2])
     with raises(ValueError, "Upgrade paramtree"):
         checkpoints.load()
@@ -201,14 +202,14 @@ def test_a_step_of_a_newer_format_is_no_damage(tmp_path, monkeypatch):
 
 @both_formats
 def test_a_step_that_vanishes_is_passed_over(tmp_path, monkeypatch, caplog, sharded):
-    checkpoints, open_ = saved(tmp_path, [1, 2], sharded=sharded), opening._open
+    checkpoints, open_ = saved(tmp_path, [1, 2], sharded=sharded), detect._open
 
     def too_late(file, streams):
         if "00000002" in file.name:
             (shutil.rmtree if sharded else os.remove)(file)
         return open_(file, streams)
 
-    monkeypatch.setattr(opening, "_open", too_late)
+    monkeypatch.setattr(detect, "_open", too_late)
     assert checkpoints.load({"n": 0}) == (1, {"n": 1})
     (text,) = notices(caplog)
     assert text.startswith("Step 2 of")
@@ -374,7 +375,7 @@ def test_a_follower_never_sees_a_torn_step(tmp_path, caplog, sharded):
 def test_a_follower_that_every_save_overtakes_holds_its_step(tmp_path, monkeypatch):
     learner, restore, steps = (
         saved(tmp_path, [0], keep=1, sharded=True),
-        orbax_directory._restore,
+        orbax_read._restore,
         [],
     )
 
@@ -386,7 +387,7 @@ def test_a_follower_that_every_save_overtakes_holds_its_step(tmp_path, monkeypat
             learner.wait()
         return restore(*args)
 
-    monkeypatch.setattr(orbax_directory, "_restore", overtaken)
+    monkeypatch.setattr(orbax_read, "_restore", overtaken)
     assert pt.Checkpoints(tmp_path).load({"n": 0}) == (3, {"n": 3})
     learner.close()
     assert os.listdir(tmp_path) == names([4], True)

@@ -19,8 +19,8 @@ import pytest
 import safetensors
 
 import paramtree as pt
-from paramtree._storage import atomic, snapshot
-from paramtree._view.command import main
+from paramtree._inspect.command import main
+from paramtree._storage import atomic, saving
 from tests.helpers import (
     MESHES,
     ROOT,
@@ -184,11 +184,11 @@ def test_orbax_gets_no_memory_that_the_caller_can_change(tmp_path, monkeypatch):
 @both_formats
 def test_offloaded_arrays_are_copied_beside_an_accelerator_too(tmp_path, monkeypatch, sharded):
     """There the host's view of such an array is no copy, and donating it would change the step."""
-    monkeypatch.setattr(snapshot, "_platform", lambda x: "gpu")
+    monkeypatch.setattr(saving, "_platform", lambda x: "gpu")
     held, mesh = [], MESHES["auto8"]()
     monkeypatch.setattr(
         "paramtree._storage.checkpoints.snapshot",
-        lambda *args: held.append(snapshot.snapshot(*args)) or held[0],
+        lambda *args: held.append(saving.snapshot(*args)) or held[0],
     )
     rows = jnp.arange(2.0**13)
     shardings = {"one": rows.sharding, "replicated": named(mesh), "split": named(mesh, "data")}

@@ -13,7 +13,7 @@ import pytest
 import safetensors
 
 import paramtree as pt
-from paramtree._storage import orbax_directory
+from paramtree._storage.formats import orbax_read
 from tests.helpers import ROOT, notices, python
 
 FILES = ("tree.safetensors", "tree")
@@ -87,7 +87,7 @@ def test_threads_take_turns(file):
 
 
 def test_a_reader_that_every_save_overtakes_makes_the_saver_wait(tmp_path, monkeypatch, caplog):
-    run, restore, saves = tmp_path / "run", orbax_directory._restore, []
+    run, restore, saves = tmp_path / "run", orbax_read._restore, []
     pt.save(run, {"w": 0.0, "extra": 0.0})
 
     def overtaken(*args):
@@ -98,7 +98,7 @@ def test_a_reader_that_every_save_overtakes_makes_the_saver_wait(tmp_path, monke
         return restore(*args)
 
     with ThreadPoolExecutor(1) as pool, monkeypatch.context() as patch:
-        patch.setattr(orbax_directory, "_restore", overtaken)
+        patch.setattr(orbax_read, "_restore", overtaken)
         assert pt.load(run, like={"w": -1.0}, strict=False) == {"w": 3}
     assert pt.load(run)["w"] == 4
     assert len(notices(caplog)) == 1

@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 
 import paramtree as pt
-from paramtree._view.command import main
+from paramtree._inspect.command import main
 from tests.helpers import assert_same, bytes_read, hub_file, make_mesh, named, raises, random_tree
 
 WEIGHTS = {

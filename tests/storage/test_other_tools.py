@@ -20,7 +20,7 @@ from orbax.checkpoint import v1
 from safetensors.numpy import save_file
 
 import paramtree as pt
-from paramtree._view.command import main
+from paramtree._inspect.command import main
 from tests.helpers import assert_same, bytes_read, named, notices, raises
 
 

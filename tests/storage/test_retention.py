@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import paramtree as pt
-from paramtree._storage import atomic, retention
+from paramtree._storage import atomic, step_folder
 from tests.helpers import MESHES, named, notices, raises
 from tests.storage.test_checkpoint_faults import damage
 from tests.storage.test_checkpoints import FIXTURE, both_formats, names, saved
@@ -152,7 +152,7 @@ def test_a_run_of_an_older_release_keeps_its_milestones_and_its_good_steps(tmp_p
 
 def test_a_step_that_cannot_be_judged_stays(tmp_path, monkeypatch, caplog):
     saved(tmp_path, [1], keep=1)
-    read = retention._read_record
+    read = step_folder._read_record
 
     def refused(path):
         if path.name == names([1], False)[0]:
@@ -160,7 +160,7 @@ def test_a_step_that_cannot_be_judged_stays(tmp_path, monkeypatch, caplog):
         return read(path)
 
     with monkeypatch.context() as patch:
-        patch.setattr(retention, "_read_record", refused)
+        patch.setattr(step_folder, "_read_record", refused)
         assert saved(tmp_path, [2], keep=1).steps == [1, 2]
     assert "no descriptor" in notices(caplog)[0]
     assert saved(tmp_path, [3], keep=1).steps == [3]

@@ -194,7 +194,7 @@ def test_values_that_do_not_fit_raise(file):
 
 def test_a_newer_format_is_refused(file, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr("paramtree._storage.manifest.FORMAT_VERSION", 2)
+        later.setattr("paramtree._storage.archive.FORMAT_VERSION", 2)
         pt.save(file, random_tree())
     with raises(ValueError, file.name, "version 2", "Upgrade"):
         pt.load(file)

@@ -10,7 +10,6 @@ import pytest
 from safetensors.numpy import save_file
 
 import paramtree as pt
-from paramtree._storage import safetensors_file
 from tests.helpers import notices, python, raises
 from tests.storage.test_checkpoints import saved
 
@@ -54,7 +53,9 @@ def test_few_descriptors_pass_over_no_step_and_do_for_300_shards(tmp_path):
 
 def test_a_lack_of_memory_passes_over_no_step(tmp_path, monkeypatch, caplog):
     checkpoints = saved(tmp_path, [1, 2])
-    monkeypatch.setattr(safetensors_file, "_aligned", lambda _: np.empty(2**60, np.uint8))
+    monkeypatch.setattr(
+        "paramtree._storage.formats.safetensors._aligned", lambda _: np.empty(2**60, np.uint8)
+    )
     with raises(pt.FileAccessError, "step-00000002", "MemoryError"):
         checkpoints.load()
     assert not notices(caplog)

@@ -12,10 +12,18 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from paramtree._base.devices import (
+    beside,
+    in_device_memory,
+    in_memory_of,
+    is_concrete,
+    is_tracer,
+    out_shardings,
+    put,
+    replicated,
+    tracing,
+)
 from paramtree._base.dtypes import canonical, is_floating
-from paramtree._base.memory import in_device_memory, in_memory_of
-from paramtree._base.shardings import beside, out_shardings, put, replicated
-from paramtree._base.tracing import is_concrete, is_tracer, tracing
 
 
 def axis_names(entry: Any) -> tuple[Any, ...]:

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._base.messages import shorten
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, shorten
 
 Shape = tuple[int, ...]
 HOST_ARRAYS = (np.ndarray, np.number, np.bool_, jnp.dtype(jnp.bfloat16).type)

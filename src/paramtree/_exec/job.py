@@ -11,12 +11,9 @@ import jax
 from jax.sharding import NamedSharding
 
 from paramtree._base.axes import split_like
+from paramtree._base.devices import home_of, in_device_memory, in_memory_of, tracing, with_leading
 from paramtree._base.errors import ParamtreeError
-from paramtree._base.memory import in_device_memory, in_memory_of
-from paramtree._base.shardings import home_of, with_leading
-from paramtree._base.tracing import tracing
-from paramtree._exec.checks import Call, explain, on_device
-from paramtree._exec.guards import Guard, guard_for
+from paramtree._exec.guards import Call, Guard, explain, guard_for, on_device
 from paramtree._exec.operand import Operand, Part, Shardings
 from paramtree._exec.route import Route, route
 from paramtree._exec.runners import Columns, Inline, OneProgram, Runner, StepByStep

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from paramtree._layout.layout import Buffers, Cover
-from paramtree._layout.picks import Picks
+from paramtree._layout.layout import Buffers, Cover, Picks
 
 T_co = TypeVar("T_co", covariant=True)
 Shardings = tuple[Any, ...]

@@ -14,12 +14,11 @@ import numpy as np
 from jax import lax
 
 from paramtree._base.axes import split_like, unsplit
+from paramtree._base.devices import tracing
 from paramtree._base.dtypes import Shape, cast, is_complex, widest
-from paramtree._base.tracing import tracing
-from paramtree._exec.checks import check_alive
+from paramtree._exec.guards import check_alive
 from paramtree._exec.steps import chunks, per_buffer, step
-from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout
-from paramtree._layout.picks import Picks
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, Picks
 
 Source = tuple[Layout, Sequence[Any]]
 _Spans = tuple[tuple[int, int, Any], ...]  # The start, the stop and the shape of each cut.

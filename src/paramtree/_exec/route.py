@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from jax.sharding import Sharding
 
-from paramtree._base.shardings import home_of
+from paramtree._base.devices import home_of
 
 # Compile time grows faster than the number of leaves, and chunks of equal shapes share a program.
 # 96 leaves are whole layers of 2, 3, 4, 6, 8, 12 or 16, so a model's chunks are mostly equal.

@@ -9,12 +9,11 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from paramtree._base.shardings import beside, out_shardings, resident_on, staying_on
+from paramtree._base.devices import beside, out_shardings, resident_on, staying_on
 from paramtree._exec.operand import Operand, Shardings
 from paramtree._exec.steps import moved, per_buffer
 from paramtree._exec.tape import Tape
-from paramtree._layout.layout import Buffers
-from paramtree._layout.picks import Picks
+from paramtree._layout.layout import Buffers, Picks
 
 Columns = Sequence[Buffers]
 # It takes the arguments of a body, and then the trees that the buffers are from.

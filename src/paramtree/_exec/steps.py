@@ -13,22 +13,25 @@ import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
 from paramtree._base.axes import split_like
-from paramtree._base.memory import in_device_memory, in_memory_of, is_offloaded, not_offloaded
-from paramtree._base.shardings import (
+from paramtree._base.devices import (
     home_of,
+    in_device_memory,
+    in_memory_of,
+    is_concrete,
+    is_offloaded,
+    not_offloaded,
     out_shardings,
     put,
     replicated,
     resident_on,
     sharding_of,
     staying_on,
+    tracing,
     with_leading,
 )
-from paramtree._base.tracing import is_concrete, tracing
 from paramtree._exec.route import CHUNK, Route, route
 from paramtree._exec.tape import recording
-from paramtree._layout.layout import CACHE_SIZE, Buffers
-from paramtree._layout.picks import Picks
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Picks
 
 T = TypeVar("T")
 

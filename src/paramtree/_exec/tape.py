@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from paramtree._layout.picks import getter
+from paramtree._layout.layout import getter
 
 
 class _Reference(NamedTuple):

@@ -3,9 +3,10 @@
 import math
 import threading
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import compress
+from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -13,10 +14,36 @@ import numpy as np
 import numpy.typing as npt
 
 from paramtree._base.dtypes import MAX_ELEMENTS, Shape, is_floating, shape_of
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
-from paramtree._base.messages import shorten
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError, shorten
 from paramtree._base.paths import segments
-from paramtree._layout.picks import Picks
+
+# Taking some items out of a tuple and putting new ones back, with no Python code for each.
+
+Items = tuple[Any, ...]
+
+
+def getter(positions: Sequence[int]) -> Callable[[Sequence[Any]], Items]:
+    """`itemgetter`, which gives a tuple for one position and for none too."""
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return lambda items: tuple([items[i] for i in positions])
+
+
+class Picks:
+    """The items at `positions`, in that order, among `total`."""
+
+    def __init__(self, positions: Sequence[int], total: int) -> None:
+        self.whole = list(positions) == list(range(total))
+        self.pick: Callable[[Sequence[Any]], Items] = tuple if self.whole else getter(positions)
+        newer = {position: total + n for n, position in enumerate(positions)}
+        self._merge = getter([newer.get(i, i) for i in range(total)])
+
+    def put(self, items: Sequence[Any], new: Sequence[Any]) -> Items:
+        """`items` with `new` in the place of the picked ones."""
+        return tuple(new) if self.whole else self._merge((*items, *new))
+
+
+# The static half of a tree: its paths, its tags, and which paths share a buffer.
 
 # The bound of every cache of plans and programs.
 CACHE_SIZE = 128

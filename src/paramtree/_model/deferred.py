@@ -1,17 +1,21 @@
 """Initializers run after the model has returned. This keeps each as it was at its `s.param`."""
 
+import re
+from collections.abc import Iterator
 from types import CellType, FunctionType
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from paramtree._base.devices import is_tracer
 from paramtree._base.dtypes import NUMBERS
-from paramtree._base.errors import ArgumentTypeError
-from paramtree._base.messages import printable, shorten
-from paramtree._base.tracing import is_tracer
-from paramtree._model.computation import Computation
+from paramtree._base.errors import ArgumentTypeError, printable, shorten
+from paramtree._tree.params import same_leaf
 from paramtree._tree.spec import Spec
+
+# Initializers run after the model has returned. This keeps each as it was at its `s.param`.
 
 
 class TracedInitializerError(ArgumentTypeError):
@@ -65,7 +69,7 @@ class Deferred:
                 "draw with jax.random."
             )
 
-    def _computation(self) -> Computation:
+    def _computation(self) -> "Computation":
         try:
             draw = jax.make_jaxpr(lambda key: self.init(key, self._spec.shape, self._spec.dtype))
             traced = draw(jax.eval_shape(jax.random.key, 0))
@@ -89,3 +93,53 @@ def _detached(init: Any) -> Any:
     copy = FunctionType(init.__code__, init.__globals__, init.__name__, init.__defaults__, cells)
     copy.__kwdefaults__ = init.__kwdefaults__
     return copy
+
+
+# A traced computation as plain values, so that two of them can be compared.
+
+_ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
+
+
+class Computation:
+    """The operations of a jaxpr and of all within it, with their wiring, settings and constants."""
+
+    def __init__(self, traced: ClosedJaxpr) -> None:
+        self._facts = list(facts(traced))
+
+    def is_same(self, other: "Computation") -> bool:
+        ours, theirs = self._facts, other._facts
+        with jax.core.eval_context():  # The data of a key would be traced otherwise.
+            return len(ours) == len(theirs) and all(map(same_leaf, ours, theirs))
+
+
+def facts(x: Any) -> Iterator[Any]:
+    """A jaxpr, a constant or the settings of an operation, as arrays, numbers and text."""
+    if isinstance(x, (Jaxpr, ClosedJaxpr)):
+        yield from facts(list(getattr(x, "consts", ())))
+        yield from _facts_of_jaxpr(getattr(x, "jaxpr", x))
+    elif isinstance(x, (tuple, list)):
+        yield len(x)
+        for part in x:
+            yield from facts(part)
+    elif isinstance(x, jax.Array):
+        yield x
+    elif hasattr(x, "__array__") and not isinstance(x, type):
+        yield np.array(x)  # A copy: the model may go on to change it in place.
+    else:
+        # A trace makes new functions for derivative rules and callbacks. They count by name.
+        yield _ADDRESS.sub("", repr(x))
+
+
+def _facts_of_jaxpr(jaxpr: Any) -> Iterator[Any]:
+    numbers = {var: n for n, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+    def operands(atoms: Any) -> Iterator[Any]:
+        return facts([a.val if isinstance(a, Literal) else f"#{numbers[a]}" for a in atoms])
+
+    for eqn in jaxpr.eqns:
+        yield eqn.primitive.name
+        yield from operands(eqn.invars)
+        yield from facts(sorted(eqn.params.items()))
+        for var in eqn.outvars:
+            numbers[var] = len(numbers)
+    yield from operands(jaxpr.outvars)

@@ -8,16 +8,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from paramtree._base.devices import current_trace
 from paramtree._base.dtypes import Shape, is_key
-from paramtree._base.errors import ScopeError, StructureError
-from paramtree._base.messages import shorten
+from paramtree._base.errors import ScopeError, StructureError, shorten
 from paramtree._base.paths import scopes
-from paramtree._base.tracing import current_trace
 from paramtree._layout.layout import STATE, Layout
 from paramtree._model.deferred import Deferred
 from paramtree._tree.flatten import flatten
-from paramtree._tree.packed import params_of
-from paramtree._tree.params import Params
+from paramtree._tree.params import Params, params_of
 from paramtree._tree.spec import Spec
 
 # A watched path, and the number of `stack` axes around it.

@@ -17,8 +17,8 @@ from paramtree._model.result import Result
 from paramtree._model.running import Model, call, enter, packed_like, root
 from paramtree._model.scope import Scope
 from paramtree._tree.flatten import flatten
-from paramtree._tree.mold import mold_of
-from paramtree._tree.packed import Packed, tree_of
+from paramtree._tree.params import Packed, tree_of
+from paramtree._tree.structure import mold_of
 
 P = ParamSpec("P")
 T = TypeVar("T")

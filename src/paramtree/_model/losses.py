@@ -1,5 +1,6 @@
-"""Calling a loss, with a scope or with the parameters themselves, and reading what it returns."""
+"""Calling a loss, and reading what it returns or changes in place."""
 
+import itertools
 import re
 import traceback
 from collections.abc import Callable, Mapping
@@ -8,20 +9,31 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Literal
 
-from paramtree._base.dtypes import ARRAYS, NUMBERS, shape_of
-from paramtree._base.errors import ArgumentTypeError, StructureError
-from paramtree._base.messages import shorten
+from paramtree._base.devices import jaxprs_in_params
+from paramtree._base.dtypes import ARRAYS, NUMBERS, as_array, cast, holds, shape_of
+from paramtree._base.errors import (
+    ArgumentTypeError,
+    Row,
+    ScopeError,
+    StructureError,
+    listing,
+    shorten,
+)
+from paramtree._base.paths import first_in
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.pairing import described
-from paramtree._model.in_place import WatchedCall
+from paramtree._layout.layout import STATE, Buffers, Layout
+from paramtree._layout.pairing import Described, check_pair, described
 from paramtree._model.result import Result
 from paramtree._model.running import call, enter
 from paramtree._model.scope import Scope
-from paramtree._model.writes import checked_state
-from paramtree._tree.flatten import flatten
-from paramtree._tree.mold import Mold
-from paramtree._tree.packed import params_of
+from paramtree._tree.flatten import flatten, key_names
+from paramtree._tree.node import is_node
+from paramtree._tree.params import params_of
+from paramtree._tree.structure import Mold, mold_of
+
+# Calling a loss, with a scope or with the parameters themselves, and reading what it returns.
 
 _NO_SCOPE = "If it takes the parameters themselves, pass scope=False."
 
@@ -130,3 +142,144 @@ def _with_scalar(result: Result, has_aux: bool) -> Result:
 
 def _is_pair(x: Any) -> bool:
     return isinstance(x, (tuple, list)) and len(x) == 2
+
+
+# The `state` that a function of the parameters themselves returns.
+
+_FROM_THE_ROOT = (
+    "Give each leaf its path from the root of the parameters, as in state={'stats': new}. Only "
+    "arrays are written, and a Python int in the parameters is none. Other values go into aux=."
+)
+
+
+def checked_state(state: Any, leaves: Described, given: Mapping[str, Any], trained: Layout) -> Any:
+    """`state` as arrays in the dtypes of their `leaves`, with `None` for all else.
+
+    Of the Python numbers that the function was `given`, it may hand back any as it was.
+    """
+
+    def array(path: str, x: Any) -> Any:
+        if type(x) in NUMBERS and path in leaves and holds(leaves[path][1], x):
+            return jnp.asarray(x, leaves[path][1])
+        is_setting = type(x) in NUMBERS and type(given.get(path)) is type(x) and given[path] == x
+        return None if is_setting else as_array(path, x)
+
+    flat = flatten(state, numbers=True)
+    state = flat.rebuild(map(array, flat.layout.buffer_names, flat.buffers))
+    flat = flatten(state)
+    check_pair(
+        "The loss",
+        ("the parameters", leaves),
+        ("the state that it returns", described(*flat.source)),
+        _FROM_THE_ROOT,
+        unfit_remedy="A leaf keeps its shape. Under jax.vmap, reduce the new value first.",
+        allow_missing=True,
+    )
+    _check_untrained(flat.layout, trained)
+    dtypes = (leaves[flat.layout.paths[group[0]]][1] for group in flat.layout.groups)
+    return mold_of(state, flat).without_settings().fill(list(map(cast, flat.buffers, dtypes)))
+
+
+def _check_untrained(returned: Layout, trained: Layout) -> None:
+    # `value_and_grad(where=None)` also differentiates by what a `Scope` calls state.
+    rows = [
+        (path, "")
+        for path, tags in zip(trained.paths, trained.tags, strict=True)
+        if path in returned.index and STATE not in tags
+    ]
+    if rows:
+        headline = "The loss returns these leaves as state, but they are trained too."
+        remedy = (
+            "Return only what is not trained, and say what is, as in where='params' or "
+            "where=pt.find(model, nnx.Param). Otherwise every floating leaf is."
+        )
+        raise ScopeError(listing(headline, rows, remedy))
+
+
+# Finding what a function changes in the tree that it is given, as an `nnx.Module` does.
+
+_RETURN_THEM = (
+    "Return them, as in pt.Result(loss, state=nnx.state(model, nnx.Not(nnx.Param))), and train "
+    "only the others, as in where=pt.find(model, nnx.Param). Or change a copy, which "
+    "jax.tree.map(lambda x: x, tree) makes."
+)
+
+
+class WatchedCall:
+    """One call of `fn` on a new tree around `buffers`."""
+
+    def __init__(self, fn: Callable[[Any], Any], mold: Mold, buffers: Buffers) -> None:
+        self._fn, self._mold, self._buffers, tree = fn, mold, buffers, mold.fill(buffers)
+        self.before = _ends(tree)
+        self.returned = fn(tree)
+        self._replaced = {p: x for p, x in _ends(tree).items() if x is not self.before.get(p)}
+
+    def check_nothing_is_lost(self, kept: Layout) -> None:
+        """Raise if a leaf has changed that is not among the `kept` ones."""
+        lost = [p for p in self._mold.layout.paths if p not in kept.index and self._is_replaced(p)]
+        same = self._only_rewritten(
+            [p for p in lost if isinstance(self._replaced.get(p), jax.Array)]
+        )
+        rows: list[Row] = [(path, "") for path in lost if path not in same]
+        rows += [
+            (path, "is a Python number, which is never written: make it an array")
+            for path, x in self._replaced.items()
+            if type(old := self.before.get(path)) in NUMBERS and (type(x), x) != (type(old), old)
+        ]
+        if rows:
+            headline = "The loss changes these leaves in place, and the change would be lost."
+            raise ScopeError(listing(headline, rows, _RETURN_THEM))
+
+    def _is_replaced(self, path: str) -> bool:
+        return "" in self._replaced or bool(first_in(self._replaced, path))
+
+    def _only_rewritten(self, paths: list[str]) -> set[str]:
+        """Those that get their own value back, as from `nnx.remat`. Only a trace shows that."""
+        if not paths:
+            return set()
+
+        def after(buffers: Buffers) -> list[Any]:
+            ends = WatchedCall(self._fn, self._mold, buffers)._replaced
+            return [ends.get(path, buffers[own]) for path, own in zip(paths, places, strict=True)]
+
+        layout = self._mold.layout
+        places = [layout.places[layout.index[path]][0] for path in paths]
+        origins = forwarded(jax.make_jaxpr(after)(self._buffers).jaxpr)
+        return {p for p, own, origin in zip(paths, places, origins, strict=True) if own == origin}
+
+
+def _ends(tree: Any) -> dict[str, Any]:
+    """What stands at each end of `tree`, to be compared by identity."""
+    ends = jax.tree.leaves_with_path(tree, lambda x: is_node(x) or _is_used_up(x))
+    return {"/".join(key_names(keys)): x for keys, x in ends}
+
+
+def _is_used_up(node: Any) -> bool:
+    """Whether `node` refuses to be read, as Equinox's `State` does once it has a successor."""
+    visits = itertools.count()
+    try:
+        jax.tree.leaves(node, is_leaf=lambda _: next(visits) > 0)  # One level alone.
+    except ValueError:
+        return True
+    return False
+
+
+# Which results of a traced function are its arguments, handed on unchanged.
+
+
+def forwarded(jaxpr: Any) -> list[int | None]:
+    """For each output the input that it is, also through `jit`, `checkpoint`, `scan` and `cond`."""
+    origins: dict[Any, int | None] = {var: n for n, var in enumerate(jaxpr.invars)}
+
+    def origin(atom: Any) -> int | None:
+        return None if isinstance(atom, Literal) else origins.get(atom)
+
+    for eqn in jaxpr.eqns:
+        bodies = [j for j in jaxprs_in_params(eqn.params) if len(j.outvars) == len(eqn.outvars)]
+        # A body's inputs are the last of the operands, so they count from the end.
+        found = [[n if n is None else n - len(j.invars) for n in forwarded(j)] for j in bodies]
+        for var, (n, *others) in zip(eqn.outvars, zip(*found, strict=True), strict=False):
+            if n is not None and -n <= len(eqn.invars) and all(other == n for other in others):
+                same_shape = eqn.invars[n].aval.shape == var.aval.shape
+                origins[var] = origin(eqn.invars[n]) if same_shape else None
+    return list(map(origin, jaxpr.outvars))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 import jax
 from jax.tree_util import GetAttrKey
 
-from paramtree._tree.exporting import exportable
+from paramtree._tree.node import exportable
 
 if TYPE_CHECKING:  # Python's own type variables take no default before 3.13.
     import typing_extensions

@@ -22,10 +22,9 @@ from paramtree._model.result import Outside, Result
 from paramtree._model.scope import Scope
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Node
-from paramtree._tree.packed import Packed, packed_of, params_of
-from paramtree._tree.params import Params
+from paramtree._tree.params import Packed, Params, packed_of, params_of
 from paramtree._tree.spec import Spec
-from paramtree._tree.statics import split_static
+from paramtree._tree.structure import split_static
 
 P = ParamSpec("P")
 T = TypeVar("T")

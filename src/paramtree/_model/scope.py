@@ -29,15 +29,17 @@ from paramtree._base.errors import (
     PathError,
     ScopeError,
     StructureError,
+    shorten,
+    some,
+    suggest,
 )
-from paramtree._base.messages import shorten, some, suggest
 from paramtree._base.paths import checked, join
 from paramtree._layout.layout import STATE, TRAINABLE, Tags, tag_set
 from paramtree._layout.pairing import reordering
 from paramtree._layout.selectors import IS_STATE
 from paramtree._model.deferred import Deferred
-from paramtree._model.drawing import Stacked
 from paramtree._model.frame import Frame, Recorder
+from paramtree._model.materialize import Stacked
 from paramtree._model.result import Outside, Result
 from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.node import Key

@@ -1,7 +1,12 @@
-"""What every kind of file looks like once it is open."""
+"""What all formats share: an open file's entries, our manifest, and why a file is refused."""
 
+import base64
+import errno
+import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,14 +16,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from paramtree._base.dtypes import Shape, is_key
-from paramtree._base.messages import Row, listing, shorten
+from paramtree._base.devices import to_numpy
+from paramtree._base.dtypes import Shape, is_key, is_numeric
+from paramtree._base.errors import (
+    FileAccessError,
+    FileFormatError,
+    ParamtreeError,
+    Row,
+    listing,
+    printable,
+    shorten,
+)
 from paramtree._base.paths import MAX_DEPTH, collisions, segments
-from paramtree._base.shardings import to_numpy
-from paramtree._layout.layout import Layout, Tags, default_tags
-from paramtree._storage.damage import refusal, refusing_damage
+from paramtree._layout.layout import Layout, Tags, default_tags, tag_set
 from paramtree._tree.flatten import ROOT
-from paramtree._tree.inventory import Plain
+from paramtree._tree.inventory import Member, Plain
+
+# What every kind of file looks like once it is open.
 
 # The dtypes that both formats hold as they are, by their names in a safetensors header.
 NATIVE = {
@@ -212,3 +226,208 @@ def undotted(name: str) -> str:
 @cache
 def key_dtype(impl: str) -> Any:
     return jax.eval_shape(lambda: jax.random.key(0, impl=impl)).dtype
+
+
+# The manifest in our own files: what they say of the tree, its metadata and its checksums.
+
+FORMAT_VERSION = 1
+MANIFEST, _MANIFEST_SUM = "paramtree", "paramtree_crc32"  # Keys of the format's own metadata.
+_SUMS = "crc32"  # A key of the manifest.
+
+
+class StepRecord(NamedTuple):
+    """What decides whether a step of `Checkpoints` is kept. The names are keys of the manifest."""
+
+    milestone: bool
+    nan: int  # How many leaves hold one.
+
+
+class Contents(NamedTuple):
+    """What a save writes."""
+
+    entries: Mapping[str, Entry]
+    leaves: Sequence[Any]  # One for each entry.
+    metadata: Mapping[str, Any]
+    outline: Outline
+    step: Callable[[], StepRecord] | None = None  # It takes time, so the writing thread calls it.
+
+
+class Manifest(NamedTuple):
+    """What a load reads first."""
+
+    entries: Sequence[tuple[str, Entry]]
+    metadata: Mapping[str, Any] = {}
+    outline: Outline = Outline()
+    step: StepRecord | None = None
+    sums: Mapping[str, int] | None = None  # Of the stored data.
+    checksum: str = ""  # Its own.
+
+    def archive(self, file: Path, read: Read) -> Archive:
+        return Archive(file, self.entries, read, self.metadata, self.outline, self.checksum)
+
+
+def crc32(data: Any, so_far: int = 0) -> int:
+    """The same sum as zlib's, which is too slow for a load."""
+    from zlib_ng import zlib_ng
+
+    return zlib_ng.crc32(data, so_far)
+
+
+def as_text(manifest: Any) -> str:
+    return json.dumps(manifest, separators=(",", ":"))
+
+
+def write_manifest(contents: Contents) -> dict[str, Any]:
+    """The part of it that is known before anything is written."""
+    leaves, outline = {}, contents.outline
+    for path, entry in contents.entries.items():
+        kind = {"key": entry.key_impl} if entry.key_impl else {"dtype": entry.dtype.name}
+        name = {} if entry.name == path else {"name": entry.name}
+        leaves[path] = {"shape": list(entry.shape), "tags": sorted(entry.tags), **kind, **name}
+        if entry.weak:
+            leaves[path]["weak"] = True
+    values = {path: _write_value(value) for path, value in outline.values.items()}
+    others = {"lengths": outline.lengths, "rules": outline.rules, "metadata": contents.metadata}
+    present = {key: part for key, part in others.items() if part}
+    return {"version": FORMAT_VERSION, "leaves": leaves, "values": values, **present}
+
+
+def sealed(contents: Contents, sums: Mapping[str, int] | None) -> dict[str, str]:
+    """The whole manifest and its checksum, as texts for the metadata of a format."""
+    manifest = write_manifest(contents)
+    if contents.step is not None:
+        manifest["step"] = contents.step()._asdict()
+    if sums is None:
+        return {MANIFEST: as_text(manifest)}
+    text = as_text(manifest | {_SUMS: sums})
+    return {MANIFEST: text, _MANIFEST_SUM: str(crc32(text.encode()))}
+
+
+def unsealed(file: Path, notes: Mapping[str, Any]) -> Manifest | None:
+    """The manifest in `notes`, verified, or `None` in other people's files."""
+    text, manifest = notes.get(MANIFEST, ""), None
+    with suppress(ValueError, RecursionError):
+        manifest = json.loads(text)
+    # Either key asks for the check, so that damage to the name of one does not turn it off.
+    has_sums = _MANIFEST_SUM in notes or (isinstance(manifest, dict) and _SUMS in manifest)
+    if has_sums and notes.get(_MANIFEST_SUM) != str(crc32(text.encode())):
+        raise mismatch(file, "its manifest")
+    return _read(file, manifest, notes.get(_MANIFEST_SUM, "")) if MANIFEST in notes else None
+
+
+def _read(file: Path, manifest: Any, checksum: str) -> Manifest:
+    try:
+        version = manifest["version"]
+        if version in range(1, FORMAT_VERSION + 1):
+            step = manifest.get("step")
+            return Manifest(
+                [(path, _entry(path, leaf)) for path, leaf in manifest["leaves"].items()],
+                dict(manifest.get("metadata", {})),
+                _outline(manifest),
+                step and StepRecord(step["milestone"], step["nan"]),
+                manifest.get(_SUMS),
+                checksum,
+            )
+        newer = version > FORMAT_VERSION
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise refusal(
+            file, f"its paramtree metadata is damaged ({shorten(repr(error), 200)})."
+        ) from None
+    raise refusal(
+        file,
+        f"it has format version {version}, and this paramtree reads versions 1 to "
+        f"{FORMAT_VERSION}. " + ("Upgrade paramtree." if newer else "The file is damaged."),
+        is_damage=not newer,
+    )
+
+
+def _entry(path: str, leaf: Mapping[str, Any]) -> Entry:
+    impl = leaf.get("key")
+    dtype = key_dtype(impl) if impl else jnp.dtype(leaf["dtype"])
+    if not impl and not is_numeric(dtype):
+        raise ValueError(f"{dtype} is no dtype of numbers")
+    return Entry(
+        str(leaf.get("name", path)),
+        tuple(map(int, leaf["shape"])),
+        dtype,
+        tag_set(leaf["tags"]),
+        impl,
+        weak=bool(leaf.get("weak")),
+    )
+
+
+def _outline(manifest: Mapping[str, Any]) -> Outline:
+    return Outline(
+        {path: _read_value(value) for path, value in manifest.get("values", {}).items()},
+        {path: int(length) for path, length in manifest.get("lengths", {}).items()},
+        {path: tuple(label) for path, label in manifest.get("rules", {}).items()},
+        is_whole="values" in manifest,
+    )
+
+
+def _write_value(value: Plain) -> Any:
+    if isinstance(value, bytes):
+        return {"bytes": base64.b64encode(value).decode()}
+    return {"enum": value.name} if isinstance(value, Member) else value
+
+
+def _read_value(value: Any) -> Plain:
+    if value is None or isinstance(value, str):
+        return value
+    return base64.b64decode(value["bytes"]) if "bytes" in value else Member(value["enum"])
+
+
+# Why a file does not load. Damage is only what its bytes show, since it makes a run go back.
+
+# Orbax's storage library raises ValueError for everything, with its status in the text. Python
+# raises RuntimeError where it gets no thread.
+_NO_ACCESS = re.compile(
+    r"\b(PERMISSION_DENIED|RESOURCE_EXHAUSTED|UNAVAILABLE): |new thread|new futures|bad_alloc"
+)
+
+
+def refusal(file: Path, cause: str, *, is_damage: bool = True) -> FileFormatError:
+    error = FileFormatError(f"Cannot load '{printable(file)}': {cause}")
+    error._is_damage = is_damage
+    return error
+
+
+def mismatch(file: Path, part: str) -> FileFormatError:
+    return refusal(
+        file,
+        f"it is damaged, for {part} does not match its checksum. Get it again, or load an earlier "
+        "one.",
+    )
+
+
+def no_access(file: Path, cause: str) -> FileAccessError:
+    return FileAccessError(f"Cannot load '{printable(file)}': {cause}.")
+
+
+@contextmanager
+def refusing_damage(file: Path) -> Iterator[None]:
+    """Give our error for whatever a parser raises: a damaged file can make that anything."""
+    try:
+        yield
+    except ParamtreeError:
+        raise
+    except Exception as error:
+        link: BaseException | None = error
+        while link is not None:  # Orbax wraps some errors in its own.
+            if _is_of_the_system(link):
+                raise no_access(file, _described(link)) from None
+            link = link.__cause__
+        raise refusal(
+            file, f"it is truncated, incomplete or damaged ({_described(error)}). Get it again."
+        ) from error
+
+
+def _is_of_the_system(error: BaseException) -> bool:
+    # A file that is missing from a checkpoint, or a seek to a wrong place, is damage.
+    code = error.errno if isinstance(error, OSError) else None
+    is_refused = code not in (None, errno.ENOENT, errno.EINVAL) or _NO_ACCESS.search(str(error))
+    return bool(is_refused) or isinstance(error, (MemoryError, ImportError))
+
+
+def _described(error: BaseException) -> str:
+    return shorten(f"{type(error).__name__}: {error}", 400)

@@ -1,9 +1,11 @@
 """`Checkpoints`: the numbered steps of a run, written in the background."""
 
+import concurrent.futures.thread
 import operator
+import os
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -11,24 +13,33 @@ from typing import Any, Self, SupportsIndex, TypeVar, overload
 
 import jax
 
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, FileAccessError
-from paramtree._base.messages import printable, shorten, some
-from paramtree._base.tracing import is_tracer
-from paramtree._storage import atomic, orbax_writing, safetensors_file, step_folder
-from paramtree._storage.background import Write, pools_open
-from paramtree._storage.following import Search, missing
+from paramtree._base.devices import is_tracer
+from paramtree._base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    FileAccessError,
+    notice,
+    printable,
+    shorten,
+    some,
+)
+from paramtree._storage import atomic, step_folder
+from paramtree._storage.archive import StepRecord
+from paramtree._storage.formats import orbax_write, safetensors
+from paramtree._storage.formats.detect import PathLike, full_path
+from paramtree._storage.formats.orbax_read import import_orbax
 from paramtree._storage.loading import Specs, load_chosen
-from paramtree._storage.manifest import StepRecord
-from paramtree._storage.opening import PathLike, full_path
-from paramtree._storage.orbax_directory import import_orbax
 from paramtree._storage.processes import by_each, by_lead, check_same_file
-from paramtree._storage.retention import Retention
-from paramtree._storage.saving import contents_of
-from paramtree._storage.snapshot import snapshot
+from paramtree._storage.saving import contents_of, snapshot
+from paramtree._storage.step_folder import Retention, Search, missing
 from paramtree._tree.inventory import Inventory
 from paramtree._tree.params import Params
 
 T = TypeVar("T")
+
+
+# `Checkpoints`: the numbered steps of a run, written in the background.
+
 _LOAD_KEYWORDS = ("where", "scope", "placement", "strict")
 
 
@@ -104,7 +115,7 @@ class Checkpoints:
         # A write that is starting may wait for the very thread that a signal handler has stopped.
         if (write := self._write) and not self._is_starting:
             write.failure()
-        return step_folder.steps(self._folder)
+        return step_folder.list_steps(self._folder)
 
     def path(self, step: SupportsIndex | None = None) -> Path:
         """The file or directory of a finished step, by default the newest."""
@@ -162,17 +173,17 @@ class Checkpoints:
             def work() -> None:
                 write()
                 if is_lead:
-                    kept = self._retention.kept(step_folder.steps(self._folder), list(before))
+                    kept = self._retention.kept(step_folder.list_steps(self._folder), list(before))
                     step_folder.prune(target, step, kept)
 
             self._write = Write(work)
             self._write.start()
 
         if sharded:
-            orbax_writing.start(target, contents, spawn)
+            orbax_write.start(target, contents, spawn)
             return
-        data = safetensors_file.gathered(contents, jax.process_count() > 1)
-        finish = partial(safetensors_file.write_new, data, "/", True)
+        data = safetensors.gathered(contents, jax.process_count() > 1)
+        finish = partial(safetensors.write_new, data, "/", True)
         spawn(partial(atomic.replace, target, finish, together=False) if is_lead else lambda: None)
 
     def _agree(self, what: str, subject: str) -> None:
@@ -191,7 +202,7 @@ class Checkpoints:
 
         def find_newest() -> str:
             step_folder.clear_litter(self._folder)
-            steps.update(step_folder.steps(self._folder))
+            steps.update(step_folder.list_steps(self._folder))
             higher = (n for n in steps if n > step and not self._retention.is_passed_over(steps[n]))
             return str(max(higher, default=""))
 
@@ -342,3 +353,75 @@ def _integer(name: str, value: Any, least: int = 0) -> int:
             f"Checkpoints: {name} is from {least} to 2**63 - 1{none}, not {number}."
         )
     return number
+
+
+# A write in a thread of its own.
+
+_NAME = "paramtree-save"
+_starting, _pools_are_closed = threading.RLock(), threading.Event()
+
+
+class Write:
+    """Work that the program does not end before, once it is started."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self.caller, self._process = threading.current_thread(), os.getpid()
+        self._work, self._failure = [work], concurrent.futures.Future[str]()
+
+    def start(self) -> None:
+        if not self.caller.is_alive():  # An atexit handler. Python has joined its threads by then.
+            self._run()
+            return
+        # No pool: that refuses work once the main thread has ended, while a learner's may run on.
+        threading.Thread(target=self._run, name=_NAME, daemon=False).start()
+
+    def _run(self) -> None:
+        if not self._failure.set_running_or_notify_cancel():
+            return
+        failure = ""
+        try:
+            self._work.pop()()
+        except Exception as error:
+            failure = str(error) or repr(error)
+            _drop_tracebacks(error)
+            # The next call may be hours away, or never come.
+            notice(failure)
+        finally:
+            self._failure.set_result(failure)
+
+    def failure(self) -> str:
+        """Wait for the end, and say what went wrong, if anything did."""
+        has_thread = os.getpid() == self._process and not self._failure.cancelled()
+        return self._failure.result() if has_thread else ""
+
+    def abandon(self) -> None:
+        """Keep the work from beginning, or else wait for it."""
+        self._failure.cancel()
+        self.failure()
+
+
+@contextmanager
+def pools_open() -> Iterator[bool]:
+    """Whether a write that starts in this block can use thread pools to its end, as Orbax does."""
+    with _starting:
+        yield threading.main_thread().is_alive() and not _pools_are_closed.is_set()
+
+
+def _finish_writes() -> None:
+    with _starting:
+        _pools_are_closed.set()
+    for thread in threading.enumerate():
+        if thread.name == _NAME:
+            thread.join()
+
+
+# Python closes all pools as the main thread ends, in a hook of this kind. `atexit` comes too late.
+# The hooks run last to first, and that of the pools was added as their module was imported.
+with suppress(RuntimeError):  # The main thread has ended already.
+    threading._register_atexit(_finish_writes)  # type: ignore[attr-defined]
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames hold the snapshot, in cycles that would last until the next full collection."""
+    while error is not None:
+        error = error.with_traceback(None).__context__

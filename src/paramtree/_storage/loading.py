@@ -1,14 +1,19 @@
-"""`load`: a file's leaves, as `Params` or in the structure of a template."""
+"""`load`, and whether a file fits the tree that it is loaded into."""
 
-from collections.abc import Callable, Mapping
+import enum
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence, Set
 from itertools import compress
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar, overload
+from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Sharding
 
+from paramtree._base.devices import from_host, on_real_devices, put, replicated, to_device, to_numpy
 from paramtree._base.dtypes import (
     ARRAYS,
     HOST_ARRAYS,
@@ -19,35 +24,45 @@ from paramtree._base.dtypes import (
     to_host,
     weak,
 )
-from paramtree._base.errors import ArgumentError, PathError, StructureError
-from paramtree._base.messages import Row, listing, notice
-from paramtree._base.paths import checked, no_scope, scopes
-from paramtree._base.shardings import (
-    from_host,
-    on_real_devices,
-    put,
-    replicated,
-    to_device,
-    to_numpy,
+from paramtree._base.errors import (
+    ArgumentError,
+    PathError,
+    PlacementError,
+    Row,
+    StructureError,
+    listing,
+    notice,
+    printable,
+    shorten,
+    some,
 )
+from paramtree._base.paths import checked, first_in, no_scope, scopes
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import subset
-from paramtree._layout.pairing import Described
-from paramtree._layout.selectors import Where
-from paramtree._storage import fitting
-from paramtree._storage.archive import Archive, Outline, joined
-from paramtree._storage.opening import PathLike, chooser, reading_chosen
-from paramtree._storage.optimizer_fit import check_optimizers
+from paramtree._layout.layout import Buffers, subset
+from paramtree._layout.pairing import (
+    LEAVE_OUT,
+    Described,
+    check_pair,
+    described,
+    takes_any_integers,
+)
+from paramtree._layout.selectors import Where, select_paths, tags_by_path
+from paramtree._storage.archive import Archive, Entry, Outline, joined
+from paramtree._storage.formats.detect import PathLike, chooser, reading_chosen
 from paramtree._storage.processes import check_same_file
 from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import ROOT, flatten
-from paramtree._tree.inventory import Inventory
-from paramtree._tree.packed import params_of
-from paramtree._tree.params import Params
+from paramtree._tree.inventory import Inventory, Member, Plain
+from paramtree._tree.optax_state import MOMENTS, SECOND_MOMENTS
+from paramtree._tree.params import Params, params_of
 from paramtree._tree.spec import Spec
 from paramtree.sharding._placement import Placement, checked_placement
 
 T = TypeVar("T")
+
+
+# `load`: a file's leaves, as `Params` or in the structure of a template.
+
 Specs: TypeAlias = Mapping[str, "Spec | Specs"]
 
 
@@ -144,7 +159,7 @@ def _under(archive: Archive, scope: str | None) -> Archive:
     if not parts and scope in archive.entries:
         parts = [(ROOT, archive, scope)]
     if not parts and not any(value is not None for value in outline.values.values()):
-        raise PathError(f"{fitting.loading(archive)}: {no_scope(scope, paths)}")
+        raise PathError(f"{load_headline(archive)}: {no_scope(scope, paths)}")
     return joined(archive.file, parts, outline=outline)
 
 
@@ -155,7 +170,7 @@ def _load(
     if like is None:
         if not archive.entries and any(archive.outline.values.values()):
             raise ArgumentError(
-                f"{fitting.loading(archive)}: this is text, which Params cannot hold. Pass like=, "
+                f"{load_headline(archive)}: this is text, which Params cannot hold. Pass like=, "
                 "such as like='' for one string."
             )
         specs = (Spec(entry.shape, entry.dtype) for entry in archive.entries.values())
@@ -165,7 +180,7 @@ def _load(
     inventory = Inventory(like, "load", known)
     inventory.check_functions()
     flat, shardings = inventory.flat, _shardings(inventory, placement)
-    fit = fitting.fit(archive, inventory, where, strict)
+    fit = fit_to_like(archive, inventory, where, strict)
     if (
         isinstance(like, Mapping)
         and flat.buffers
@@ -199,7 +214,7 @@ def _shardings(inventory: Inventory, placement: Placement | None) -> list[Any]:
 
 def _fill(archive: Archive, flat: Flat[Any], ours: Described, shardings: list[Any]) -> list[Any]:
     """The buffers of `flat`, with the file's values at those paths of `ours` that it has."""
-    layout, old = flat.layout, fitting.as_arrays(flat.buffers)
+    layout, old = flat.layout, as_arrays(flat.buffers)
     homes = {path: place[0] for path, place in zip(layout.paths, layout.places, strict=True)}
     part = subset(
         layout.unpacked(), bytes(path in ours and path in archive.entries for path in layout.paths)
@@ -209,8 +224,7 @@ def _fill(archive: Archive, flat: Flat[Any], ours: Described, shardings: list[An
     ]
     if rows:
         headline = (
-            f"{fitting.loading(archive)}: these leaves are not read, and like has no values for "
-            "them."
+            f"{load_headline(archive)}: these leaves are not read, and like has no values for them."
         )
         raise StructureError(listing(headline, rows, "Pass a tree of arrays as like."))
 
@@ -219,7 +233,7 @@ def _fill(archive: Archive, flat: Flat[Any], ours: Described, shardings: list[An
         sharding = shardings[homes[path]]
         shared = sharding is not None and layout.index[path] in layout.packed_shapes
         wanted[path] = replicated(sharding) if shared else sharding
-    fitting.check_splits(archive, wanted)
+    check_splits(archive, wanted)
     leaves = []
     for (path, sharding), value in zip(wanted.items(), archive.read(wanted), strict=True):
         template = flat.buffers[homes[path]]
@@ -228,7 +242,7 @@ def _fill(archive: Archive, flat: Flat[Any], ours: Described, shardings: list[An
             leaf = _convert(path, value, ours[path][1], sharding, on_host)
         except ArgumentError as error:
             advice = "To read the rest, pass where= or scope=."
-            raise ArgumentError(f"{fitting.loading(archive)}: {error}\n{advice}") from None
+            raise ArgumentError(f"{load_headline(archive)}: {error}\n{advice}") from None
         leaves.append(weak(leaf) if archive.entries[path].weak and not on_host else leaf)
     buffers = regroup(layout, (part, leaves), (layout, old))
     return list(map(_finish, buffers, flat.buffers, shardings))
@@ -253,3 +267,246 @@ def _finish(buffer: Any, template: Any, sharding: Any) -> Any:
         if isinstance(buffer, jax.Array)
         else to_device("like", buffer, sharding)
     )
+
+
+def metadata(path: PathLike) -> dict[str, Any]:
+    """What was passed as `metadata=` when `path` was saved, or `{}`. No array is read.
+
+    Args:
+        path: Whatever `load` opens.
+
+    Examples:
+        >>> pt.save("model.safetensors", {"w": 1.0}, metadata={"layers": [64, 64]})
+        >>> pt.metadata("model.safetensors")
+        {'layers': [64, 64]}
+    """
+    return reading_chosen(chooser(path, "metadata"), lambda archive: archive.metadata)
+
+
+# Whether a file fits the tree that it is loaded into, and what to say where it does not.
+
+_NO_ARRAY: tuple[tuple[int, ...], Any] = (), None
+_NUMBER_DTYPES = tuple(map(np.dtype, NUMBERS))
+_RENAME = (
+    "Load it without like=, fit its names with .scope or .rename, and pass that to like.set or "
+    "call .to_tree(like) on it. For a subtree of the file, pass scope=."
+)
+CARRY = (
+    "To resume a pt.TrainState with other leaves or rules, load it without like=, and call "
+    "opt.init(params, carry=saved). It takes each parameter's optimizer state by path."
+)
+
+
+def load_headline(archive: Archive) -> str:
+    """How a message about this load starts."""
+    return f"Loading '{printable(archive.file)}'"
+
+
+class Fit(NamedTuple):
+    """What a load takes from the file."""
+
+    arrays: Described  # As like has them. Without `strict` the file may lack some.
+    values: dict[str, Any]  # The new ones.
+    notice: str
+
+
+def as_arrays(buffers: Sequence[Any]) -> Buffers:
+    return tuple(np.asarray(x) if type(x) in NUMBERS else x for x in buffers)
+
+
+def fit_to_like(archive: Archive, like: Inventory, where: "Where | None", strict: bool) -> Fit:
+    """Raise unless the file and `like` agree within `where`, as far as `strict` asks for it."""
+    layout, outline = like.flat.layout, archive.outline
+    stored = {path for path, value in outline.values.items() if value is not None}
+    filled = stored.union(path for path, entry in archive.entries.items() if _is_number(entry))
+    plain = {p: x for p, x in like.values.items() if x is not None or p in filled}
+    ours = dict.fromkeys(plain, _NO_ARRAY) | described(layout, as_arrays(like.flat.buffers))
+    theirs = dict.fromkeys(stored if outline.is_whole else (), _NO_ARRAY) | archive.describe()
+    # A program names its config whether the file that it resumes from has one or not.
+    named = ours if where is None else [*like.unopened_paths(), *ours]
+    chosen = select_paths(tags_by_path(layout, named), where, "load").intersection(ours)
+    asked = select_paths(tags_by_path(archive.layout, theirs), where, "load", optional=True)
+    dropped = [path for path in theirs if path in asked and path not in ours]
+    is_related = not theirs.keys().isdisjoint(ours)
+
+    values = _new_values(archive, like, [path for path in ours if path in chosen])
+    # A setting that the file lacks, like a dropout rate, stays as it is.
+    absent = (like.settings | plain.keys()) - archive.entries.keys()
+    settled = values.keys() | {path for path in absent if not _ends_before(outline, path)}
+    ours = {path: ours[path] for path in ours if path in chosen and path not in settled}
+    shared = [path for path in ours if path in archive.entries]
+    archive.check_readable(shared)
+    theirs = {path: theirs[path] for path in (*shared, *dropped)}
+    _check_pair(archive, ours, theirs, strict, is_related)
+    if chosen and not shared and not values:
+        raise StructureError(
+            f"{load_headline(archive)}: it has none of the paths of like.\n"
+            f"It has: {some(archive.layout.paths)}.\n"
+            f"like has: {some(sorted(chosen))}.\n{_RENAME}"
+        )
+    kept = [path for path in ours if path not in archive.entries]
+    return Fit(ours, values, _skipped(archive, kept, dropped))
+
+
+def _ends_before(outline: Outline, path: str) -> bool:
+    """Whether the file has `None` or a shorter list above `path`, and so is not merely older."""
+    while path:
+        path, _, name = path.rpartition("/")
+        is_beyond = name.isdecimal() and int(name) >= outline.lengths.get(path, math.inf)
+        if is_beyond or path in outline.values:
+            return True
+    return False
+
+
+def _new_values(archive: Archive, like: Inventory, paths: Sequence[str]) -> dict[str, Any]:
+    """The file's strings, bytes, members and `None`s, and its numbers that change like's type."""
+    stored, values, rows = archive.outline.values, dict[str, Any](), list[Row]()
+    layout, buffers = like.flat.source
+    for path in paths:
+        is_plain = path in like.values
+        old = like.values[path] if is_plain else buffers[layout.places[layout.index[path]][0]]
+        if path in stored and (stored[path] is not None or is_plain or type(old) in NUMBERS):
+            try:
+                values[path] = _in_type_of(old, stored[path])
+            except (KeyError, ValueError):
+                rows.append(
+                    (path, f"like {type(old).__name__}, the file {shorten(repr(stored[path]))}")
+                )
+        elif (entry := archive.entries.get(path)) and _is_number(entry) and _takes(old, entry):
+            values[path] = np.asarray(next(iter(archive.read({path: None})))).item()
+        elif is_plain and path in archive.entries:
+            rows.append(
+                (path, f"like {type(old).__name__}, the file {archive.entries[path].dtype}")
+            )
+    if rows:
+        headline = f"{load_headline(archive)}: these values do not fit the types that like has."
+        remedy = "Give like a value of the type that was saved, or pass where=~pt.match(path)."
+        raise StructureError(listing(headline, rows, remedy))
+    return values
+
+
+def _is_number(entry: Entry) -> bool:
+    """Whether it is stored as a Python number is."""
+    return not entry.shape and entry.key_impl is None and entry.dtype in _NUMBER_DTYPES
+
+
+def _takes(old: Any, entry: Entry) -> bool:
+    """Python code starts a total at `0` and a best score at `None`, and goes on with floats."""
+    return old is None or (type(old) in NUMBERS and np.dtype(type(old)) != entry.dtype)
+
+
+def _in_type_of(old: Any, new: Plain) -> Any:
+    """`new` for the place of `old`, or else a `KeyError` or a `ValueError`."""
+    if isinstance(new, Member) and isinstance(old, enum.Enum):
+        return type(old)[new.name] if isinstance(new.name, str) else type(old)(new.name)
+    if new is None or type(new) is type(old) or (old is None and not isinstance(new, Member)):
+        return new
+    raise ValueError
+
+
+def _check_pair(
+    archive: Archive, ours: Described, theirs: Described, strict: bool, is_related: bool
+) -> None:
+    differing = [p for p, own in ours.items() if p not in theirs or own[0] != theirs[p][0]]
+    carry = _carry_advice([*differing, *(theirs.keys() - ours.keys())])
+    check_pair(
+        load_headline(archive),
+        ("like", ours),
+        ("the file", theirs),
+        f"{carry}Pass strict=False to allow missing and extra paths, where= to read a part, or no "
+        "like= and rename."
+        if is_related
+        else _RENAME,
+        unfit_remedy=f"{carry}{LEAVE_OUT} To convert it, load without like=.",
+        fits=takes_any_integers,  # Their values are checked as they are read.
+        allow_missing=not strict,
+        allow_extra=not strict,
+    )
+
+
+def check_splits(archive: Archive, wanted: Mapping[str, Sharding | None]) -> None:
+    """Raise unless each leaf can have its sharding. In a reader, that would look like damage."""
+    rows: list[Row] = []
+    for path, sharding in wanted.items():
+        shape = archive.entries[path].shape
+        try:
+            if sharding is not None:
+                sharding.shard_shape(shape)
+        except ValueError:
+            rows.append((path, f"{shape} by {shorten(getattr(sharding, 'spec', sharding))}"))
+    if rows:
+        headline = f"{load_headline(archive)}: these leaves do not split evenly over their devices."
+        raise PlacementError(listing(headline, rows, "Split another axis, or replicate them."))
+
+
+def _carry_advice(paths: Sequence[str]) -> str:
+    """A line that names `carry=`, if any of `paths` is in the optimizer state of a `TrainState`."""
+    is_optimizer = any("/opt_state/rules/" in f"/{path}" for path in paths)
+    return f"{CARRY}\n" if is_optimizer else ""
+
+
+def _skipped(archive: Archive, kept: Sequence[str], dropped: Sequence[str]) -> str:
+    """The notice of what `strict=False` let pass, or no text."""
+    parts = [
+        listing(headline, [(path, "") for path in paths], "")
+        for headline, paths in (
+            ("Kept from like, since the file lacks them:", kept),
+            ("Dropped, since like lacks them:", dropped),
+        )
+        if paths
+    ]
+    lines = [f"{load_headline(archive)} with strict=False.", *parts, _carry_advice(kept)]
+    return "\n".join(lines).rstrip() if parts else ""
+
+
+# A load never joins part of a saved optimizer state with part of another.
+
+_COUNT = re.compile(r"(.*/)?count(/value)?", re.DOTALL)
+
+
+def check_optimizers(archive: Archive, like: Inventory, read: Set[str]) -> None:
+    """Raise if an optimizer's state would be read in part, or into a rule of other parameters."""
+    layout, rows, states = like.flat.layout, list[Row](), []
+    for scope, paths in _optimizer_states(like).items():
+        if read.isdisjoint(paths):
+            continue
+        found: list[Row] = [
+            (path, "would stay as it is in like") for path in paths if path not in read
+        ]
+        if scope in like.rules:
+            theirs = (archive.layout.paths[i] for i in archive.layout.under(scope))
+            found += [(path, "is not in like") for path in theirs if path not in layout.index]
+        saved, label = archive.outline.rules.get(scope), like.rules.get(scope)
+        if saved and label and saved != label:
+            found.append((scope, f"is for {some(saved, 3)}, and in like for {some(label, 3)}"))
+        rows += found
+        states += [scope or "**"] * bool(found)
+    if rows:
+        headline = (
+            f"{load_headline(archive)}: the state of an optimizer's rule, with its count, loads "
+            "whole or not at all, and only for the same parameters."
+        )
+        remedy = (
+            "To keep that state as it is in like, leave it out: "
+            f"where=~pt.match({shorten(states, 300)}).\n{CARRY}"
+        )
+        raise StructureError(listing(headline, rows, remedy))
+
+
+def _optimizer_states(like: Inventory) -> dict[str, list[str]]:
+    """The paths of each of our rules, and of each count with moments in any other optimizer."""
+    layout = like.flat.layout
+
+    def below(scope: str) -> list[str]:
+        return [scope] if scope in layout.index else [layout.paths[i] for i in layout.under(scope)]
+
+    states = {scope: below(scope) for scope in like.rules}
+    for count in layout.paths:
+        if (found := _COUNT.fullmatch(count)) and not first_in(like.rules, count):
+            state = found[1] or ""
+            # Users name leaves so too. A moment is a leaf only where the parameters are one array.
+            second = (state + name for name in SECOND_MOMENTS)
+            if any(below(p) if "/opt_state/" in f"/{p}" else layout.under(p) for p in second):
+                moments = [path for name in MOMENTS for path in below(state + name)]
+                states[state.removesuffix("/")] = [count, *moments]
+    return states

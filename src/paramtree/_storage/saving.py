@@ -1,23 +1,34 @@
-"""`save`: any tree, by path, in the format that the file name asks for."""
+"""`save`, and what any save takes of a tree."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from types import NoneType
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from paramtree._base.dtypes import HOST_ARRAYS, NUMBERS, is_numeric
-from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._base.messages import Row, listing, printable, shorten
-from paramtree._base.tracing import is_concrete
-from paramtree._storage import hub_folder, orbax_directory, orbax_writing, safetensors_file
-from paramtree._storage.archive import Outline, own_entry
-from paramtree._storage.manifest import Contents
-from paramtree._storage.metadata import checked_metadata
-from paramtree._storage.opening import PathLike, full_path
+from paramtree._base.devices import distinct_shards, in_device_memory, is_concrete, is_offloaded
+from paramtree._base.dtypes import HOST_ARRAYS, NUMBERS, blocks, is_floating, is_key, is_numeric
+from paramtree._base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    Row,
+    listing,
+    printable,
+    shorten,
+)
+from paramtree._layout.layout import Layout
+from paramtree._storage.archive import Contents, Outline, own_entry
+from paramtree._storage.formats import huggingface, orbax_read, orbax_write, safetensors
+from paramtree._storage.formats.detect import PathLike, full_path
+from paramtree._storage.formats.orbax_write import is_by_shard
+from paramtree._storage.processes import is_local
 from paramtree._tree.inventory import Inventory, as_plain
 from paramtree._tree.opaque import is_empty
+
+# `save`: any tree, by path, in the format that the file name asks for.
 
 _OTHER_FORMATS = (".safetensor", ".npz", ".npy", ".pt", ".pth", ".bin", ".pkl", ".msgpack")
 
@@ -49,8 +60,8 @@ def save(
         ArgumentTypeError: If any other object in `tree` holds data. It lists the paths.
     """
     target = full_path(path, "save")
-    single = target.name.lower().endswith(safetensors_file.SUFFIX)
-    if target.suffix.lower() in _OTHER_FORMATS or hub_folder.is_index(target.name):
+    single = target.name.lower().endswith(safetensors.SUFFIX)
+    if target.suffix.lower() in _OTHER_FORMATS or huggingface.is_index(target.name):
         raise ArgumentError(
             f"save: '{printable(target)}' would be a directory, and no {target.suffix} file. End "
             "the name in .safetensors for one file, or leave the suffix out."
@@ -61,9 +72,9 @@ def save(
         )
     contents = contents_of(Inventory(tree, "save"), metadata, single, sep)
     if single:
-        safetensors_file.write(target, contents, sep, checksum)
+        safetensors.write(target, contents, sep, checksum)
     else:
-        orbax_writing.write(target, contents, checksum)
+        orbax_write.write(target, contents, checksum)
 
 
 def contents_of(inventory: Inventory, metadata: Any, single: bool, sep: str = "/") -> Contents:
@@ -81,8 +92,8 @@ def contents_of(inventory: Inventory, metadata: Any, single: bool, sep: str = "/
         raise ArgumentTypeError(listing("save: these leaves cannot be saved.", rows, remedy))
     buffers = tuple(x if isinstance(x, jax.Array) else np.asarray(x) for x in flat.buffers)
     paths, leaves = flat.layout.paths, flat.holding(buffers).leaves()
-    names = [p.replace("/", sep) if single else orbax_directory.stored_name(p) for p in paths]
-    taken = Counter([*names, *[safetensors_file.RESERVED] * single])
+    names = [p.replace("/", sep) if single else orbax_read.stored_name(p) for p in paths]
+    taken = Counter([*names, *[safetensors.RESERVED] * single])
     rows = [
         (p, f"would be named {name!r}")
         for p, name in zip(paths, names, strict=True)
@@ -99,7 +110,7 @@ def contents_of(inventory: Inventory, metadata: Any, single: bool, sep: str = "/
     rules = {path: label for path, label in inventory.rules.items() if label}
     contents = Contents(entries, leaves, metadata, Outline(values, inventory.lengths, rules, True))
     if single:
-        safetensors_file.check_header_size(contents)
+        safetensors.check_header_size(contents)
     return contents
 
 
@@ -135,3 +146,124 @@ def _unfit(leaf: Any) -> str:
     if not is_concrete(leaf):
         return "is a tracer" if isinstance(leaf, jax.Array) else f"is a {type(leaf).__name__}"
     return "was deleted" if leaf.is_deleted() else ""
+
+
+# The JSON object that travels with a tree.
+
+# Readers of JSON recurse, and Python refuses to parse an integer of over 4,300 digits.
+_MAX_DEPTH, _MAX_BITS = 100, 14_000
+
+
+def checked_metadata(value: Any) -> dict[str, Any]:
+    """A copy of the `metadata=` argument, in JSON's types."""
+    if not isinstance(value, (Mapping, NoneType)):
+        raise ArgumentTypeError(
+            f"save: metadata is a dict, not a {type(value).__name__}. Give the value a name, as in "
+            "{'note': value}, or use vars() or dataclasses.asdict() on a config."
+        )
+    copied: dict[str, Any] = _as_json({} if value is None else value, ())
+    return copied
+
+
+def _as_json(value: Any, keys: tuple[str | int, ...]) -> Any:
+    if len(keys) > _MAX_DEPTH:
+        raise ArgumentError(
+            f"{_naming(keys)} is over {_MAX_DEPTH} levels deep, or contains itself. Flatten it."
+        )
+    if isinstance(value, Mapping):
+        for key in value:
+            if not isinstance(key, str):
+                raise ArgumentTypeError(
+                    f"{_naming(keys)} has the key {shorten(repr(key))}, and JSON's keys are "
+                    "strings. Use str(key)."
+                )
+        return {key: _as_json(inner, (*keys, key)) for key, inner in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_as_json(inner, (*keys, i)) for i, inner in enumerate(value)]
+    if isinstance(value, int) and value.bit_length() > _MAX_BITS:
+        raise ArgumentError(f"{_naming(keys)} has over {_MAX_BITS:,} bits. Use hex(value).")
+    if isinstance(value, (str, int, float, NoneType)):
+        return value
+    remedy = (
+        "Put it into the tree, or call .tolist() on it."
+        if hasattr(value, "tolist")
+        else "Use dicts, lists, strings, numbers, bools and None."
+    )
+    raise ArgumentTypeError(
+        f"{_naming(keys)} is a {shorten(type(value).__name__)}, which JSON cannot hold. {remedy}"
+    )
+
+
+def _naming(keys: tuple[str | int, ...]) -> str:
+    return "save: metadata" + shorten("".join(f"[{key!r}]" for key in keys))
+
+
+# Leaves that stay as they are while the program donates or changes its own.
+
+
+def snapshot(
+    contents: Contents, layout: Layout, sharded: bool
+) -> tuple[Contents, Callable[[], int]]:
+    """`contents`, such that bringing it to the host gives one copy that nothing else holds.
+
+    `layout` is that of the saved tree. A leaf that was cut out of a buffer is a copy already.
+    The second result counts the leaves that hold a NaN. Any thread may call it.
+    """
+    leaves = [
+        leaf if len(layout.groups[place[0]]) > 1 else _own(leaf, sharded)
+        for leaf, place in zip(contents.leaves, layout.places, strict=True)
+    ]
+    # A weak leaf that came back strong would change the dtypes that the run computes in.
+    entries = {
+        path: entry._replace(weak=bool(getattr(leaf, "weak_type", False)))
+        for (path, entry), leaf in zip(contents.entries.items(), contents.leaves, strict=True)
+    }
+    # The host of one process may never see the whole of a split leaf, so its devices look.
+    witnesses = [
+        _nan_or_zero(in_device_memory(x)) if _stays_split(x, sharded) else np.asarray(x)
+        for x in leaves
+        if is_floating(x.dtype)
+    ]
+
+    def count_nan() -> int:
+        return sum(any(np.isnan(part).any() for part in blocks(np.asarray(x))) for x in witnesses)
+
+    return contents._replace(entries=entries, leaves=leaves), count_nan
+
+
+def _stays_split(x: Any, sharded: bool) -> bool:
+    return not is_local(x) or (sharded and is_by_shard(x))
+
+
+@jax.jit
+def _nan_or_zero(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isnan(x).any(), jnp.nan, 0)
+
+
+def _platform(x: Any) -> str:
+    return str(next(iter(x.devices())).platform)
+
+
+def _own(x: Any, sharded: bool) -> Any:
+    if isinstance(x, np.ndarray):
+        return x.copy()
+    if _platform(x) != "cpu" and not is_offloaded(x.sharding):
+        return x  # The transfer is the copy.
+    # The host's view of such an array is no copy, and may be the memory of a NumPy array.
+    if is_key(x.dtype):
+        return jax.random.wrap_key_data(
+            _own(jax.random.key_data(x), sharded), impl=jax.random.key_impl(x)
+        )
+    if _stays_split(x, sharded):
+        shards = distinct_shards(x)
+        return jax.make_array_from_callback(
+            x.shape, x.sharding, lambda index: np.array(shards[str(index)]), x.dtype
+        )
+    if x.is_fully_replicated:
+        return np.array(x)
+    # JAX would keep the array that it joins from the shards for as long as `x` lives.
+    whole = np.empty(x.shape, x.dtype)
+    for shard in x.addressable_shards:
+        if shard.replica_id == 0:
+            whole[shard.index] = shard.data
+    return whole

@@ -8,11 +8,9 @@ import jax
 import optax
 from jax.typing import ArrayLike
 
+from paramtree._base.devices import is_tracer
 from paramtree._base.dtypes import ARRAYS, shape_of
-from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._base.messages import notice
-from paramtree._base.tracing import is_tracer
-from paramtree._base.unpicklable import Unpicklable
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, Unpicklable, notice
 from paramtree._layout.layout import CACHE_SIZE, TRAINABLE, Mask
 from paramtree._layout.selectors import (
     IS_TRAINABLE,
@@ -25,26 +23,21 @@ from paramtree._layout.selectors import (
 )
 from paramtree._model.result import Result
 from paramtree._model.running import Model
-from paramtree._train.carry import carried
-from paramtree._train.hyperparams import read_hyperparams, reader
-from paramtree._train.metrics import Metrics
-from paramtree._train.microbatches import Weight
-from paramtree._train.minimizing import LossStep, Objective
-from paramtree._train.recipe import Recipe
-from paramtree._train.reset import read_mask, reset_job
-from paramtree._train.rules import TREES, Rules, recipes
-from paramtree._train.start import Starter
+from paramtree._train.init import Starter
+from paramtree._train.minimize import LossStep, Metrics, Objective, Weight
+from paramtree._train.opt_state.carry import carried
+from paramtree._train.opt_state.reset import read_mask, reset_job
+from paramtree._train.rules import TREES, Recipe, Rules, recipes
 from paramtree._train.state import TrainState, rest_of, state_of
-from paramtree._train.steps import gradient_step
-from paramtree._train.tuning import tuned
+from paramtree._train.step import gradient_step
+from paramtree._train.tune import read_hyperparams, reader, tuned
 from paramtree._train.view_notice import view_notice
 from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
-from paramtree._tree.mold import mold_of
-from paramtree._tree.packed import Packed
-from paramtree._tree.statics import check_integers, split_static
+from paramtree._tree.params import Packed
+from paramtree._tree.structure import check_integers, mold_of, split_static
 from paramtree._update.bounds import Bound, read_bounds
-from paramtree.optim._keywords import check_transformation
+from paramtree.optim._transforms import check_transformation
 from paramtree.sharding._placement import Placement, checked_placement
 
 P = ParamSpec("P")

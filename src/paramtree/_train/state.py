@@ -8,9 +8,8 @@ from typing import Any, Generic, Self, TypeVar
 import jax
 
 from paramtree._exec.operand import Operand, Part, whole
-from paramtree._tree.exporting import exportable
 from paramtree._tree.flatten import key_path
-from paramtree._tree.node import Holder
+from paramtree._tree.node import Holder, exportable
 
 T = TypeVar("T")
 

@@ -12,16 +12,15 @@ import jax
 import jax.numpy as jnp
 
 from paramtree._base.dtypes import Shape, standard_promotion, wide
-from paramtree._base.messages import listing
+from paramtree._base.errors import listing
 from paramtree._base.paths import nest
 from paramtree._layout.layout import Buffers, Layout, subset
 from paramtree._train.formulas import formulas
-from paramtree._train.picking import rule_name
-from paramtree._train.recipe import Recipe
-from paramtree._train.views import shown, unmasked
-from paramtree._tree.mold import Mold
-from paramtree.optim._keywords import OBJECTIVES, call_update, stand_ins
-from paramtree.optim._marks import marks_of
+from paramtree._train.optax_call import shown, unmasked
+from paramtree._train.rules import Recipe
+from paramtree._train.tune import rule_name
+from paramtree._tree.structure import Mold
+from paramtree.optim._transforms import OBJECTIVES, call_update, marks_of, stand_ins
 
 # A flat tree with more leaves is judged by one leaf of each name, such as `layers/*/w`.
 _MAX_LEAVES = 100

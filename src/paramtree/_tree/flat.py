@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 
 from paramtree._base.dtypes import Shape
-from paramtree._exec.checks import on_device
+from paramtree._exec.guards import on_device
 from paramtree._exec.operand import Operand, Rebuild
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers, Layout

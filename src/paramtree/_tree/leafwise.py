@@ -1,23 +1,32 @@
-"""Work on trees leaf by leaf: `map`, `stack` and `unstack`."""
+"""Calling a function on each leaf: `map` and `find`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from paramtree._base.axes import rows_of, stacked
-from paramtree._base.dtypes import ARRAYS, shape_of, unwrapped
-from paramtree._base.errors import ArgumentError, StructureError
-from paramtree._base.messages import Row, listing, printable
-from paramtree._exec.checks import check_alive
+from paramtree._base.dtypes import ARRAYS, unwrapped
+from paramtree._base.errors import (
+    ArgumentTypeError,
+    Row,
+    StructureError,
+    listing,
+    notice,
+    printable,
+    shorten,
+)
+from paramtree._exec.guards import check_alive
 from paramtree._exec.regroup import regroup
 from paramtree._layout.pairing import LEAVE_OUT, check_pair, described
-from paramtree._layout.selectors import Where, resolve
+from paramtree._layout.selectors import Selector, Where, of_paths, resolve
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import is_node
 
 T = TypeVar("T")
+
+
+# Work on trees leaf by leaf: `map`, `stack` and `unstack`.
 
 
 def map(
@@ -97,39 +106,58 @@ def map(
     return flat.rebuild(regroup(layout, (layout.unpacked(), leaves)))
 
 
-def stack(trees: Iterable[T]) -> T:
-    """One tree like the first, whose leaves have a leading axis over `trees`."""
-    flats = [flatten(tree).on_device() for tree in trees]
-    if not flats:
-        raise ArgumentError("stack needs at least one tree.")
-    first, columns = flats[0], []
-    ours, dtypes = described(*first.source), [x.dtype for x in first.buffers]
-    for n, flat in enumerate(flats):
-        theirs = (f"tree {n}", described(*flat.source))
-        check_pair("stack", ("tree 0", ours), theirs, "All trees need the same paths and shapes.")
-        columns.append(regroup(first.layout, flat.source, dtypes=dtypes))
-    return first.rebuild(stacked(row) for row in zip(*columns, strict=True))
+# `find`: selecting leaves by what they are, where other selectors see only their paths.
 
 
-def unstack(tree: T) -> list[T]:
-    """The trees along the leading axis of `tree`: the inverse of `stack`."""
-    flat = flatten(tree).on_device()
-    layout, shapes = flat.layout, [shape for shape, _ in flat.describe()]
-    if not shapes:
-        raise ArgumentError("unstack: the tree has no arrays, so it has no leading axis.")
-    rows: list[Row] = [
-        (path, f"has shape {shape}")
-        for path, shape in zip(layout.paths, shapes, strict=True)
-        if not shape or shape[0:1] != shapes[0][0:1]
-    ]
-    if rows:
-        headline = (
-            f"unstack: leaves need the leading axis of the first, whose shape is {shapes[0]}."
+def find(tree: Any, test: Callable[[str, Any], object] | type | tuple[type, ...]) -> Selector:
+    """A selector of the paths in `tree` whose leaves pass `test`.
+
+    It holds only paths, so it also serves the tree's packed form, its gradients and its files. Like
+    a glob, it raises where it is used on a tree that has none of them, unless it is wrapped in
+    `pt.match(..., optional=True)`.
+
+    Args:
+        tree: Any pytree.
+        test: A function of a path and its leaf. Or a class, or a tuple of them, which finds the
+            leaves inside the nodes of that class, such as `nnx.Param` or `eqx.nn.Linear`.
+
+    Examples:
+        >>> p = pt.Params({"fc/w": jnp.ones((2, 2)), "fc/b": jnp.ones(2)})
+        >>> list(p.select(pt.find(p, lambda path, leaf: leaf.ndim > 1)))
+        ['fc/w']
+    """
+    classes = test if isinstance(test, tuple) else (test,)
+    if all(isinstance(own, type) for own in classes):
+        return of_paths(_inside(tree, classes))
+    if not callable(test):
+        raise ArgumentTypeError(
+            f"find takes a tree, and then a function (path, leaf) or a class, not "
+            f"{shorten(repr(test))}. A glob needs no tree: use pt.match."
         )
-        raise StructureError(listing(headline, rows, "Select the stacked leaves first."))
-    if any(len(shape_of(flat.buffers[layout.places[m[0]][0]])) < 2 for m, _ in layout.shared):
-        raise StructureError(
-            "unstack: the leading axis lies inside the packed buffers. Call pt.unpack first, or "
-            "stack packed trees instead of packing a stack."
+    if type(test).__module__.startswith("flax."):
+        raise ArgumentTypeError(
+            f"find: the filter {shorten(repr(test))} would see arrays and no variables. Find each "
+            "class, and combine the selectors, as in ~pt.find(model, nnx.Param)."
         )
-    return [flat.rebuild(row) for row in zip(*(rows_of(x) for x in flat.buffers), strict=True)]
+    return of_paths(path for path, x in flatten(tree).by_path().items() if _passes(test, path, x))
+
+
+def _inside(tree: Any, classes: Any) -> list[str]:
+    flat, nodes = flatten(tree), jax.tree.leaves(tree, lambda x: isinstance(x, classes))
+    boxes = [x for x in nodes if isinstance(x, classes) and not isinstance(x, (dict, list, float))]
+    if any([type(leaf) for leaf in jax.tree.leaves(x)] == [float] for x in boxes):
+        notice(
+            "find: a node of this class holds just a Python float, which counts as a setting and "
+            "is neither found nor trained. Make it an array, as in nnx.Param(jnp.array(1.0))."
+        )
+    found = flat.buffers_of([isinstance(x, classes) for x in nodes for _ in jax.tree.leaves(x)])
+    places = zip(flat.layout.paths, flat.layout.places, strict=True)
+    return [path for path, (buffer, _, _) in places if found[buffer]]
+
+
+def _passes(test: Callable[..., object], path: str, leaf: Any) -> bool:
+    try:
+        return bool(test(path, leaf))
+    except Exception as error:
+        error.add_note(f"In find's test(path, leaf), which gives one bool, at '{shorten(path)}'.")
+        raise

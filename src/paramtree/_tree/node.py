@@ -1,6 +1,7 @@
-"""The two kinds of pytree node that the rest of the package recognizes inside any tree."""
+"""Our own pytree nodes, as JAX and the rest of the package see them."""
 
 import enum
+import json
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
@@ -9,8 +10,10 @@ from typing import Any, Self
 import jax
 
 from paramtree._exec.operand import Operand
-from paramtree._layout.layout import Buffers, Layout
+from paramtree._layout.layout import Buffers, Layout, Shared
 from paramtree._tree.flat import Flat
+
+# The two kinds of pytree node that the rest of the package recognizes inside any tree.
 
 
 class Key(enum.Enum):
@@ -79,3 +82,29 @@ def is_holder(x: object) -> bool:
 def parameters_of(tree: Any) -> Any:
     """`tree` with each `Holder` in it replaced by its parameters."""
     return jax.tree.map(lambda x: x._parameters() if is_holder(x) else x, tree, is_leaf=is_holder)
+
+
+# Telling `jax.export` how to write our pytree nodes. The names and the JSON are kept for good.
+
+
+def exportable(
+    cls: type,
+    write: Callable[[Any], Any] = list,
+    read: Callable[[Any], Any] = tuple,
+) -> None:
+    """Register `cls`. `write` and `read` take its static data to and from what JSON holds."""
+    jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=f"paramtree.{cls.__name__}",
+        serialize_auxdata=lambda static: json.dumps(write(static)).encode(),
+        deserialize_auxdata=lambda data: read(json.loads(data)),
+    )
+
+
+def write_layout(layout: Layout) -> Any:
+    return {"paths": layout.paths, "tags": list(map(sorted, layout.tags)), "shared": layout.shared}
+
+
+def read_layout(data: Any) -> Layout:
+    shared = (Shared(tuple(group), tuple(map(tuple, shapes))) for group, shapes in data["shared"])
+    return Layout(data["paths"], map(frozenset, data["tags"]), shared)

@@ -12,20 +12,17 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from paramtree._base.axes import counter
+from paramtree._base.devices import in_memory_of, is_tracer
 from paramtree._base.dtypes import cast, increment, is_complex, is_floating, wide
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._base.memory import in_memory_of
-from paramtree._base.tracing import is_tracer
 from paramtree._exec.copies import fresh
 from paramtree._exec.operand import bare
 from paramtree._layout.layout import CACHE_SIZE, Mask, complement
 from paramtree._layout.selectors import Where, require_some, resolve
-from paramtree._tree.exporting import exportable
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import Holder
-from paramtree._update.blending import blend
+from paramtree._tree.node import Holder, exportable
 from paramtree._update.elementwise import Update, update_job
-from paramtree._update.targets import BLEND
+from paramtree._update.targets import BLEND, blend
 from paramtree.sharding._placement import Placement, place
 
 T = TypeVar("T")

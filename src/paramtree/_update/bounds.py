@@ -1,5 +1,6 @@
 """Keeping leaves within bounds: `project` and `violations`."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import compress
@@ -10,6 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from paramtree._base.axes import split_like
+from paramtree._base.devices import (
+    in_device_memory,
+    in_memory_of,
+    is_tracer,
+    put,
+    staying_on,
+    tracing,
+)
 from paramtree._base.dtypes import (
     ARRAYS,
     NUMBERS,
@@ -18,15 +27,12 @@ from paramtree._base.dtypes import (
     cast,
     castable,
     is_floating,
+    is_narrow,
     shape_of,
     wide,
 )
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
-from paramtree._base.memory import in_device_memory, in_memory_of
-from paramtree._base.messages import shorten
-from paramtree._base.shardings import put, staying_on
-from paramtree._base.tracing import is_tracer, tracing
-from paramtree._exec.checks import on_device
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError, shorten
+from paramtree._exec.guards import on_device
 from paramtree._exec.job import Job
 from paramtree._exec.operand import bare, covered
 from paramtree._exec.regroup import Source, regroup
@@ -35,12 +41,82 @@ from paramtree._exec.steps import per_buffer
 from paramtree._layout.layout import CACHE_SIZE, Buffers, Cover, Layout, Mask, complement, subset
 from paramtree._layout.selectors import Selector, first_matches, rule_table
 from paramtree._tree.flatten import flatten
-from paramtree._update import edges
 from paramtree._update.elementwise import Update, update_job
+from paramtree._update.rounding import round_to
 
 T = TypeVar("T")
+
+
+# A bound as a value of a leaf's dtype. One that the dtype cannot hold moves inwards.
+
+LOW, HIGH = "low", "high"
+
+
+def on_host(bound: tuple[Any, Any], dtype: Any) -> tuple[Any, Any]:
+    """`bound` for leaves of `dtype`, its host limits fitted before JAX cuts them to 32 bits."""
+    info = (jnp.finfo if is_floating(dtype) else jnp.iinfo)(dtype)
+    least, most = (float(x) if is_floating(dtype) else x for x in (info.min, info.max))
+    low, high = (None if x is None or isinstance(x, jax.Array) else _as_numpy(x) for x in bound)
+    above = low is not None and np.any(np.isfinite(low) & (low > np.array(most)))
+    below = high is not None and np.any(np.isfinite(high) & (high < np.array(least)))
+    low, high = _fitted(low, dtype, LOW), _fitted(high, dtype, HIGH)
+    if above or below or (low is not None and high is not None and np.any(low > high)):
+        raise ArgumentError(
+            f"project: no {dtype} value lies within {shorten(bound)}. Change the bounds or the "
+            "leaf's dtype. Dtypes of 64 bits need jax_enable_x64."
+        )
+    return bound[0] if low is None else low, bound[1] if high is None else high
+
+
+def _as_numpy(limit: Any) -> Any:
+    given = np.asarray(limit)
+    return given.astype(float) if given.dtype == object else given  # An int beyond 64 bits.
+
+
+def _fitted(limit: Any, dtype: Any, side: str) -> Any:
+    if limit is None:
+        return None
+    if not is_floating(dtype):
+        return _integer_edge(np, limit, dtype, side)
+    largest = jnp.finfo(wide(dtype)).max
+    return np.where(np.isinf(limit), limit, np.clip(limit, -largest, largest)).astype(wide(dtype))
+
+
+def fit_limit(limit: Any, dtype: Any, side: str) -> Any:
+    """`limit`, which may be traced, as a value of `dtype`."""
+    if not is_floating(dtype):
+        return _integer_edge(jnp, jnp.asarray(limit), dtype, side)
+    value = jnp.asarray(limit).astype(wide(dtype))
+    if is_narrow(dtype):
+        largest = float(jnp.finfo(dtype).max)
+        beyond = value < -largest if side == LOW else value > largest
+        value = jnp.where(beyond & jnp.isfinite(value), jnp.sign(value) * largest, value)
+        value = round_to(value, dtype, jnp.ceil if side == LOW else jnp.floor)
+    return value.astype(dtype)
+
+
+def _integer_edge(xp: Any, limit: Any, dtype: Any, side: str) -> Any:
+    """`xp` is NumPy or `jax.numpy`."""
+    info = jnp.iinfo(dtype)
+    least, most = np.asarray(info.min, dtype), np.asarray(info.max, dtype)
+    if limit.dtype == bool:
+        return limit.astype(dtype)
+    if not is_floating(limit.dtype):
+        own = jnp.iinfo(limit.dtype)
+        span = np.array([max(info.min, own.min), min(info.max, own.max)], limit.dtype)
+        return xp.clip(limit, *span).astype(dtype)
+    whole = (xp.ceil if side == LOW else xp.floor)(limit.astype(wide(limit.dtype)))
+    whole = xp.where(xp.isnan(whole), -math.inf if side == LOW else math.inf, whole)
+    # `max + 1` is a power of two, which a float holds exactly. `max` itself may round up.
+    above, below = whole >= float(info.max + 1), whole < float(info.min)
+    inside = xp.where(above | below, 0, whole).astype(dtype)
+    return xp.where(above, most, xp.where(below, least, inside))
+
+
+# Keeping leaves within bounds: `project` and `violations`.
+
 Bound = tuple[Any, Any] | Callable[[jax.Array], jax.Array]
-_SIDES = (edges.LOW, edges.HIGH)
+_SIDES = (LOW, HIGH)
 
 
 def project(tree: T, rules: Mapping[Any, Bound]) -> T:
@@ -159,7 +235,7 @@ def _bound_leaf(path: str, x: Any, bound: Bound) -> Any:
     else:
         _check_ordered(path, x.dtype)
         if all(shape_of(limit) in ((), x.shape) for limit in bound):
-            return _clip(x, *edges.on_host(bound, x.dtype))
+            return _clip(x, *on_host(bound, x.dtype))
         got = f"its bounds have shapes {shape_of(bound[0])} and {shape_of(bound[1])}"
     raise StructureError(
         f"project: '{shorten(path)}' is {jax.typeof(x)}, but {got}. A rule keeps "
@@ -171,7 +247,7 @@ def _bound_leaf(path: str, x: Any, bound: Bound) -> Any:
 def _for_dtypes(bound: Any, dtypes: Iterable[Any]) -> list[Any]:
     """The two limits of `bound`. One from the host becomes a dict, with a value for each dtype."""
     own = (canonical(dtype) for dtype in dtypes if dtype is not None and _is_ordered(dtype))
-    fitted = {dtype.name: edges.on_host(bound, dtype) for dtype in own}
+    fitted = {dtype.name: on_host(bound, dtype) for dtype in own}
     return [
         limit
         if limit is None or isinstance(limit, jax.Array)
@@ -197,7 +273,7 @@ def _clip(x: Any, low: Any, high: Any) -> Any:
     for limit, side, outside in zip((low, high), _SIDES, (jnp.less, jnp.greater), strict=True):
         if limit is not None:
             own = limit[x.dtype.name] if isinstance(limit, dict) else limit
-            edge = edges.edge(own, x.dtype, side)
+            edge = fit_limit(own, x.dtype, side)
             edge = split_like(edge, x) if shape_of(edge) else edge
             x = jnp.where(outside(x, edge), edge, x)
     return x

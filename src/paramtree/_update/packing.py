@@ -8,17 +8,15 @@ import jax
 
 from paramtree._base.dtypes import ARRAYS, NUMBERS, is_key
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._base.states import is_injected
 from paramtree._exec.copies import fresh
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import Buffers, Layout, grouped
-from paramtree._layout.picks import Picks
+from paramtree._layout.layout import Buffers, Layout, Picks, grouped
 from paramtree._layout.selectors import Where, resolve
 from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Holder, is_node
-from paramtree._tree.packed import Packed, packed_of, params_of
-from paramtree._tree.params import Params
+from paramtree._tree.optax_state import is_injected
+from paramtree._tree.params import Packed, Params, packed_of, params_of
 from paramtree.sharding._placement import Placement, checked_placement, is_split, place
 
 T = TypeVar("T")

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from paramtree._base.devices import is_tracer
 from paramtree._base.dtypes import (
     cast,
     floating_dtype,
@@ -16,20 +17,23 @@ from paramtree._base.dtypes import (
     is_floating,
     is_narrow,
     typed_key,
+    wide,
+    widest,
 )
-from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._base.messages import Row, listing, shorten
-from paramtree._base.tracing import is_tracer
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, Row, listing, shorten
 from paramtree._exec.copies import fresh
 from paramtree._exec.job import Job
 from paramtree._layout.layout import Buffers, Layout, both, complement
 from paramtree._layout.selectors import Planner, Where, require_some, resolve
 from paramtree._tree.flatten import flatten
-from paramtree._update.blending import blend
 from paramtree._update.elementwise import Update, update_job
 from paramtree._update.rounding import round_stochastic, with_gradient_of
 
 T = TypeVar("T")
+
+
+# Target networks: `clone`, `copy` and `polyak`.
+
 BLEND = 0  # The mode of the first mask. The leaves of the second are copied.
 
 
@@ -275,3 +279,33 @@ def _phase(step: Any, every: int, what: str) -> Any:
         raise ArgumentTypeError(
             f"{what}: step is one integer, not {shorten(repr(step))}."
         ) from None
+
+
+# The weighted mean of two arrays, as Polyak updates and moving averages take it.
+
+
+def blend(old: Any, new: Any, weight: Any) -> Any:
+    """`old + weight * (new - old)`, in float32 or wider. A weight of 0 or 1 is exact."""
+    dtype = widest([wide(old.dtype), wide(new.dtype)])
+    return _blend(old.astype(dtype), new.astype(dtype), jnp.asarray(weight).astype(dtype))
+
+
+@jax.custom_jvp
+def _mix(old: Any, new: Any, weight: Any) -> Any:
+    # Clamped, because inf - inf would make a NaN in an attention mask.
+    limit = jnp.finfo(old.dtype).max
+    finite = old if is_complex(old.dtype) else jax.lax.clamp(-limit, old, limit)
+    mixed = old + weight * (new - finite)
+    # Select, don't blend: 0 * NaN would keep a NaN that a weight of 1 must replace.
+    return jnp.where(weight == 1, new, jnp.where(weight == 0, old, mixed))
+
+
+@_mix.defjvp
+def _mix_jvp(primals: Any, tangents: Any) -> Any:
+    """The derivative of the formula, which the selections would cut off at both ends."""
+    (old, new, weight), (d_old, d_new, d_weight) = primals, tangents
+    gap = jnp.where(jnp.isfinite(new - old), new - old, 0)
+    return _mix(old, new, weight), (1 - weight) * d_old + weight * d_new + gap * d_weight
+
+
+_blend = jax.jit(_mix)  # Traced once for each shape, and not for each buffer.

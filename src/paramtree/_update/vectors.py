@@ -11,10 +11,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from paramtree._base.axes import unsplit
+from paramtree._base.devices import to_device
 from paramtree._base.dtypes import Shape, floating_dtype, is_complex, is_floating, widest
-from paramtree._base.errors import ArgumentTypeError, StructureError
-from paramtree._base.messages import Row, listing
-from paramtree._base.shardings import to_device
+from paramtree._base.errors import ArgumentTypeError, Row, StructureError, listing
 from paramtree._exec.copies import fresh
 from paramtree._exec.job import Job
 from paramtree._exec.operand import bare, covered, whole

@@ -3,12 +3,10 @@
 Weights and scales are tagged `regularizable`. Biases and offsets are not.
 """
 
+from paramtree.layers._basic import dense, dropout, embedding
 from paramtree.layers._conv import conv, conv_transpose
-from paramtree.layers._linear import dense, embedding
-from paramtree.layers._norm import batch_norm, instance_norm, layer_norm
-from paramtree.layers._recurrent import gru, lstm
-from paramtree.layers._running import running_norm
-from paramtree.layers._stateless import dropout, zero_state
+from paramtree.layers._norm import batch_norm, instance_norm, layer_norm, running_norm
+from paramtree.layers._recurrent import gru, lstm, zero_state
 
 __all__ = [
     "batch_norm",

@@ -9,8 +9,7 @@ from jax import lax
 
 from paramtree import initializers
 from paramtree._base.dtypes import Shape, as_array
-from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._base.messages import shorten
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, shorten
 from paramtree._base.paths import join
 from paramtree._model.scope import Scope
 from paramtree._tree.spec import Initializer

@@ -1,24 +1,43 @@
-"""Batch, instance and layer normalization. Statistics are computed in float32 or wider."""
+"""The normalization layers. Statistics are computed in float32 or wider."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from paramtree._base.devices import is_tracer
 from paramtree._base.dtypes import (
     as_array,
     increment,
+    is_complex,
+    is_float0,
     is_floating,
+    is_one_bool,
     standard_promotion,
     wide,
     widest,
 )
-from paramtree._base.tracing import is_tracer
+from paramtree._base.errors import shorten
 from paramtree._model.scope import Scope
-from paramtree.layers._common import ONES, ZEROS, count_over, input_of, misuse, variable
-from paramtree.layers._standardizing import standardized, standardized_by
+from paramtree.layers._common import (
+    ONES,
+    ZEROS,
+    count_over,
+    input_of,
+    mean_over,
+    misuse,
+    unstacked,
+    variable,
+)
+
+T = TypeVar("T")
+
+
+# Batch, instance and layer normalization. Statistics are computed in float32 or wider.
 
 Mode = Literal["train", "finetune", "eval"]
 Affine = bool | ArrayLike
@@ -204,3 +223,187 @@ class _Norm:
                 with standard_promotion():
                     y = combine(y, self.spread(given))
         return y.astype(self.out_dtype)
+
+
+# `(x - mean) / sqrt(var + eps)`, with a derivative in closed form.
+
+
+class Standardized(NamedTuple):
+    y: Any
+    mean: Any
+    var: Any
+
+
+def standardized_by(x: Any, mean: Any, var: Any, eps: Any) -> Any:
+    with standard_promotion():
+        return (x - mean) * lax.rsqrt(var + eps)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def standardized(x: Any, eps: Any, over: tuple[int, ...], axis_name: Any) -> Standardized:
+    """`x` by its own mean and biased variance over the axes `over` and `axis_name`."""
+    # Two passes: E[x^2] - E[x]^2 loses the variance under a large mean.
+    mean = mean_over(x, over, axis_name)
+    centered = x - mean
+    var = mean_over((centered * centered.conj()).real, over, axis_name)
+    return Standardized(standardized_by(x, mean, var, eps), mean, var)
+
+
+@standardized.defjvp
+def _standardized_jvp(over: tuple[int, ...], axis_name: Any, primals: Any, tangents: Any) -> Any:
+    """It takes fewer reductions than differentiating through both passes."""
+    (x, eps), (dx, d_eps) = primals, tangents
+    y, mean, var = result = standardized(x, eps, over, axis_name)
+    d_mean = mean_over(dx, over, axis_name)
+    # Centering `dx` first changes only the rounding, which a large mean would magnify.
+    d_centered = dx - d_mean
+    d_var = 2 * mean_over(((x - mean).conj() * d_centered).real, over, axis_name)
+    with standard_promotion():
+        r = lax.rsqrt(var + eps)
+        d_spread = r * (d_var if is_float0(d_eps) else d_var + d_eps) / 2
+        return result, Standardized(r * (d_centered - y * d_spread), d_mean, d_var)
+
+
+# Normalizing by the statistics of all rows so far, which stay exact over very long runs.
+
+
+class _Precise(NamedTuple):
+    """A number with twice the digits of a float: the sum of a value and of what it lacks."""
+
+    value: Any
+    residual: Any
+
+    def minus(self, other: "_Precise") -> Any:
+        return (self.value - other.value) + (self.residual - other.residual)
+
+    def plus(self, change: Any) -> "_Precise":
+        return _Precise(self.value, self.residual + change)
+
+
+class _Rows(NamedTuple):
+    """The statistics of some rows."""
+
+    count: _Precise  # type: ignore[assignment]  # It hides the method of tuples.
+    mean: _Precise
+    var: _Precise
+
+
+def running_norm(
+    s: Scope,
+    x: ArrayLike,
+    *,
+    update: bool | jax.Array,
+    eps: float = 1e-8,
+    clip: float | None = None,
+    axis_name: Hashable | None = None,
+) -> jax.Array:
+    """`(x - mean) / sqrt(var + eps)`, by the mean and the variance of all rows seen so far.
+
+    The state is `mean` and `var` for each feature, which start at 0 and 1, and `count`. Beside
+    each, a leaf like `mean_residual` keeps what float32 would lose, so that a row still counts
+    after billions of others. No gradient passes through the statistics.
+
+    Args:
+        s: The scope of the variables.
+        x: The input. Its last axis has the features, and all others hold rows.
+        update: Whether the rows of `x` join the statistics, before these are used. It may be
+            traced. With a plain `False` nothing is written, so `pt.apply` will do.
+        eps: Added to the variance.
+        clip: Limit the result to this distance from 0.
+        axis_name: Also take the rows along this axis of `shard_map` or `vmap`.
+
+    Returns:
+        An array of the shape of `x`, in its dtype or, for integers, in float32.
+
+    Examples:
+        >>> from functools import partial
+        >>> norm, x = partial(pt.layers.running_norm, update=True), jnp.array([[1.0], [5.0]])
+        >>> result = pt.run(norm, pt.init(norm, jax.random.key(0), x), x)
+        >>> result.out.tolist(), result.state["mean"].tolist()
+        ([[-1.0], [1.0]], [3.0])
+    """
+    x = input_of(s, "running_norm", x)
+    _check_running(s, x, update, clip)
+    out_dtype = x.dtype if is_floating(x.dtype) else jnp.dtype(jnp.float32)
+    features = x.shape[-1:]
+    stored = _Rows(
+        _declare(s, "count", ()), _declare(s, "mean", features), _declare(s, "var", features)
+    )
+    dtype = widest(wide(own) for own in (out_dtype, stored.mean.value.dtype))
+    x, seen = x.astype(dtype), _Rows._make(_widened(own, dtype) for own in stored)
+    if (is_tracer(update) or update) and x.size != 0:
+        joined = _joined(seen, _of_batch(lax.stop_gradient(x), axis_name))
+        seen = _where(update, joined, seen)
+        for name, new, old in zip(_Rows._fields, seen, stored, strict=True):
+            value, residual = _rounded(new, old.value.dtype)
+            s.assign(name, value)
+            s.assign(f"{name}_residual", residual)
+    mean, rest, var = (
+        jnp.expand_dims(own, range(x.ndim - 1)) for own in (*seen.mean, sum(seen.var))
+    )
+    y: jax.Array = (x - mean - rest) / jnp.sqrt(var + eps)
+    return (y if clip is None else y.clip(-clip, clip)).astype(out_dtype)
+
+
+def _check_running(s: Scope, x: jax.Array, update: Any, clip: Any) -> None:
+    problem = ""
+    if not x.ndim:
+        problem = "x is a scalar. Give it a feature axis, as in x[..., None]."
+    elif is_complex(x.dtype):
+        problem = "x is complex. Stack its real and imaginary parts as features."
+    elif not is_one_bool(update):
+        problem = f"update is one bool, not {shorten(repr(update))}."
+    elif clip is not None and not is_tracer(clip) and not clip > 0:
+        problem = f"clip must be above 0, or None, not {clip}."
+    if problem:
+        raise misuse(s, "running_norm", problem)
+
+
+def _declare(s: Scope, name: str, shape: Any) -> _Precise:
+    value = unstacked(s, s.state(name, shape, ONES if name == "var" else ZEROS), shape)
+    return _Precise(value, s.state(f"{name}_residual", shape, ZEROS))
+
+
+def _widened(stored: _Precise, dtype: Any) -> _Precise:
+    value, residual = (lax.stop_gradient(own).astype(dtype) for own in stored)
+    # More than rounding could have left means that the value has been replaced since.
+    is_current = jnp.abs(residual) <= jnp.abs(value) * float(jnp.finfo(stored.value.dtype).eps)
+    return _Precise(value, jnp.where(is_current, residual, 0))
+
+
+def _rounded(x: _Precise, dtype: Any) -> _Precise:
+    """The same number, with the nearest value that `dtype` holds."""
+    info = jnp.finfo(dtype)
+    # XLA may remove a cast down and up again, and the residual would then be zero.
+    value = lax.reduce_precision(x.value + x.residual, info.nexp, info.nmant)
+    return _Precise(value, (x.value - value) + x.residual)
+
+
+def _of_batch(x: jax.Array, axis_name: Any) -> _Rows:
+    rows = tuple(range(x.ndim - 1))
+    # Under a large mean, the first pass is off by more than a small spread allows.
+    rough = mean_over(x, rows, axis_name)
+    rest = mean_over(x - rough, rows, axis_name)
+    var = mean_over(jnp.square(x - rough - rest), rows, axis_name).squeeze(rows)
+    count = jnp.asarray(count_over(x, rows, axis_name), x.dtype)
+    return _Rows(
+        _Precise(count, 0), _Precise(rough.squeeze(rows), rest.squeeze(rows)), _Precise(var, 0)
+    )
+
+
+def _joined(old: _Rows, new: _Rows) -> _Rows:
+    """The statistics of both together: those of the larger part, with a small correction."""
+    large, small = _where(new.count.value > old.count.value, (new, old), (old, new))
+    count = large.count.plus(sum(small.count))
+    share = sum(small.count) / sum(count)
+    gap = small.mean.minus(large.mean)
+    spread = share * small.var.minus(large.var) + (share * gap) * ((1 - share) * gap)
+    # Select, so that a count of 0 starts over even from NaN.
+    return _where(
+        share == 0, large, _Rows(count, large.mean.plus(share * gap), large.var.plus(spread))
+    )
+
+
+def _where(condition: Any, a: T, b: T) -> T:
+    chosen: T = jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
+    return chosen

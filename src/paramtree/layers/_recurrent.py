@@ -4,15 +4,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from paramtree._base.axes import unsplit
+from paramtree._base.axes import explicit_sharding, explicit_spec, unsplit
+from paramtree._base.devices import tracing
 from paramtree._base.dtypes import as_array, broadcasts, is_floating
+from paramtree._base.errors import ArgumentError
 from paramtree._base.paths import join
 from paramtree._model.scope import Scope
 from paramtree._tree.spec import Initializer
+from paramtree.layers._basic import dense
 from paramtree.layers._common import WEIGHTS, ZEROS, input_of, misuse
-from paramtree.layers._linear import dense
 
 
 def gru(
@@ -119,3 +122,37 @@ def _gates(s: Scope, x: jax.Array, h: jax.Array, n: int, **options: Any) -> list
         jnp.split(unsplit(dense(s / name, own, n * h.shape[-1], **options), 1), n, axis=-1)
         for name, own in (("input", x), ("hidden", h))
     ]
+
+
+def zero_state(
+    x: ArrayLike, size: int, *, layers: int = 1, directions: int = 1, batch_axis: int = 0
+) -> jax.Array:
+    """A recurrent state of zeros, for the batch in `x`.
+
+    Args:
+        x: The input of the recurrent layer. Its values are not read.
+        size: The size of one cell's state.
+        layers: The number of cells on top of each other.
+        directions: 2 for a bidirectional layer.
+        batch_axis: The axis of `x` that is the batch.
+
+    Returns:
+        Zeros of shape `(layers * directions, batch, size)`, in the dtype of `x` and on its devices.
+            For one `gru` or `lstm`, take `[0]`.
+    """
+    x = jnp.asarray(x)
+    if not -x.ndim <= batch_axis < x.ndim or min(size, layers, directions) < 1:
+        raise ArgumentError(
+            f"zero_state needs sizes of 1 or more and an axis of x, which has shape {x.shape}, but "
+            f"got size={size}, layers={layers}, directions={directions}, batch_axis={batch_axis}."
+        )
+    shape = (layers * directions, x.shape[batch_axis], size)
+    if tracing():
+        split = explicit_sharding((None, explicit_spec(x)[batch_axis]), x)
+        zeros = jnp.zeros(shape, x.dtype)
+        return zeros if split is None else jax.sharding.reshard(zeros, split)
+    sharding = x.sharding if x.committed else None
+    if isinstance(sharding, NamedSharding):
+        spec = (*sharding.spec, *[None] * x.ndim)[batch_axis % x.ndim]
+        sharding = sharding.update(spec=PartitionSpec(None, spec))
+    return jnp.zeros(shape, x.dtype, device=sharding)

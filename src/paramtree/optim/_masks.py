@@ -8,15 +8,13 @@ import numpy as np
 import optax
 
 from paramtree._base.dtypes import increment
-from paramtree._base.errors import ArgumentError, SelectorError
-from paramtree._base.messages import shorten, some
+from paramtree._base.errors import ArgumentError, SelectorError, shorten, some
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import subset
 from paramtree._layout.pairing import check_pair, described
-from paramtree._layout.questions import ask
-from paramtree._layout.selectors import is_optional, is_selector, match
+from paramtree._layout.selectors import ask, is_optional, is_selector, match
 from paramtree._tree.flatten import flatten
-from paramtree._tree.packed import tree_of
+from paramtree._tree.params import tree_of
 
 
 def is_function(mask: Any) -> bool:

@@ -1,0 +1,131 @@
+"""The `paramtree` command."""
+
+import argparse
+import math
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from paramtree._base.errors import ParamtreeError, Row, listing, printable, shorten
+from paramtree._inspect.difference import Side, compare
+from paramtree._inspect.statistics import count_here, values_of
+from paramtree._inspect.summary import Summary
+from paramtree._layout.layout import Layout, subset
+from paramtree._storage.archive import Archive
+from paramtree._storage.formats.detect import reading
+
+_BATCH_BYTES = 2**25
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        text, status = _run(args)
+        _print(text)
+    except Exception as error:  # Python's own status for one is 1, which means a difference here.
+        is_ours = isinstance(error, ParamtreeError)
+        print(f"paramtree: {error if is_ours else printable(repr(error))}", file=sys.stderr)
+        return 2
+    return status
+
+
+def _run(args: argparse.Namespace) -> tuple[str, int]:
+    if args.command == "show":
+        return reading(args.file, partial(_show, args.depth, args.values)), 0
+    options = args.where, args.rtol, args.atol
+    found = reading(
+        args.a, lambda a: reading(args.b, lambda b: compare(_side(a), _side(b), *options))
+    )
+    return found._text(None), int(bool(found))
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except OSError as error:
+        # Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # As under `| head`.
+            raise
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="paramtree",
+        description=(
+            "Look into safetensors, .npz and Flax msgpack files, Hugging Face folders and Orbax "
+            "directories."
+        ),
+        epilog="Exit status: 0, or 1 where diff finds a difference, or 2 on an error.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    show = commands.add_parser("show", help="list what a file holds, from its header alone")
+    show.add_argument("file")
+    show.add_argument(
+        "--depth", type=int, metavar="N", help="show every row down to N levels, unfolded"
+    )
+    show.add_argument(
+        "--values",
+        action="store_true",
+        help="read every leaf, for its mean, standard deviation, range, NaNs and infinities",
+    )
+    diff = commands.add_parser("diff", help="list what changed from file a to file b")
+    diff.add_argument("a")
+    diff.add_argument("b")
+    diff.add_argument(
+        "--where",
+        action="append",
+        metavar="GLOB",
+        help="compare only these leaves, like 'h/0' or '**/bias'; may be repeated",
+    )
+    for flag in ("--rtol", "--atol"):
+        text = "a float has moved if it differs by more than ATOL + RTOL * abs(a)"
+        diff.add_argument(flag, type=float, default=0, help=text)
+    return parser
+
+
+def _show(depth: int | None, with_values: bool, archive: Archive) -> str:
+    problems = archive.problems(archive.layout.paths)
+    left_out = dict(problems)
+    layout = subset(archive.layout, bytes(path not in left_out for path in archive.entries))
+    described = archive.describe()
+    summary = Summary(layout, [described[path] for path in layout.paths], None, depth)
+    table = summary._with_values(*_values(archive, layout)) if with_values else str(summary)
+    values = archive.outline.values
+    texts: list[Row] = [(path, shorten(repr(x))) for path, x in values.items() if x is not None]
+    lists = ("Values that are no arrays:", texts), ("Not counted:", problems)
+    return "\n".join([table, *(listing(headline, rows, "") for headline, rows in lists if rows)])
+
+
+def _values(archive: Archive, layout: Layout) -> tuple[dict[int, Any], dict[str, tuple[int, int]]]:
+    paths = [path for path in layout.paths if archive.entries[path].key_impl is None]
+    values, counts = {}, {}
+    for path, x in zip(paths, _streamed(archive, paths), strict=True):
+        values[layout.index[path]] = values_of(np.asarray(x))
+        if any(found := count_here(x)):
+            counts[path] = found
+    return values, counts
+
+
+def _side(archive: Archive) -> Side:
+    read = partial(_streamed, archive)
+    return Side(
+        archive.layout, archive.describe(), archive.outline.values, read, archive.check_readable
+    )
+
+
+def _streamed(archive: Archive, paths: Sequence[str]) -> Iterator[Any]:
+    """The leaves at `paths`, asked for a few at a time: Orbax reads all that it is asked for."""
+    batch, nbytes = dict[str, None](), 0
+    for path in paths:
+        size = math.prod(archive.entries[path].shape) * archive.entries[path].dtype.itemsize
+        if batch and nbytes + size > _BATCH_BYTES:
+            yield from archive.read(batch)
+            batch, nbytes = {}, 0
+        batch[path], nbytes = None, nbytes + size
+    yield from archive.read(batch)

@@ -1,0 +1,240 @@
+"""The rows of a summary: scopes, their sizes on devices, and how they fold."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby, islice
+from typing import Any, NamedTuple
+
+from jax.sharding import AbstractMesh
+
+from paramtree._base.devices import is_offloaded, is_tracer
+from paramtree._base.dtypes import HOST_ARRAYS, Shape
+from paramtree._base.errors import count
+from paramtree._base.paths import MAX_DEPTH, nest
+from paramtree._layout.layout import Layout
+
+# Where a buffer lives, and how much of it each device holds.
+
+# Bytes on each of some devices, which go by their ids. No ids stand for any device.
+Held = tuple[tuple[frozenset[int], int], ...]
+
+
+class Footprint(NamedTuple):
+    text: str = ""
+    devices: frozenset[int] = frozenset()
+    parts: int = 1  # Into how many it is split, or 0 if it takes none of a device's memory.
+    is_sharded: bool = False
+
+    def held(self, nbytes: int) -> Held:
+        return ((self.devices, nbytes // self.parts),) if self.parts else ()
+
+
+def footprint(x: Any, sharding: Any = None) -> Footprint:
+    """That of the buffer `x` in `sharding`, or else where it is."""
+    if sharding is None and is_tracer(x):
+        return Footprint("traced")
+    sharding = sharding or getattr(x, "sharding", None)
+    if sharding is None:
+        return Footprint("host" if isinstance(x, HOST_ARRAYS) else "")
+    is_abstract = isinstance(getattr(sharding, "mesh", None), AbstractMesh)
+    devices, shard = [] if is_abstract else list(sharding.device_set), sharding.shard_shape(x.shape)
+    if len(devices) == 1:
+        text = f"{devices[0].platform}:{devices[0].id}"
+    else:
+        text = f"{max(sharding.num_devices, 1)} x {'whole' if shard == x.shape else shard}"
+    ids, is_sharded = frozenset(device.id for device in devices), sharding.num_devices > 1
+    if is_offloaded(sharding):
+        return Footprint(f"{text} offloaded", ids, 0, is_sharded)
+    return Footprint(text, ids, math.prod(x.shape) // max(math.prod(shard), 1), is_sharded)
+
+
+def together(helds: Iterable[Held]) -> Held:
+    sums: dict[frozenset[int], int] = {}
+    for held in helds:
+        for devices, nbytes in held:
+            sums[devices] = sums.get(devices, 0) + nbytes
+    return tuple(sums.items())
+
+
+def fullest(held: Held) -> int:
+    """The most that any one device holds."""
+    anywhere = sum(nbytes for devices, nbytes in held if not devices)
+    ids = {i for devices, _ in held for i in devices}
+    return anywhere + max((sum(n for devices, n in held if i in devices) for i in ids), default=0)
+
+
+# A tree's scopes as nested rows, folded until they fit.
+
+_DIGITS = re.compile(r"([0-9]+)")
+# So many rows with a warning are taken out of a fold. It counts the warnings of the rest.
+_MAX_SINGLED_OUT = 8
+HEADINGS = ("shape", "dtype", "tags", "devices", "elements", "size", "per device")
+NUMERIC = HEADINGS[-3:]
+
+
+@dataclass
+class Line:
+    """A leaf, a scope, or a run of siblings that is folded away."""
+
+    name: str
+    leaves: int = 0
+    elements: int = 0
+    nbytes: int = 0
+    index: int | None = None  # A leaf's position in the layout.
+    cells: tuple[str, str, str, str] = ("", "", "", "")  # Shape, dtype, tags and devices.
+    children: list["Line"] = field(default_factory=list)
+    signature: int = 0  # Equal for subtrees that differ in nothing but their own name.
+    is_scope: bool = False
+    held: Held = ()
+    nan: int = 0
+    inf: int = 0
+    unsplit: int = 0  # How many leaves `fsdp` had to replicate.
+
+    def columns(self) -> dict[str, str]:
+        first = self.cells[0] if self.index is not None else count(self.leaves, "leaf", "leaves")
+        sizes = size_text(self.nbytes), size_text(fullest(self.held))
+        cells = first, *self.cells[1:], f"{self.elements:,}", *sizes
+        return dict(zip(HEADINGS, cells, strict=True))
+
+    @property
+    def warning(self) -> str:
+        unsplit = "not split" if self.index is not None else f"{self.unsplit:,} not split"
+        found = nonfinite_text(self.nan, self.inf), unsplit if self.unsplit else ""
+        return ", ".join(filter(None, found))
+
+    def walk(self, level: int = 0) -> Iterator[tuple[int, "Line"]]:
+        for child in self.children:
+            yield level, child
+            yield from child.walk(level + 1)
+
+
+def natural(name: str) -> list[Any]:
+    """A sort key under which `layer2` comes before `layer10`."""
+    parts = _DIGITS.split(name)
+    return [(len(p.lstrip("0")), p.lstrip("0"), p) if i % 2 else p for i, p in enumerate(parts)]
+
+
+def size_text(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB"):
+        if nbytes < 999.95 or unit == "TB":
+            break
+        nbytes /= 1000
+    return f"{nbytes:.{0 if unit == 'B' else 1}f} {unit}"
+
+
+def nonfinite_text(nan: int, inf: int) -> str:
+    return ", ".join(f"{n:,} {kind}" for n, kind in ((nan, "NaN"), (inf, "inf")) if n)
+
+
+def outline(
+    layout: Layout, described: Sequence[tuple[Shape, Any]], footprints: Sequence[Footprint]
+) -> Line:
+    """The root of the tree. There is a footprint for each buffer."""
+
+    def build(name: str, node: Any) -> Line:
+        if isinstance(node, dict):
+            return _scope(name, [build(key, node[key]) for key in sorted(node, key=natural)])
+        (shape, dtype), where = described[node], footprints[layout.places[node][0]]
+        tags = ", ".join(sorted(layout.tags[node]))
+        cells = str(shape), "" if dtype is None else str(dtype), tags, where.text
+        elements = math.prod(shape)
+        nbytes = elements * getattr(dtype, "itemsize", 0)
+        return Line(
+            name, 1, elements, nbytes, node, cells, [], hash(cells), held=where.held(nbytes)
+        )
+
+    return build("", nest({path: i for i, path in enumerate(layout.paths)}))
+
+
+def with_warnings(line: Line, of_leaf: Callable[[int], dict[str, int]]) -> Line:
+    """`line` with the counts that `of_leaf` gives for each leaf, summed in the scopes above."""
+    if line.index is None:
+        return _scope(line.name, [with_warnings(child, of_leaf) for child in line.children])
+    counts: Any = of_leaf(line.index)
+    # A layer with a warning is not like those without.
+    return replace(line, signature=hash((line.signature, True)), **counts) if counts else line
+
+
+def with_nonfinite(root: Line, layout: Layout, counts: Mapping[str, tuple[int, int]]) -> Line:
+    found = {layout.index[path]: {"nan": nan, "inf": inf} for path, (nan, inf) in counts.items()}
+    return with_warnings(root, lambda i: found.get(i, {})) if found else root
+
+
+def _scope(name: str, children: list[Line]) -> Line:
+    totals: Any = {
+        total: sum(getattr(child, total) for child in children)
+        for total in ("leaves", "elements", "nbytes", "nan", "inf", "unsplit")
+    }
+    # A scope shows every dtype below it, and the tags and devices that all there agree on.
+    dtypes = {dtype for child in children for dtype in child.cells[1].split(", ") if dtype}
+    agreed = [{child.cells[i] for child in children} for i in (2, 3)]
+    tags, devices = (values.pop() if len(values) == 1 else "" for values in agreed)
+    return Line(
+        name,
+        cells=("", ", ".join(sorted(dtypes, key=natural)), tags, devices),
+        children=children,
+        signature=hash(tuple((child.name, child.signature) for child in children)),
+        is_scope=True,
+        held=together(child.held for child in children),
+        **totals,
+    )
+
+
+def folded(root: Line, depth: int | None, budget: int) -> Line:
+    """`root` down to `depth`. Without one, the most of it that fits into `budget` rows."""
+    if depth is not None or _fits(root, budget):
+        return _cut(root, depth or MAX_DEPTH, None)
+    shown = _cut(root, 1, budget // 2)
+    for level in range(2, MAX_DEPTH + 1):
+        deeper = _cut(root, level, budget // 2)
+        if deeper == shown or not _fits(deeper, budget):
+            break
+        shown = deeper
+    return shown
+
+
+def _fits(root: Line, budget: int) -> bool:
+    return next(islice(root.walk(), budget, None), None) is None
+
+
+def _cut(line: Line, depth: int, width: int | None) -> Line:
+    children = line.children if depth and line.is_scope else []
+    children = children if width is None else narrowed(_alike_runs(children), width)
+    return replace(line, children=[_cut(child, depth - 1, width) for child in children])
+
+
+def fewer(lines: list[Line], width: int) -> list[Line]:
+    """`lines`, folded only if there are more than `width`."""
+    return lines if len(lines) <= width else narrowed(_alike_runs(lines), width)
+
+
+def _alike_runs(lines: list[Line]) -> list[list[Line]]:
+    """`lines` in groups: each run of equal layers is its first, and then all the others."""
+    runs = [
+        list(run) for _, run in groupby(lines, lambda c: (_DIGITS.sub("", c.name), c.signature))
+    ]
+    return [
+        part
+        for run in runs
+        for part in ([run[:1], run[1:]] if len(run) > 3 else [[c] for c in run])
+    ]
+
+
+def narrowed(groups: list[list[Line]], width: int) -> list[Line]:
+    """A row for each of the first `width` groups, and few for the rest."""
+    lines = [_fold(group, "alike, to") for group in groups[:width]]
+    rest = [line for group in groups[width:] for line in group]
+    singled_out = set(islice((line.name for line in rest if line.warning), _MAX_SINGLED_OUT))
+    for alone, run in groupby(rest, lambda line: line.name in singled_out):
+        members = list(run)
+        lines += members if alone else [_fold(members, "to")]
+    return lines
+
+
+def _fold(lines: list[Line], label: str) -> Line:
+    if len(lines) == 1:
+        return lines[0]
+    name = f"... {len(lines):,} more {label} {lines[-1].name}"
+    return replace(_scope(name, lines), is_scope=False)

@@ -1,0 +1,257 @@
+"""Numbers about the values of each leaf."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paramtree._base.devices import distinct_shards, in_device_memory, is_concrete, tracing
+from paramtree._base.dtypes import (
+    HOST_ARRAYS,
+    blocks,
+    is_complex,
+    is_float0,
+    is_floating,
+    is_key,
+    wide,
+)
+from paramtree._base.errors import ArgumentError, NonFiniteError, Row, count, listing
+from paramtree._base.norms import norm
+from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import Layout, Mask, subset
+from paramtree._layout.pairing import described
+from paramtree._tree.flatten import flatten
+
+# Numbers about each leaf: `stats` and `check_finite`.
+
+
+class Stats(NamedTuple):
+    """Scalars about one leaf, in float32 or wider. A NaN in the leaf makes the first four NaN.
+
+    Attributes:
+        norm: The Euclidean norm of all its elements.
+        mean: Their mean.
+        min: The least, or for a complex leaf the least magnitude.
+        max: The greatest, or the greatest magnitude.
+        nonfinite: How many are NaN or infinite.
+    """
+
+    norm: jax.Array
+    mean: jax.Array
+    min: jax.Array
+    max: jax.Array
+    nonfinite: jax.Array
+
+
+jax.export.register_namedtuple_serialization(Stats, serialized_name="paramtree.Stats")
+
+
+def stats(tree: Any) -> dict[str, Stats]:
+    """The `Stats` of each leaf but the random keys, by path. It works inside `jit`.
+
+    Examples:
+        >>> float(pt.stats({"w": jnp.array([3.0, 4.0])})["w"].norm)
+        5.0
+    """
+    flat = flatten(tree).on_device()
+    return {
+        path: _stats(x)
+        for path, x in zip(flat.layout.paths, flat.leaves(), strict=True)
+        if not is_key(x.dtype)
+    }
+
+
+@jax.jit
+def _stats(x: jax.Array) -> Stats:
+    x = x.astype(wide(x.dtype) if is_floating(x.dtype) else float)
+    ordered = jnp.abs(x) if is_complex(x.dtype) else x
+    extremes = jnp.min(ordered, initial=jnp.inf), jnp.max(ordered, initial=-jnp.inf)
+    # The sum of exploding gradients can overflow where their mean does not.
+    plain, shrunk = jnp.mean(x), jnp.mean(x * 2.0**-40) * 2.0**40
+    mean = jnp.where(jnp.isfinite(plain), plain, shrunk)
+    return Stats(norm([x]), mean, *extremes, jnp.sum(~jnp.isfinite(x)))
+
+
+def check_finite(tree: Any) -> None:
+    """Raise `NonFiniteError`, with the paths, if `tree` holds NaN or infinity. This blocks."""
+    if tracing():
+        raise ArgumentError(
+            "check_finite needs values, and inside a JAX transform there are none. Return "
+            "pt.stats(tree) from it and look at .nonfinite, or use Optimizer(skip_nonfinite=True)."
+        )
+    flat = flatten(tree).on_device()
+    shapes = described(*flat.source)
+    rows: list[Row] = [
+        (path, f"{nan:,} NaN and {inf:,} infinite, of {math.prod(shapes[path][0]):,}")
+        for path, (nan, inf) in nonfinite_leaves(*flat.source, count_nonfinite).items()
+    ]
+    if rows:
+        headline = f"check_finite: NaN or infinity in {count(len(rows), 'leaf', 'leaves')}."
+        remedy = (
+            "pt.probe shows where in a model they arise, and skip_nonfinite=True skips such steps."
+        )
+        raise NonFiniteError(listing(headline, rows, remedy))
+
+
+def nonfinite_leaves(
+    layout: Layout, buffers: Sequence[Any], tally: Callable[[Any], tuple[Any, Any]]
+) -> dict[str, tuple[int, int]]:
+    """The NaNs and infinities of each leaf that has any. `tally` counts those of one array."""
+    # Whole buffers first: a `Packed` is taken apart only where something is wrong.
+    counts = jax.device_get([tally(x) if is_floating(x.dtype) else (0, 0) for x in buffers])
+    suspects = subset(layout.unpacked(), bytes(any(counts[place[0]]) for place in layout.places))
+    counts = jax.device_get(list(map(tally, regroup(suspects, (layout, buffers)))))
+    rows = zip(suspects.paths, counts, strict=True)
+    return {path: (int(nan), int(inf)) for path, (nan, inf) in rows if nan or inf}
+
+
+@jax.jit
+def count_nonfinite(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jnp.isnan(x).sum(), jnp.isinf(x).sum()
+
+
+# What a summary tells of a leaf's values. It runs no collective, so one process may ask.
+
+BINS = 20
+_SAMPLE, _TRANSFER = 2**15, 2**20
+
+
+class Values(NamedTuple):
+    """About the finite values of a leaf, or their magnitudes if it is complex."""
+
+    mean: float
+    std: float
+    low: float
+    high: float
+    counts: Sequence[int]  # In equal bins from `low` to `high`.
+    is_sample: bool  # `low` and `high` are never a sample's.
+    is_local_part: bool = False  # Other processes hold the rest.
+
+    def moments(self, plus_minus: str) -> str:
+        if self.low == self.high:
+            return self._constant()
+        return f"{self.mean:.3g} {plus_minus} {self.std:.3g}" + " (sample)" * self.is_sample
+
+    def span(self) -> str:
+        span = self._constant() if self.low == self.high else f"{self.low:.3g} to {self.high:.3g}"
+        return span + " (this process)" * self.is_local_part
+
+    def _constant(self) -> str:
+        is_count = self.low.is_integer() and abs(self.low) < 2**32
+        return f"{self.low:,.0f}" if is_count else f"{self.low:.3g}"
+
+
+def _finite(x: Any) -> Iterator[Any]:
+    for block in blocks(x):
+        block = (np.abs(block) if is_complex(x.dtype) else block).astype(np.float64)
+        if (block := block[np.isfinite(block)]).size:
+            yield block
+
+
+def values_of(x: Any, ends: Any = None) -> Values | None:
+    """`None` where the NumPy array `x` has no finite value. A sample needs its leaf's `ends`."""
+    is_sample, ends = ends is not None, _ends(x) if ends is None else ends
+    if not ends.size:
+        return None
+    low, high = float(np.min(ends)), float(np.max(ends))
+    x = ends if next(_finite(x), None) is None else x
+    # Each value goes by its place from 0 to 1, so that no sum leaves the range of float64.
+    half, counts, rows = high / 2 - low / 2, np.zeros(BINS, int), []
+    for block in _finite(x):
+        places = (block / 2 - low / 2) / half if half else np.full(block.size, 0.5)
+        counts += np.bincount(np.clip(places * BINS, 0, BINS - 1).astype(int), minlength=BINS)
+        rows.append((block.size, places.mean(), places.var(), np.sum(block / x.size)))
+    if half:  # A sample may have missed the extremes.
+        counts[[0, -1]] = np.maximum(counts[[0, -1]], 1)
+    sizes, means, variances, sums = np.transpose(rows)
+    variance = np.average(
+        variances + (means - np.average(means, weights=sizes)) ** 2, weights=sizes
+    )
+    mean = float(sums.sum()) * (x.size / float(sizes.sum()))
+    return Values(mean, 2 * math.sqrt(variance) * half, low, high, counts.tolist(), is_sample)
+
+
+def _ends(x: Any) -> Any:
+    """Some finite values of `x`, with the least and the greatest that this process holds."""
+    if isinstance(x, HOST_ARRAYS):
+        return np.ravel([(block.min(), block.max()) for block in _finite(x)])
+    found = [_finite_ends(in_device_memory(shard)) for shard in distinct_shards(x).values()]
+    ends = np.ravel(jax.device_get(found)).astype(np.float64)
+    return ends[np.isfinite(ends)]
+
+
+@jax.jit
+def _finite_ends(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    if not is_floating(x.dtype):
+        return x.min(), x.max()
+    x = jnp.abs(x) if is_complex(x.dtype) else x.astype(wide(x.dtype))
+    is_finite = jnp.isfinite(x)
+    return x.min(initial=jnp.inf, where=is_finite), x.max(initial=-jnp.inf, where=is_finite)
+
+
+def count_here(x: Any) -> tuple[Any, Any]:
+    """How many NaNs and infinities this process holds of `x`."""
+    rows: list[Any]
+    if not isinstance(x, HOST_ARRAYS) and not x.is_fully_addressable:
+        rows = list(map(count_here, distinct_shards(x).values()))
+    elif isinstance(x, HOST_ARRAYS) or x.size <= _SAMPLE:  # Quicker fetched than compiled for.
+        rows = [(np.isnan(block).sum(), np.isinf(block).sum()) for block in blocks(np.asarray(x))]
+    else:
+        rows = [count_nonfinite(in_device_memory(x))]
+    nan, inf = np.sum([(0, 0), *jax.device_get(rows)], axis=0).tolist()
+    return nan, inf
+
+
+def nonfinite(layout: Layout, buffers: Sequence[Any]) -> dict[str, tuple[int, int]]:
+    """`count_here` by path, for the leaves that have any."""
+    with jax.core.eval_context():
+        readable = subset(layout, _readable(layout, buffers))
+        return nonfinite_leaves(readable, regroup(readable, (layout, buffers)), count_here)
+
+
+def sampled(layout: Layout, buffers: Sequence[Any], wanted: Collection[Any]) -> dict[int, Values]:
+    """The `Values` of the leaves at the positions `wanted`. A large leaf gives a sample."""
+    mask = bytes(i in wanted and has for i, has in enumerate(_readable(layout, buffers)))
+    with jax.core.eval_context():
+        leaves = regroup(subset(layout.unpacked(), mask), (layout, buffers))
+        found = list(map(_values_of_leaf, leaves))
+    positions = (i for i, chosen in enumerate(mask) if chosen)
+    return {i: values for i, values in zip(positions, found, strict=True) if values}
+
+
+def _values_of_leaf(x: Any) -> Values | None:
+    sample = _sample(x)
+    if sample.size == x.size:
+        return values_of(sample)
+    parts = [x] if isinstance(x, HOST_ARRAYS) else distinct_shards(x).values()
+    here = sum(part.size for part in parts)
+    values = values_of(sample, _ends(x))
+    return values and values._replace(is_local_part=here < x.size)
+
+
+def _readable(layout: Layout, buffers: Sequence[Any]) -> Mask:
+    has_numbers = [
+        (isinstance(x, HOST_ARRAYS) or (is_concrete(x) and not x.is_deleted()))
+        and not (is_key(x.dtype) or is_float0(x))
+        for x in buffers
+    ]
+    return bytes(has_numbers[place[0]] for place in layout.places)
+
+
+def _sample(x: Any) -> Any:
+    """The values of `x` on the host: all of them, or some at random from one shard."""
+    if not isinstance(x, HOST_ARRAYS) and (x.size > _TRANSFER or not x.is_fully_addressable):
+        x = in_device_memory(x.addressable_data(0))
+    if x.size <= _TRANSFER:
+        return np.asarray(x)
+    # Even strides would see only the corners of a convolution's windows.
+    places = np.random.default_rng(0).integers(x.shape, size=(_SAMPLE, x.ndim), dtype=np.uint32)
+    return np.asarray(x[tuple(places.T)] if isinstance(x, np.ndarray) else _take(x, places))
+
+
+@jax.jit
+def _take(x: jax.Array, places: jax.Array) -> jax.Array:
+    return x[tuple(places.T)]

@@ -1,0 +1,362 @@
+"""Trees as vectors: `combine`, `dot` and `norm`."""
+
+from collections.abc import Iterable, Iterator, Sequence, ValuesView
+from functools import lru_cache
+from typing import Any, TypeVar, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from paramtree._base.axes import split_like, unsplit
+from paramtree._base.dtypes import (
+    ARRAYS,
+    cast,
+    is_complex,
+    is_float0,
+    is_floating,
+    is_key,
+    wide,
+    widest,
+)
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, count, shorten
+from paramtree._base.norms import coalesced, norms, total
+from paramtree._base.paths import check_depth, segments
+from paramtree._exec.job import Job
+from paramtree._exec.operand import covered
+from paramtree._exec.regroup import regroup
+from paramtree._exec.runners import Columns
+from paramtree._exec.steps import per_buffer, shares, step
+from paramtree._layout.layout import (
+    CACHE_SIZE,
+    Buffers,
+    Cover,
+    Layout,
+    Mask,
+    Picks,
+    cut_by,
+    partners,
+    subset,
+)
+from paramtree._layout.pairing import (
+    LEAVE_OUT,
+    check_batch_ndim,
+    check_leading,
+    check_pair,
+    described,
+)
+from paramtree._layout.selectors import Where, require_floats, resolve
+from paramtree._tree.flat import Flat
+from paramtree._tree.flatten import flatten
+
+T = TypeVar("T")
+
+
+# The selected floating leaves of a tree, and their partners in other trees.
+
+
+def operand(tree: T) -> Flat[T]:
+    """`tree` by path. No device holds `float0`, so bools stand in for such leaves during a job."""
+    flat = flatten(tree)
+    if flat.shardings and all(flat.shardings):  # An earlier job has found them all on devices.
+        return flat
+    if all(issubclass(kind, jax.Array) for kind in set(map(type, flat.buffers))):
+        return flat
+    voids = Picks([i for i, x in enumerate(flat.buffers) if is_float0(x)], len(flat.buffers))
+    own = voids.pick(flat.buffers)
+
+    def rebuild(buffers: Iterable[Any], like: Any = None) -> T:
+        return flat.rebuild(voids.put(tuple(buffers), own))
+
+    return Flat(flat.layout, voids.put(flat.buffers, [np.False_] * len(own)), rebuild)
+
+
+def selection(layout: Layout, where: "Where | None", what: str) -> Mask | None:
+    return None if where is None else resolve(layout, where, what)
+
+
+class Terms:
+    """What a job takes of some trees. Its body learns the dtypes, and so which leaves count.
+
+    Args:
+        what: The public function, for errors.
+        names: What errors call each tree.
+        layouts: Theirs.
+        mask: The selection in the first tree. Without one, no other may have more floating leaves.
+
+    Attributes:
+        first: The layout of the buffers that are taken of the first tree.
+        parts: What the job takes of each tree.
+        leaves: How many leaves it handles one by one.
+    """
+
+    def __init__(
+        self, what: str, names: Sequence[str], layouts: Sequence[Layout], mask: Mask | None
+    ) -> None:
+        self._what, self._names, self._layouts, self._is_all = what, names, layouts, mask is None
+        first = layouts[0]
+        chosen = subset(first, first.everything if mask is None else mask)
+        # With nothing selected, the body raises. It needs all leaves to tell why.
+        masks = [partners(own, chosen) if mask and 1 in mask else own.everything for own in layouts]
+        self._covers = list(map(Cover, layouts, masks))
+        self.first = self._covers[0].layout
+        self._mask = partners(self.first, chosen)
+        self.parts = list(map(covered, self._covers, names))
+        is_whole = all(cover.layout.shared == chosen.shared for cover in self._covers)
+        self.leaves = len(chosen.groups if is_whole else chosen.paths)
+
+    def layout(self, columns: Columns, batch_ndim: int = 0) -> Layout:
+        """That of the leaves that count. Raises unless each has a partner in every tree."""
+        mask = require_floats(self.first, columns[0], self._mask, self._what)
+        ours = described(self.first, columns[0], mask)
+        for n in range(1, len(columns)):
+            theirs = described(self._covers[n].layout, columns[n])
+            theirs = {p: d for p, d in theirs.items() if p in ours or is_floating(d[1])}
+            if not self._is_all:  # The other paths are there to be suggested.
+                theirs = dict.fromkeys(self._layouts[n].paths, ((), None)) | theirs
+            check_pair(
+                self._what,
+                (self._names[0], ours),
+                (self._names[n], theirs),
+                "To take only some leaves of the first tree, pass where=. The others may then "
+                "have more.",
+                unfit_remedy=LEAVE_OUT,
+                allow_extra=not self._is_all,
+            )
+        check_leading(self._what, {path: shape for path, (shape, _) in ours.items()}, batch_ndim)
+        work = subset(self.first, mask)
+        # A stack that was packed has its leading axes inside the buffers.
+        inside = (
+            len(ours[work.paths[i]][0]) - len(shape) < batch_ndim
+            for i, shape in work.packed_shapes.items()
+        )
+        return work.unpacked() if any(inside) else work
+
+    def aligned(self, layout: Layout, columns: Columns) -> Columns:
+        """The buffers of `layout`, from each tree."""
+        pairs = zip(self._covers, columns, strict=True)
+        return [regroup(layout, (cover.layout, buffers)) for cover, buffers in pairs]
+
+
+# `combine`: weighted sums of trees.
+
+
+def combine(
+    trees: Iterable[T],
+    weights: Sequence[ArrayLike] | ArrayLike | None = None,
+    *,
+    where: "Where | None" = None,
+) -> T:
+    """`weights[0] * trees[0] + weights[1] * trees[1] + ...`, summed in float32 or wider.
+
+    Args:
+        trees: A list of pytrees of any types, paired by path.
+        weights: A number for each tree, in a list or an array. They may be traced, and are not
+            normalized. By default the result is the mean.
+        where: The leaves to combine. The rest, and all that are not floating, come from the first
+            tree and need no partner.
+
+    Returns:
+        A tree with the type, dtypes, tags and devices of the first.
+
+    Examples:
+        >>> float(pt.combine([{"w": 1.0}, {"w": 4.0}], [2, -0.25])["w"])
+        1.0
+    """
+    if not isinstance(trees, (list, tuple, Sequence, Iterator, ValuesView)):
+        raise ArgumentTypeError(
+            f"combine takes a list of trees, not a {type(trees).__name__}. "
+            "Write pt.combine([a, b], [0.5, 0.5])."
+        )
+    flats = list(map(operand, trees))
+    if not flats:
+        raise ArgumentError("combine needs at least one tree.")
+    layouts = tuple([flat.layout for flat in flats])
+    job = _combine_job(layouts, selection(layouts[0], where, "combine"))
+    new: T = job(flats, _scalars(weights, len(flats)))[0]
+    return new
+
+
+def _scalars(weights: Any, n: int) -> tuple[Any, ...]:
+    """`n` scalars, or one JAX array of all. Python's real numbers all run the same program."""
+    if weights is None:
+        return (1 / n,) * n
+    is_vector = isinstance(weights, ARRAYS) and weights.ndim == 1
+    if not is_vector and not isinstance(weights, (list, tuple, Sequence)):
+        shown = jax.typeof(weights) if isinstance(weights, ARRAYS) else repr(weights)
+        raise ArgumentTypeError(
+            f"combine: weights are a list with one number for each tree, not {shorten(shown)}. "
+            "For several sets of weights, use jax.vmap."
+        )
+    if len(weights) != n:
+        raise ArgumentError(
+            f"combine: {count(len(weights), 'weight')} for {count(n, 'tree')}. Give one for each."
+        )
+    if isinstance(weights, jax.Array) and not is_key(weights.dtype):
+        return (weights,)
+    return tuple([w if type(w) is float else _number(w) for w in weights])
+
+
+def _number(weight: Any) -> Any:
+    if isinstance(weight, jax.Array):
+        if not weight.ndim and not is_key(weight.dtype):
+            return weight
+    elif isinstance(weight, (int, float, complex, *ARRAYS)) and not np.ndim(weight):
+        return complex(weight) if np.iscomplexobj(weight) else complex(weight).real
+    raise ArgumentTypeError(f"combine: a weight is one number, not {shorten(repr(weight))}.")
+
+
+@lru_cache(CACHE_SIZE)
+def _combine_job(layouts: tuple[Layout, ...], mask: Mask | None) -> Job:
+    terms = Terms("combine", [f"tree {n}" for n in range(len(layouts))], layouts, mask)
+
+    def body(written: Columns, read: Columns, weights: Any, _: None) -> tuple[Columns, None]:
+        layout = terms.layout(columns := [*written, *read])
+        first, *others = terms.aligned(layout, columns)
+        real = [layout.buffer_names[i] for i, x in enumerate(first) if not is_complex(x.dtype)]
+        if real and any(map(jnp.iscomplexobj, weights)):
+            raise ArgumentTypeError(
+                f"combine: a weight is complex, and '{shorten(real[0])}' is real. Leave it out "
+                "with where=, or cast the trees with pt.clone(tree, dtype=jnp.complex64)."
+            )
+        (sums,) = per_buffer(_weighted_sum, [len(layouts)] * len(first), [first], others, weights)
+        return [regroup(terms.first, (layout, sums), (terms.first, written[0]))], None
+
+    return Job("combine", body, terms.parts[:1], terms.parts[1:], leaves=terms.leaves)
+
+
+def _weighted_sum(n: int, position: Any, *operands: Any) -> tuple[Any]:
+    return (_sum_of_products(operands[:n], operands[n:]),)
+
+
+@jax.jit  # Traced once for each shape, and not for each buffer.
+def _sum_of_products(arrays: Sequence[Any], weights: Sequence[Any]) -> Any:
+    dtype = widest(wide(x.dtype) for x in arrays)
+    pairs = zip(arrays, unsplit(weights[0], 1) if weights[0].ndim else weights, strict=True)
+    first, *rest = (x.astype(dtype) * weight.astype(dtype) for x, weight in pairs)
+    return cast(sum(rest, first), arrays[0].dtype)
+
+
+# `dot` and `norm`: numbers from whole trees.
+
+
+def dot(a: Any, b: Any, *, where: "Where | None" = None, batch_ndim: int = 0) -> jax.Array:
+    """The sum of `conj(a) * b` over all elements of the floating leaves.
+
+    Args:
+        a: Any pytree.
+        b: A tree of any type with the same floating leaves.
+        where: The leaves of `a` to take. The rest need no partner, and `b` may have more.
+        batch_ndim: How many leading axes to keep, as for a stacked population. Both trees have
+            them.
+
+    Returns:
+        An array with those axes, in float32 or wider.
+
+    Examples:
+        >>> float(pt.dot({"w": jnp.ones(2), "b": 2.0}, pt.Params({"w": jnp.ones(2), "b": 3.0})))
+        8.0
+    """
+    check_batch_ndim(batch_ndim, "dot")
+    first, second = operand(a), operand(b)
+    job = _dot_job((first.layout, second.layout), selection(first.layout, where, "dot"))
+    result: jax.Array = job((first, second), (), batch_ndim)[0]
+    return result
+
+
+@lru_cache(CACHE_SIZE)
+def _dot_job(layouts: tuple[Layout, Layout], mask: Mask | None) -> Job:
+    terms = Terms("dot", "ab", layouts, mask)
+
+    def body(_: Columns, read: Columns, extra: Any, batch_ndim: int) -> tuple[Columns, Any]:
+        columns = terms.aligned(terms.layout(read, batch_ndim), read)
+        parts = [step(_products, batch_ndim, *share) for _, share in shares(columns)]
+        return [], step(total, batch_ndim, parts) if len(parts) > 1 else parts[0]
+
+    return Job("dot", body, [], terms.parts, leaves=terms.leaves)
+
+
+def _products(batch_ndim: int, a: Buffers, b: Buffers) -> Any:
+    dtype = widest(wide(x.dtype) for x in (*a, *b))
+    pairs = zip(*coalesced(batch_ndim, a, b), strict=True)
+    return total(
+        batch_ndim, [jnp.conj(x.astype(dtype)) * split_like(y, x).astype(dtype) for x, y in pairs]
+    )
+
+
+@overload
+def norm(
+    tree: Any, *, where: "Where | None" = None, depth: None = None, batch_ndim: int = 0
+) -> jax.Array: ...
+
+
+@overload
+def norm(
+    tree: Any, *, where: "Where | None" = None, depth: int, batch_ndim: int = 0
+) -> dict[str, jax.Array]: ...
+
+
+def norm(
+    tree: Any, *, where: "Where | None" = None, depth: int | None = None, batch_ndim: int = 0
+) -> jax.Array | dict[str, jax.Array]:
+    """The Euclidean norm of all elements of the floating leaves.
+
+    It is accurate wherever they and the result are normal floats, also where their squares are
+    not. Its gradient at zero is zero.
+
+    Args:
+        tree: Any pytree.
+        where: The leaves to take.
+        depth: Give a norm for each scope this many levels down, and for each shallower leaf.
+        batch_ndim: How many leading axes to keep, as for a stacked population.
+
+    Returns:
+        An array with those axes, in float32 or wider. With `depth`, a dict of them by path.
+
+    Examples:
+        >>> tree = {"fc": {"w": 3.0, "b": 4.0}, "head": {"w": 12.0}}
+        >>> float(pt.norm(tree)), float(pt.norm(tree, depth=1)["fc"])
+        (13.0, 5.0)
+    """
+    check_batch_ndim(batch_ndim, "norm")
+    check_depth(depth, "norm")
+    flat = operand(tree)
+    job = _norm_job(flat.layout, selection(flat.layout, where, "norm"), depth or 0)
+    result: jax.Array | dict[str, jax.Array] = job((flat,), (), batch_ndim)[0]
+    return result
+
+
+@lru_cache(CACHE_SIZE)
+def _norm_job(whole: Layout, mask: Mask | None, depth: int) -> Job:
+    terms = Terms("norm", [""], [whole], mask)
+
+    def body(_: Columns, read: Columns, extra: Any, batch_ndim: int) -> tuple[Columns, Any]:
+        layout, scopes = _cut_by_scope(terms.layout(read, batch_ndim), depth)
+        parts: dict[str, list[Any]] = {}
+        for positions, (buffers,) in shares(terms.aligned(layout, read)):
+            groups: dict[str, list[Any]] = {}
+            for i, x in zip(positions, buffers, strict=True):
+                groups.setdefault(scopes[i], []).append(x)
+            for scope, part in _norms_by_scope(batch_ndim, groups).items():
+                parts.setdefault(scope, []).append(part)
+        found = {scope: own[0] for scope, own in sorted(parts.items())}
+        # A scope that took several steps has the norm of their norms.
+        if several := {scope: own for scope, own in parts.items() if len(own) > 1}:
+            found |= _norms_by_scope(batch_ndim, several)
+        return [], found if depth else found[""]
+
+    leaves = len(terms.first.paths) if depth else terms.leaves
+    return Job("norm", body, [], terms.parts, leaves=leaves)
+
+
+def _cut_by_scope(layout: Layout, depth: int) -> tuple[Layout, Sequence[str]]:
+    """`layout` with no buffer that spans two scopes at `depth`, and each buffer's scope."""
+    scopes = ["/".join(segments(path)[:depth]) for path in layout.paths]
+    cut = cut_by(layout, scopes)
+    return cut, [scopes[group[0]] for group in cut.groups]
+
+
+def _norms_by_scope(batch_ndim: int, groups: dict[str, list[Any]]) -> dict[str, Any]:
+    # The names stay outside, so that steps of equal shapes share a program.
+    return dict(zip(groups, step(norms, batch_ndim, list(groups.values())), strict=True))

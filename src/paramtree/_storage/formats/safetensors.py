@@ -1,0 +1,192 @@
+"""One safetensors file, with our manifest in its metadata."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from functools import partial
+from io import BufferedReader
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from paramtree._base.devices import to_numpy
+from paramtree._base.dtypes import blocks
+from paramtree._base.errors import ArgumentError, shorten
+from paramtree._storage import atomic
+from paramtree._storage.archive import (
+    NATIVE,
+    Archive,
+    Contents,
+    Manifest,
+    as_bytes,
+    as_text,
+    crc32,
+    foreign_entry,
+    mismatch,
+    no_access,
+    refusal,
+    sealed,
+    undotted,
+    unreadable,
+    unsealed,
+    write_manifest,
+)
+from paramtree._storage.processes import check_agreement, is_local
+
+SUFFIX, RESERVED = ".safetensors", "__metadata__"
+MAX_HEADER = 100_000_000
+# On the CPU, JAX takes over memory with this alignment instead of copying it.
+_ALIGNMENT = 64
+
+
+def write(target: Path, contents: Contents, sep: str, checksum: bool) -> None:
+    together = not all(map(is_local, contents.leaves))
+    finish = partial(write_new, gathered(contents, together), sep, checksum)
+    atomic.replace(target, finish, together=together)
+
+
+def gathered(contents: Contents, together: bool) -> Contents:
+    """`contents` with the stored bytes for leaves, in the process that will write them."""
+    if together:
+        check_agreement(contents)
+    lead, data = not together or jax.process_index() == 0, []
+    for entry, leaf in zip(contents.entries.values(), contents.leaves, strict=True):
+        raw = as_bytes(to_numpy(entry.encode(leaf)))
+        if lead:
+            data.append(raw)
+    return contents._replace(leaves=data)
+
+
+def check_header_size(contents: Contents) -> None:
+    """Raise if the header would be larger than the format allows."""
+
+    def size(value: Any) -> int:  # The manifest is JSON within JSON.
+        return len(json.dumps(as_text(value)))
+
+    manifest = write_manifest(contents)
+    names = [entry.name for entry in contents.entries.values()]
+    # Each tensor's name and shape stand there again, with its place and its checksum.
+    if size(manifest) + 2 * size(names) + 200 * (len(names) + 1) > MAX_HEADER:
+        parts = {"metadata": contents.metadata, "the list of its leaves": manifest["leaves"]}
+        parts |= {f"'{shorten(path)}'": value for path, value in manifest["values"].items()}
+        largest = max(parts, key=lambda name: size(parts[name]))
+        raise ArgumentError(
+            f"save: a safetensors header holds {MAX_HEADER:,} bytes, and {largest} takes "
+            f"{size(parts[largest]):,}. Nothing was saved.\nPut large data into the tree as "
+            "arrays, such as np.frombuffer(data, np.uint8), or save a directory."
+        )
+
+
+def write_new(contents: Contents, sep: str, checksum: bool, new: Path) -> None:
+    """Write what `gathered` gave, and raise unless it opens."""
+    tensors = {}
+    for entry, raw in zip(contents.entries.values(), contents.leaves, strict=True):
+        shape, dtype = entry.stored()
+        tensors[entry.name] = safetensors.TensorSpec(
+            dtype=dtype.name, shape=shape, data_ptr=raw.ctypes.data, data_len=raw.nbytes
+        )
+    sums = dict(zip(tensors, map(crc32, contents.leaves), strict=True)) if checksum else None
+    notes = sealed(contents, sums)
+    if sep == ".":
+        notes["format"] = "pt"  # Accelerate refuses a file that has metadata, but not this.
+    safetensors.serialize_file(tensors, new, notes)
+    with new.open("rb") as stream:
+        read(new, stream).check_readable(list(contents.entries))
+
+
+def read(file: Path, stream: BufferedReader) -> Archive:
+    """The library checks the file, and the data is read here.
+
+    Its own NumPy reader lacks float8, and would leave a second copy of each tensor in memory.
+    If the caller closes `stream`, the file is opened again for each tensor.
+    """
+    header, manifest = read_header(file, stream)
+    start, identity = stream.tell(), _identity(stream)
+    stored = {
+        name: (tuple(tensor["shape"]), jnp.dtype(NATIVE[tensor["dtype"]]))
+        for name, tensor in header.items()
+        if tensor["dtype"] in NATIVE
+    }
+    if manifest is None:
+        manifest = Manifest(
+            [
+                (undotted(name), foreign_entry(name, *stored[name]))
+                if name in stored
+                else (
+                    undotted(name),
+                    unreadable(name, f"has the unsupported dtype {own['dtype']}."),
+                )
+                for name, own in header.items()
+            ]
+        )
+    elif {e.name: e.stored() for _, e in manifest.entries} != stored or len(header) > len(stored):
+        raise refusal(
+            file,
+            "its tensors are not those that its paramtree metadata lists, so another program "
+            "has changed it. Write it again without the 'paramtree' keys in its metadata.",
+        )
+    names, sums = {path: entry.name for path, entry in manifest.entries}, manifest.sums
+
+    def tensors(wanted: Mapping[str, Any]) -> Iterator[Any]:
+        for name in map(names.__getitem__, wanted):
+            shape, dtype = stored[name]
+            raw, total = _aligned(math.prod(shape) * dtype.itemsize), 0
+            with file.open("rb") if stream.closed else nullcontext(stream) as source:
+                if source is not stream and _identity(source) != identity:
+                    raise no_access(file, "it was replaced while it was read. Load it again")
+                source.seek(start + header[name]["data_offsets"][0])
+                for block in blocks(raw):  # Each is summed while it is in the cache.
+                    if source.readinto(block) != block.size:
+                        raise refusal(file, f"it was truncated while '{shorten(name)}' was read.")
+                    total = 0 if sums is None else crc32(block, total)
+            if sums is not None and total != sums[name]:
+                raise mismatch(file, f"the tensor '{shorten(name)}'")
+            yield raw.view(dtype).reshape(shape)
+
+    return manifest.archive(file, tensors)
+
+
+def read_header(file: Path, stream: BufferedReader) -> tuple[dict[str, Any], Manifest | None]:
+    """What it says of each tensor, and our manifest if it has one. The data comes next."""
+    size, length = stream.seek(0, 2), _header_length(stream)
+    if 8 + length > size:
+        raise refusal(
+            file,
+            f"its header claims {length:,} bytes, but the file holds {size:,}. It is truncated or "
+            "damaged: get it again.",
+        )
+    try:
+        with safetensors.safe_open(file, "numpy"):
+            header = json.loads(stream.read(length))
+    except OSError:
+        # The library takes any failure to open it for a missing file, and `stream` is open.
+        cause = "it cannot be opened twice, or mapped into memory. Check ulimit -n and ulimit -v"
+        raise no_access(file, cause) from None
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise refusal(
+            file,
+            f"it is truncated or damaged, for its header does not describe its {size:,} bytes "
+            f"({shorten(error, 200)}). Get it again.",
+        ) from None
+    return header, unsealed(file, header.pop(RESERVED, None) or {})
+
+
+def _identity(stream: BufferedReader) -> tuple[int, int]:
+    found = os.fstat(stream.fileno())
+    return found.st_size, found.st_mtime_ns
+
+
+def _header_length(stream: BufferedReader) -> int:
+    stream.seek(0)
+    return int.from_bytes(stream.read(8), "little")
+
+
+def _aligned(size: int) -> Any:
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:size]

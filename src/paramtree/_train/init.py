@@ -1,0 +1,160 @@
+"""The first `TrainState`, sharded as every later one will be."""
+
+from functools import lru_cache
+from itertools import compress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from paramtree._base.axes import constrain, counter, explicit_sharding, explicit_spec
+from paramtree._base.devices import (
+    home_of,
+    in_device_memory,
+    is_offloaded,
+    not_offloaded,
+    out_shardings,
+    put,
+    tracing,
+)
+from paramtree._base.dtypes import is_floating, standard_promotion, strong, wide
+from paramtree._base.errors import ArgumentTypeError, PlacementError, Row, listing, shorten
+from paramtree._base.paths import scopes
+from paramtree._exec.copies import fresh
+from paramtree._exec.regroup import Source, regroup
+from paramtree._layout.layout import Buffers, Layout, cut_by
+from paramtree._layout.pairing import described
+from paramtree._train.optax_call import explaining, shown
+from paramtree._train.rules import Recipe
+from paramtree._train.state import TrainState
+from paramtree._train.step import narrow_part
+from paramtree._tree.flat import Flat
+from paramtree._tree.flatten import flatten
+from paramtree._tree.optax_state import OptState, fields_of, labelled
+from paramtree._tree.structure import Mold
+from paramtree.sharding._placement import Leaders, Placement, follow, is_split, leaders
+
+
+class Starter:
+    """Compiles the first optimizer state once for each of its shardings."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        def first(buffers: Buffers, apart: frozenset[str]) -> OptState:
+            return first_state(recipe, (recipe.layout, in_device_memory(buffers)), apart)
+
+        self._mold = recipe.mold
+        self._program = lru_cache(8)(
+            lambda treedef, shardings: jax.jit(
+                first,
+                static_argnums=1,
+                out_shardings=None if treedef is None else treedef.unflatten(shardings),
+                keep_unused=True,  # Zeros then land on the parameters' device.
+            )
+        )
+
+    def __call__(self, flat: Flat[Any], placement: Placement | None) -> TrainState[Any]:
+        buffers = fresh(flat.buffers if tracing() else _on_one_mesh(flat, placement))
+        table, apart = _leaders(flat.holding(buffers), placement)
+        plain = self._program(None, None)
+        state: OptState
+        if not table:
+            state = plain(buffers, apart)
+        else:
+            abstract, (_, anywhere) = plain.eval_shape(buffers, apart), next(iter(table.values()))
+            out = follow(abstract, self._mold, table, anywhere)
+            if tracing():
+                state = jax.tree.map(constrain, plain(buffers, apart), out)
+            else:
+                shardings, treedef = jax.tree.flatten(out)
+                state = self._program(treedef, tuple(map(not_offloaded, shardings)))(buffers, apart)
+                if any(map(is_offloaded, shardings)):
+                    state = jax.device_put(state, out)
+        return TrainState(flat.rebuild(buffers), state, counter(0, buffers))
+
+
+def first_state(recipe: Recipe, params: Source, apart: frozenset[str] = frozenset()) -> OptState:
+    """The state of the paths in `apart` shares no buffer."""
+    trained = recipe.trained
+    old = regroup(trained, params)
+    rows: list[Row] = [
+        (path, str(dtype))
+        for path, (_, dtype) in described(trained, old).items()
+        if not is_floating(dtype)
+    ]
+    if rows:
+        headline = (
+            "Optimizer: only floating leaves can be trained, but these are tagged 'trainable'."
+        )
+        raise ArgumentTypeError(listing(headline, rows, "Freeze them with p.freeze(where)."))
+    exact = (trained, [x.astype(wide(x.dtype)) for x in old])
+
+    def tree(layout: Layout, mold: Mold | None = None) -> Any:
+        layout = _separated(layout, apart)
+        return shown(mold, layout, regroup(layout, exact))
+
+    def start(tx: Any, seen: Layout, mold: Mold | None) -> Any:
+        with standard_promotion(), explaining(tx, mold):
+            return () if tx is None else tx.init(tree(seen, mold))
+
+    states = [start(*rule) for rule in recipe.rules()]
+    rules = labelled(states, tuple(_label(recipe, n, own) for n, own in enumerate(states)))
+    narrow = narrow_part(trained, old).layout
+    residual = jax.tree.map(jnp.zeros_like, tree(narrow)) if narrow.paths else None
+    state: OptState = jax.tree.map(strong, OptState(rules, residual))
+    return state
+
+
+def _label(recipe: Recipe, n: int, state: Any) -> tuple[str, ...] | None:
+    """The parameters of rule `n`, if its state has arrays and does not name them all."""
+    paths = recipe.part(n).paths
+    fields = fields_of((state,), recipe.shown_in(n))
+    named = {path for _, field in fields for path in flatten(field).layout.paths}
+    return paths if jax.tree.leaves(state) and not (named | scopes(named)) >= {*paths} else None
+
+
+def _separated(layout: Layout, apart: frozenset[str]) -> Layout:
+    return cut_by(layout, (None if path in apart else True for path in layout.paths))
+
+
+def _on_one_mesh(flat: Flat[Any], placement: Placement | None) -> Buffers:
+    """The parameters, with those that are on a single device replicated where the others are."""
+    meshes = [x.sharding.mesh for x in flat.buffers if isinstance(x.sharding, NamedSharding)]
+    meshes = meshes if placement is None else [placement.mesh]
+    buffers = flat.buffers
+    if meshes:
+        whole = NamedSharding(meshes[0], PartitionSpec())
+        buffers = tuple(
+            x if isinstance(x.sharding, NamedSharding) else put(x, whole) for x in buffers
+        )
+    fixed = [
+        (n, x.sharding)
+        for n, x in zip(flat.layout.buffer_names, buffers, strict=True)
+        if x.committed
+    ]
+    home = meshes[0] if meshes else home_of(fixed[0][1]) if fixed else None
+    rows: list[Row] = [(n, f"is on {shorten(home_of(s))}") for n, s in fixed if home_of(s) != home]
+    if rows:
+        headline = f"Optimizer: one step runs on one set of devices, here {shorten(home)}."
+        raise PlacementError(
+            listing(headline, rows, "Bring the tree together with pt.sharding.place.")
+        )
+    return tuple(x if x.committed or not fixed else jax.device_put(x, fixed[0][1]) for x in buffers)
+
+
+def _leaders(flat: Flat[Any], placement: Placement | None) -> tuple[Leaders, frozenset[str]]:
+    """The shardings for the state to follow, if any, and the paths whose state is split."""
+    layout = flat.layout
+    if placement is not None:
+        shapes = [shape for shape, _ in flat.describe()]
+        found = placement._of_paths(layout, shapes)
+        table: Leaders = dict(zip(layout.paths, zip(shapes, found, strict=True), strict=True))
+        return table, frozenset(compress(layout.paths, map(is_split, found)))
+    shardings: Any
+    if tracing():
+        whole = explicit_sharding((), *flat.buffers)
+        specs = map(explicit_spec, flat.buffers)
+        shardings = whole and [whole.update(spec=PartitionSpec(*spec)) for spec in specs]
+    else:
+        shardings = out_shardings([x.sharding for x in flat.buffers])
+    return leaders(*flat.source, shardings) if shardings else {}, frozenset()

@@ -1,0 +1,320 @@
+"""`Optimizer.minimize`: from a loss and a batch to the next state."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from paramtree._base.axes import count_parts, explicit_sharding, explicit_spec, split_like
+from paramtree._base.devices import is_tracer
+from paramtree._base.dtypes import ARRAYS, is_floating, is_key, is_raw_key, wide
+from paramtree._base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    Row,
+    ScopeError,
+    StructureError,
+    listing,
+    shorten,
+)
+from paramtree._base.norms import norm
+from paramtree._exec.operand import Operand, covered
+from paramtree._exec.regroup import Source, regroup
+from paramtree._exec.runners import Columns
+from paramtree._layout.layout import (
+    Buffers,
+    Cover,
+    Layout,
+    Mask,
+    both,
+    complement,
+    partners,
+    subset,
+    union,
+)
+from paramtree._layout.selectors import IS_STATE, resolve
+from paramtree._model.gradients import differentiate
+from paramtree._model.losses import Loss
+from paramtree._model.result import Result
+from paramtree._model.running import packed_like
+from paramtree._train.rules import Recipe
+from paramtree._train.step import Compiled, Stepped, advance, compiled
+from paramtree._tree.flatten import flatten, key_path
+from paramtree._tree.params import Params, params_of, tree_of
+from paramtree._tree.structure import Mold, Static, mold_of, split_static
+
+# What a step reports about itself.
+
+Metrics: TypeAlias = bool | Callable[[Params, Params], Any]
+
+
+def measured(metrics: Metrics, trained: Layout, update: Stepped, is_kept: Any) -> Any:
+    """`is_kept` is whether `skip_nonfinite` let the step stand, or `None` where it is off."""
+    if metrics is False:
+        return None
+    changes = update.changes()
+    if is_kept is not None:
+        changes = tuple(jnp.where(is_kept, x, 0) for x in changes)
+    if callable(metrics):
+        leaves = trained.unpacked()
+        pair = (update.gradient, changes)
+        return metrics(*(params_of(leaves, regroup(leaves, (trained, own))) for own in pair))
+    return {
+        "grad_norm": norm(update.gradient),
+        "update_norm": norm(changes),
+        "skipped": jnp.zeros((), bool) if is_kept is None else ~is_kept,
+    }
+
+
+# The compiled step of `minimize`: from a loss and a batch to the next state.
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """The arguments of `minimize` that its programs depend on."""
+
+    fn: Callable[..., Any]
+    has_aux: bool
+    microbatches: int
+    weight: Callable[[Any], Any] | None
+    metrics: Metrics
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.microbatches, int) or self.microbatches < 1:
+            raise ArgumentError(
+                f"minimize: microbatches is an int of 1 or more, not {self.microbatches!r}."
+            )
+        if self.weight is not None and not callable(self.weight):
+            raise ArgumentTypeError(
+                f"minimize: weight is a function of a microbatch, like lambda batch: "
+                f"batch['mask'].sum(), not {shorten(repr(self.weight))}."
+            )
+        if not isinstance(self.metrics, bool) and not callable(self.metrics):
+            raise ArgumentTypeError(
+                "minimize: metrics is True, False or a function (grads, updates), not "
+                f"{shorten(repr(self.metrics))}."
+            )
+
+
+class _WritesMore(Exception):
+    """Ends a trace in which the loss returns state that the program does not write."""
+
+    def __init__(self, state: Mask) -> None:
+        self.state = state
+
+
+class LossStep:
+    """The step for one structure of the state.
+
+    A program passes on all that it writes, which would copy a frozen model at each step. So it
+    writes the leaves that are tagged as state, and others only once the loss has returned them.
+
+    Args:
+        objective: What to minimize.
+        recipe: How.
+        treedef: That of `(opt_state, step)`.
+        mold: That of the tree which the loss takes, or `None` if it takes a scope.
+        packed: Whether the parameters are a `Packed`.
+    """
+
+    def __init__(
+        self, objective: Objective, recipe: Recipe, treedef: Any, mold: Mold | None, packed: bool
+    ) -> None:
+        self._settings = objective, recipe, treedef, mold, packed
+        self._compiled = _program(*self._settings, _tagged_state(recipe))
+
+    def __call__(
+        self, trees: Sequence[Operand[Any]], traced: Any, static: Static, donate: bool
+    ) -> list[Any]:
+        while True:
+            job, questions = self._compiled
+            try:
+                return job(trees, traced, (static, questions.changes()), donate)
+            except _WritesMore as more:
+                self._compiled = _program(*self._settings, more.state)
+
+
+def _tagged_state(recipe: Recipe) -> Mask:
+    is_state = resolve(recipe.layout, IS_STATE, "minimize")
+    if rows := [(path, "") for path in subset(recipe.layout, both(is_state, recipe.mask)).paths]:
+        headline = (
+            "minimize: these leaves are both 'state' and 'trainable', so two writes would compete."
+        )
+        raise ScopeError(listing(headline, rows, "Freeze them with p.freeze(where)."))
+    return is_state
+
+
+def _program(
+    objective: Objective,
+    recipe: Recipe,
+    treedef: Any,
+    mold: Mold | None,
+    packed: bool,
+    is_state: Mask,
+) -> Compiled:
+    layout, trained = recipe.layout, recipe.trained
+    loss = Loss(objective.fn, objective.has_aux, mold)
+    params = Cover(layout, union([recipe.mask, is_state]))
+    frozen = Cover(layout, complement(partners(layout, params.layout)))
+    state_layout = subset(layout.unpacked(), is_state)
+
+    def evaluate(*call: Any) -> Result:
+        result = loss(*call)
+        if result.metrics is not None:
+            raise ArgumentError(
+                "minimize: Result.metrics is for the step's own. Return the loss's in aux=."
+            )
+        written = union([is_state, partners(layout, flatten(result.state).layout)])
+        if written != is_state:
+            raise _WritesMore(written)
+        return result
+
+    def body(written: Columns, read: Columns, traced: Any, static: Static) -> Any:
+        batch, extra = static.fill(traced)
+        sources = (params.layout, written[0]), (frozen.layout, read[0])
+
+        def gradient(buffers: Buffers, batch: Any, extra: Any) -> tuple[Result, Buffers]:
+            args, kw = (batch, *extra[0]), extra[1]
+            result, grads = differentiate(evaluate, (layout, buffers), trained, args, kw)
+            # For a complex parameter, the direction of descent is the conjugate of JAX's gradient.
+            return result, tuple(map(jnp.conj, grads))
+
+        pieces = Pieces(gradient, (layout, regroup(layout, *sources)), trained, state_layout)
+        result, grads = pieces.mean(batch, extra, objective.microbatches, objective.weight)
+        writes, rest = [flatten(result.state).source], treedef.unflatten(written[1])
+        keywords = {"value": result.loss}
+        new, *report = advance(recipe, sources[0], rest, (trained, grads), writes, keywords)
+        result = replace(result, metrics=measured(objective.metrics, trained, *report))
+        return new, result if mold else packed_like(tree_of(layout, (), packed), result)
+
+    return compiled("minimize", body, params, treedef, [covered(frozen, "params")])
+
+
+# One gradient from several pieces of a batch.
+
+Weight = Callable[[Any], Any] | None
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """`gradient(buffers, piece, extra)` over the pieces of a batch, at the buffers of `params`."""
+
+    gradient: Callable[[Buffers, Any, Any], tuple[Result, Buffers]]
+    params: Source
+    trained: Layout
+    state: Layout  # The leaves that pass from piece to piece.
+
+    def mean(self, batch: Any, extra: Any, n: int, weight: Weight) -> tuple[Result, Buffers]:
+        """The mean result and gradient of `n` pieces, with the last state and every `aux`."""
+        first = regroup(self.state, self.params)
+        if n == 1:
+            share = None if weight is None else _shares(_weight_of(weight, batch))
+            return self._one(first, batch, extra, share)
+        _check_rows(batch, n)
+        arrays, rest = split_static(batch, lambda x: isinstance(x, ARRAYS))
+        pieces, shares = [_pieces(x, n) for x in arrays], None
+        if weight is not None:
+            shares = _shares(jax.vmap(lambda piece: _weight_of(weight, rest.fill(piece)))(pieces))
+
+        def body(carry: tuple[Buffers, Buffers], item: Any) -> Any:
+            (old, total), (index, piece, share) = carry, item
+            folded = jax.tree.map(lambda x: _fold(x, index), extra)
+            result, grads = self._one(old, rest.fill(piece), folded, share)
+            if share is None:  # Dividing first keeps the sum from overflowing.
+                grads = tuple(g.astype(wide(g.dtype)) / n for g in grads)
+            new = regroup(self.state, flatten(result.state).source, (self.state, old))
+            carry = tuple(map(split_like, new, old)), tuple(map(jnp.add, total, grads))
+            # Of the state, only the structure goes out this way. A mold has no arrays to stack.
+            return carry, replace(result, state=mold_of(result.state))
+
+        like = regroup(self.trained, self.params)
+        zeros = tuple(split_like(jnp.zeros(x.shape, wide(x.dtype)), x) for x in like)
+        (last, mean), results = lax.scan(body, (first, zeros), (jnp.arange(n), pieces, shares))
+        reduce = jnp.mean if shares is None else jnp.sum
+        out, losses = jax.tree.map(reduce, (results.out, results.losses))
+        state = results.state.fill(regroup(results.state.layout, (self.state, last)))
+        return replace(results, out=out, losses=losses, state=state), mean
+
+    def _one(self, state: Buffers, piece: Any, extra: Any, share: Any) -> tuple[Result, Buffers]:
+        """One piece, and with a `share` its part of the weighted means."""
+        inputs = regroup(self.params[0], (self.state, state), self.params), piece, extra
+        if share is None:
+            return self.gradient(*inputs)
+        # A piece of padding alone has a loss of 0 / 0, so select and do not multiply by 0. Its
+        # NaN would also reach a derivative through the step, by way of the inputs.
+        is_empty = share == 0
+
+        def guarded(x: Any) -> Any:
+            is_float = is_tracer(x) and is_floating(x.dtype)
+            return jnp.where(is_empty, lax.stop_gradient(x), x) if is_float else x
+
+        def part(x: Any) -> Any:
+            x = jnp.asarray(x)
+            dtype = wide(x.dtype) if is_floating(x.dtype) else share.dtype
+            return jnp.where(is_empty, 0, x.astype(dtype)) * share.astype(dtype)
+
+        result, grads = self.gradient(*jax.tree.map(guarded, inputs))
+        new = flatten(result.state)
+        pairs = zip(regroup(new.layout, (self.state, state)), new.buffers, strict=True)
+        kept = new.rebuild(jnp.where(is_empty, old, split_like(x, old)) for old, x in pairs)
+        out, losses, grads = jax.tree.map(part, (result.out, result.losses, grads))
+        return replace(result, out=out, losses=losses, state=kept), grads
+
+
+def _weight_of(weight: Callable[[Any], Any], piece: Any) -> Any:
+    value = weight(piece)
+    is_number = isinstance(value, (*ARRAYS, int, float)) and not jnp.iscomplexobj(value)
+    if not is_number or jnp.shape(value):
+        got = jax.typeof(value) if isinstance(value, ARRAYS) else type(value).__name__
+        raise StructureError(
+            f"minimize: weight= gives one real number for a microbatch, but returned {got}. For a "
+            "mask, return its sum."
+        )
+    return jnp.asarray(value, float)
+
+
+def _shares(weights: Any) -> Any:
+    """`weights`, scaled to a sum of 1, or all 0. A negative one has no meaning, and gives NaN."""
+    total = jnp.sum(weights)
+    return jnp.where(weights < 0, jnp.nan, weights / jnp.where(total == 0, 1, total))
+
+
+def _check_rows(batch: Any, n: int) -> None:
+    shapes = {
+        key_path(keys) or "batch": x.shape
+        for keys, x in jax.tree.leaves_with_path(batch)
+        if isinstance(x, ARRAYS)
+    }
+    sizes = {shape[0] if shape else 0 for shape in shapes.values()}
+    if len(sizes) != 1 or 0 in sizes or sizes.pop() % n:
+        rows: list[Row] = [(path, f"has shape {shape}") for path, shape in shapes.items()]
+        headline = (
+            f"minimize: microbatches={n} needs arrays with one first axis that divides by {n}."
+        )
+        remedy = "Change the batch size, and pass what is not to be split after the batch."
+        raise StructureError(listing(headline, rows, remedy))
+
+
+def _pieces(x: Any, n: int) -> Any:
+    # Each piece is split over the devices as the batch is.
+    sharding = explicit_sharding((None, *explicit_spec(x)), x)
+    if sharding is not None:
+        parts = count_parts(sharding.spec[1], sharding.mesh)
+        if x.shape[0] // n % parts:
+            raise StructureError(
+                f"minimize: microbatches={n} gives pieces of {x.shape[0] // n} rows, which "
+                f"Explicit mesh axes cannot split over {parts} devices. Use a multiple of "
+                f"{n * parts} rows."
+            )
+    return lax.reshape(x, (n, x.shape[0] // n, *x.shape[1:]), out_sharding=sharding)
+
+
+def _fold(x: Any, index: Any) -> Any:
+    if is_raw_key(x):
+        return jax.random.fold_in(x, index)
+    if not isinstance(x, jax.Array) or not is_key(x.dtype):
+        return x
+    return jax.vmap(lambda key: _fold(key, index))(x) if x.ndim else jax.random.fold_in(x, index)

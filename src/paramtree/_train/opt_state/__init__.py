@@ -1,0 +1,1 @@
+"""Optimizer state by path: reading it, resetting it, and carrying it over."""

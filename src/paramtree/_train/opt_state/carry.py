@@ -1,0 +1,336 @@
+"""`Optimizer.init(carry=)`: a new state that goes on from an old one."""
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from itertools import compress
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from paramtree._base.axes import split_like
+from paramtree._base.devices import in_device_memory, is_tracer
+from paramtree._base.dtypes import cast, is_floating
+from paramtree._base.errors import ArgumentError, StructureError, listing, notice, shorten, some
+from paramtree._base.paths import segments
+from paramtree._layout.pairing import described, takes_any_integers
+from paramtree._layout.selectors import IS_TRAINABLE, match, resolve
+from paramtree._train.opt_state.paths import (
+    RESIDUAL,
+    RULES,
+    WHAT,
+    Chart,
+    Stage,
+    chart_of,
+    read_carry,
+)
+from paramtree._train.rules import EXACT_WAYS, Recipe
+from paramtree._train.state import TrainState
+from paramtree._tree.optax_state import AGE, COUNT, HYPERPARAMS, NO_SCALES, OLD_COUNT
+from paramtree._tree.params import same_leaf
+from paramtree._update.targets import copy
+
+T = TypeVar("T")
+
+
+# `Optimizer.init(carry=)`: which array of an old state each array of a new one takes over.
+
+_KEEP_APART = (
+    "Give each of those schedules a rule of its own, or pass keep_count=True to go on from the "
+    "furthest."
+)
+
+
+def carried(recipe: Recipe, first: TrainState[T], carry: Any, keep_count: bool) -> TrainState[T]:
+    """`first`, which is used up, with the step and the optimizer state of `carry`."""
+    new = chart_of(first)
+    handover = _Handover(new, read_carry(carry), keep_count)
+    for n in range(len(recipe.transforms)):
+        handover.take_rule(n, recipe.part(n).paths)
+    handover.take_residual()
+    values, rest = handover.values, {"opt_state": first.opt_state, "step": first.step}
+    rest = copy(rest, source=values, where=match(values.__contains__), donate=True)
+    if text := handover.report():
+        notice(text)
+    return first.replace(**rest)
+
+
+class _Handover:
+    """Collects `values`: for paths of the new state, arrays that are made from the old."""
+
+    def __init__(self, new: Chart, old: Chart, keep_count: bool) -> None:
+        self._new, self._old, self._keep_count = new, old, keep_count
+        self._arrays = old.rest.on_device().by_path()
+        self._shapes = described(*new.params.source), described(*old.params.source)
+        self._unused = set(self._arrays)
+        self._afresh: dict[str, str] = {}
+        self.values: dict[str, Any] = {}
+        self._put("step", self._take("step"))
+
+    def take_rule(self, n: int, parameters: Sequence[str]) -> None:
+        """Take the moments of rule `n`, and then the rest from the rules that those came from."""
+        stages = [stage for stage in self._new.stages if stage.rule == n]
+        origins: set[int] = set()
+        for stage in stages:
+            if stage.own:
+                origins |= self._take_moments(stage)
+            elif stage.is_opaque:
+                self._afresh[stage.prefix] = "is not kept by the paths of parameters"
+        is_stateless = not any(stage.has_moments for stage in stages)
+        old = [path for path in parameters if not self._is_new(path)]
+        goes_on = bool(old) and (is_stateless or self._was_trained(old))
+        for stage in stages:
+            if stage.is_schedule:
+                self._take_schedule(stage, origins, goes_on)
+            elif not stage.has_moments:
+                rules = self._rules_without_moments() if is_stateless and old else origins
+                self._take_scalars(stage, rules)
+
+    def _take_schedule(self, stage: Stage, origins: set[int], goes_on: bool) -> None:
+        """It goes on from the rules `origins`, or else from the step if it `goes_on` at all."""
+        # optax counts the steps beside injected values, and never reads that count.
+        path, is_idle = stage.shared[COUNT], f"{stage.prefix}/{HYPERPARAMS}" in self._new.places
+        if origins:
+            counts = [self._steps_of(rule, stage) for rule in sorted(origins)]
+            self._put(path, self._common(counts, stage, COUNT, is_idle))
+        elif goes_on:
+            self._put(path, self._take("step"))
+        elif not is_idle:
+            self._afresh[stage.prefix] = "is a schedule, and starts at 0"
+
+    def _was_trained(self, parameters: Sequence[str]) -> bool:
+        """Whether any of them surely was. Plain SGD leaves no trace of its leaves in a state."""
+        layout = self._old.params.layout
+        trainable = compress(layout.paths, resolve(layout, IS_TRAINABLE, WHAT))
+        has_state = any(path in stage.own for stage in self._old.stages for path in parameters)
+        return has_state or set(parameters).issuperset(trainable)
+
+    def _take_moments(self, stage: Stage) -> set[int]:
+        """Take the fields of `stage` and what they share. The result is the rules that gave any."""
+        partners = partners_of(stage, self._new, self._old)
+        origins: dict[Stage, list[str]] = {}
+        fresh: dict[str, str] = {}
+        for parameter in stage.own:
+            origin = None if self._is_new(parameter) else partners.get(parameter)
+            if origin is not None and self._take_fields(stage, origin, parameter):
+                origins.setdefault(origin, []).append(parameter)
+            else:
+                fresh[parameter] = self._why_afresh(stage, parameter)
+        self._afresh |= fresh
+        if origins and fresh and stage.shared and not self._keep_count:
+            headline = (
+                f"{WHAT}: these leaves start afresh, but share {some(list(stage.shared))} in "
+                f"'{shorten(stage.prefix)}' with others that go on. {OLD_COUNT}"
+            )
+            raise ArgumentError(listing(headline, list(fresh.items()), EXACT_WAYS))
+        for name, path in stage.shared.items() if origins else ():
+            values = [x for origin, own in origins.items() for x in self._shared(origin, name, own)]
+            self._put(path, self._common(values, stage, name))
+        return {origin.rule for origin in origins}
+
+    def _take_fields(self, stage: Stage, origin: Stage, parameter: str) -> bool:
+        """Take all the state of one parameter, if all of it fits."""
+        ours, theirs = stage.own[parameter], origin.own[parameter]
+        pairs = [(path, theirs.get(name)) for name, path in ours.items() if name != AGE]
+        pairs += [(stage.shared[n], path) for n, path in origin.shared.items() if n in stage.shared]
+        if not all(old and self._fits(new, old) for new, old in pairs):
+            return False
+        for name, path in ours.items():
+            if name in theirs:
+                self._put(path, self._take(theirs[name]))
+            else:  # The count becomes an age.
+                count, moment = self._take(origin.shared[COUNT]), self._take(min(theirs.values()))
+                self._put(path, jnp.zeros_like(moment, count.dtype) + count)
+        return True
+
+    def _shared(self, origin: Stage, name: str, parameters: Iterable[str]) -> list[Any]:
+        """A shared array of `origin`. For a count that it keeps as ages, their extremes."""
+        if name in origin.shared:
+            return [self._take(origin.shared[name])]
+        ages = [self._take(origin.own[parameter][AGE]) for parameter in parameters]
+        ends = [end for age in ages if age.size for end in (age.min(), age.max())]
+        return ends or [self._take("step")]
+
+    def _steps_of(self, rule: int, schedule: Stage) -> Any:
+        """Where `schedule` goes on, for the moments that came from the old `rule`."""
+        ours = [s for s in self._new.stages if s.rule == schedule.rule and s.is_schedule]
+        stages = [s for s in self._old.stages if s.rule == rule]
+        if theirs := [s for s in stages if s.is_schedule]:
+            place = ours.index(schedule) if len(ours) == len(theirs) else 0
+            return self._take(theirs[place].shared[COUNT])
+        for stage in stages:
+            if stage.own and (COUNT in stage.shared or AGE in stage.fields):
+                return reduce(jnp.maximum, self._shared(stage, COUNT, stage.own))
+        return self._take("step")
+
+    def _take_scalars(self, stage: Stage, rules: set[int]) -> None:
+        """Take a stage that is about no parameter, such as that of `reduce_on_plateau`."""
+        ours = [s for s in self._new.stages if s.rule == stage.rule and s.kind == stage.kind]
+        theirs = [s for s in self._old.stages if s.rule in rules and s.kind == stage.kind]
+        origin = theirs[ours.index(stage)] if len(ours) == len(theirs) else None
+        pairs = [(path, origin.shared[name]) for name, path in stage.shared.items() if origin]
+        if pairs and all(self._fits(new, old) for new, old in pairs):
+            for new, old in pairs:
+                self._put(new, self._take(old))
+        else:
+            self._afresh[stage.prefix] = f"{some(list(stage.shared))} has no one match in carry"
+
+    def _rules_without_moments(self) -> set[int]:
+        stages = self._old.stages
+        return {s.rule for s in stages} - {s.rule for s in stages if s.has_moments}
+
+    def _common(self, values: list[Any], stage: Stage, name: str, lenient: bool = False) -> Any:
+        """The one value that `values` agree on. With `keep_count`, the largest count among them."""
+        first, is_known = values[0], not any(map(is_tracer, values))
+        if len(values) == 1 or (is_known and all(same_leaf(first, x) for x in values[1:])):
+            return first
+        if self._keep_count or lenient:
+            is_count = jnp.issubdtype(first.dtype, jnp.integer)
+            return reduce(jnp.maximum, values) if is_count else first
+        shown = some(list(dict.fromkeys(map(str, values)))) if is_known else ""
+        raise ArgumentError(
+            f"{WHAT}: '{shorten(stage.shared[name])}' is one value for all leaves of its rule, but "
+            + (f"in carry they have {shown}." if shown else "inside jit theirs cannot be compared.")
+            + f"\n{_KEEP_APART if stage.is_schedule else EXACT_WAYS}"
+        )
+
+    def take_residual(self) -> None:
+        """A residual belongs to the value that it was rounded from."""
+        new, old = self._shapes
+        paths = {
+            path: name
+            for path in new
+            if (name := f"{RESIDUAL}/{path}") in self._new.described
+            and name in self._old.described
+            and new[path] == old.get(path)
+        }
+        if not paths:
+            return
+        values = self._old.params.on_device().by_path()
+        before = {path: values[path] for path in paths}
+        now = copy(before, source=self._new.params.by_path(), where="**")
+        lost = {path: self._take(name) for path, name in paths.items()}
+        for path, kept in _where_equal(before, now, lost).items():
+            self._put(paths[path], kept)
+
+    def report(self) -> str:
+        """What started afresh and what was dropped, or no text."""
+        lost: dict[str, list[str]] = {}
+        for stage in self._old.stages:
+            for parameter, own in stage.own.items():
+                lost.setdefault(parameter, []).extend(n for n in own if own[n] in self._unused)
+            if not stage.own and not stage.is_schedule:
+                lost[stage.prefix] = [n for n, path in stage.shared.items() if path in self._unused]
+        for path in self._shapes[1]:
+            if f"{RESIDUAL}/{path}" in self._unused:
+                lost.setdefault(path, []).append("residual")
+        dropped = {path: some(names) for path, names in lost.items() if names}
+        parts = [
+            listing(headline, list(rows.items()), "")
+            for headline, rows in (("Started afresh:", self._afresh), ("Dropped:", dropped))
+            if rows
+        ]
+        return "\n".join([f"{WHAT} with carry=.", *parts]) if parts else ""
+
+    def _fits(self, new: str, old: str) -> bool:
+        return takes_any_integers(self._new.described[new], self._old.described[old])
+
+    def _is_new(self, parameter: str) -> bool:
+        new, old = self._shapes
+        return parameter not in old or not takes_any_integers(new[parameter], old[parameter])
+
+    def _why_afresh(self, stage: Stage, parameter: str) -> str:
+        if not self._is_new(parameter):
+            return f"has no such {some(sorted(stage.fields - {AGE}))} in carry"
+        shape, dtype = self._shapes[1].get(parameter, ((), None))
+        return "is new" if dtype is None else f"was {dtype}{list(shape)}"
+
+    def _take(self, path: str) -> Any:
+        """An old array, which then no longer counts as dropped."""
+        self._unused.discard(path)
+        return in_device_memory(self._arrays[path])
+
+    def _put(self, path: str, value: Any) -> None:
+        dtype = self._new.described[path][1]
+        self.values[path] = value if is_floating(dtype) else cast(value, dtype)
+
+
+@jax.jit
+def _where_equal(a: Any, b: Any, values: Any) -> Any:
+    def one(a: Any, b: Any, value: Any) -> Any:
+        return jnp.where(split_like(a == b, value), value, 0)
+
+    return jax.tree.map(one, *in_device_memory((a, b)), values)
+
+
+# Which stages of an old optimizer state hold the same kind of thing as one of a new state.
+
+
+def partners_of(stage: Stage, new: Chart, old: Chart) -> dict[str, Stage]:
+    """For the parameters of `stage` in `new`, their stages in `old`. Repeats pair in order."""
+    alike = [
+        [other for other in chart.stages if _is_alike(stage, new, other, chart)]
+        for chart in (new, old)
+    ]
+    found = {}
+    for parameter in stage.own:
+        ours, theirs = ([s for s in stages if parameter in s.own] for stages in alike)
+        if len(ours) == len(theirs):
+            found[parameter] = theirs[ours.index(stage)]
+        elif theirs:
+            raise StructureError(
+                f"{WHAT}: '{shorten(parameter)}' has {len(theirs)} of {some(sorted(stage.fields))} "
+                f"in carry and {len(ours)} in this optimizer, so it is not known which is which.\n"
+                "Keep their number, or leave carry= out and start afresh."
+            )
+    return found
+
+
+def _is_alike(stage: Stage, new: Chart, other: Stage, chart: Chart) -> bool:
+    if other.is_opaque or stage.kind != other.kind:
+        return False
+    if stage.fields != {"trace"}:
+        return True
+    # A trace sums whatever reaches it: gradients, or steps that have the rate and its sign.
+    if _fields_before(stage, new) != _fields_before(other, chart):
+        return False
+    if (includes_rate := _includes_rate(other, chart)) is None:
+        return _position(stage) == _position(other)
+    return includes_rate == _includes_rate(stage, new)
+
+
+def _includes_rate(stage: Stage, chart: Chart) -> bool | None:
+    """Whether `stage` ends a chain, so that the rate came before it. `None` is unknown."""
+    for chain, place in _chains(stage):
+        others = (path.rpartition("/") for path in chart.places)
+        if any(a == chain and n.isdigit() and int(n) > place for a, _, n in others):
+            return False
+        if not chart.shows_empty_states:
+            return None if place else False
+        if place:
+            return True
+    return False
+
+
+def _fields_before(stage: Stage, chart: Chart) -> set[str]:
+    """The fields of the stages that have rescaled what `stage` gets."""
+    earlier = [
+        other
+        for other in chart.stages[: chart.stages.index(stage)]
+        if not other.own.keys().isdisjoint(stage.own)
+        and not stage.prefix.startswith(f"{other.prefix}/")  # That one only wraps it.
+    ]
+    return {name for other in earlier for name in other.fields} - NO_SCALES
+
+
+def _position(stage: Stage) -> int:
+    """Its place in its innermost chain."""
+    chains = _chains(stage)
+    return chains[0][1] if chains else 0
+
+
+def _chains(stage: Stage) -> list[tuple[str, int]]:
+    """The path of each chain around `stage`, innermost first, and the position in it."""
+    names = segments(stage.prefix)
+    within_rule = range(len(segments(RULES)) + 1, len(names))
+    return [("/".join(names[:i]), int(names[i])) for i in within_rule if names[i].isdigit()][::-1]

@@ -1,0 +1,225 @@
+"""An optimizer's state by path, from memory or from a file."""
+
+from collections.abc import Collection, Container, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import jax
+
+from paramtree._base.dtypes import is_floating
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError, shorten, some
+from paramtree._base.paths import first_in, join, scopes, segments
+from paramtree._layout.pairing import Described, described
+from paramtree._train.state import TrainState
+from paramtree._tree.flat import Flat
+from paramtree._tree.flatten import ROOT, flatten, key_path
+from paramtree._tree.node import is_node
+from paramtree._tree.optax_state import (
+    AGE,
+    COUNT,
+    HYPERPARAMS,
+    SETTINGS,
+    WRAPPED,
+    OptState,
+    fields_of,
+)
+from paramtree._tree.params import assemble
+from paramtree._tree.structure import Mold, mold_of
+
+# An optimizer's state, read by path: what belongs to each parameter, and what they share.
+#
+# A stage is the state of one transformation in a rule's chain, such as `opt_state/rules/0/0`. Its
+# fields, such as `mu`, are keyed by parameter. States in memory and from files are read alike.
+
+RULES, RESIDUAL = "opt_state/rules", "opt_state/residual"
+
+
+@dataclass(eq=False)
+class Stage:
+    """The paths of one transformation's arrays, each under its name within the stage."""
+
+    prefix: str
+    own: dict[str, dict[str, str]] = field(default_factory=dict)  # Those of each parameter.
+    fields: set[str] = field(default_factory=set)
+    shared: dict[str, str] = field(default_factory=dict)
+    # It has arrays that no path ties to a parameter, as after `optax.flatten`.
+    is_opaque: bool = False
+
+    @cached_property
+    def rule(self) -> int:
+        return int(segments(self.prefix)[2])
+
+    @property
+    def kind(self) -> tuple[set[str], set[str]]:
+        """The names of its fields and of what they share. An age stands for a count."""
+        return self.fields - {AGE}, set(self.shared) | ({COUNT} if AGE in self.fields else set())
+
+    @property
+    def has_moments(self) -> bool:
+        return bool(self.own) or self.is_opaque
+
+    @property
+    def is_schedule(self) -> bool:
+        return not self.has_moments and self.shared.keys() == {COUNT}
+
+
+def stages_of(state: Described, fields: Collection[str], parameters: Container[str]) -> list[Stage]:
+    """The stages among the paths of `state`, in the order of the rules and of their chains.
+
+    Args:
+        state: The shape and dtype at each path of a `TrainState`.
+        fields: The paths of its fields.
+        parameters: The paths of its parameters.
+    """
+    field_of = {path: first_in(fields, path) for path in state if path.startswith(f"{RULES}/")}
+    shared = [path for path, name in field_of.items() if not name and not _is_setting(path)]
+    arrays = {path for path in shared if state[path][0] and is_floating(state[path][1])}
+    with_scalars = {_parent(path) for path in shared if path not in arrays}
+    with_scalars_alone = with_scalars - set(map(_parent, fields))
+    stages: dict[str, Stage] = {}
+
+    def stage_of(path: str, has_moments: bool) -> tuple[Stage, str]:
+        prefix = _parent(path)
+        if has_moments and prefix not in with_scalars:
+            # A user's state may nest its moments below its count, as in `(count, (m, v))`.
+            prefix = next(filter(with_scalars_alone.__contains__, _enclosing(prefix)), prefix)
+        return stages.setdefault(prefix, Stage(prefix)), path[len(prefix) + 1 :]
+
+    for path, prefix in field_of.items():
+        if prefix:
+            stage, name = stage_of(prefix, True)
+            within = path[len(prefix) + 1 :] or ROOT
+            parameter = first_in(parameters, within) or within
+            stage.fields.add(name)
+            stage.own.setdefault(parameter, {})[name + within[len(parameter) :]] = path
+    for path in shared:
+        stage, name = stage_of(path, path in arrays)
+        stage.shared[name] = path
+        stage.is_opaque |= path in arrays and not stage.own
+    return sorted(stages.values(), key=lambda s: [(len(n), n) for n in segments(s.prefix)])
+
+
+def _is_setting(path: str) -> bool:
+    return HYPERPARAMS in segments(path) or segments(path)[-1] in SETTINGS
+
+
+def _parent(path: str) -> str:
+    """The scope of `path`. A rule's whole state may be one field or array, and is then its own."""
+    parent = path.rpartition("/")[0]
+    return path if parent == RULES else parent
+
+
+def _enclosing(prefix: str) -> Iterator[str]:
+    """The scopes above `prefix` whose scalars may count for it, as a wrapper's do not."""
+    while _parent(prefix) != prefix and not prefix.endswith("/inner_state"):
+        yield (prefix := _parent(prefix))
+
+
+def fields_in_memory(rules: Any, mold: Mold | None) -> set[str]:
+    return {join(RULES, key_path(keys)) for keys, _ in fields_of(rules, mold)}
+
+
+def places_in_memory(rules: Any) -> set[str]:
+    """The path of every state in `rules`, also of the empty ones, which a file does not show."""
+
+    def is_last(x: Any) -> bool:
+        return is_node(x) or (isinstance(x, tuple) and not x)
+
+    found = {join(RULES, key_path(keys)) for keys, _ in jax.tree.leaves_with_path(rules, is_last)}
+    return found | scopes(found)
+
+
+def fields_in_file(state: Described, parameters: Container[str]) -> set[str]:
+    """The outermost named scopes below which every path is a parameter's."""
+
+    def search(prefix: str, paths: list[str]) -> list[str]:
+        name = prefix.rpartition("/")[2]
+        # A schedule's count is no field, even where a parameter has that name.
+        is_count = paths == [COUNT] and name != AGE and not is_floating(state[f"{prefix}/count"][1])
+        if name.startswith(HYPERPARAMS) or is_count:
+            return []
+        is_named = not name.isdigit() and name not in WRAPPED and prefix != RULES
+        if is_named and all(first_in(parameters, path) for path in paths):
+            return [prefix]
+        below: dict[str, list[str]] = {}
+        for head, _, rest in (path.partition("/") for path in paths if "/" in path):
+            below.setdefault(f"{prefix}/{head}", []).append(rest)
+        found = [own for child in below.items() for own in search(*child)]
+        is_unnamed_field = not found and prefix != RULES and all(p in parameters for p in paths)
+        return [prefix] if is_unnamed_field else found
+
+    return set(search(RULES, [p[len(RULES) + 1 :] for p in state if p.startswith(f"{RULES}/")]))
+
+
+# Both sides of a carry: a `TrainState`, or the paths of a saved one, read alike.
+
+WHAT = "Optimizer.init"
+
+
+@dataclass(frozen=True)
+class Chart:
+    """The arrays of a `TrainState` by path, and their stages."""
+
+    params: Flat[Any]
+    rest: Flat[Any]  # Its paths start at `opt_state` and `step`.
+    described: Described  # Of `rest`.
+    stages: list[Stage]
+    places: set[str]  # The paths of the states in its rules.
+    shows_empty_states: bool
+
+
+def chart_of(state: TrainState[Any]) -> Chart:
+    params = flatten(state.params)
+    rest = flatten({"opt_state": state.opt_state, "step": state.step}, numbers=True)
+    rules, found = state.opt_state.rules, described(*rest.source)
+    fields = fields_in_memory(rules, mold_of(state.params, params))
+    stages = stages_of(found, fields, params.layout.index)
+    return Chart(params, rest, found, stages, places_in_memory(rules), True)
+
+
+def read_carry(carry: Any) -> Chart:
+    if isinstance(carry, TrainState) and isinstance(carry.opt_state, OptState):
+        chart = chart_of(carry)
+    elif is_node(carry) or isinstance(carry, dict):
+        chart = _chart_of_file(flatten(carry, numbers=True))
+    else:
+        raise ArgumentTypeError(
+            f"{WHAT}: carry= takes a TrainState that an Optimizer made, or what pt.load gives for "
+            f"a saved one, not this {type(carry).__name__}. For a bare opt_state, pass "
+            "pt.TrainState(params, opt_state, step)."
+        )
+    step = chart.described.get("step")
+    if step is None or step[0]:
+        raise ArgumentError(
+            f"{WHAT}: the step of carry= must be one number. For a population, use jax.vmap."
+        )
+    return chart
+
+
+def _chart_of_file(flat: Flat[Any]) -> Chart:
+    paths, leaves = flat.layout.paths, flat.by_path()
+    own = [i for i, path in enumerate(paths) if segments(path)[0] == "params"]
+    names = [paths[i].partition("/")[2] or ROOT for i in own]
+    params = assemble(
+        names, [flat.layout.tags[i] for i in own], [leaves[paths[i]] for i in own], WHAT
+    )
+    rest = {p: x for p, x in leaves.items() if f"{p}/".startswith((f"{RULES}/", f"{RESIDUAL}/"))}
+    if not params or "step" not in leaves or len(params) + len(rest) + 1 != len(leaves):
+        raise StructureError(
+            f"{WHAT}: carry= is no saved TrainState, which has only params, {RULES}, {RESIDUAL} "
+            f"and step.\nIt has: {some(paths)}.\n{_where_to_find_one(paths)}"
+        )
+    state = flatten(rest | {"step": leaves["step"]}, numbers=True)
+    found = described(*state.source)
+    stages = stages_of(found, fields_in_file(found, params), params)
+    return Chart(flatten(params), state, found, stages, scopes(rest), False)
+
+
+def _where_to_find_one(paths: tuple[str, ...]) -> str:
+    known = scopes(paths).union(paths)
+    for path in paths:
+        scope, _, name = path.rpartition("/")
+        if scope and name == "step" and f"{scope}/params" in known:
+            return f"Pass the part that is one: pt.load(path).scope('{shorten(scope)}')."
+    return "Pass all of what pt.save wrote for one. Without an old state, leave carry= out."

@@ -1,0 +1,201 @@
+"""`Optimizer.reset`: new values and a first optimizer state for some parameters."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from paramtree._base.axes import split_like
+from paramtree._base.dtypes import ARRAYS, broadcasts, is_one_bool
+from paramtree._base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    StructureError,
+    listing,
+    shorten,
+    some,
+)
+from paramtree._exec.job import Job
+from paramtree._exec.operand import covered
+from paramtree._exec.regroup import Source, regroup
+from paramtree._exec.runners import Columns
+from paramtree._layout.layout import Buffers, Cover, Layout, Mask, partners, subset, union
+from paramtree._layout.pairing import check_pair, described, described_within
+from paramtree._train.init import first_state
+from paramtree._train.opt_state.paths import RESIDUAL, Stage, fields_in_memory, stages_of
+from paramtree._train.rules import EXACT_WAYS, START_OVER, Recipe, check_opt_state
+from paramtree._train.state import rest_part
+from paramtree._tree.flat import Flat
+from paramtree._tree.flatten import flatten
+from paramtree._tree.optax_state import OLD_COUNT
+
+WHAT = "Optimizer.reset"
+_NARROW_DOWN = "Cover every selected leaf, or select fewer with where=."
+Masks = Callable[[str], Any]  # From the path of a leaf to its mask, which broadcasts against it.
+
+
+def read_mask(mask: Any) -> tuple[Any, Flat[Any] | None]:
+    """`mask=` as one bool, or else as a tree."""
+    if mask is None:
+        return True, None
+    if is_one_bool(mask):
+        return mask, None
+    if jax.tree_util.all_leaves([mask]) and not (isinstance(mask, ARRAYS) and mask.shape):
+        raise ArgumentTypeError(
+            f"{WHAT}: mask= is one bool or a tree of bool arrays, not {shorten(repr(mask))}. A "
+            "selector goes into where=."
+        )
+    return None, flatten(mask, numbers=True)
+
+
+def reset_job(
+    recipe: Recipe,
+    treedef: Any,
+    selection: Mask,
+    values: Layout | None,
+    masks: Layout | None,
+    keep_count: bool,
+) -> Job:
+    """It writes the parameters and `(opt_state, step)`, and reads the trees that are given."""
+    params = Cover(recipe.layout, union([recipe.mask, selection]))
+    chosen = subset(recipe.layout, selection)
+    selected = partners(params.layout, chosen)
+    given = {
+        side: Cover(layout, partners(layout, chosen))
+        for side, layout in (("params=", values), ("mask=", masks))
+        if layout is not None
+    }
+
+    def body(written: Columns, read: Columns, flag: Any, _: None) -> tuple[Columns, None]:
+        old, (opt_state, step) = (params.layout, written[0]), treedef.unflatten(written[1])
+        sources = {side: (given[side].layout, own) for side, own in zip(given, read, strict=True)}
+        ours = described(*old, selected)
+        if masks is None:
+            # On Auto axes, a new value takes the sharding of the old only if XLA sees both used.
+            mask_of = dict.fromkeys(ours, lax.optimization_barrier(flag)).__getitem__
+        else:
+            mask_of = _masks(ours, sources["mask="], masks).__getitem__
+        new = written[0]
+        if values is not None:
+            _check_values(ours, sources["params="], values)
+            new = _replaced(old, selected, sources["params="], mask_of)
+        check_opt_state(recipe, opt_state, WHAT)
+        first = first_state(recipe, (params.layout, new))
+        opt_state = _reset(recipe, opt_state, first, ours, mask_of, masks is None, keep_count)
+        return [new, tuple(jax.tree.leaves((opt_state, step)))], None
+
+    read = [covered(cover, side) for side, cover in given.items()]
+    return Job(WHAT, body, [covered(params, "params"), rest_part(treedef)], read)
+
+
+def _check_values(ours: Any, given: Source, whole: Layout) -> None:
+    check_pair(
+        WHAT,
+        ("the state", ours),
+        ("params=", described_within(whole, *given)),
+        _NARROW_DOWN,
+        unfit_remedy="A reset keeps each shape. To change one, use opt.init(params, carry=state).",
+        allow_extra=True,
+    )
+
+
+def _masks(ours: Any, given: Source, whole: Layout) -> dict[str, Any]:
+    """The mask of each selected leaf, checked."""
+    theirs = described_within(whole, *given)
+    if rows := [(p, str(theirs[p][1])) for p in ours if p in theirs and theirs[p][1] != np.bool_]:
+        remedy = "Make them with a comparison, or with .astype(bool)."
+        raise ArgumentTypeError(listing(f"{WHAT}: mask= must hold bools.", rows, remedy))
+    check_pair(
+        WHAT,
+        ("the state", ours),
+        ("mask=", theirs),
+        f"mask= is one bool, or a tree like {{path: bools}}. {_NARROW_DOWN}",
+        unfit_remedy="A mask broadcasts against its leaf: for the rows of a matrix, add [:, None].",
+        fits=lambda leaf, mask: broadcasts(mask[0], leaf[0]),
+        allow_extra=True,
+    )
+    return dict(zip(given[0].paths, regroup(given[0].unpacked(), given), strict=True))
+
+
+def _replaced(old: Source, chosen: Mask, new: Source, mask_of: Masks) -> Buffers:
+    """The buffers of `old`, with the values of `new` at the `chosen` paths, within their masks."""
+    part = subset(old[0], chosen)
+    before = regroup(part, old)
+    after = tuple(map(split_like, regroup(part, new, dtypes=[x.dtype for x in before]), before))
+    flags = _in_buffers(part, before, list(map(mask_of, part.paths)))
+    after = tuple(map(jnp.where, flags, after, before))
+    return regroup(old[0], (part, after), old)
+
+
+def _in_buffers(layout: Layout, like: Buffers, masks: list[Any]) -> list[Any]:
+    """A mask for each buffer, from one for each path."""
+    if all(mask is masks[0] and not jnp.ndim(mask) for mask in masks):
+        return masks[: len(like)]
+    shapes = [shape for shape, _ in layout.describe(like)]
+    whole = regroup(layout, (layout.unpacked(), list(map(jnp.broadcast_to, masks, shapes))))
+    return list(map(split_like, whole, like))
+
+
+def _reset(
+    recipe: Recipe,
+    opt_state: Any,
+    first: Any,
+    selected: Any,
+    mask_of: Masks,
+    whole_leaves: bool,
+    keep_count: bool,
+) -> Any:
+    """`opt_state`, with the values of `first` in what belongs to the `selected` parameters."""
+    old, new = flatten({"opt_state": opt_state}), flatten({"opt_state": first})
+    found = described(*old.source)
+    check_pair(WHAT, ("the state it needs", described(*new.source)), ("state", found), START_OVER)
+    owners = {f"{RESIDUAL}/{path}": path for path in selected}
+    fields = fields_in_memory(opt_state.rules, recipe.mold)
+    for stage in stages_of(found, fields, recipe.layout.index):
+        sharing = recipe.part(stage.rule).paths if stage.is_opaque else stage.own
+        if not (touched := [path for path in sharing if path in selected]):
+            continue
+        own = {path: p for p in touched for path in stage.own.get(p, {}).values()}
+        if not whole_leaves:
+            _check_elementwise(own, found, selected)
+        owners |= own
+        is_whole = whole_leaves and len(touched) == len(sharing)
+        owners |= dict.fromkeys(_shared(stage, found, touched, is_whole, keep_count), touched[0])
+    chosen = bytes(path in owners for path in old.layout.paths)
+    buffers = _replaced(old.source, chosen, new.source, lambda path: mask_of(owners[path]))
+    return old.rebuild(buffers)["opt_state"]
+
+
+def _shared(
+    stage: Stage, found: Any, touched: list[str], is_whole: bool, keep_count: bool
+) -> list[str]:
+    """The paths that the leaves of `stage` share, and that are reset with the `touched` ones."""
+    rows = [(path, "") for path in touched]
+    if stage.is_opaque and not is_whole:
+        headline = f"{WHAT}: '{shorten(stage.prefix)}' does not keep these leaves' state by path."
+        remedy = "Give them a rule of their own, and reset all of it."
+        raise StructureError(listing(headline, rows, remedy))
+    if keep_count:
+        return [path for path in stage.shared.values() if stage.is_opaque and found[path][0]]
+    if stage.shared and not is_whole:
+        headline = (
+            f"{WHAT}: this resets only part of a rule, all of which shares "
+            f"{some(list(stage.shared))} in '{shorten(stage.prefix)}'. {OLD_COUNT}"
+        )
+        raise ArgumentError(listing(headline, rows, EXACT_WAYS))
+    return list(stage.shared.values())
+
+
+def _check_elementwise(owners: dict[str, str], found: Any, selected: Any) -> None:
+    """A field may have more leading axes than its parameter, as the history of L-BFGS does."""
+    rows = [
+        (path, f"has shape {shape}, and its parameter {own}")
+        for path, parameter in owners.items()
+        if (own := selected[parameter][0]) and (shape := found[path][0])[-len(own) :] != own
+    ]
+    if rows:
+        headline = f"{WHAT}: mask= picks elements, but this state is not kept for each element."
+        raise StructureError(listing(headline, rows, "Reset whole leaves, without a mask tree."))

@@ -1,0 +1,364 @@
+"""Reading and changing hyperparameters: `Optimizer.hyperparams` and `Optimizer.tune`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache, partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from paramtree._base.axes import split_like
+from paramtree._base.devices import (
+    in_device_memory,
+    in_memory_of,
+    is_tracer,
+    staying_on,
+    to_device,
+    to_numpy,
+    tracing,
+)
+from paramtree._base.dtypes import (
+    ARRAYS,
+    Shape,
+    broadcasts,
+    canonical,
+    is_complex,
+    is_floating,
+    shape_of,
+    standard_promotion,
+    to_host,
+    wide,
+)
+from paramtree._base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    SelectorError,
+    StructureError,
+    listing,
+    shorten,
+    some,
+    suggest,
+)
+from paramtree._base.paths import first_in
+from paramtree._exec.guards import check_alive
+from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, Mask, both, complement, subset
+from paramtree._layout.pairing import described
+from paramtree._train.optax_call import transform
+from paramtree._train.rules import START_OVER, Recipe, check_opt_state
+from paramtree._train.state import TrainState
+from paramtree._tree.flatten import flatten
+from paramtree._tree.node import is_node
+from paramtree._tree.optax_state import COUNT, fields_of, is_injected, labelled, labels_of
+from paramtree._tree.params import tree_of
+from paramtree.optim._transforms import marks_of, stand_ins
+
+T = TypeVar("T")
+
+
+# The rules that `where=` picks, and the injected values in their states.
+
+MAKE_TUNABLE = (
+    "Build it with tunable=True, as in pt.optim.adam(1e-3, tunable=True), or with "
+    "optax.inject_hyperparams. opt.init(state.params, carry=state) takes a run over to it."
+)
+
+
+def picked_rules(recipe: Recipe, state: TrainState[Any], selection: Mask, what: str) -> list[int]:
+    """The rules that train a selected leaf, checked to be those of `state`."""
+    picked = [
+        n
+        for n, (tx, mask) in enumerate(zip(recipe.transforms, recipe.masks, strict=True))
+        if tx is not None and 1 in both(mask, selection)
+    ]
+    if not picked:
+        raise SelectorError(
+            f"{what}: where= selects no leaf that this optimizer trains.\n"
+            f"It trains: {some(recipe.trained.paths)}."
+        )
+    check_alive(["step"], [state.step])
+    check_opt_state(recipe, state.opt_state, what)
+    for n in picked:
+        if not _belongs(recipe, n, state.opt_state.rules[n]):
+            raise StructureError(
+                f"{what}: opt_state does not fit {rule_name(recipe, n)}.\n{START_OVER}"
+            )
+    return picked
+
+
+def _belongs(recipe: Recipe, n: int, state: Any) -> bool:
+    marks = marks_of(recipe.transforms[n])
+    if marks.settings and marks.tunable != is_injected(state):
+        return False
+    if marks.settings and marks.has_schedule != bool(schedule_counts(state)):
+        return False
+    mold = recipe.shown_in(n)
+    known = recipe.part(n) if mold is None else recipe.layout
+    return all(_is_within(flatten(node).layout, known) for _, node in fields_of(state, mold))
+
+
+@lru_cache(CACHE_SIZE)
+def _is_within(part: Layout, whole: Layout) -> bool:
+    return all(first_in(whole.index, path) for path in part.paths)
+
+
+def rule_name(recipe: Recipe, n: int) -> str:
+    return f"the rule of {some(recipe.part(n).paths, 1)}"
+
+
+def schedule_counts(state: Any) -> list[Any]:
+    def is_schedule(x: Any) -> bool:
+        return isinstance(x, tuple) and getattr(x, "_fields", None) == (COUNT,)
+
+    found = jax.tree.leaves(state, is_leaf=lambda x: is_node(x) or is_schedule(x))
+    return [own.count for own in found if is_schedule(own)]
+
+
+def ends_search(state: Any) -> bool:
+    return is_node(state) or is_injected(state)
+
+
+def injected_in(state: Any) -> Iterator[Any]:
+    for own in filter(is_injected, jax.tree.leaves(state, is_leaf=ends_search)):
+        yield own
+        yield from injected_in(own.inner_state)
+
+
+# `Optimizer.hyperparams`: the values that the next step will use.
+
+_HYPERPARAMS = "Optimizer.hyperparams"
+# From the parameters and a rule's state to its values. A chain may hold several sets of them.
+Reader = Callable[[Buffers, Any], list[dict[str, Any]]]
+
+
+def read_hyperparams(
+    recipe: Recipe, state: TrainState[Any], selection: Mask, readers: Callable[..., Reader]
+) -> dict[str, jax.Array]:
+    """The names that all picked rules have. `readers` is a cache of `reader`."""
+    members = shape_of(state.step)
+    tables = {
+        rule_name(recipe, n): _tables(recipe, n, state, readers(recipe, n, len(members)))
+        for n in picked_rules(recipe, state, selection, _HYPERPARAMS)
+    }
+    names = set.intersection(*({name for t in own for name in t} for own in tables.values()))
+    return {
+        name: _agreed(
+            name,
+            [(rule, t[name]) for rule, own in tables.items() for t in own if name in t],
+            members,
+        )
+        for name in sorted(names)
+    }
+
+
+def _tables(recipe: Recipe, n: int, state: TrainState[Any], read: Reader) -> list[dict[str, Any]]:
+    whole = state.opt_state.rules[n]
+    tx, own = _unwrapped(recipe.transforms[n], whole)
+    marks, injected = marks_of(tx), list(injected_in(own))
+    if not marks.settings and not injected:
+        raise ArgumentError(
+            f"{_HYPERPARAMS}: {rule_name(recipe, n)} does not show its numbers, as only an "
+            "optimizer from pt.optim does, outside any chain."
+            f"\n{MAKE_TUNABLE} To ask only other rules, pass where=."
+        )
+    if injected:
+        takes_a_step = not marks.settings and _has_schedule(own)
+        if any(_has_schedule(x) for x in jax.tree.leaves(own, _accumulates) if _accumulates(x)):
+            raise ArgumentError(
+                f"{_HYPERPARAMS}: in {rule_name(recipe, n)}, a schedule is hidden in a MultiSteps "
+                "within another transformation.\nGive the Optimizer the MultiSteps object itself, "
+                "with the others inside it."
+            )
+        return read(flatten(state.params).buffers if takes_a_step else (), whole)
+    # Constants stay on the host, where they can be compared inside `jit` too.
+    constants = {
+        name: x if isinstance(x, jax.Array) else np.asarray(x, canonical(float))
+        for name, x in marks.settings.items()
+        if not callable(x)
+    }
+    return [constants | (read((), whole)[0] if marks.has_schedule else {})]
+
+
+def _has_schedule(state: Any) -> bool:
+    return any(own.hyperparams_states for own in injected_in(state))
+
+
+def _accumulates(state: Any) -> bool:
+    return isinstance(state, optax.MultiStepsState)
+
+
+def _unwrapped(tx: Any, state: Any) -> tuple[Any, Any]:
+    """`MultiSteps` throws most steps of its inner optimizer away, so that one is asked."""
+    if isinstance(tx, optax.MultiSteps):
+        return tx.inner_opt, state.inner_opt_state
+    return tx, state
+
+
+def reader(recipe: Recipe, n: int, ndim: int) -> Reader:
+    """The program for rule `n`, in a population with `ndim` axes."""
+    read: Reader = partial(_read, recipe, n)
+    for _ in range(ndim):
+        read = jax.vmap(read)
+    return jax.jit(read)
+
+
+def _read(recipe: Recipe, n: int, params: Buffers, state: Any) -> list[dict[str, Any]]:
+    tx, state = _unwrapped(recipe.transforms[n], in_device_memory(state))
+    if params:
+        # optax stores a schedule's last value and hides the schedule. A step brings the next one,
+        # and XLA drops all the rest of it.
+        seen, mold = recipe.seen(n), recipe.shown_in(n)
+        buffers = regroup(seen, (recipe.layout, in_device_memory(params)))
+        ones = seen, [jnp.ones_like(x, wide(x.dtype)) for x in buffers]
+        _, state = transform(tx, seen, mold, state, ones, ones, stand_ins(tree_of(*ones)))
+    tables = [dict(own.hyperparams.items()) for own in injected_in(state)] or [{}]
+    for name, schedule in marks_of(tx).settings.items():
+        if callable(schedule):  # All schedules of one of our optimizers stand at one count.
+            with standard_promotion():
+                tables[0][name] = jnp.asarray(schedule(schedule_counts(state)[0]), float)
+    copies: list[dict[str, Any]] = jax.tree.map(jnp.copy, tables)  # The state may be donated.
+    return copies
+
+
+def _agreed(name: str, found: list[tuple[str, Any]], members: Shape) -> jax.Array:
+    first = found[0][1]
+    if len(found) > 1:
+        remedy = "Pick one rule with where=, by one of its parameters."
+        if len(dict(found)) == 1:
+            remedy = "One rule holds several. Make each a rule of the Optimizer, and pass where=."
+        if any(is_tracer(x) for _, x in found):
+            headline = (
+                f"{_HYPERPARAMS}: inside a JAX transform, the rules' {name} cannot be compared."
+            )
+            raise ArgumentError(listing(headline, [(rule, "") for rule, _ in found], remedy))
+        values = [(rule, to_numpy(x).astype(np.float32)) for rule, x in found]
+        if any(np.any(x != values[0][1]) for _, x in values):
+            rows = [(rule, f"has {shorten(x)}") for rule, x in values]
+            raise ArgumentError(
+                listing(f"{_HYPERPARAMS}: the rules disagree on {name}.", rows, remedy)
+            )
+    if isinstance(first, np.ndarray):
+        return jnp.asarray(np.broadcast_to(first, members + first.shape))
+    return first if shape_of(first) or not members else jnp.broadcast_to(first, members)
+
+
+# `Optimizer.tune`: new values for the numbers that rules keep in their states.
+
+_TUNE = "Optimizer.tune"
+
+
+def tuned(
+    recipe: Recipe, state: TrainState[T], selection: Mask, values: Mapping[str, Any]
+) -> TrainState[T]:
+    picked, rules = picked_rules(recipe, state, selection, _TUNE), list(state.opt_state.rules)
+    for n in picked:
+        _check_whole(recipe, n, selection)
+        injected = list(injected_in(rules[n]))
+        for name in values:
+            _check_name(recipe, n, injected, name)
+        rules[n] = _with_values(rules[n], values)
+    new = labelled(rules, labels_of(state.opt_state.rules))
+    return state.replace(opt_state=state.opt_state._replace(rules=new))
+
+
+def _check_whole(recipe: Recipe, n: int, selection: Mask) -> None:
+    if 1 in (left := both(recipe.masks[n], complement(selection))):
+        headline = f"{_TUNE}: a rule has one set of values, but where= lacks these of its leaves."
+        remedy = (
+            "Select the whole rule. Or give the selected leaves a rule of their own, and go over "
+            "to it with opt.init(state.params, carry=state)."
+        )
+        rows = [(path, "") for path in subset(recipe.layout, left).paths]
+        raise SelectorError(listing(headline, rows, remedy))
+
+
+def _check_name(recipe: Recipe, n: int, injected: list[Any], name: str) -> None:
+    settings = marks_of(recipe.transforms[n]).settings
+    if callable(settings.get(name)) or any(name in own.hyperparams_states for own in injected):
+        raise ArgumentError(
+            f"{_TUNE}: in {rule_name(recipe, n)}, {name} follows a schedule, which would overwrite "
+            "the value.\nBuild it with a number instead, and with tunable=True."
+        )
+    if not injected:
+        raise ArgumentError(
+            f"{_TUNE}: {rule_name(recipe, n)} is not tunable.\n{MAKE_TUNABLE} To tune only other "
+            "rules, pass where=."
+        )
+    known = sorted({key for own in injected for key in own.hyperparams})
+    if name not in known:
+        raise ArgumentError(
+            f"{_TUNE}: {rule_name(recipe, n)} has no '{shorten(name)}'{suggest(name, known)}.\n"
+            f"It has: {some(known, 12)}. To tune only other rules, pass where=."
+        )
+
+
+def _with_values(state: Any, values: Mapping[str, Any]) -> Any:
+    def one(own: Any) -> Any:
+        if not is_injected(own):
+            return own
+        inner = _with_values(own.inner_state, values)
+        return own._replace(hyperparams=_set(own.hyperparams, values), inner_state=inner)
+
+    return jax.tree.map(one, state, is_leaf=ends_search)
+
+
+def _set(hyperparams: Any, values: Mapping[str, Any]) -> Any:
+    """`hyperparams`, a dict or a `Packed`, with those of `values` that it has."""
+    flat = flatten(hyperparams).on_device()
+    layout, buffers, held = flat.layout, list(flat.buffers), described(*flat.source)
+    for name in values.keys() & held.keys():
+        i, value = layout.index[name], _checked(name, values[name], *held[name])
+        n, column, _ = layout.places[i]
+        write = _write_traced if tracing() else _write_on_host
+        buffers[n] = write(buffers[n], column if i in layout.packed_shapes else None, value)
+    return flat.rebuild(buffers)
+
+
+def _checked(name: str, value: Any, shape: Shape, dtype: Any) -> Any:
+    if isinstance(value, (int, float, list, tuple)):
+        is_traced = any(map(is_tracer, jax.tree.leaves(value)))
+        value = jnp.asarray(value) if is_traced else np.asarray(value)
+    if not isinstance(value, ARRAYS) or not _is_real(value.dtype):
+        raise ArgumentTypeError(
+            f"{_TUNE}: {name} must be a real number, or one for each member of a population, not "
+            f"{shorten(repr(value))}."
+        )
+    if is_floating(value.dtype) and not is_floating(dtype):
+        raise ArgumentTypeError(
+            f"{_TUNE}: {name} was injected as an integer, and cannot take a float. Build the "
+            "optimizer with a float, as in 1.0."
+        )
+    if not broadcasts(value.shape, shape):
+        raise ArgumentError(
+            f"{_TUNE}: the state holds {name} in shape {shape}, but the value has {value.shape}. "
+            "For a population, stack the states first, with pt.stack or jax.vmap(opt.init)."
+        )
+    if is_tracer(value):
+        return value
+    value = to_host(name, to_numpy(value), dtype)
+    if np.isnan(value).any():
+        raise ArgumentError(f"{_TUNE}: {name} is NaN, which the next step would spread.")
+    return value
+
+
+def _is_real(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.number)) and not is_complex(dtype)
+
+
+def _write_traced(old: Any, column: int | None, value: Any) -> Any:
+    before, value = in_device_memory(old), jnp.asarray(value).astype(old.dtype)
+    if column is None:
+        return in_memory_of(split_like(jnp.broadcast_to(value, old.shape), before), old)
+    spread = split_like(jnp.broadcast_to(value[..., None], old.shape), before)
+    return in_memory_of(jnp.where(np.arange(old.shape[-1]) == column, spread, before), old)
+
+
+def _write_on_host(old: Any, column: int | None, value: Any) -> Any:
+    """A few numbers take less time to fetch and send than any program takes to compile."""
+    host = to_numpy(old).copy()
+    (host if column is None else host[..., column])[...] = value
+    if old.committed:
+        return to_device(_TUNE, host, old.sharding)
+    return staying_on(old.sharding, jax.device_put)(host)

@@ -1,0 +1,117 @@
+"""All that the library knows of optax's states, and the node that holds them."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+from jax.tree_util import GetAttrKey
+
+from paramtree._base.dtypes import is_floating, shape_of
+from paramtree._base.paths import first_in
+from paramtree._tree.flatten import flatten
+from paramtree._tree.node import exportable, is_node
+from paramtree._tree.params import Packed, Params
+from paramtree._tree.structure import Mold
+
+# What is known of optax's states. They go by field name, since files and Flax NNX drop types.
+
+AGE, COUNT, HYPERPARAMS = "age", "count", "hyperparams"
+SCHEDULES = "hyperparams_states"  # Beside injected values, the states of those that are schedules.
+MOMENTS = ("mu", "nu", "v", "v_row", "v_col")
+# A state with one of these corrects it by the count beside it.
+SECOND_MOMENTS = ("nu", "v_row")
+# These fields do not rescale what passes through. The second is that of `optax.zero_nans`.
+NO_SCALES = frozenset({AGE, "found_nan"})
+# These hold an optimizer's arguments beside its moments: in Muon, and in schedule-free methods.
+SETTINGS = ("ns_coeffs", "b1")
+# Under these names, wrappers keep the state of what they wrap.
+WRAPPED = ("inner_state", "inner_states", "inner_opt_state", "base_optimizer_state")
+# These are dicts, whose keys may happen to be those of parameters.
+OTHER_DICTS = (HYPERPARAMS, SCHEDULES, "inner_states")
+
+OLD_COUNT = "New moments under an old count can make Adam's steps over 6 times too large."
+
+
+def is_injected(state: Any) -> bool:
+    """Whether `state` is one of `optax.inject_hyperparams`, as a tunable rule's is."""
+    return isinstance(state, tuple) and hasattr(state, SCHEDULES)
+
+
+# The fields of some state: its parts that are keyed by the paths of parameters, as `mu` is.
+#
+# One is a `Params` or a `Packed`, or else a tree of the parameters' own type.
+
+Keys = tuple[Any, ...]
+_HYPERPARAMS, _OTHER_DICTS = GetAttrKey(HYPERPARAMS), tuple(map(GetAttrKey, OTHER_DICTS))
+
+
+def is_field(mold: Mold | None, keys: Keys, x: Any) -> bool:
+    """Whether `x`, at `keys` in the state, is one. `mold` is that of the parameters."""
+    if is_node(x):
+        return keys[-1:] != (_HYPERPARAMS,)
+    if mold is None or not keys or keys[-1] in _OTHER_DICTS:
+        return False
+    if mold.kind is None:
+        is_float = hasattr(x, "dtype") and is_floating(x.dtype) and _HYPERPARAMS not in keys
+        return is_float and shape_of(x)[x.ndim - len(mold.shape) :] == mold.shape
+    if type(x) is not mold.kind or not (paths := flatten(x).layout.paths):
+        return False
+    if mold.kind is tuple:  # So is the state of a chain, which has more below each position.
+        return all(path in mold.layout.index for path in paths)
+    return all(first_in(mold.layout.index, path) for path in paths)
+
+
+def parts_of(state: Any, mold: Mold | None) -> tuple[list[tuple[Keys, Any]], Any]:
+    """`state`, flattened with its keys as far as its fields and nodes."""
+    return jax.tree.flatten_with_path(
+        state, lambda keys, x: is_node(x) or is_field(mold, keys, x), is_leaf_takes_path=True
+    )
+
+
+def fields_of(state: Any, mold: Mold | None) -> list[tuple[Keys, Any]]:
+    """The keys and the tree of each field in `state`."""
+    return [row for row in parts_of(state, mold)[0] if is_field(mold, *row)]
+
+
+# The state of an optimizer's rules. The field names are paths in saved files.
+
+# For each rule the paths of its parameters, or `None` where its state needs no label.
+Labels = tuple[tuple[str, ...] | None, ...]
+
+
+class OptState(NamedTuple):
+    rules: tuple[Any, ...]  # optax's state for each rule, in the order of the table.
+    residual: Params | Packed | None  # What rounding took from the 16-bit parameters.
+
+
+class LabelledRules(tuple[Any, ...]):
+    """`OptState.rules`, where a state has arrays whose paths do not name the rule's parameters.
+
+    A tuned rate is such an array. Without its label it would fit any other rule.
+    """
+
+    labels: Labels
+
+
+def labelled(rules: Iterable[Any], labels: Labels) -> tuple[Any, ...]:
+    return _unflatten(labels, rules) if any(labels) else tuple(rules)
+
+
+def _unflatten(labels: Any, rules: Iterable[Any]) -> LabelledRules:
+    result = LabelledRules(rules)
+    result.labels = labels
+    return result
+
+
+def labels_of(rules: tuple[Any, ...]) -> Labels:
+    return rules.labels if isinstance(rules, LabelledRules) else (None,) * len(rules)
+
+
+jax.tree_util.register_pytree_with_keys(
+    LabelledRules,
+    lambda rules: ([(jax.tree_util.SequenceKey(n), x) for n, x in enumerate(rules)], rules.labels),
+    _unflatten,
+    lambda rules: (tuple(rules), rules.labels),
+)
+exportable(LabelledRules, read=lambda labels: tuple(paths and tuple(paths) for paths in labels))
+jax.export.register_namedtuple_serialization(OptState, serialized_name="paramtree.OptState")

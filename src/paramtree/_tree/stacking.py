@@ -1,0 +1,183 @@
+"""A leading axis over trees or over numbered layers, and back."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from paramtree._base.axes import rows_of, stacked
+from paramtree._base.dtypes import shape_of
+from paramtree._base.errors import (
+    ArgumentError,
+    PathError,
+    Row,
+    StructureError,
+    listing,
+    shorten,
+    some,
+)
+from paramtree._base.paths import checked, join, no_scope
+from paramtree._exec.guards import on_device
+from paramtree._exec.regroup import regroup
+from paramtree._layout.pairing import check_pair, described
+from paramtree._tree.flatten import flatten
+from paramtree._tree.params import Params, as_params, assemble, merge
+
+T = TypeVar("T")
+
+
+def stack_layers(params: Mapping[str, Any], scope: str) -> Params:
+    """`params` with the layers `scope/0`, `scope/1`, ... as one stack, as `s.stack` reads it.
+
+    Args:
+        params: Any other leaves stay as they are.
+        scope: Its children are numbered from 0, and agree in paths, shapes, dtypes and tags.
+            The stack gets the devices of the first.
+
+    Examples:
+        >>> p = pt.Params({f"h/{i}/w": jnp.full(3, i) for i in range(12)})
+        >>> pt.stack_layers(p, "h")["h/w"][:, 0].tolist()
+        [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11]
+    """
+    params = as_params(params, "stack_layers")
+    span = params._layout.under(checked(scope))
+    if not span:
+        raise PathError(f"stack_layers: {no_scope(scope, params._layout.paths)}")
+    inside, rest = _parted(params, span)
+    children: dict[str, dict[str, str]] = {}  # For each, from a path inside it to the full one.
+    for path in inside:
+        child, _, name = path[len(scope) + 1 :].partition("/")
+        children.setdefault(child, {})[name] = path
+    layers = _in_order(children, scope)
+    for n in range(1, len(layers)):
+        _check_alike(params, scope, layers[0], layers[n], n)
+    stacks = [[inside[layer[name]] for layer in layers] for name in layers[0]]
+    joined = assemble(
+        [join(scope, name) for name in layers[0]],
+        [params.tags(path) for path in layers[0].values()],
+        list(map(stacked, stacks)),
+        "stack_layers",
+    )
+    return merge(rest, joined)
+
+
+def unstack_layers(params: Mapping[str, Any], scope: str) -> Params:
+    """`params` with the stack at `scope` as `scope/0`, `scope/1`, ...: `stack_layers` undone."""
+    params = as_params(params, "unstack_layers")
+    layout = params._layout
+    span = layout.under(checked(scope))
+    if scope in params:  # Each layer was a single leaf.
+        span = range(layout.index[scope], layout.index[scope] + 1)
+    if not span:
+        raise PathError(f"unstack_layers: {no_scope(scope, layout.paths)}")
+    inside, rest = _parted(params, span)
+    first = next(iter(inside.values())).shape
+    rows: list[Row] = [
+        (path, f"has shape {x.shape}")
+        for path, x in inside.items()
+        if x.shape[:1] in ((), (0,)) or x.shape[0] != first[0]
+    ]
+    if rows:
+        headline = (
+            f"unstack_layers: the leaves of '{shorten(scope)}' need one leading axis over the "
+            f"layers. The first has shape {first}."
+        )
+        raise StructureError(listing(headline, rows, "Name the scope that s.stack made."))
+    found = [
+        (f"{scope}/{n}{path[len(scope) :]}", params.tags(path), row)
+        for path, x in inside.items()
+        for n, row in enumerate(rows_of(x))
+    ]
+    paths, tags, leaves = zip(*found, strict=True)
+    return merge(rest, assemble(paths, tags, leaves, "unstack_layers"))
+
+
+def _parted(params: Params, span: range) -> tuple[dict[str, Any], Params]:
+    """The arrays in `span` by path, and the rest of the tree."""
+    paths, leaves = (own[span.start : span.stop] for own in (params._layout.paths, params._buffers))
+    rest = params._masked(bytes(i not in span for i in range(len(params))))
+    return dict(zip(paths, on_device(paths, leaves), strict=True)), rest
+
+
+def _in_order(children: dict[str, dict[str, str]], scope: str) -> list[dict[str, str]]:
+    wanted = list(map(str, range(len(children))))
+    if others := [name for name in children if not name.isascii() or not name.isdigit()]:
+        raise StructureError(
+            f"stack_layers: the children of '{shorten(scope)}' must be numbers, and these are not: "
+            f"{some(others)}.\nMove them out of it, or turn a name like 'layer_0' into 'layer/0', "
+            "with p.rename."
+        )
+    if missing := [name for name in wanted if name not in children]:
+        extra = sorted(children.keys() - set(wanted))
+        raise StructureError(
+            f"stack_layers: '{shorten(scope)}' lacks layer {some(missing)}, and has {some(extra)}."
+            "\nNumber the layers 0, 1, 2, ... without a gap, with p.rename."
+        )
+    return [children[name] for name in wanted]
+
+
+def _check_alike(
+    params: Params, scope: str, first: dict[str, str], other: dict[str, str], n: int
+) -> None:
+    ours, theirs = (
+        {join(scope, name): (params[p].shape, params[p].dtype) for name, p in layer.items()}
+        for layer in (first, other)
+    )
+    remedy = "A stack needs equal layers. Move the odd one out with p.rename."
+    check_pair("stack_layers", ("layer 0", ours), (f"layer {n}", theirs), remedy, fits=_same_shape)
+    rows: list[Row] = [
+        (join(scope, name), f"layer 0 {mine}, layer {n} {yours}")
+        for name, path in first.items()
+        if (mine := _traits(params, path)) != (yours := _traits(params, other[name]))
+    ]
+    if rows:
+        headline = "stack_layers: a stack has one dtype and one set of tags, but its layers differ."
+        remedy = (
+            "Make them equal with pt.clone(p, dtype=), p.freeze, p.unfreeze or p.tag, or move the "
+            "odd layer out with p.rename."
+        )
+        raise StructureError(listing(headline, rows, remedy))
+
+
+def _same_shape(ours: Any, theirs: Any) -> bool:
+    return bool(ours[0] == theirs[0])
+
+
+def _traits(params: Params, path: str) -> str:
+    return f"{params[path].dtype} {sorted(params.tags(path))}"
+
+
+def stack(trees: Iterable[T]) -> T:
+    """One tree like the first, whose leaves have a leading axis over `trees`."""
+    flats = [flatten(tree).on_device() for tree in trees]
+    if not flats:
+        raise ArgumentError("stack needs at least one tree.")
+    first, columns = flats[0], []
+    ours, dtypes = described(*first.source), [x.dtype for x in first.buffers]
+    for n, flat in enumerate(flats):
+        theirs = (f"tree {n}", described(*flat.source))
+        check_pair("stack", ("tree 0", ours), theirs, "All trees need the same paths and shapes.")
+        columns.append(regroup(first.layout, flat.source, dtypes=dtypes))
+    return first.rebuild(stacked(row) for row in zip(*columns, strict=True))
+
+
+def unstack(tree: T) -> list[T]:
+    """The trees along the leading axis of `tree`: the inverse of `stack`."""
+    flat = flatten(tree).on_device()
+    layout, shapes = flat.layout, [shape for shape, _ in flat.describe()]
+    if not shapes:
+        raise ArgumentError("unstack: the tree has no arrays, so it has no leading axis.")
+    rows: list[Row] = [
+        (path, f"has shape {shape}")
+        for path, shape in zip(layout.paths, shapes, strict=True)
+        if not shape or shape[0:1] != shapes[0][0:1]
+    ]
+    if rows:
+        headline = (
+            f"unstack: leaves need the leading axis of the first, whose shape is {shapes[0]}."
+        )
+        raise StructureError(listing(headline, rows, "Select the stacked leaves first."))
+    if any(len(shape_of(flat.buffers[layout.places[m[0]][0]])) < 2 for m, _ in layout.shared):
+        raise StructureError(
+            "unstack: the leading axis lies inside the packed buffers. Call pt.unpack first, or "
+            "stack packed trees instead of packing a stack."
+        )
+    return [flat.rebuild(row) for row in zip(*(rows_of(x) for x in flat.buffers), strict=True)]

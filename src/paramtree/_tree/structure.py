@@ -1,0 +1,144 @@
+"""A tree without its arrays, which serves as the key of a compiled program."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from paramtree._base.dtypes import Shape, shape_of, unwrapped
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, listing, shorten
+from paramtree._layout.layout import CACHE_SIZE, Layout, Picks
+from paramtree._tree.flat import Flat
+from paramtree._tree.flatten import Rebuilder, flatten, key_names
+from paramtree._tree.node import Node, is_node
+from paramtree._tree.params import Packed, params_of, tree_of
+
+# All that a tree is besides its arrays: the key of a program that shows users their own type.
+
+_ARRAY = jax.ShapeDtypeStruct((), np.float32)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Mold:
+    """A tree's structure, and its settings: the leaves that are no arrays."""
+
+    layout: Layout
+    kind: type | None  # Of the root. `None` is a bare array, which has `shape`.
+    treedef: Any
+    picks: Picks = field(compare=False)
+    # The position, the type and the value of each. Without the type, 1 would equal True.
+    settings: tuple[tuple[int, type, Any], ...] = ()
+    shape: Shape = ()
+
+    def __hash__(self) -> int:
+        try:
+            return hash((self.layout, self.settings))
+        except TypeError:
+            raise self._unhashable() from None
+
+    @property
+    def is_flat(self) -> bool:
+        """Whether it is that of `Params` or `Packed`, whose keys are whole paths."""
+        return self.kind is not None and issubclass(self.kind, Node)
+
+    def without_settings(self) -> "Mold":
+        """The mold with `None` for each setting, which JAX's transforms then pass over."""
+        return replace(self, settings=())
+
+    def fill(self, buffers: Sequence[Any]) -> Any:
+        """The tree around the `buffers` of `layout`."""
+        leaves = [None] * self.treedef.num_leaves
+        for position, _, value in self.settings:
+            leaves[position] = value
+        return self.treedef.unflatten(self.picks.put(leaves, buffers))
+
+    def fill_leaves(self, leaves: Sequence[Any]) -> Any:
+        """The tree around one leaf for each path, with `Params` in the place of any `Packed`."""
+        return self._unpacked.rebuild(leaves)
+
+    @cached_property
+    def _unpacked(self) -> Flat[Any]:
+        def one(x: Any) -> Any:
+            return params_of(flatten(x).layout.unpacked(), [_ARRAY] * len(x)) if is_node(x) else x
+
+        blank = self.fill([_ARRAY] * len(self.layout.groups))
+        return flatten(jax.tree.map(one, blank, is_leaf=is_node))
+
+    def _unhashable(self) -> ArgumentTypeError:
+        rows = [
+            ("/".join(key_names(keys)), f"is a {shorten(type(x).__name__)}")
+            for keys, x in jax.tree.leaves_with_path(self.fill([None] * len(self.layout.groups)))
+            if not _is_hashable(x)
+        ]
+        headline = "Leaves that are no arrays pick the compiled program, but these have no hash."
+        remedy = "Use frozen forms of them, or keep them out of the parameters."
+        return ArgumentTypeError(listing(headline, rows, remedy))
+
+
+def mold_of(tree: Any, flat: Flat[Any] | None = None) -> Mold:
+    """`flat` is `flatten(tree)`, for a caller that has it."""
+    flat = flatten(tree) if flat is None else flat
+    if not isinstance(flat.rebuild, Rebuilder):
+        return _of_node(flat.layout, isinstance(tree, Packed))
+    survey, leaves = flat.rebuild.survey, flat.rebuild.leaves
+    if survey.treedef.node_data() is None:
+        return Mold(flat.layout, None, survey.treedef, survey.picks, shape=shape_of(tree))
+    settings = tuple([(i, type(leaves[i]), leaves[i]) for i in survey.settings])
+    return Mold(flat.layout, type(tree), survey.treedef, survey.picks, settings)
+
+
+@lru_cache(CACHE_SIZE)
+def _of_node(layout: Layout, packed: bool) -> Mold:
+    positions = range(len(layout.groups))
+    blank = tree_of(layout, positions, packed)
+    return Mold(layout, type(blank), jax.tree.structure(blank), Picks(positions, len(positions)))
+
+
+def _is_hashable(x: Any) -> bool:
+    try:
+        hash(x)
+    except TypeError:
+        return False
+    return True
+
+
+# Splitting a call's arguments into the part that is traced and the part that is not.
+
+_TRACED = object()
+
+
+class Static(NamedTuple):
+    """A pytree with holes where its traced leaves were."""
+
+    treedef: Any
+    leaves: tuple[Any, ...]
+
+    def fill(self, traced: Sequence[Any]) -> Any:
+        values = iter(traced)
+        return self.treedef.unflatten([next(values) if x is _TRACED else x for x in self.leaves])
+
+
+def check_integers(tree: Any, traced: Sequence[Any]) -> None:
+    """Raise if one of `traced`, the leaves of `tree` that go to a program, would wrap there."""
+    try:
+        for x in traced:
+            unwrapped("an argument", x)
+    except ArgumentError:
+        # Only now is its path worth finding.
+        for keys, x in jax.tree.leaves_with_path(tree):
+            try:
+                unwrapped("/".join(key_names(keys)), x)
+            except ArgumentError as error:
+                raise ArgumentError(f"{error} If nothing uses it, leave it out.") from None
+        raise
+
+
+def split_static(tree: Any, is_traced: Callable[[Any], bool]) -> tuple[list[Any], Static]:
+    leaves, treedef = jax.tree.flatten(tree)
+    holes = tuple([_TRACED if is_traced(x) else x for x in leaves])
+    traced = [x for x, hole in zip(leaves, holes, strict=True) if hole is _TRACED]
+    return traced, Static(treedef, holes)

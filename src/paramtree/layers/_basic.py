@@ -1,0 +1,144 @@
+"""Dense layers, embeddings and dropout."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from paramtree import initializers
+from paramtree._base.axes import (
+    axis_names,
+    explicit_sharding,
+    explicit_spec,
+    split_like,
+    without_axes,
+)
+from paramtree._base.devices import is_tracer
+from paramtree._base.dtypes import as_array, is_floating, typed_key, wide
+from paramtree._base.errors import ArgumentError
+from paramtree._model.scope import Scope
+from paramtree._tree.spec import Initializer
+from paramtree.layers._common import (
+    WEIGHTS,
+    ZEROS,
+    add_bias,
+    check_scope,
+    input_of,
+    misuse,
+    variable,
+)
+
+# Layers that multiply by, or look up in, one matrix.
+
+
+def dense(
+    s: Scope,
+    x: ArrayLike,
+    features: int,
+    *,
+    w_init: Initializer = WEIGHTS,
+    b_init: Initializer = ZEROS,
+    use_bias: bool = True,
+    dtype: DTypeLike = jnp.float32,
+) -> jax.Array:
+    """`x @ w + b` over the last axis, with `w` of shape `(in, features)`.
+
+    Args:
+        s: The scope of the variables.
+        x: The input, `(..., in)`.
+        features: The number of outputs.
+        w_init: The initializer of `w`, by default `lecun_normal()`.
+        b_init: The initializer of `b`, by default zeros.
+        use_bias: Whether there is a `b`.
+        dtype: The dtype that the variables are created in. It does not cast `x`.
+
+    Returns:
+        An array `(..., features)`, in the dtype that JAX promotes `x` and the variables to.
+    """
+    x = input_of(s, "dense", x)
+    if not x.ndim:
+        raise misuse(s, "dense", "x is a scalar. Give it a feature axis, as in x[..., None].")
+    w = variable(s, "w", (x.shape[-1], features), w_init, dtype)
+    y = jnp.matmul(x, w, out_sharding=_rows_by_columns(x, x.ndim - 1, w))
+    return add_bias(y, variable(s, "b", (features,), b_init, dtype)) if use_bias else y
+
+
+def embedding(
+    s: Scope,
+    ids: ArrayLike,
+    vocab_size: int,
+    features: int,
+    *,
+    w_init: Initializer | None = None,
+    dtype: DTypeLike = jnp.float32,
+) -> jax.Array:
+    """The rows `ids` of a table `w` of shape `(vocab_size, features)`.
+
+    Args:
+        s: The scope of the table.
+        ids: Integers of any shape. A negative one does not count from the end.
+        vocab_size: The number of rows.
+        features: The length of a row.
+        w_init: The initializer of `w`, by default normal with variance `1 / features`.
+        dtype: The dtype that `w` is created in.
+
+    Returns:
+        An array `(*ids.shape, features)`, in the dtype of `w`.
+
+    Raises:
+        ArgumentError: For an id outside `[0, vocab_size)`. Inside `jit`, where that cannot be
+            checked, its row is NaN.
+    """
+    check_scope(s, "embedding")
+    if not jnp.issubdtype(
+        np.asarray(ids).dtype if not hasattr(ids, "dtype") else ids.dtype, jnp.integer
+    ):
+        raise misuse(s, "embedding", "ids must be integers. Convert them with .astype(jnp.int32).")
+    if not is_tracer(ids) and getattr(ids, "is_fully_addressable", True):
+        known = np.asarray(ids)
+        if (outside := known[(known < 0) | (known >= vocab_size)]).size:
+            remedy = "Raise vocab_size" if outside[0] > 0 else "Give padding an id of 0 or more"
+            raise misuse(s, "embedding", f"id {outside[0]} is outside [0, {vocab_size}). {remedy}.")
+    ids = jnp.asarray(ids)
+    w = variable(
+        s, "w", (vocab_size, features), w_init or initializers.normal(features**-0.5), dtype
+    )
+    sharding = _rows_by_columns(ids, ids.ndim, w)
+    return w.at[ids].get(mode="fill", wrap_negative_indices=False, out_sharding=sharding)
+
+
+def _rows_by_columns(x: Any, ndim: int, w: Any) -> Any:
+    """On Explicit axes, the sharding with the first `ndim` axes of `x` and the last axis of `w`."""
+    rows = explicit_spec(x)[:ndim]
+    used = {name for entry in rows for name in axis_names(entry)}
+    return explicit_sharding(rows + without_axes(explicit_spec(w)[1:], used), x, w)
+
+
+# Layers without variables.
+
+
+def dropout(key: jax.Array | None, x: ArrayLike, rate: ArrayLike) -> jax.Array:
+    """Zero each element with probability `rate`, and scale the rest by `1 / (1 - rate)`.
+
+    Args:
+        key: A new random key for each call. It may be `None` where `rate` is a plain 0.
+        x: The input.
+        rate: The share to drop, from 0 to 1. It may be traced, and then needs a key even at 0. To
+            evaluate, pass 0.
+
+    Returns:
+        An array of the shape of `x`, and of its dtype if that is floating.
+    """
+    x = as_array("x", x)
+    if not is_tracer(rate):
+        if jnp.ndim(rate) or not 0 <= rate <= 1:  # type: ignore[operator]
+            raise ArgumentError(f"dropout: rate is the share to drop, from 0 to 1, not {rate}.")
+        if rate == 0:
+            return x
+    share = 1 - jnp.asarray(rate, float)
+    keep = split_like(jax.random.bernoulli(typed_key(key, "dropout"), share, x.shape), x)
+    scale = 1 / jnp.where(share > 0, share, 1)
+    dtype = x.dtype if is_floating(x.dtype) else share.dtype
+    return jnp.where(keep, (x.astype(wide(dtype)) * scale.astype(wide(dtype))).astype(dtype), 0)

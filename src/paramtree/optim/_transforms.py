@@ -1,0 +1,191 @@
+"""What is known of an optax transformation, and how to call any of them."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from paramtree._base.devices import jaxprs_in_params
+from paramtree._base.dtypes import standard_promotion
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, shorten, some
+from paramtree._tree.flatten import flatten
+from paramtree._tree.params import params_of
+
+# What `Optimizer` can know of a transformation that this package made.
+
+
+@dataclass(frozen=True)
+class Marks:
+    elementwise: bool = False  # It gives the same values however elements are grouped into leaves.
+    settings: Mapping[str, Any] = field(default_factory=dict)  # Its numbers and schedules.
+    tunable: bool = False
+
+    @property
+    def is_ours(self) -> bool:
+        """Whether it runs no code of the user's on the tree, and so takes no keywords."""
+        return self.elementwise and bool(self.settings)
+
+    @property
+    def has_schedule(self) -> bool:
+        return any(map(callable, self.settings.values()))
+
+
+class _Marked(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    _marks = Marks()
+
+
+def marked(tx: Any, marks: Marks) -> optax.GradientTransformationExtraArgs:
+    """`tx`, whose `update` takes any keyword, with `marks`."""
+    result = _Marked(tx.init, tx.update)
+    result._marks = marks
+    return result
+
+
+def marks_of(tx: Any) -> Marks:
+    return tx._marks if isinstance(tx, _Marked) else _Marked._marks
+
+
+# Calling any transformation, with those of a step's keyword arguments that it takes.
+
+CHANGE_A_SETTING = (
+    "To change a setting between steps, use a schedule, or call opt.tune(state, name=value). That "
+    "needs tunable=True on an optimizer from pt.optim, or optax.inject_hyperparams on any other."
+)
+# Under these keywords a transformation takes a function of the parameters.
+OBJECTIVES = ("value_fn", "obj_fn")
+
+
+def check_transformation(tx: Any, what: str) -> None:
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
+        raise ArgumentTypeError(
+            f"{what}: {shorten(repr(tx))} is no optax transformation. Make one with a call like "
+            "pt.optim.adam(1e-3)."
+        )
+
+
+def stand_ins(grads: Any) -> dict[str, Any]:
+    """The keywords of a line search, for a step that is traced and whose result does not count."""
+    return {"value": jnp.zeros(()), "grad": grads, "value_fn": lambda params, **_: jnp.zeros(())}
+
+
+def call_update(tx: Any, grads: Any, state: Any, params: Any, keywords: Mapping[str, Any]) -> Any:
+    """`tx.update`. It goes by the signature, since `optax.MultiSteps` lacks the usual type."""
+    if ignored := sorted(keywords.keys() & getattr(state, "hyperparams", ())):
+        raise ArgumentTypeError(
+            f"Optimizer: optax would ignore the keyword {some(ignored)}. {CHANGE_A_SETTING}"
+        )
+    if not keywords or isinstance(tx, optax.GradientTransformationExtraArgs):
+        return tx.update(grads, state, params, **keywords)
+    parameters = inspect.signature(tx.update).parameters
+    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
+        try:
+            return tx.update(grads, state, params, **keywords)
+        except TypeError as error:
+            # A wrapper's `**kw` says nothing of what it wraps.
+            if "unexpected keyword" not in str(error):
+                raise
+    named = {name: keywords[name] for name in list(parameters)[3:] if name in keywords}
+    return tx.update(grads, state, params, **named)
+
+
+# Letting someone else's transformation run on whole buffers, once its trace shows that it can.
+
+# Sizes that nothing else has. The matrix is large enough for optax to factor its moments.
+_PROBE = {"matrix": (131, 137), "vector": (139,)}
+# These combine elements and keep the shape. Any other way to combine them changes it.
+_MIXING = ("cum", "sort", "rev", "fft", "gather", "scatter", "dot", "conv_", "pad", "reduce_window")
+_UNWRAPPED = "Pass it to pt.Optimizer without elementwise, where it runs leaf by leaf."
+
+
+def elementwise(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Let an optax transformation run on the whole buffers of a `Packed`, as those here do.
+
+    Args:
+        tx: One in which each element's step depends on that element alone. That it ignores paths
+            and shapes is your promise: it will see flat buffers of many parameters.
+
+    Raises:
+        ArgumentError: If `tx` has a mask or combines elements, as `optax.lamb` and clipping by a
+            norm do. For global clipping, use `Optimizer(clip_norm=)`.
+
+    Examples:
+        >>> import optax
+        >>> opt = pt.Optimizer(pt.optim.elementwise(optax.lion(1e-4)))
+        >>> state = opt.init(pt.pack({"w": jnp.ones((2, 3)), "b": jnp.ones(3)}))
+        >>> [x.shape for x in jax.tree.leaves(state.opt_state)]
+        [(), (9,)]
+    """
+    check_transformation(tx, "elementwise")
+    if marks_of(tx).elementwise:
+        return tx
+    with suppress(TypeError):  # It needs keywords, so it is checked when a step brings them.
+        _check(tx, {})
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        if extra:
+            _check(tx, extra)
+        return call_update(tx, grads, state, params, extra)
+
+    return marked(optax.GradientTransformationExtraArgs(tx.init, update), Marks(elementwise=True))
+
+
+def _check(tx: Any, extra: Mapping[str, Any]) -> None:
+    flat = flatten({path: jax.ShapeDtypeStruct(s, jnp.float32) for path, s in _PROBE.items()})
+    probe = params_of(*flat.source)
+
+    def step(params: Any) -> Any:
+        state = _unmasked_state(tx, params)
+        return call_update(tx, params, state, params, {**extra, **stand_ins(params)})
+
+    with standard_promotion():
+        jaxpr = jax.make_jaxpr(step)(probe).jaxpr
+    if name := next(_combinations(jaxpr), None):
+        raise ArgumentError(
+            f"elementwise: this transformation combines elements (by {name}), so its steps would "
+            f"depend on how the tree is packed.\n{_UNWRAPPED} For global clipping, use the "
+            "Optimizer's clip_norm=, and to drop steps its skip_nonfinite=."
+        )
+
+
+def _unmasked_state(tx: Any, params: Any) -> Any:
+    remedy = f"{_UNWRAPPED} Or give each part of the tree a rule of its own."
+    try:
+        state = tx.init(params)
+    except (ValueError, LookupError, TypeError) as error:
+        raise ArgumentError(
+            "elementwise: this transformation works on certain trees only, as one with a mask "
+            f"does, and a buffer has no paths.\n{remedy}"
+        ) from error
+    if any(map(_is_masked, jax.tree.leaves(state, is_leaf=_is_masked))):
+        raise ArgumentError(
+            "elementwise: this transformation has a mask or labels, and a buffer has no paths.\n"
+            + remedy
+        )
+    return state
+
+
+def _is_masked(state: Any) -> bool:
+    return isinstance(state, optax.MaskedState)
+
+
+def _combinations(jaxpr: Any) -> Iterator[str]:
+    """The operations in which an element of a result depends on other elements of a leaf."""
+    for equation in jaxpr.eqns:
+        name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
+        taken = _shapes(equation.invars) & set(_PROBE.values())
+        if taken and name.startswith(_MIXING):
+            yield name
+        elif inner and name != "reduce":
+            for own in inner:
+                yield from _combinations(own)
+        elif taken and _shapes(equation.outvars) - taken:
+            yield name
+
+
+def _shapes(variables: Any) -> set[Any]:
+    return {getattr(variable.aval, "shape", ()) for variable in variables}
