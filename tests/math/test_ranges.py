@@ -24,6 +24,15 @@ def test_leaves_on_different_devices_are_right_at_every_magnitude():
         assert_allclose(pt.norm(tree), 5 * size, rtol=1e-6)
 
 
+def test_a_scope_whose_values_the_compiler_knows_is_right():
+    """Such as the gradient of a parameter that the loss does not use."""
+    for size in SIZES:
+        found = jax.jit(lambda x, size=size: pt.norm({"known": jnp.array(size), "x": x}, depth=1))(
+            1.0
+        )
+        assert_allclose([found["known"], found["x"]], [size, 1], rtol=1e-6)
+
+
 def test_long_sums_keep_their_digits():
     x = np.random.default_rng(0).uniform(1, 2, 2**22).astype(np.float32)
     expected = np.float64(x) @ np.float64(x)

@@ -100,8 +100,9 @@ def _scaled_norms(batch_ndim: int, groups: Groups) -> list[tuple[Any, Any]]:
     scales = list(map(_scale_for, plain, groups))
 
     def second_pass() -> list[Any]:
-        pairs = zip(groups, scales, strict=True)
-        return [total(batch_ndim, [x * x for x in _scaled_parts(*pair)]) for pair in pairs]
+        # Without `abs`, XLA would square a constant scale on its own, which overflows.
+        parts = map(_scaled_parts, groups, scales)
+        return [total(batch_ndim, [jnp.abs(x * jnp.abs(x)) for x in part]) for part in parts]
 
     in_range = jnp.stack([jnp.all(scale == 1) for scale in scales]).all()
     sums = lax.cond(in_range, lambda: plain, second_pass)
