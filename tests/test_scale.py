@@ -36,13 +36,12 @@ def calls(work):
     return total
 
 
-def test_work_grows_in_proportion_and_chunks_share_their_programs(tmp_path):
+def test_work_grows_in_proportion_and_windows_share_their_programs(tmp_path):
     def work(n):
         tree = wide_tree(n).tag("**/w", "regularizable")
         packed = pt.pack(pt.merge(*tree.partition("**/b", "l1*")))
-        moved = pt.polyak(
-            pt.unpack(packed), source=pt.unravel(2 * pt.ravel(packed), packed), tau=0.5
-        )
+        doubled = pt.unravel(2 * pt.ravel(packed), pt.unpack(packed))
+        moved = pt.polyak(packed, source=pt.pack(doubled), tau=0.5)
         pt.save(tmp_path / "t.safetensors", moved)
         loaded = pt.load(tmp_path / "t.safetensors", like=packed)
         np.testing.assert_array_equal(pt.ravel(loaded), 1.5 * pt.ravel(tree))
@@ -73,7 +72,7 @@ def test_an_inner_run_costs_what_its_own_scope_holds(inside):
     assert cost(300) < 11 * cost(30)
 
 
-def test_a_chunked_donation_checks_everything_first():
+def test_a_large_donation_checks_everything_first():
     target, source = wide_tree(1100), wide_tree(1100, 1)
     with raises(ValueError, "l99/w"):
         pt.copy(target, source=dict(source) | {"l99/w": jnp.ones(3)}, donate=True)

@@ -1,4 +1,6 @@
-"""The executor itself: several trees and reductions, on every route."""
+"""The executor itself, on one set of devices and on several."""
+
+from itertools import compress
 
 import jax
 import jax.numpy as jnp
@@ -7,93 +9,95 @@ import pytest
 
 import paramtree as pt
 from paramtree._exec.job import Job
-from paramtree._exec.operand import Part, bare
-from paramtree._exec.steps import per_buffer, step
-from paramtree._layout.layout import Picks
+from paramtree._exec.program import present
+from paramtree._layout.layout import Cover
+from paramtree._tree.flatten import flatten
 from tests.helpers import addresses, alive, assert_same, compilations, make_mesh, named, raises
 
 CPUS = jax.devices("cpu")
-# The number of leaves, and where leaf `i` of tree `n` is.
+# Where leaf `i` of tree `n` is, and how many programs that takes.
 SITUATIONS = {
-    "one program": (4, lambda n, i: None),
-    "mesh": (4, lambda n, i: named(make_mesh((8,)), "data")),
-    "chunks": (200, lambda n, i: None),
-    "a device for each tree": (4, lambda n, i: CPUS[n]),
-    "a device for each leaf": (4, lambda n, i: CPUS[i]),
+    "one device": (lambda n, i: None, 1),
+    "mesh": (lambda n, i: named(make_mesh((8,)), "data"), 1),
+    "a device for each tree": (lambda n, i: CPUS[n], 1),
+    "a device for each leaf": (lambda n, i: CPUS[(n + i) % 8], 3),
+    "a mesh and a device": (lambda n, i: CPUS[1] if n == i else named(make_mesh((8,)), "data"), 1),
 }
 
 
-def row(mode, position, a, b, c, d, scale):
-    return a + scale * c, b * d, jnp.sum(a * d)
+def jobs(runs):
+    """An update and a reduction. They leave leaf 0 out, and the update notes each trace."""
+    layout = flatten([0.0] * 4).layout
+    a, b, c = (Cover(layout, b"\0\1\1\1", side) for side in "abc")
 
-
-def total(_, parts):
-    return jnp.sum(jnp.stack(parts))
-
-
-def two_from_two(n, runs):
-    """It leaves the first leaf of each tree out, and notes each time that Python runs it."""
-
-    def body(written, read, extra, static):
+    def update(written, read, traced, static):
         runs.append(1)
-        *new, products = per_buffer(row, [None] * (n - 1), written, read, extra, last_use=True)
-        return new, step(total, None, products)
+        rows = zip(*written, *read, strict=True)
+        return [tuple(a * b + traced[0] * c for a, b, c in rows)], None
 
-    parts = [Part(Picks(range(1, n), n), [f"{t}{i}" for i in range(1, n)]) for t in "abcd"]
-    return Job("test", body, parts[:2], parts[2:], leaves=n - 1)
+    def reduction(written, read, traced, static):
+        rows = compress(zip(*read, strict=True), present(a.layout, read[0]))
+        return [], {"dot": sum(jnp.sum(x * y) for x, y in rows)}
+
+    return Job("test", update, [a], [b, c]), Job("test", reduction, [], [a, b], merge=jnp.add)
 
 
 def trees(situation, seed, size=8):
-    n, place = SITUATIONS[situation]
-    values = np.random.default_rng(seed).integers(-4, 5, (4, n, size)).astype(np.float32)
+    values = np.random.default_rng(seed).integers(-4, 5, (3, 4, size)).astype(np.float32)
     return values, [
-        [jax.device_put(x, place(t, i)).copy() for i, x in enumerate(tree)]
+        [jax.device_put(x, SITUATIONS[situation][0](t, i)).copy() for i, x in enumerate(tree)]
         for t, tree in enumerate(values)
     ]
 
 
-def check(results, values, scale):
-    a, b, c, d = values
-    np.testing.assert_array_equal(results[0], [a[0], *(a + scale * c)[1:]])
-    np.testing.assert_array_equal(results[1], [b[0], *(b * d)[1:]])
-    assert results[2] == np.sum((a * d)[1:])
+def check(result, values, scale):
+    a, b, c = values
+    np.testing.assert_array_equal(result, [a[0], *(a * b + scale * c)[1:]])
 
 
 @pytest.mark.parametrize("donate", [False, True])
 @pytest.mark.parametrize("situation", SITUATIONS)
-def test_two_trees_are_written_from_two_others_with_a_reduction(situation, donate):
+def test_a_tree_is_written_from_two_others_and_reduced(situation, donate):
     runs = []
-    job = two_from_two(SITUATIONS[situation][0], runs)
+    update, reduction = jobs(runs)
     for seed, scale in enumerate([2.0, 2.0, 2.0, 3.0]):
         values, given = trees(situation, seed)
-        before = [[x.sharding for x in tree] for tree in given[:2]]
-        results = job(list(map(bare, given)), (scale,), None, donate)
-        check(results, values, scale)
-        assert [[x.sharding for x in tree] for tree in results[:2]] == before
-        # A buffer that has to travel to its row's device is donated only as that copy.
-        at_home = [*given[0][1:], *given[1][1:] * (before[0] == before[1])]
-        assert {x.is_deleted() for x in at_home} == {donate}
-        assert alive(given[2:], given[0][0], given[1][0])
-    assert len(runs) == 1
+        before = [x.sharding for x in given[0]]
+        (found,) = reduction(list(map(flatten, given[:2])))
+        assert found == {"dot": np.sum((values[0] * values[1])[1:])}
+        result, _ = update(list(map(flatten, given)), (scale,), donate=donate)
+        check(result, values, scale)
+        assert [x.sharding for x in result] == before
+        assert {x.is_deleted() for x in given[0][1:]} == {donate}
+        assert alive(given[1:], given[0][0])
+    assert len(runs) == SITUATIONS[situation][1]
 
 
 def test_inside_a_trace_the_same_job_is_part_of_the_callers_program():
-    values, given = trees("chunks", 0)
-    job = two_from_two(200, [])
+    (values, given), (update, _) = trees("one device", 0), jobs([])
     with compilations() as seen:
-        results = jax.jit(lambda given: job(list(map(bare, given)), (2.0,), None, True))(given)
-    check(results, values, 2.0)
+        result, _ = jax.jit(lambda t: update(list(map(flatten, t)), (2.0,), donate=True))(given)
+    check(result, values, 2.0)
     assert len(seen) == 1
     assert alive(given)
 
 
 def test_other_shapes_are_planned_anew_and_the_first_plan_is_kept():
     runs = []
-    job = two_from_two(4, runs)
+    update, _ = jobs(runs)
     for seed, size in enumerate([8, 3, 8, 3]):
         values, given = trees("a device for each tree", seed, size)
-        check(job(list(map(bare, given)), (2.0,)), values, 2.0)
+        check(update(list(map(flatten, given)), (2.0,))[0], values, 2.0)
     assert len(runs) == 2
+
+
+@pytest.mark.parametrize("fault", ["shape", "alias"])
+def test_a_fault_on_the_last_device_is_found_before_the_first_donates(fault):
+    target = {f"l{i}": jax.device_put(np.float32([i, i]), CPUS[i]).copy() for i in range(3)}
+    source = pt.clone(target) | {"l2": jnp.ones(3) if fault == "shape" else target["l0"]}
+    with raises(ValueError, "l2"):
+        pt.copy(target, source=source, donate=True)
+    assert alive(target)
 
 
 def wide(value, n=200):
@@ -163,7 +167,7 @@ def test_a_rate_that_is_kept_on_the_device_has_the_precision_of_the_leaves(on_me
 
 
 @pytest.mark.parametrize("alias_in", ["source", "target"])
-def test_shared_memory_is_refused_before_the_first_step_of_a_warm_call(alias_in):
+def test_shared_memory_is_refused_in_a_warm_call(alias_in):
     trees = {"target": pt.copy(wide(0), source=wide(1), donate=True), "source": wide(2)}
     alias = jax.device_put(trees["target"]["l98"], CPUS[0])
     trees[alias_in] = trees[alias_in].set({"l99": alias})
@@ -195,7 +199,7 @@ def test_a_mesh_in_the_context_takes_uncommitted_leaves_only_while_it_is_set(n, 
 
 
 @pytest.mark.parametrize("on_mesh", [False, True])
-def test_a_replay_sends_nothing_from_the_host(on_mesh):
+def test_a_warm_call_sends_nothing_from_the_host(on_mesh):
     whole = named(make_mesh((8,))) if on_mesh else None
     target, source = (jax.device_put(wide(value), whole) for value in (0, 1))
     pt.unravel(pt.ravel(pt.copy(target, source=source)), target)

@@ -164,6 +164,12 @@ def test_a_population_may_be_split_over_devices(mesh):
     assert {x.sharding.num_devices for x in jax.tree.leaves(pt.unstack(population))} == {8}
 
 
+def test_a_device_that_holds_only_integers_adds_nothing():
+    tree = jax.device_put([np.float32(3), np.int32(7), np.float32(4)], CPUS[:3])
+    assert (pt.norm(tree), pt.dot(tree, tree)) == (5, 25)
+    assert pt.norm(tree, depth=1) == {"0": 3, "2": 4}
+
+
 def test_leaves_may_be_on_different_devices_and_offloaded():
     a = pt.Params({path: jax.device_put(x, CPUS[i]) for i, (path, x) in enumerate(A.items())})
     check_all(a, jax.device_put(B, CPUS[5]))

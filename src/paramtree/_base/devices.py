@@ -1,7 +1,7 @@
 """Where an array is: in a trace, on devices, or offloaded. And how it moves."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -88,6 +88,7 @@ def _in_space(x: Any, space: Any) -> Any:
 
 # Shardings of arrays that live on devices, and moving arrays between them.
 
+Shardings = tuple[Any, ...]  # One for each buffer, or `None` where that is on no device.
 # Before 0.11.1, a warm program on a mesh kills the process where XLA refuses one of its buffers.
 MESH_CRASHES_ON_REFUSAL = jax.__version_info__ < (0, 11, 1)
 
@@ -95,6 +96,20 @@ MESH_CRASHES_ON_REFUSAL = jax.__version_info__ < (0, 11, 1)
 def sharding_of(x: Any) -> Any:
     """The sharding of `x`, or `None` for a value that is on no device."""
     return getattr(x, "sharding", None)
+
+
+def shardings_of(arrays: Sequence[Any]) -> Shardings:
+    return tuple([getattr(x, "sharding", None) for x in arrays])
+
+
+def ambient_settings() -> Hashable:
+    """Those of JAX's settings that decide where a host value lands, and in which dtype."""
+    return jax.default_device.value, jax.enable_x64.value
+
+
+def are_together(shardings: Iterable[Sharding | None]) -> bool:
+    """Whether one program can take arrays in all of these."""
+    return len({home_of(s) for s in set(shardings) if s is not None}) < 2
 
 
 def home_of(sharding: Sharding | None) -> Any:
@@ -254,6 +269,22 @@ def beside(x: Any, sharding: Any) -> Any:
     if is_concrete(x) and x.committed and home_of(x.sharding) != home_of(sharding):
         return put(x, replicated(sharding))
     return x
+
+
+def move_each(arrays: Sequence[Any], shardings: Sequence[Sharding | None]) -> tuple[Any, ...]:
+    """Put each array into its sharding. One whose sharding is `None` stays as it is."""
+    if not jax.sharding.get_mesh().empty:
+        # Every program runs on the mesh of the context, and refuses arrays committed elsewhere.
+        shardings = [s if isinstance(s, NamedSharding) else None for s in shardings]
+    return tuple(x if s is None else put(x, s) for x, s in zip(arrays, shardings, strict=True))
+
+
+def gather(arrays: Sequence[Any]) -> tuple[Any, ...]:
+    """Bring `arrays` to the devices of the first that is committed to some."""
+    placed = sorted(filter(is_concrete, arrays), key=lambda x: not x.committed)
+    whole = replicated(placed[0].sharding)
+    is_away = (s is not None and home_of(s) != home_of(whole) for s in shardings_of(arrays))
+    return move_each(arrays, [whole if away else None for away in is_away])
 
 
 def to_numpy(x: Any) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from functools import cache, partial, reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,10 @@ import numpy as np
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, shorten
 
 Shape = tuple[int, ...]
+PyTree: TypeAlias = Any
+Array: TypeAlias = Any  # Of JAX or of NumPy, or a tracer.
+DType: TypeAlias = Any  # Of NumPy, or that of a random key.
+ArrayType = tuple[Shape, DType]
 HOST_ARRAYS = (np.ndarray, np.number, np.bool_, jnp.dtype(jnp.bfloat16).type)
 ARRAYS = (jax.Array, *HOST_ARRAYS)
 NUMBERS = (bool, int, float, complex)

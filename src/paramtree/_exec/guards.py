@@ -1,15 +1,16 @@
 """Buffers that JAX refuses: deleted, donated twice, or on other devices."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
-from itertools import zip_longest
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
+import jax
+
 from paramtree._base.devices import MESH_CRASHES_ON_REFUSAL, home_of, is_concrete, to_device
-from paramtree._base.dtypes import is_key
+from paramtree._base.dtypes import Array, PyTree, is_key
 from paramtree._base.errors import DonationError, PlacementError, Row, listing, shorten
-from paramtree._layout.layout import Buffers
+from paramtree._layout.layout import Buffers, Cover
 
 # Why JAX refuses a call: a buffer is deleted, donated twice, or on other devices.
 
@@ -33,15 +34,23 @@ def check_alive(names: Iterable[str], buffers: Sequence[Any]) -> None:
 
 
 class Call(NamedTuple):
-    """All arrays of one call of a job."""
+    """One call of a job."""
 
     what: str
-    names: Sequence[str]  # Of those at the start, which belong to trees.
-    arrays: Sequence[Any]
-    donated: int  # How many at the start are donated.
+    covers: Sequence[Cover]
+    columns: Sequence[Buffers]  # What each cover has picked.
+    traced: PyTree
+    donated: int  # How many of the columns.
 
-    def named(self) -> list[tuple[str, Any]]:
-        return list(zip_longest(self.names, self.arrays, fillvalue="another argument"))
+    def arrays(self) -> list[Array]:
+        others = [x for x in jax.tree.leaves(self.traced) if isinstance(x, jax.Array)]
+        return [*chain(*self.columns, others)]
+
+    def names(self) -> Iterator[str]:
+        return chain(*(cover.names for cover in self.covers), repeat("another argument"))
+
+    def count_donated(self) -> int:
+        return sum(map(len, self.columns[: self.donated]))
 
 
 def explain(refusal: Exception, call: Call) -> None:
@@ -54,14 +63,15 @@ def explain(refusal: Exception, call: Call) -> None:
 
 def check_usable(call: Call) -> None:
     """Raise if an array is deleted, or if a donated one shares its memory with another."""
-    named = call.named()
-    check_alive([name for name, _ in named], call.arrays)
-    first: dict[Any, int] = {}
+    arrays, donated = call.arrays(), call.count_donated()
+    names = list(islice(call.names(), len(arrays)))
+    check_alive(names, arrays)
+    first: dict[int, int] = {}
     rows: list[Row] = []
-    for i, (name, x) in enumerate(named if call.donated else ()):
+    for i, x in enumerate(arrays if donated else ()):
         earlier = first.setdefault(_address(x), i)
-        if earlier != i and earlier < call.donated:
-            rows.append((call.names[earlier], f"is the same buffer as {shorten(name)}"))
+        if earlier != i and earlier < donated:
+            rows.append((names[earlier], f"is the same buffer as {shorten(names[i])}"))
     if rows:
         headline = f"{call.what}: a donated buffer stands twice in the call. Nothing was deleted."
         remedy = "Give each tree buffers of its own with pt.clone, or pass donate=False."
@@ -77,7 +87,7 @@ def _address(x: Any) -> Any:
 def _check_together(call: Call) -> None:
     """Raise if the arrays are committed to different sets of devices."""
     first: dict[Any, Row] = {}
-    for name, x in call.named():
+    for name, x in zip(call.names(), call.arrays(), strict=False):
         if x.committed:
             ids = sorted(device.id for device in x.sharding.device_set)
             first.setdefault(home_of(x.sharding), (name, f"is on devices {shorten(ids)}"))
@@ -93,31 +103,27 @@ def _check_together(call: Call) -> None:
 
 
 class Guard:
-    """Looks for a deleted array, and for a donated one that stands twice."""
+    """Looks at every buffer first. Of several programs, a later one may be refused too late."""
 
     def check(self, call: Call) -> None:
-        deleted = True in [x.is_deleted() for x in call.arrays]
-        if deleted or (call.donated and not _stand_once(list(map(id, call.arrays)), call.donated)):
-            check_usable(call)
+        check_usable(call)
 
     def note(self, new: Sequence[Buffers]) -> None:
         """Called with the new buffers of each call."""
 
 
-class _BetweenSteps(Guard):
-    """A later step may be refused when an earlier one has already used its buffers up.
-
-    Only an address shows that two arrays share memory, as `device_put` can make them.
-    """
+class _AgainstCrash(Guard):
+    """Looks for a deleted array, and for a donated one that stands twice, without addresses."""
 
     def check(self, call: Call) -> None:
-        with suppress(ValueError, RuntimeError):  # A deleted or a split array has no one address.
-            if _stand_once([x.unsafe_buffer_pointer() for x in call.arrays], call.donated):
-                return
-        check_usable(call)
+        arrays, n = call.arrays(), call.count_donated()
+        donated = set(map(id, arrays[:n]))
+        stand_once = len(donated) == n and donated.isdisjoint(map(id, arrays[n:]))
+        if not stand_once or True in [x.is_deleted() for x in arrays]:
+            check_usable(call)
 
 
-class _OnMesh(Guard):
+class _AgainstHang(_AgainstCrash):
     """Where two arrays share memory on one device, the other devices run, and JAX then hangs.
 
     Addresses on a mesh cost more than a small update. So they are not read again in a loop, whose
@@ -125,10 +131,10 @@ class _OnMesh(Guard):
     """
 
     def __init__(self) -> None:
-        self._results = WeakValueDictionary[int, Any]()  # The first buffer of each, by `id`.
+        self._results = WeakValueDictionary[int, jax.Array]()  # The first buffer of each, by `id`.
 
     def check(self, call: Call) -> None:
-        if id(call.arrays[0]) not in self._results:
+        if id(call.columns[0][0]) not in self._results:
             check_usable(call)
         elif MESH_CRASHES_ON_REFUSAL:
             super().check(call)
@@ -137,15 +143,8 @@ class _OnMesh(Guard):
         self._results[id(new[0][0])] = new[0][0]
 
 
-def guard_for(in_steps: bool, on_mesh: bool, donates: bool) -> Guard | None:
-    if donates and in_steps:
-        return _BetweenSteps()
-    if donates and on_mesh:
-        return _OnMesh()
-    return Guard() if on_mesh and MESH_CRASHES_ON_REFUSAL else None
-
-
-def _stand_once(keys: Sequence[Any], n: int) -> bool:
-    """Whether none of the first `n` keys occurs again."""
-    first = set(keys[:n])
-    return len(first) == n and first.isdisjoint(keys[n:])
+def guard_for(*, on_mesh: bool, donates: bool) -> Guard | None:
+    """The guard that one program needs."""
+    if on_mesh and donates:
+        return _AgainstHang()
+    return _AgainstCrash() if on_mesh and MESH_CRASHES_ON_REFUSAL else None

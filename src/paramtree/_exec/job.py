@@ -1,39 +1,47 @@
 """The executor: it picks the buffers of some trees, runs a body on them, and puts them back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import chain
-from operator import attrgetter
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, Sharding
 
-from paramtree._base.axes import split_like
-from paramtree._base.devices import home_of, in_device_memory, in_memory_of, tracing, with_leading
+from paramtree._base.devices import (
+    Shardings,
+    ambient_settings,
+    are_together,
+    tracing,
+    with_leading,
+)
+from paramtree._base.dtypes import DType, PyTree, Shape, cast
 from paramtree._base.errors import ParamtreeError
+from paramtree._exec.flat import Flat
 from paramtree._exec.guards import Call, Guard, explain, guard_for, on_device
-from paramtree._exec.operand import Operand, Part, Shardings
-from paramtree._exec.route import Route, route
-from paramtree._exec.runners import Columns, Inline, OneProgram, Runner, StepByStep
-
-# `(written, read, extra, static) -> (new written, result)`, with a tuple of buffers for each tree.
-Body = Callable[[Columns, Columns, Any, Any], tuple[Columns, Any]]
-
-_buffers = attrgetter("buffers")
+from paramtree._exec.program import (
+    Body,
+    Columns,
+    Merge,
+    Program,
+    ProgramPerDeviceSet,
+    keep_placement,
+)
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Cover, Layout, Picks, layout_of_names
 
 
 @dataclass(slots=True)
 class _Plan:
     """What follows from the shardings of a call."""
 
-    run: Runner
+    run: Callable[..., Any]
     guard: Guard | None = None  # Where JAX's own refusal of a bad buffer would come too late.
-    sharding: Any = None  # Of the first written buffer, if they are all on one set of devices.
+    sharding: Sharding | None = None  # Of the first written buffer, if the results may inherit it.
 
-    def keeps_shardings(self, first_result: Any) -> bool:
-        """A mesh in the context or in `extra` can take uncommitted buffers away, all together."""
+    def keeps_shardings(self, first_result: jax.Array) -> bool:
+        """A mesh in the context or in `traced` can take uncommitted buffers away, all together."""
         found = first_result.sharding
         if found is not self.sharding and found != self.sharding:
             return False
@@ -45,16 +53,16 @@ class Job:
     """Work on the buffers of some trees, planned for their layouts.
 
     Each new buffer has the devices, the sharding and the memory kind of the one that it replaces,
-    and only those are donated. The body checks shapes and dtypes before it computes: while JAX
-    traces it or its steps are recorded, and so at no cost on a repeated call.
+    and only those are donated. The body checks shapes and dtypes while JAX traces it, and so at no
+    cost on a repeated call.
 
     Args:
         what: The public function, for errors.
-        body: The work. Its result may be anything, such as a reduction. `static` is hashable.
+        body: The work.
         written: What it takes of each tree that it rewrites.
         read: What it takes of each other tree.
-        leaves: How many leaves the body handles one by one, if it is built from `steps` and
-            `regroup` alone and `extra` is a tuple of scalars. Without it, it is always one program.
+        has_user_code: It then runs on one set of devices. Otherwise `traced` is a tuple of scalars.
+        merge: For a reduction, whose result is a dict: joins the values of two sets of devices.
         lead: How many more leading axes the new buffers have.
     """
 
@@ -62,25 +70,27 @@ class Job:
         self,
         what: str,
         body: Body,
-        written: Sequence[Part] = (),
-        read: Sequence[Part] = (),
+        written: Sequence[Cover] = (),
+        read: Sequence[Cover] = (),
         *,
-        leaves: int | None = None,
+        has_user_code: bool = False,
+        merge: Merge | None = None,
         lead: int = 0,
     ) -> None:
-        self._what, self._parts, self._n_written = what, [*written, *read], len(written)
-        self._names = [name for part in self._parts for name in part.names]
-        self._partial = [(i, p.picks) for i, p in enumerate(self._parts) if not p.picks.whole]
-        traced = _as_traced(body, leaves is not None)
-        self._inline = _Plan(Inline(traced))
-        self._plan = lru_cache(16)(partial(_plan, body, traced, len(written), leaves, lead))
+        self._what, self._covers, self._n_written = what, [*written, *read], len(written)
+        self._partial = [(i, cover) for i, cover in enumerate(self._covers) if not cover.whole]
+        body = keep_placement(body, has_user_code=has_user_code)
+        layouts = None if has_user_code else [cover.layout for cover in self._covers]
+        self._inline = _Plan(jax.jit(body, static_argnums=3))
+        self._plan = lru_cache(16)(partial(_plan, body, layouts, len(written), merge, lead))
         self._last: tuple[Any, _Plan] = (None, self._inline)
 
     def __call__(
         self,
-        trees: Sequence[Operand[Any]],
-        extra: Any = (),
-        static: Any = None,
+        trees: Sequence[Flat[Any]],
+        traced: PyTree = (),
+        static: Hashable = None,
+        *,
         donate: bool = False,
     ) -> list[Any]:
         """The new written trees, and then the body's result. `trees` has the written ones first."""
@@ -90,89 +100,97 @@ class Job:
             (last, plan), situation = self._last, _situation(trees, donate)
             if situation != last:
                 trees = self._on_device(trees)
-                situation = _situation(trees, donate)
-                plan = self._plan_for(*situation)
+                shardings, *rest = situation = _situation(trees, donate)
+                picked = (cover.pick(s) for cover, s in zip(self._covers, shardings, strict=True))
+                plan = self._plan(tuple(picked), *rest)
             # Also where it is equal: the next call's shardings are most likely these objects.
             self._last = situation, plan
-        buffers, n = list(map(_buffers, trees)), self._n_written
-        for i, picks in self._partial:
-            buffers[i] = picks.pick(buffers[i])
+        buffers, n = [tree.buffers for tree in trees], self._n_written
+        for i, cover in self._partial:
+            buffers[i] = cover.pick(buffers[i])
         if plan.guard is not None:
-            plan.guard.check(self._call(buffers, extra, donate))
+            plan.guard.check(Call(self._what, self._covers, buffers, traced, n * donate))
         try:
-            new, result = plan.run(buffers[:n], buffers[n:], extra, static, trees)
+            new, result = plan.run(buffers[:n], buffers[n:], traced, static)
         except (ValueError, RuntimeError) as error:
             if not isinstance(error, ParamtreeError) and not tracing():
-                explain(error, self._call(buffers, extra, donate))
+                explain(error, Call(self._what, self._covers, buffers, traced, n * donate))
             raise
         if plan.guard is not None:
             plan.guard.note(new)
-        kept = plan.sharding is not None and plan.keeps_shardings(new[0][0])
-        results = []
-        for i, own in enumerate(new):
-            tree, picks = trees[i], self._parts[i].picks
-            own = own if picks.whole else picks.put(tree.buffers, own)
-            results.append(tree.rebuild(own, tree if kept else None))
+        kept, results = plan.sharding is not None and plan.keeps_shardings(new[0][0]), []
+        for i, column in enumerate(new):
+            tree, cover = trees[i], self._covers[i]
+            column = column if cover.whole else cover.put(tree.buffers, column)
+            results.append(tree.rebuild(column, tree if kept else None))
         results.append(result)
         return results
 
-    def _on_device(self, trees: Sequence[Operand[Any]]) -> list[Operand[Any]]:
+    def _on_device(self, trees: Sequence[Flat[Any]]) -> list[Flat[Any]]:
         return [
-            Operand(
-                picks.put(tree.buffers, on_device(names, picks.pick(tree.buffers))), tree.rebuild
+            tree.with_buffers(
+                cover.put(tree.buffers, on_device(cover.names, cover.pick(tree.buffers)))
             )
-            for (picks, names), tree in zip(self._parts, trees, strict=True)
+            for cover, tree in zip(self._covers, trees, strict=True)
         ]
 
-    def _plan_for(self, shardings: Sequence[Shardings], *settings: Any) -> _Plan:
-        picked = (part.picks.pick(own) for part, own in zip(self._parts, shardings, strict=True))
-        return self._plan(tuple(picked), *settings)
 
-    def _call(self, buffers: Columns, extra: Any, donate: bool) -> Call:
-        others = [x for x in jax.tree.leaves(extra) if isinstance(x, jax.Array)]
-        donated = sum(map(len, buffers[: self._n_written])) if donate else 0
-        return Call(self._what, self._names, [*chain(*buffers, others)], donated)
-
-
-def _situation(trees: Sequence[Operand[Any]], donate: bool) -> tuple[Any, ...]:
+def _situation(trees: Sequence[Flat[Any]], donate: bool) -> tuple[Any, ...]:
     """All that a plan depends on. Shardings compare quickly where they are the same objects."""
-    shardings = [tree.shardings or tree.read_shardings() for tree in trees]
-    return shardings, donate, jax.default_device.value, jax.enable_x64.value
+    return [tree.shardings or tree.read_shardings() for tree in trees], donate, ambient_settings()
 
 
 def _plan(
     body: Body,
-    traced: Body,
+    layouts: Sequence[Layout] | None,
     n_written: int,
-    leaves: int | None,
+    merge: Merge | None,
     lead: int,
     shardings: Sequence[Shardings],
     donate: bool,
-    *settings: Any,
+    settings: Hashable,
 ) -> _Plan:
-    """JAX's `settings` only tell cache entries apart."""
+    """`layouts` is `None` for users' code. JAX's `settings` only tell cache entries apart."""
     everything, old = [*chain(*shardings)], [*chain(*shardings[:n_written])]
-    wanted = [tuple(with_leading(s, lead) for s in own) for own in shardings[:n_written]]
-    together = len(set(map(home_of, old))) == 1
-    first = old[0] if together and wanted[0] and not lead else None
-    in_steps = route(False, everything, leaves) is Route.STEP_BY_STEP
+    wanted = [tuple(with_leading(s, lead) for s in tree) for tree in shardings[:n_written]]
+    first = old[0] if old and wanted[0] and not lead and are_together(old) else None
+    if layouts is not None and not are_together(everything):
+        leading = (wanted or shardings)[0]
+        apart = ProgramPerDeviceSet(body, layouts, leading, donate=donate, merge=merge)
+        return _Plan(apart, Guard(), first)
     on_mesh = any(isinstance(s, NamedSharding) for s in everything)
-    guard = guard_for(in_steps, on_mesh, donate and bool(wanted and wanted[0]))
-    if in_steps:
-        return _Plan(StepByStep(body, wanted, donate), guard, first)
-    anchor = everything[0] if everything and leaves is not None else None
-    return _Plan(OneProgram(traced, wanted, anchor, donate), guard, first)
+    guard = guard_for(on_mesh=on_mesh, donates=donate and bool(wanted and wanted[0]))
+    anchor = everything[0] if everything and layouts is not None else None
+    return _Plan(Program(body, wanted, anchor, donate=donate), guard, first)
 
 
-def _as_traced(body: Body, with_extra: bool) -> Body:
-    """`body`, whose new buffers have the Explicit axes and the memory of the old ones."""
+def copy_buffers(
+    buffers: Sequence[jax.Array], dtypes: Sequence[DType | None] = (), *, lead: Shape = ()
+) -> Buffers:
+    """Copy `buffers` where they are, in `dtypes` and with the leading axes `lead`."""
+    if not buffers:
+        return ()
+    job, layout = _copy_job(len(buffers), len(lead))
+    new: Buffers = job([Flat(layout, tuple(buffers))], (), (tuple(dtypes), lead))[0]
+    return new
 
-    def like(x: Any, old: Any) -> Any:
-        return in_memory_of(split_like(x, old), old)
 
-    def run(written: Columns, read: Columns, extra: Any, static: Any) -> tuple[Columns, Any]:
-        extra = in_device_memory(extra) if with_extra else extra
-        new, result = body(in_device_memory(written), in_device_memory(read), extra, static)
-        return [tuple(map(like, own, old)) for own, old in zip(new, written, strict=True)], result
+def copy_passed_on(new: Buffers, old: Buffers) -> Buffers:
+    """Copy those of `new` that are among `old`, or donating one tree would delete part of both."""
+    if (given := set(map(id, old))).isdisjoint(map(id, new)):
+        return new
+    passed_on = Picks([i for i, buffer in enumerate(new) if id(buffer) in given], len(new))
+    return passed_on.put(new, copy_buffers(passed_on.pick(new)))
 
-    return run
+
+@lru_cache(CACHE_SIZE)
+def _copy_job(n: int, ndim: int) -> tuple[Job, Layout]:
+    def body(written: Columns, read: Columns, traced: PyTree, static: Any) -> tuple[Columns, None]:
+        (dtypes, lead), new = static, []
+        for x, dtype in zip(written[0], dtypes or [None] * n, strict=True):
+            x = cast(x, x.dtype if dtype is None else dtype)
+            new.append(jnp.broadcast_to(x, lead + x.shape).copy())
+        return [tuple(new)], None
+
+    layout = layout_of_names(["a leaf"] * n)
+    return Job("clone", body, [Cover(layout)], lead=ndim), layout

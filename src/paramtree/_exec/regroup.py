@@ -3,31 +3,47 @@
 Packing, unpacking, raveling, and reading or writing part of a `Packed` are all `regroup`.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Sharding
 
 from paramtree._base.axes import split_like, unsplit
-from paramtree._base.devices import tracing
-from paramtree._base.dtypes import Shape, cast, is_complex, widest
+from paramtree._base.devices import (
+    ambient_settings,
+    are_together,
+    gather,
+    in_memory_of,
+    is_offloaded,
+    sharding_of,
+    shardings_of,
+    tracing,
+)
+from paramtree._base.dtypes import Array, DType, PyTree, Shape, cast, is_complex, widest
 from paramtree._exec.guards import check_alive
-from paramtree._exec.steps import chunks, per_buffer, step
-from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, Picks
+from paramtree._exec.program import Columns, Program, keep_placement
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, getter
 
-Source = tuple[Layout, Sequence[Any]]
-_Spans = tuple[tuple[int, int, Any], ...]  # The start, the stop and the shape of each cut.
+T = TypeVar("T")
+Source = tuple[Layout, Sequence[Array]]
+_Spans = tuple[tuple[int, int, Shape | None], ...]  # The start, the stop and the shape of each cut.
 
 # A gather's index costs memory, so one is used only up to this many entries.
 _MAX_INDEX = 2**22
 # Beyond this many runs, one gather compiles faster than a cut for each.
 _MAX_RUNS = 64
-# A chunk of more elements is not joined apart, which would cost a pass over memory and a copy.
+# Compile time grows faster than the parts of a cut or a join. So outside a trace a long one goes in
+# windows, and equal windows share a program. 96 leaves are whole layers of 2, 3, 4, 6, 8 or 12.
+_WINDOW = 96
+# A window of more elements is not joined apart, which would cost a pass over memory and a copy.
 _MAX_JOINED_TWICE = 2**22
 _FLAT = (-1,)
 
@@ -50,52 +66,90 @@ def regroup(layout: Layout, *sources: Source, dtypes: Sequence[Any] | None = Non
     """
     if sources[0][0] is layout and dtypes is None:
         return tuple(sources[0][1])
-    for source, own in sources:
-        source.check_buffers(own)
-    buffers = [buffer for _, own in sources for buffer in own]
-    plan = _plan(layout, *(source for source, _ in sources))
-    if not tracing():
-        check_alive(plan.names.values(), [buffers[i] for i in plan.names])
-    pieces: dict[_Run, Any] = {}
-    for buffer, runs in plan.cuts.items():
-        pieces.update(zip(runs, _cut(buffers[buffer], runs), strict=True))
-    results = []
-    for n, (runs, block) in enumerate(plan.results):
-        if not block and len(runs) == 1 and not runs[0].ndim:
-            results.append(pieces.get(runs[0], buffers[runs[0].buffer]))
+    for source, given in sources:
+        source.check_buffers(given)
+    pool = [buffer for _, given in sources for buffer in given]
+    plan, is_traced = _plan(layout, *(source for source, _ in sources)), tracing()
+    if not is_traced:
+        check_alive(plan.names, plan.pick_read(pool))
+    for buffer, spans, windows in plan.cuts:
+        if is_traced or len(windows) == 1:
+            pool += _call(_split, spans, [pool[buffer]])
             continue
-        dtype = widest(buffers[run.buffer].dtype for run in runs) if dtypes is None else dtypes[n]
-        if block:
-            results.append(_gather(buffers, runs, block, dtype))
-        else:
-            parts = [pieces.get(run, buffers[run.buffer]) for run in runs]
-            results.append(_join(parts, [run.ndim for run in runs], dtype))
-    return tuple(results) if dtypes is None else _in_dtypes(results, dtypes)
+        for start, spans in windows:  # The start is an operand, so that windows share a program.
+            pool += _call(_split_window, spans, [pool[buffer]], start)
+    for n, runs, block, pick, ndims in plan.joins:
+        dtype = widest(pool[run.buffer].dtype for run in runs) if dtypes is None else dtypes[n]
+        pool.append(_gather(pool, runs, block, dtype) if block else _join(pick(pool), ndims, dtype))
+    results = plan.pick_results(pool)
+    return results if dtypes is None else _in_dtypes(results, dtypes)
+
+
+def needs_windows(layout: Layout, *sources: Layout) -> bool:
+    """Whether this `regroup` is too long to compile as one program."""
+    plan = _plan(layout, *sources)
+    joined = (join.runs for join in plan.joins if not join.block)
+    return any(len(_windows(parts)) > 1 for parts in (*joined, *(cut.spans for cut in plan.cuts)))
+
+
+_Getter = Callable[[Sequence[Array]], Buffers]
+
+
+class _Cut(NamedTuple):
+    buffer: int
+    spans: _Spans
+    windows: list[tuple[np.int32, _Spans]]  # The start of each, and its spans from there.
+
+
+class _Join(NamedTuple):
+    result: int
+    runs: list[_Run]
+    block: int  # The size of the rows to gather, or 0.
+    pick: _Getter
+    ndims: tuple[int, ...]
 
 
 class _Plan(NamedTuple):
-    """What `regroup` needs that follows from the layouts alone."""
+    """What follows from the layouts. It picks from a pool: the sources, the cuts, the joins."""
 
-    results: list[tuple[list[_Run], int]]  # The runs of each, and its gather block or 0.
-    cuts: dict[int, list[_Run]]  # For each source buffer that is cut, in their order in it.
-    names: dict[int, str]  # For each source buffer that is read.
+    cuts: list[_Cut]
+    joins: list[_Join]
+    pick_results: _Getter
+    pick_read: _Getter
+    names: list[str]  # Of the source buffers that are read.
 
 
 @lru_cache(CACHE_SIZE)
 def _plan(layout: Layout, *sources: Layout) -> _Plan:
-    results, cuts = [], dict[int, list[_Run]]()
-    for group in layout.groups:
-        runs = _runs(layout, group, sources)
-        block = _block(runs)
-        results.append((runs, block))
+    names = [name for source in sources for name in source.buffer_names]
+    wanted = [_runs(layout, group, sources) for group in layout.groups]
+    blocks, to_cut = list(map(_block, wanted)), dict[int, list[_Run]]()
+    for runs, block in zip(wanted, blocks, strict=True):
         for run in runs:
             if run.shape is not None and not block:
-                cuts.setdefault(run.buffer, []).append(run)
-    for runs in cuts.values():
+                to_cut.setdefault(run.buffer, []).append(run)
+    cuts, in_pool, positions = [], dict[_Run, int](), itertools.count(len(names))
+    for buffer, runs in to_cut.items():
         runs.sort(key=attrgetter("start", "stop"))
-    names = [name for source in sources for name in source.buffer_names]
-    used = sorted({run.buffer for runs, _ in results for run in runs})
-    return _Plan(results, cuts, {buffer: names[buffer] for buffer in used})
+        in_pool |= {run: next(positions) for run in runs}
+        windows = [(np.int32(w[0].start), _spans(w, w[0].start)) for w in _windows(runs)]
+        cuts.append(_Cut(buffer, _spans(runs, 0), windows))
+    joins, results = list[_Join](), []
+    for n, (runs, block) in enumerate(zip(wanted, blocks, strict=True)):
+        parts = [in_pool.get(run, run.buffer) for run in runs]
+        if len(runs) > 1 or runs[0].ndim:
+            joins.append(_Join(n, runs, block, getter(parts), tuple(run.ndim for run in runs)))
+            parts = [next(positions)]
+        results += parts
+    read = getter(sorted({run.buffer for runs in wanted for run in runs}))
+    return _Plan(cuts, joins, getter(results), read, list(read(names)))
+
+
+def _windows(items: Sequence[T]) -> list[Sequence[T]]:
+    # A full window and a remainder compile about as long as two, so the first call has no cliff.
+    if len(items) <= 2 * _WINDOW:
+        return [items]
+    return [items[i : i + _WINDOW] for i in range(0, len(items), _WINDOW)]
 
 
 def _runs(layout: Layout, group: Sequence[int], sources: Sequence[Layout]) -> list[_Run]:
@@ -133,45 +187,60 @@ def _block(runs: Sequence[_Run]) -> int:
     return block if small else 0
 
 
-def _convert(x: Any, dtype: Any) -> Any:
+def _call(fn: Callable[..., Any], static: Hashable, arrays: Sequence[Array], *indices: Any) -> Any:
+    """`fn(static, arrays, *indices)`. Outside a trace it is one compiled call."""
+    if tracing():
+        return fn(static, arrays, *indices)
+    shardings = shardings_of(arrays)
+    distinct = [s for s in dict.fromkeys(shardings) if s is not None]
+    program = _program(distinct[0] if distinct else None, ambient_settings())
+    column = tuple(arrays) if are_together(distinct) else gather(arrays)
+    _, result = program([], [column], indices, (fn, static))
+    if offloaded := next(filter(is_offloaded, distinct), None):
+        return jax.tree.map(lambda x: in_memory_of(x, arrays[shardings.index(offloaded)]), result)
+    return result
+
+
+@lru_cache(CACHE_SIZE)
+def _program(anchor: Sharding | None, settings: Hashable) -> Program:
+    def body(written: Columns, read: Columns, indices: PyTree, static: Any) -> tuple[Columns, Any]:
+        return [], static[0](static[1], read[0], *indices)
+
+    return Program(keep_placement(body), [], anchor, donate=False)
+
+
+def _convert(x: Array, dtype: DType) -> Array:
     # A real leaf comes back from a complex vector.
     return cast(x.real if is_complex(x.dtype) and not is_complex(dtype) else x, dtype)
 
 
-def _in_dtypes(buffers: Sequence[Any], dtypes: Sequence[Any]) -> Buffers:
-    picks = Picks([i for i, x in enumerate(buffers) if x.dtype != dtypes[i]], len(buffers))
-    if not (others := picks.pick(buffers)):
-        return tuple(buffers)
-    return picks.put(buffers, *per_buffer(_converted, picks.pick(dtypes), [others]))
+def _in_dtypes(buffers: Buffers, dtypes: Sequence[DType]) -> Buffers:
+    by_sharding, results = dict[Sharding | None, list[int]](), list(buffers)
+    for i in [i for i, x in enumerate(buffers) if x.dtype != dtypes[i]]:
+        by_sharding.setdefault(None if tracing() else sharding_of(buffers[i]), []).append(i)
+    for window in (window for same in by_sharding.values() for window in _windows(same)):
+        pick = getter(window)
+        for i, x in zip(window, _call(_convert_all, pick(dtypes), pick(buffers)), strict=True):
+            results[i] = x
+    return tuple(results)
 
 
-def _converted(dtype: Any, position: Any, x: Any) -> tuple[Any]:
-    return (_convert(x, dtype),)
-
-
-def _cut(buffer: Any, runs: Sequence[_Run]) -> list[Any]:
-    windows = chunks(runs)
-    if len(windows) == 1:
-        return list(step(_split, _spans(runs, 0), buffer))
-    # A window's start is an operand, so that windows of equal shapes share a program.
-    return [
-        piece
-        for own in windows
-        for piece in step(_split_window, _spans(own, own[0].start), buffer, own[0].start)
-    ]
+def _convert_all(dtypes: Sequence[DType], arrays: Sequence[Array]) -> list[Array]:
+    return list(map(_convert, arrays, dtypes))
 
 
 def _spans(runs: Sequence[_Run], origin: int) -> _Spans:
     return tuple((run.start - origin, run.stop - origin, run.shape) for run in runs)
 
 
-def _split_window(spans: _Spans, buffer: Any, start: Any) -> list[Any]:
-    return _split(spans, lax.dynamic_slice_in_dim(unsplit(buffer, 1), start, spans[-1][1], axis=-1))
+def _split_window(spans: _Spans, arrays: Sequence[Array], start: jax.Array) -> list[Array]:
+    window = lax.dynamic_slice_in_dim(unsplit(arrays[0], 1), start, spans[-1][1], axis=-1)
+    return _split(spans, [window])
 
 
-def _split(spans: _Spans, buffer: Any) -> list[Any]:
+def _split(spans: _Spans, arrays: Sequence[Array]) -> list[Array]:
     # The derivative of one `split` is one concatenate, where that of each slice would be a pad.
-    sizes, wanted, at = [], [], 0
+    (buffer,), sizes, wanted, at = arrays, [], [], 0
     for start, stop, _ in spans:
         if start > at:
             sizes.append(start - at)
@@ -187,17 +256,15 @@ def _split(spans: _Spans, buffer: Any) -> list[Any]:
     ]
 
 
-def _join(parts: Sequence[Any], ndims: Sequence[int], dtype: Any) -> Any:
-    pieces = chunks(list(zip(parts, ndims, strict=True)))
-    if len(pieces) > 1:
-        parts, ndims = [], []
-        for chunk in pieces:
-            own, own_ndims = zip(*chunk, strict=True)
-            if sum(x.size for x in own) <= _MAX_JOINED_TWICE:
-                own, own_ndims = (step(_concatenate, (own_ndims, dtype), own),), (1,)
-            parts += own
-            ndims += own_ndims
-    return step(_concatenate, (tuple(ndims), dtype), parts)
+def _join(parts: Sequence[Array], ndims: Sequence[int], dtype: DType) -> Array:
+    if not tracing() and len(windows := _windows(parts)) > 1:
+        pairs, parts, ndims = zip(windows, _windows(ndims), strict=True), [], []
+        for window, window_ndims in pairs:
+            if sum(map(attrgetter("size"), window)) <= _MAX_JOINED_TWICE:
+                window, window_ndims = [_call(_concatenate, (window_ndims, dtype), window)], [1]
+            parts += window
+            ndims += window_ndims
+    return _call(_concatenate, (tuple(ndims), dtype), parts)
 
 
 def _concatenate(static: tuple[Sequence[int], Any], parts: Sequence[Any]) -> Any:
@@ -224,23 +291,25 @@ def _gather(buffers: Sequence[Any], runs: Sequence[_Run], block: int, dtype: Any
         for run in lasts
     ]
     places = [np.flatnonzero(owners == run.buffer).astype(np.int32) for run in lasts[1:]]
-    others = [(x, rows[own], own) for x, own in zip(sources[1:], places, strict=True) if len(own)]
     first = np.where(owners == lasts[0].buffer, rows, 0)
-    return step(_move_rows, (block, dtype), sources[0], first, others)
+    return _call(_move_rows, (block, dtype), sources, first, [(rows[at], at) for at in places])
 
 
-def _move_rows(static: tuple[int, Any], source: Any, index: Any, others: Any) -> Any:
+def _move_rows(
+    static: tuple[int, DType], sources: Sequence[Array], index: Array, others: Any
+) -> Array:
     block, dtype = static
 
     def take(buffer: Any, index: Any) -> Any:
         rows = _rows(unsplit(jnp.asarray(buffer), 1), block)
         return _convert(rows.at[..., index, :].get(mode="promise_in_bounds"), dtype)
 
-    result = take(source, index)
-    for other, rows, places in others:
-        place = result.at[..., places, :]
-        result = place.set(take(other, rows), mode="promise_in_bounds", unique_indices=True)
-    return result.reshape((*source.shape[:-1], len(index) * block))
+    result = take(sources[0], index)
+    for other, (rows, places) in zip(sources[1:], others, strict=True):
+        if len(places):
+            place = result.at[..., places, :]
+            result = place.set(take(other, rows), mode="promise_in_bounds", unique_indices=True)
+    return result.reshape((*sources[0].shape[:-1], len(index) * block))
 
 
 def _rows(buffer: Any, block: int) -> Any:

@@ -376,7 +376,7 @@ def _side(tree: Inventory, other: Inventory) -> Side:
     flat, partners = tree.flat, described(*other.flat.source)
     check_alive(flat.layout.buffer_names, flat.buffers)
     dtypes = (partners.get(name, ((), None))[1] for name in flat.layout.buffer_names)
-    flat = flat.holding(tuple(map(_number_as_array, flat.buffers, dtypes)))
+    flat = flat.with_buffers(tuple(map(_number_as_array, flat.buffers, dtypes)))
     values = {path: as_plain(value) for path, value in tree.values.items()}
     objects = {path: _Object(x) for path, x in tree.objects.items() if not is_empty(x)}
     read = partial(map, flat.by_path().__getitem__)

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import numpy.typing as npt
 
-from paramtree._base.dtypes import MAX_ELEMENTS, Shape, is_floating, shape_of
+from paramtree._base.dtypes import MAX_ELEMENTS, ArrayType, Shape, is_floating, shape_of
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError, shorten
 from paramtree._base.paths import segments
 
@@ -195,10 +195,9 @@ class Layout:
                     "jax.tree.map sees the buffers of a Packed: for per-leaf work, pt.unpack first."
                 )
 
-    def floating(self, buffers: Sequence[Any], mask: Mask) -> Mask:
-        """`mask` without the leaves that are not floating."""
-        described = zip(mask, self.describe(buffers), strict=True)
-        return bytes(chosen and is_floating(dtype) for chosen, (_, dtype) in described)
+
+def only_floating(types: Sequence[ArrayType], mask: Mask) -> Mask:
+    return bytes(chosen and is_floating(t[1]) for chosen, t in zip(mask, types, strict=True))
 
 
 def check_size(size: int, path: str) -> None:
@@ -243,12 +242,21 @@ def subset(layout: Layout, *masks: Mask) -> Layout:
 
 
 class Cover(Picks):
-    """The whole buffers of a tree that a selection touches, and their layout."""
+    """The whole buffers of a tree that a selection touches, and their layout.
 
-    def __init__(self, layout: Layout, mask: Mask) -> None:
-        touched = [any(mask[i] for i in group) for group in layout.groups]
+    `side` is what errors call the tree. Without a `mask` it is all buffers.
+    """
+
+    def __init__(self, layout: Layout, mask: Mask | None = None, side: str = "") -> None:
+        touched = [mask is None or any(mask[i] for i in group) for group in layout.groups]
         super().__init__(list(compress(range(len(touched)), touched)), len(touched))
         self.layout = subset(layout, bytes(touched[buffer] for buffer, _, _ in layout.places))
+        self.names = [f"{side} {name}".lstrip() for name in self.layout.buffer_names]
+
+
+def layout_of_names(names: Sequence[str]) -> Layout:
+    """A layout for buffers that are taken by position. Their `names` serve only in errors."""
+    return Layout(names, [Tags()] * len(names))
 
 
 def partners(layout: Layout, other: Layout) -> Mask:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import compress, groupby
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
-from paramtree._base.dtypes import is_floating
+from paramtree._base.dtypes import ArrayType, is_floating
 from paramtree._base.errors import ArgumentTypeError, SelectorError, listing, shorten, some, suggest
 from paramtree._base.paths import scopes, segments
 from paramtree._layout.layout import (
@@ -21,6 +21,7 @@ from paramtree._layout.layout import (
     Tags,
     both,
     complement,
+    only_floating,
     tag_set,
     union,
 )
@@ -270,12 +271,12 @@ def require_some(layout: Layout, mask: Mask, what: str, kind: str = "leaf") -> N
     )
 
 
-def require_floats(layout: Layout, buffers: Sequence[Any], mask: Mask, what: str) -> Mask:
+def require_floats(layout: Layout, types: Sequence[ArrayType], mask: Mask, what: str) -> Mask:
     """The floating leaves of `mask`. Raises where there are none."""
-    floating = layout.floating(buffers, mask)
+    floating = only_floating(types, mask)
     if 1 not in floating:
         among = mask if 1 in mask else layout.everything
-        rows = list(compress(zip(layout.paths, layout.describe(buffers), strict=True), among))
+        rows = list(compress(zip(layout.paths, types, strict=True), among))
         if rows and not any(is_floating(dtype) for _, (_, dtype) in rows):
             headline = f"{what}: no floating leaf is selected, and it takes no others."
             remedy = (

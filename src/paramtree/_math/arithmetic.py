@@ -23,18 +23,17 @@ from paramtree._base.dtypes import (
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, count, shorten
 from paramtree._base.norms import coalesced, norms, total
 from paramtree._base.paths import check_depth, segments
+from paramtree._exec.flat import Flat
 from paramtree._exec.job import Job
-from paramtree._exec.operand import covered
+from paramtree._exec.program import Columns, present
 from paramtree._exec.regroup import regroup
-from paramtree._exec.runners import Columns
-from paramtree._exec.steps import per_buffer, shares, step
 from paramtree._layout.layout import (
     CACHE_SIZE,
-    Buffers,
     Cover,
     Layout,
     Mask,
     Picks,
+    both,
     cut_by,
     partners,
     subset,
@@ -47,7 +46,6 @@ from paramtree._layout.pairing import (
     described,
 )
 from paramtree._layout.selectors import Where, require_floats, resolve
-from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
 
 T = TypeVar("T")
@@ -87,8 +85,7 @@ class Terms:
 
     Attributes:
         first: The layout of the buffers that are taken of the first tree.
-        parts: What the job takes of each tree.
-        leaves: How many leaves it handles one by one.
+        covers: What the job takes of each tree.
     """
 
     def __init__(
@@ -99,19 +96,16 @@ class Terms:
         chosen = subset(first, first.everything if mask is None else mask)
         # With nothing selected, the body raises. It needs all leaves to tell why.
         masks = [partners(own, chosen) if mask and 1 in mask else own.everything for own in layouts]
-        self._covers = list(map(Cover, layouts, masks))
-        self.first = self._covers[0].layout
+        self.covers = list(map(Cover, layouts, masks, names))
+        self.first = self.covers[0].layout
         self._mask = partners(self.first, chosen)
-        self.parts = list(map(covered, self._covers, names))
-        is_whole = all(cover.layout.shared == chosen.shared for cover in self._covers)
-        self.leaves = len(chosen.groups if is_whole else chosen.paths)
 
     def layout(self, columns: Columns, batch_ndim: int = 0) -> Layout:
         """That of the leaves that count. Raises unless each has a partner in every tree."""
-        mask = require_floats(self.first, columns[0], self._mask, self._what)
+        mask = require_floats(self.first, self.first.describe(columns[0]), self._mask, self._what)
         ours = described(self.first, columns[0], mask)
         for n in range(1, len(columns)):
-            theirs = described(self._covers[n].layout, columns[n])
+            theirs = described(self.covers[n].layout, columns[n])
             theirs = {p: d for p, d in theirs.items() if p in ours or is_floating(d[1])}
             if not self._is_all:  # The other paths are there to be suggested.
                 theirs = dict.fromkeys(self._layouts[n].paths, ((), None)) | theirs
@@ -125,7 +119,7 @@ class Terms:
                 allow_extra=not self._is_all,
             )
         check_leading(self._what, {path: shape for path, (shape, _) in ours.items()}, batch_ndim)
-        work = subset(self.first, mask)
+        work = subset(self.first, both(mask, present(self.first, columns[0])))
         # A stack that was packed has its leading axes inside the buffers.
         inside = (
             len(ours[work.paths[i]][0]) - len(shape) < batch_ndim
@@ -135,7 +129,7 @@ class Terms:
 
     def aligned(self, layout: Layout, columns: Columns) -> Columns:
         """The buffers of `layout`, from each tree."""
-        pairs = zip(self._covers, columns, strict=True)
+        pairs = zip(self.covers, columns, strict=True)
         return [regroup(layout, (cover.layout, buffers)) for cover, buffers in pairs]
 
 
@@ -220,14 +214,11 @@ def _combine_job(layouts: tuple[Layout, ...], mask: Mask | None) -> Job:
                 f"combine: a weight is complex, and '{shorten(real[0])}' is real. Leave it out "
                 "with where=, or cast the trees with pt.clone(tree, dtype=jnp.complex64)."
             )
-        (sums,) = per_buffer(_weighted_sum, [len(layouts)] * len(first), [first], others, weights)
+        rows = zip(first, *(map(split_like, other, first) for other in others), strict=True)
+        sums = [_sum_of_products(row, weights) for row in rows]
         return [regroup(terms.first, (layout, sums), (terms.first, written[0]))], None
 
-    return Job("combine", body, terms.parts[:1], terms.parts[1:], leaves=terms.leaves)
-
-
-def _weighted_sum(n: int, position: Any, *operands: Any) -> tuple[Any]:
-    return (_sum_of_products(operands[:n], operands[n:]),)
+    return Job("combine", body, terms.covers[:1], terms.covers[1:])
 
 
 @jax.jit  # Traced once for each shape, and not for each buffer.
@@ -261,7 +252,7 @@ def dot(a: Any, b: Any, *, where: "Where | None" = None, batch_ndim: int = 0) ->
     check_batch_ndim(batch_ndim, "dot")
     first, second = operand(a), operand(b)
     job = _dot_job((first.layout, second.layout), selection(first.layout, where, "dot"))
-    result: jax.Array = job((first, second), (), batch_ndim)[0]
+    result: jax.Array = job((first, second), (), batch_ndim)[0][""]
     return result
 
 
@@ -270,19 +261,15 @@ def _dot_job(layouts: tuple[Layout, Layout], mask: Mask | None) -> Job:
     terms = Terms("dot", "ab", layouts, mask)
 
     def body(_: Columns, read: Columns, extra: Any, batch_ndim: int) -> tuple[Columns, Any]:
-        columns = terms.aligned(terms.layout(read, batch_ndim), read)
-        parts = [step(_products, batch_ndim, *share) for _, share in shares(columns)]
-        return [], step(total, batch_ndim, parts) if len(parts) > 1 else parts[0]
+        a, b = terms.aligned(terms.layout(read, batch_ndim), read)
+        if not a:
+            return [], {}
+        dtype = widest(wide(x.dtype) for x in (*a, *b))
+        pairs = zip(*coalesced(batch_ndim, a, b), strict=True)
+        products = [jnp.conj(x.astype(dtype)) * split_like(y, x).astype(dtype) for x, y in pairs]
+        return [], {"": total(batch_ndim, products)}
 
-    return Job("dot", body, [], terms.parts, leaves=terms.leaves)
-
-
-def _products(batch_ndim: int, a: Buffers, b: Buffers) -> Any:
-    dtype = widest(wide(x.dtype) for x in (*a, *b))
-    pairs = zip(*coalesced(batch_ndim, a, b), strict=True)
-    return total(
-        batch_ndim, [jnp.conj(x.astype(dtype)) * split_like(y, x).astype(dtype) for x, y in pairs]
-    )
+    return Job("dot", body, [], terms.covers, merge=jnp.add)
 
 
 @overload
@@ -323,8 +310,8 @@ def norm(
     check_depth(depth, "norm")
     flat = operand(tree)
     job = _norm_job(flat.layout, selection(flat.layout, where, "norm"), depth or 0)
-    result: jax.Array | dict[str, jax.Array] = job((flat,), (), batch_ndim)[0]
-    return result
+    by_scope: dict[str, jax.Array] = job((flat,), (), batch_ndim)[0]
+    return by_scope if depth else by_scope[""]
 
 
 @lru_cache(CACHE_SIZE)
@@ -332,31 +319,17 @@ def _norm_job(whole: Layout, mask: Mask | None, depth: int) -> Job:
     terms = Terms("norm", [""], [whole], mask)
 
     def body(_: Columns, read: Columns, extra: Any, batch_ndim: int) -> tuple[Columns, Any]:
-        layout, scopes = _cut_by_scope(terms.layout(read, batch_ndim), depth)
-        parts: dict[str, list[Any]] = {}
-        for positions, (buffers,) in shares(terms.aligned(layout, read)):
-            groups: dict[str, list[Any]] = {}
-            for i, x in zip(positions, buffers, strict=True):
-                groups.setdefault(scopes[i], []).append(x)
-            for scope, part in _norms_by_scope(batch_ndim, groups).items():
-                parts.setdefault(scope, []).append(part)
-        found = {scope: own[0] for scope, own in sorted(parts.items())}
-        # A scope that took several steps has the norm of their norms.
-        if several := {scope: own for scope, own in parts.items() if len(own) > 1}:
-            found |= _norms_by_scope(batch_ndim, several)
-        return [], found if depth else found[""]
+        layout = terms.layout(read, batch_ndim)
+        scopes = ["/".join(segments(path)[:depth]) for path in layout.paths]
+        layout, by_scope = cut_by(layout, scopes), dict[str, list[jax.Array]]()
+        for group, x in zip(layout.groups, terms.aligned(layout, read)[0], strict=True):
+            by_scope.setdefault(scopes[group[0]], []).append(x)
+        found = norms(batch_ndim, list(by_scope.values())) if by_scope else []
+        return [], dict(zip(by_scope, found, strict=True))
 
-    leaves = len(terms.first.paths) if depth else terms.leaves
-    return Job("norm", body, [], terms.parts, leaves=leaves)
+    return Job("norm", body, [], terms.covers, merge=_norm_of_norms)
 
 
-def _cut_by_scope(layout: Layout, depth: int) -> tuple[Layout, Sequence[str]]:
-    """`layout` with no buffer that spans two scopes at `depth`, and each buffer's scope."""
-    scopes = ["/".join(segments(path)[:depth]) for path in layout.paths]
-    cut = cut_by(layout, scopes)
-    return cut, [scopes[group[0]] for group in cut.groups]
-
-
-def _norms_by_scope(batch_ndim: int, groups: dict[str, list[Any]]) -> dict[str, Any]:
-    # The names stay outside, so that steps of equal shapes share a program.
-    return dict(zip(groups, step(norms, batch_ndim, list(groups.values())), strict=True))
+@jax.jit
+def _norm_of_norms(a: jax.Array, b: jax.Array) -> Any:
+    return norms(a.ndim, [[a, b]])[0]

@@ -12,12 +12,11 @@ from jax.sharding import NamedSharding
 from paramtree._base.axes import explicit_sharding, explicit_spec, following, on_auto_axes
 from paramtree._base.devices import not_offloaded, replicated, tracing, with_leading
 from paramtree._base.dtypes import Shape, is_floating, typed_key
+from paramtree._exec.flat import Flat
 from paramtree._exec.job import Job
-from paramtree._exec.operand import bare, whole
+from paramtree._exec.program import Columns
 from paramtree._exec.regroup import regroup
-from paramtree._exec.runners import Columns
-from paramtree._exec.steps import per_buffer
-from paramtree._layout.layout import CACHE_SIZE, Layout, Mask, complement, subset
+from paramtree._layout.layout import CACHE_SIZE, Cover, Layout, Mask, complement, subset
 from paramtree._layout.selectors import Where, require_floats, resolve
 from paramtree._model.deferred import check_initializer
 from paramtree._model.materialize import Stacked, drawn
@@ -64,7 +63,9 @@ def random_like(
     key, flat = typed_key(key, "random_like"), flatten(tree).on_device()
     layout, lead = flat.layout, as_shape(batch_shape, "random_like: batch_shape")
     check_initializer("random_like", init)
-    mask = require_floats(*flat.source, resolve(layout, where, "random_like"), "random_like")
+    mask = require_floats(
+        flat.layout, flat.describe(), resolve(layout, where, "random_like"), "random_like"
+    )
     init, specs, shardings = Stacked(init, len(lead)) if lead else init, [], []
     for i, (shape, dtype) in compress(enumerate(flat.describe()), mask):
         specs.append(Spec(lead + shape, dtype, init))
@@ -74,7 +75,8 @@ def random_like(
     # Leaves that are drawn in one loop get one sharding from the compiler, and it would spread.
     apart = any(map(on_auto_axes, flat.buffers))
     noise = drawn(key, paths, specs, shardings, stream=_STREAM, apart=apart)
-    new: T = _job(layout, mask, len(lead))((flat, bare(noise)), (), lead)[0]
+    given = Flat[Any](subset(layout.unpacked(), mask), tuple(noise))
+    new: T = _job(layout, mask, len(lead))((flat, given), (), lead)[0]
     return new
 
 
@@ -93,14 +95,13 @@ def _job(layout: Layout, mask: Mask, ndim: int) -> Job:
 
     def body(written: Columns, read: Columns, extra: Any, lead: Shape) -> tuple[Columns, None]:
         old = regroup(rest, (layout, written[0]))
-        (others,) = per_buffer(_not_drawn, [lead] * len(old), [old], lead=ndim)
+        others = [_not_drawn(x, lead) for x in old]
         new = regroup(layout, (noise, read[0]), (rest, others))
         return [tuple(map(following, new, written[0]))], None
 
-    parts = [whole(layout.buffer_names)], [whole(noise.paths)]
-    return Job("random_like", body, *parts, leaves=len(layout.paths), lead=ndim)
+    return Job("random_like", body, [Cover(layout)], [Cover(noise)], lead=ndim)
 
 
-def _not_drawn(lead: Shape, position: Any, x: Any) -> tuple[Any]:
+def _not_drawn(x: jax.Array, lead: Shape) -> jax.Array:
     x = jnp.zeros_like(x) if is_floating(x.dtype) else x
-    return (jnp.broadcast_to(x, lead + x.shape).copy(),)
+    return jnp.broadcast_to(x, lead + x.shape).copy()

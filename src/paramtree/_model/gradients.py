@@ -92,7 +92,7 @@ def value_and_grad(
             )
         flat = flatten(params).on_device()
         mask = resolve(flat.layout, where, "value_and_grad")
-        mask = require_floats(*flat.source, mask, "value_and_grad")
+        mask = require_floats(flat.layout, flat.describe(), mask, "value_and_grad")
         loss = Loss(fn, has_aux, None if scope else mold_of(params, flat))
         chosen = subset(flat.layout, mask)
         result, grads = differentiate(loss, flat.source, chosen, args, kw)

@@ -37,6 +37,7 @@ from paramtree._base.errors import (
     some,
 )
 from paramtree._base.paths import checked, first_in, no_scope, scopes
+from paramtree._exec.flat import Flat
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers, subset
 from paramtree._layout.pairing import (
@@ -50,7 +51,6 @@ from paramtree._layout.selectors import Where, select_paths, tags_by_path
 from paramtree._storage.archive import Archive, Entry, Outline, joined
 from paramtree._storage.formats.detect import PathLike, chooser, reading_chosen
 from paramtree._storage.processes import check_same_file
-from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.inventory import Inventory, Member, Plain
 from paramtree._tree.optax_state import MOMENTS, SECOND_MOMENTS

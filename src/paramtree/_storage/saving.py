@@ -91,7 +91,7 @@ def contents_of(inventory: Inventory, metadata: Any, single: bool, sep: str = "/
         remedy = "Save plain arrays of numbers, outside jit and before a call donates them."
         raise ArgumentTypeError(listing("save: these leaves cannot be saved.", rows, remedy))
     buffers = tuple(x if isinstance(x, jax.Array) else np.asarray(x) for x in flat.buffers)
-    paths, leaves = flat.layout.paths, flat.holding(buffers).leaves()
+    paths, leaves = flat.layout.paths, flat.with_buffers(buffers).leaves()
     names = [p.replace("/", sep) if single else orbax_read.stored_name(p) for p in paths]
     taken = Counter([*names, *[safetensors.RESERVED] * single])
     rows = [

@@ -21,7 +21,8 @@ from paramtree._base.devices import (
 from paramtree._base.dtypes import is_floating, standard_promotion, strong, wide
 from paramtree._base.errors import ArgumentTypeError, PlacementError, Row, listing, shorten
 from paramtree._base.paths import scopes
-from paramtree._exec.copies import fresh
+from paramtree._exec.flat import Flat
+from paramtree._exec.job import copy_buffers
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout, cut_by
 from paramtree._layout.pairing import described
@@ -29,7 +30,6 @@ from paramtree._train.optax_call import explaining, shown
 from paramtree._train.rules import Recipe
 from paramtree._train.state import TrainState
 from paramtree._train.step import narrow_part
-from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
 from paramtree._tree.optax_state import OptState, fields_of, labelled
 from paramtree._tree.structure import Mold
@@ -54,8 +54,8 @@ class Starter:
         )
 
     def __call__(self, flat: Flat[Any], placement: Placement | None) -> TrainState[Any]:
-        buffers = fresh(flat.buffers if tracing() else _on_one_mesh(flat, placement))
-        table, apart = _leaders(flat.holding(buffers), placement)
+        buffers = copy_buffers(flat.buffers if tracing() else _on_one_mesh(flat, placement))
+        table, apart = _leaders(flat.with_buffers(buffers), placement)
         plain = self._program(None, None)
         state: OptState
         if not table:

@@ -21,9 +21,9 @@ from paramtree._base.errors import (
     shorten,
 )
 from paramtree._base.norms import norm
-from paramtree._exec.operand import Operand, covered
+from paramtree._exec.flat import Flat
+from paramtree._exec.program import Columns
 from paramtree._exec.regroup import Source, regroup
-from paramtree._exec.runners import Columns
 from paramtree._layout.layout import (
     Buffers,
     Cover,
@@ -127,12 +127,12 @@ class LossStep:
         self._compiled = _program(*self._settings, _tagged_state(recipe))
 
     def __call__(
-        self, trees: Sequence[Operand[Any]], traced: Any, static: Static, donate: bool
+        self, trees: Sequence[Flat[Any]], traced: Any, static: Static, donate: bool
     ) -> list[Any]:
         while True:
             job, questions = self._compiled
             try:
-                return job(trees, traced, (static, questions.changes()), donate)
+                return job(trees, traced, (static, questions.changes()), donate=donate)
             except _WritesMore as more:
                 self._compiled = _program(*self._settings, more.state)
 
@@ -157,8 +157,8 @@ def _program(
 ) -> Compiled:
     layout, trained = recipe.layout, recipe.trained
     loss = Loss(objective.fn, objective.has_aux, mold)
-    params = Cover(layout, union([recipe.mask, is_state]))
-    frozen = Cover(layout, complement(partners(layout, params.layout)))
+    params = Cover(layout, union([recipe.mask, is_state]), "params")
+    frozen = Cover(layout, complement(partners(layout, params.layout)), "params")
     state_layout = subset(layout.unpacked(), is_state)
 
     def evaluate(*call: Any) -> Result:
@@ -190,7 +190,7 @@ def _program(
         result = replace(result, metrics=measured(objective.metrics, trained, *report))
         return new, result if mold else packed_like(tree_of(layout, (), packed), result)
 
-    return compiled("minimize", body, params, treedef, [covered(frozen, "params")])
+    return compiled("minimize", body, params, treedef, [frozen])
 
 
 # One gradient from several pieces of a batch.

@@ -12,11 +12,11 @@ import optax
 from paramtree._base.axes import split_like
 from paramtree._base.dtypes import shape_of, standard_promotion
 from paramtree._base.errors import ParamtreeError, StructureError
+from paramtree._exec.flat import Flat
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout, subset
 from paramtree._layout.pairing import check_pair, described
 from paramtree._train.rules import START_OVER
-from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import fields_of

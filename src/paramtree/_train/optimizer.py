@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from paramtree._base.devices import is_tracer
 from paramtree._base.dtypes import ARRAYS, shape_of
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, Unpicklable, notice
+from paramtree._exec.flat import Flat
 from paramtree._layout.layout import CACHE_SIZE, TRAINABLE, Mask
 from paramtree._layout.selectors import (
     IS_TRAINABLE,
@@ -32,7 +33,6 @@ from paramtree._train.state import TrainState, rest_of, state_of
 from paramtree._train.step import gradient_step
 from paramtree._train.tune import read_hyperparams, reader, tuned
 from paramtree._train.view_notice import view_notice
-from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
 from paramtree._tree.params import Packed
 from paramtree._tree.structure import check_integers, mold_of, split_static
@@ -163,7 +163,7 @@ class Optimizer(Unpicklable):
         """
         flat = flatten(params).on_device()
         if not any(TRAINABLE in tags for tags in flat.layout.tags):
-            require_floats(*flat.source, flat.layout.everything, "Optimizer")
+            require_floats(flat.layout, flat.describe(), flat.layout.everything, "Optimizer")
         placement = None if placement is None else checked_placement(placement, "Optimizer.init")
         recipe = self._recipe(params, flat)
         mold = mold_of(params, flat).without_settings()
@@ -436,7 +436,7 @@ class Optimizer(Unpicklable):
         if traced:
             check_integers(extra, traced)
         trees = (flat, rest, given) if recipe.mold is None else (flat, rest, given, flat)
-        params, new, _ = job(trees, traced, (static, questions.changes()), donate)
+        params, new, _ = job(trees, traced, (static, questions.changes()), donate=donate)
         return state_of(params, new, recipe.has_immutable_state)
 
 

@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Generic, Self, TypeVar
 
 import jax
 
-from paramtree._exec.operand import Operand, Part, whole
+from paramtree._exec.flat import Flat
+from paramtree._layout.layout import CACHE_SIZE, Layout, layout_of_names
 from paramtree._tree.flatten import key_path
 from paramtree._tree.node import Holder, exportable
 
@@ -46,21 +47,23 @@ class TrainState(Holder, Generic[T]):
         return type(self)(on_parameters(self.params), on_rest(self.opt_state), on_rest(self.step))
 
 
-class Rest(Operand["Rest"]):
-    """The leaves of `(opt_state, step)`, and their structure."""
+class Rest(Flat["Rest"]):
+    """The leaves of `(opt_state, step)`, by position, and their structure."""
 
     __slots__ = ("treedef",)
 
-    def __init__(self, treedef: Any, leaves: Iterable[Any], like: Any = None) -> None:
-        Operand.__init__(self, tuple(leaves), partial(Rest, treedef), like)
+    def __init__(
+        self, treedef: Any, layout: Layout, leaves: Iterable[Any], like: Flat[Any] | None = None
+    ) -> None:
+        Flat.__init__(self, layout, tuple(leaves), partial(Rest, treedef, layout), like)
         self.treedef = treedef
 
 
-def rest_part(treedef: Any) -> Part:
-    """All of a `Rest`, for a job."""
+@lru_cache(CACHE_SIZE)
+def layout_of_rest(treedef: Any) -> Layout:
     opt_state, step = treedef.unflatten(range(treedef.num_leaves))
     names = [f"opt_state {key_path(keys)}" for keys, _ in jax.tree.leaves_with_path(opt_state)]
-    return whole(names if step is None else [*names, "step"])
+    return layout_of_names(names if step is None else [*names, "step"])
 
 
 def rest_of(state: TrainState[Any]) -> Rest:
@@ -68,7 +71,7 @@ def rest_of(state: TrainState[Any]) -> Rest:
     if known is not None:
         return known
     leaves, treedef = jax.tree.flatten((state.opt_state, state.step))
-    return Rest(treedef, leaves)
+    return Rest(treedef, layout_of_rest(treedef), leaves)
 
 
 def state_of(params: T, rest: Rest, immutable: bool) -> TrainState[T]:

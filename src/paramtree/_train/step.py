@@ -11,16 +11,15 @@ from paramtree._base.axes import explicit_spec, split_like
 from paramtree._base.dtypes import cast, increment, is_floating, is_narrow, strong, wide
 from paramtree._base.errors import ArgumentTypeError, StructureError, listing, some
 from paramtree._base.norms import clip_by_norm
-from paramtree._exec.job import Body, Job
-from paramtree._exec.operand import Part, covered
+from paramtree._exec.job import Job
+from paramtree._exec.program import Body, Columns
 from paramtree._exec.regroup import Source, regroup
-from paramtree._exec.runners import Columns
 from paramtree._layout.layout import Buffers, Cover, Layout, complement, partners
 from paramtree._layout.pairing import check_pair, described
 from paramtree._layout.selectors import Questions
 from paramtree._train.optax_call import EVERY_LEAF, on_every_leaf, transform
 from paramtree._train.rules import START_OVER, Recipe, check_opt_state
-from paramtree._train.state import rest_part
+from paramtree._train.state import layout_of_rest
 from paramtree._tree.flatten import flatten
 from paramtree._tree.optax_state import OptState, fields_of, labelled, labels_of
 from paramtree._tree.structure import Mold, Static
@@ -128,8 +127,9 @@ class Compiled(NamedTuple):
 
 def gradient_step(recipe: Recipe, treedef: Any, grads: Layout) -> Compiled:
     """Its job reads the gradients and, where the recipe has a mold, the untrained leaves."""
-    params, given = Cover(recipe.layout, recipe.mask), Cover(grads, partners(grads, recipe.trained))
-    frozen = Cover(recipe.layout, complement(partners(recipe.layout, params.layout)))
+    params = Cover(recipe.layout, recipe.mask, "params")
+    given = Cover(grads, partners(grads, recipe.trained), "grads")
+    frozen = Cover(recipe.layout, complement(partners(recipe.layout, params.layout)), "params")
 
     def body(written: Columns, read: Columns, traced: Any, static: Static | None) -> Any:
         extra = {} if static is None else static.fill(traced)
@@ -143,8 +143,7 @@ def gradient_step(recipe: Recipe, treedef: Any, grads: Layout) -> Compiled:
             extra = on_every_leaf(extra, recipe.mold, old, (frozen.layout, read[1]))
         return advance(recipe, old, rest, (given.layout, read[0]), [], extra)[0], None
 
-    read = [covered(given, "grads"), *([covered(frozen, "params")] if recipe.mold else [])]
-    return compiled("Optimizer", body, params, treedef, read)
+    return compiled("Optimizer", body, params, treedef, [given, frozen] if recipe.mold else [given])
 
 
 def advance(
@@ -172,15 +171,15 @@ def advance(
     return [new[0], tuple(jax.tree.leaves((new[1], step)))], done, finite
 
 
-def compiled(what: str, body: Body, params: Cover, treedef: Any, read: Sequence[Part]) -> Compiled:
-    rest, questions = rest_part(treedef), Questions()
+def compiled(what: str, body: Body, params: Cover, treedef: Any, read: Sequence[Cover]) -> Compiled:
+    rest, questions = Cover(layout_of_rest(treedef)), Questions()
 
     def recorded(written: Columns, read: Columns, traced: Any, static: Any) -> Any:
         own, _answers = static  # The answers only tell programs apart.
         with questions.recording():
             return body(written, read, traced, own)
 
-    return Compiled(Job(what, recorded, [covered(params, "params"), rest], read), questions)
+    return Compiled(Job(what, recorded, [params, rest], read, has_user_code=True), questions)
 
 
 # What rounding takes from 16-bit parameters. It is kept in float32, so small steps add up.

@@ -12,7 +12,7 @@ import jax
 from paramtree._base.dtypes import NUMBERS
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, Row, listing, shorten
 from paramtree._base.paths import MAX_DEPTH, first_in, join, path_order
-from paramtree._tree.flat import Flat
+from paramtree._exec.flat import Flat
 from paramtree._tree.flatten import ARRAY_LIKE, ROOT, flatten, key_names, settings
 from paramtree._tree.node import is_node
 from paramtree._tree.opaque import captured, has_only_attributes, is_code

@@ -77,7 +77,7 @@ def map(
         )
         # `fn` may return its argument, and `Params` must not share NumPy's memory.
         own = (x.copy() if isinstance(x, np.ndarray) else x for x in theirs.buffers)
-        theirs = theirs.holding(tuple(own)) if is_node(tree) else theirs
+        theirs = theirs.with_buffers(tuple(own)) if is_node(tree) else theirs
         partners.append(theirs.by_path())
     leaves = list(flat.leaves())
     for i, path in enumerate(layout.paths):

@@ -9,9 +9,8 @@ from typing import Any, Self
 
 import jax
 
-from paramtree._exec.operand import Operand
+from paramtree._exec.flat import Flat
 from paramtree._layout.layout import Buffers, Layout, Shared
-from paramtree._tree.flat import Flat
 
 # The two kinds of pytree node that the rest of the package recognizes inside any tree.
 
@@ -35,7 +34,7 @@ class Node:
     _flat: "Flat[Self]"
 
     @classmethod
-    def _of(cls, layout: Layout, buffers: Iterable[Any], like: Operand[Any] | None = None) -> Self:
+    def _of(cls, layout: Layout, buffers: Iterable[Any], like: Flat[Any] | None = None) -> Self:
         # JAX rebuilds trees around placeholders, so nothing may be checked here.
         node = object.__new__(cls)
         node._layout, node._buffers = layout, tuple(buffers)

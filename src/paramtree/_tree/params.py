@@ -32,7 +32,17 @@ from paramtree._base.errors import (
 )
 from paramtree._base.paths import checked, first_in, nest, no_scope, path_order, scopes
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import STATE, TRAINABLE, Buffers, Layout, Mask, Tags, subset, tag_set
+from paramtree._layout.layout import (
+    STATE,
+    TRAINABLE,
+    Buffers,
+    Layout,
+    Mask,
+    Tags,
+    only_floating,
+    subset,
+    tag_set,
+)
 from paramtree._layout.pairing import check_pair, described, takes_values
 from paramtree._layout.selectors import Where, first_matches, resolve
 from paramtree._tree.flatten import flatten, key_path, settings
@@ -338,7 +348,7 @@ class Params(PathMapping):
 
     def unfreeze(self, where: Where) -> "Params":
         """This tree with the selected leaves `trainable`, but for state and non-floating ones."""
-        mask = self._layout.floating(self._buffers, resolve(self._layout, where, "unfreeze"))
+        mask = only_floating(self._flat.describe(), resolve(self._layout, where, "unfreeze"))
         return self._retag(mask, lambda own: own if STATE in own else own | {TRAINABLE})
 
     def _retag(self, mask: Mask, change: Callable[[Tags], Tags]) -> "Params":

@@ -15,8 +15,8 @@ from paramtree._base.axes import counter
 from paramtree._base.devices import in_memory_of, is_tracer
 from paramtree._base.dtypes import cast, increment, is_complex, is_floating, wide
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._exec.copies import fresh
-from paramtree._exec.operand import bare
+from paramtree._exec.flat import Flat
+from paramtree._exec.job import copy_buffers
 from paramtree._layout.layout import CACHE_SIZE, Mask, complement
 from paramtree._layout.selectors import Where, require_some, resolve
 from paramtree._tree.flatten import flatten
@@ -118,10 +118,10 @@ class MovingAverage(Holder, Generic[T]):
         flat = flatten(tree).on_device()
         mask = resolve(flat.layout, where, "MovingAverage")
         require_some(flat.layout, mask, "MovingAverage")
-        buffers = fresh(flat.buffers, [wide(x.dtype) for x in flat.buffers])
+        buffers = copy_buffers(flat.buffers, [wide(x.dtype) for x in flat.buffers])
         if not debias:
             buffers, _ = update_job(_Zero("MovingAverage.of"), (mask,), flat.layout)(
-                [bare(buffers)]
+                [Flat(flat.layout, buffers)]
             )
         fields = flat.rebuild(buffers), counter(0, buffers), update, mask
         average = (
@@ -139,7 +139,7 @@ class MovingAverage(Holder, Generic[T]):
     def _folded(self, tree: Any, donate: bool, *scalars: jax.Array) -> list[Any]:
         flat, given = flatten(self.value), flatten(tree)
         job = update_job(self._update, _with_rest(self._mask), flat.layout, given.layout)
-        return job((flat, given), scalars, None, donate)
+        return job((flat, given), scalars, donate=donate)
 
     def _parameters(self) -> Any:
         return self.value

@@ -32,13 +32,22 @@ from paramtree._base.dtypes import (
     wide,
 )
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError, shorten
+from paramtree._exec.flat import Flat
 from paramtree._exec.guards import on_device
 from paramtree._exec.job import Job
-from paramtree._exec.operand import bare, covered
+from paramtree._exec.program import Columns, present
 from paramtree._exec.regroup import Source, regroup
-from paramtree._exec.runners import Columns
-from paramtree._exec.steps import per_buffer
-from paramtree._layout.layout import CACHE_SIZE, Buffers, Cover, Layout, Mask, complement, subset
+from paramtree._layout.layout import (
+    CACHE_SIZE,
+    Buffers,
+    Cover,
+    Layout,
+    Mask,
+    both,
+    complement,
+    partners,
+    subset,
+)
 from paramtree._layout.selectors import Selector, first_matches, rule_table
 from paramtree._tree.flatten import flatten
 from paramtree._update.elementwise import Update, update_job
@@ -143,24 +152,26 @@ def violations(tree: Any, rules: Mapping[Any, Bound]) -> dict[str, jax.Array]:
     """
     flat, (selectors, bounds) = flatten(tree).on_device(), read_bounds(rules, "violations")
     *masks, rest = first_matches(flat.layout, selectors, "violations")
-    after = bare(bounded(flat.source, masks, bounds))
+    after = flat.with_buffers(bounded(flat.source, masks, bounds))
     (excess,) = _excess_job(flat.layout, complement(rest))([flat, after])
-    return dict(zip(compress(flat.layout.paths, complement(rest)), excess, strict=True))
+    return {path: excess[path] for path in compress(flat.layout.paths, complement(rest))}
 
 
 @lru_cache(CACHE_SIZE)
 def _excess_job(layout: Layout, mask: Mask) -> Job:
-    cover, ruled = Cover(layout, mask), subset(layout.unpacked(), mask)
+    cover = Cover(layout, mask)
+    mask = partners(cover.layout, subset(layout, mask))
 
     def body(_: Columns, read: Columns, extra: Any, static: None) -> tuple[Columns, Any]:
-        pairs = [regroup(ruled, (cover.layout, buffers)) for buffers in read]
-        columns = per_buffer(_excess, [None] * len(ruled.paths), [], pairs)
-        return [], columns[0] if columns else ()
+        ruled = subset(cover.layout.unpacked(), both(mask, present(cover.layout, read[0])))
+        before, after = (regroup(ruled, (cover.layout, buffers)) for buffers in read)
+        excess = map(_excess, before, map(split_like, after, before))
+        return [], dict(zip(ruled.paths, excess, strict=True))
 
-    return Job("violations", body, [], [covered(cover)] * 2, leaves=len(ruled.paths))
+    return Job("violations", body, [], [cover, cover], merge=jnp.maximum)
 
 
-def _excess(mode: None, position: Any, before: Any, after: Any) -> tuple[Any]:
+def _excess(before: jax.Array, after: jax.Array) -> jax.Array:
     if jnp.issubdtype(before.dtype, jnp.integer):
         # Subtracted first, since floats cannot tell large integers apart, and without a sign,
         # so that no distance overflows.
@@ -170,7 +181,7 @@ def _excess(mode: None, position: Any, before: Any, after: Any) -> tuple[Any]:
     else:
         dtype = wide(before.dtype) if is_floating(before.dtype) else float
         distance = jnp.abs(before.astype(dtype) - after.astype(dtype))
-    return (jnp.max(jnp.where(before == after, 0, distance), initial=0),)
+    return jnp.max(jnp.where(before == after, 0, distance), initial=0)
 
 
 def read_bounds(
@@ -207,7 +218,8 @@ def bounded(tree: Source, masks: Sequence[Mask], bounds: Sequence[Bound]) -> Buf
             for mask, bound in zip(scalar_masks, compress(bounds, is_scalar), strict=True)
             for limit in _for_dtypes(bound, set(compress(dtypes, mask)))
         )
-        buffers, _ = update_job(_Clip("project"), scalar_masks, layout)([bare(buffers)], limits)
+        job = update_job(_Clip("project"), scalar_masks, layout)
+        buffers, _ = job([Flat(layout, tuple(buffers))], limits)
     sources = []
     for mask, bound, done in zip(masks, bounds, is_scalar, strict=True):
         if not done:
@@ -219,7 +231,7 @@ def bounded(tree: Source, masks: Sequence[Mask], bounds: Sequence[Bound]) -> Buf
 
 
 def _bound_in_place(path: str, x: Any, bound: Bound) -> Any:
-    """A user's function is no step of a job, so its result is brought to where `x` is."""
+    """A user's function runs in no job, so its result is brought to where `x` is."""
     if tracing():
         return in_memory_of(_bound_leaf(path, in_device_memory(x), bound), x)
     new = staying_on(x.sharding, _bound_leaf)(path, in_device_memory(x), bound)

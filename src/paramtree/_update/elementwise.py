@@ -1,14 +1,14 @@
 """Rewriting the selected leaves of a tree, alone or from their partners in another."""
 
+import itertools
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from paramtree._base.axes import split_like
 from paramtree._exec.job import Job
-from paramtree._exec.operand import covered
+from paramtree._exec.program import Columns
 from paramtree._exec.regroup import Source, regroup
-from paramtree._exec.runners import Columns
-from paramtree._exec.steps import per_buffer, step
 from paramtree._layout.layout import (
     CACHE_SIZE,
     Buffers,
@@ -45,9 +45,6 @@ class Update:
         """
         raise NotImplementedError
 
-    def __call__(self, *args: Any) -> tuple[Any]:
-        return (self.apply(*args),)
-
 
 @lru_cache(CACHE_SIZE)
 def update_job(
@@ -61,33 +58,27 @@ def update_job(
     work = subset(target, *masks)
     firsts = [target.index[work.paths[group[0]]] for group in work.groups]
     modes = [next(n for n, mask in enumerate(masks) if mask[i]) for i in firsts]
-    ours = Cover(target, union(masks))
-    theirs = [] if source is None else [Cover(source, partners(source, work))]
+    ours = Cover(target, union(masks), update.sides[0])
+    theirs = [] if source is None else [Cover(source, partners(source, work), update.sides[1])]
 
     def body(written: Columns, read: Columns, scalars: Any, _: None) -> tuple[Columns, Any]:
         old = (ours.layout, written[0])
-        given = [(cover.layout, own) for cover, own in zip(theirs, read, strict=True)]
+        given = [(cover.layout, buffers) for cover, buffers in zip(theirs, read, strict=True)]
         if source is not None:
-            _check_partners(update, work, old, source, given[0], allow_extra)
+            _check_partners(update, work, old, source, given[0], allow_extra=allow_extra)
         before = regroup(work, old)
         update.check(work, modes, before)
-        values, result = step(type(update).prepare, update, *scalars)
-        partner = [regroup(work, own) for own in given]
-        (after,) = per_buffer(update, modes, [before], partner, values, last_use=True)
+        values, result = update.prepare(*scalars)
+        columns = [map(split_like, regroup(work, tree), before) for tree in given]
+        rows = zip(modes, itertools.count(), before, *columns, strict=False)
+        after = [update.apply(*row, *values) for row in rows]
         return [regroup(ours.layout, (work, after), old)], result
 
-    is_whole = all(c.layout.shared == work.shared for c in (ours, *theirs))
-    return Job(
-        update.what,
-        body,
-        [covered(ours, update.sides[0])],
-        [covered(cover, update.sides[1]) for cover in theirs],
-        leaves=len(work.groups if is_whole else work.paths),
-    )
+    return Job(update.what, body, [ours], theirs)
 
 
 def _check_partners(
-    update: Update, work: Layout, old: Source, source: Layout, given: Source, allow_extra: bool
+    update: Update, work: Layout, old: Source, source: Layout, given: Source, *, allow_extra: bool
 ) -> None:
     check_pair(
         update.what,

@@ -8,11 +8,11 @@ import jax
 
 from paramtree._base.dtypes import ARRAYS, NUMBERS, is_key
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._exec.copies import fresh
+from paramtree._exec.flat import Flat
+from paramtree._exec.job import copy_passed_on
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import Buffers, Layout, Picks, grouped
+from paramtree._layout.layout import Buffers, Layout, grouped
 from paramtree._layout.selectors import Where, resolve
-from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Holder, is_node
 from paramtree._tree.optax_state import is_injected
@@ -112,7 +112,4 @@ def unpack(packed: Any) -> Any:
 
 
 def _regrouped_anew(layout: Layout, flat: Flat[Any]) -> Buffers:
-    """Buffers that pass through are copied too, or donating would delete just some of `flat`."""
-    buffers, old = regroup(layout, flat.source), set(map(id, flat.buffers))
-    passed_on = Picks([i for i, buffer in enumerate(buffers) if id(buffer) in old], len(buffers))
-    return passed_on.put(buffers, fresh(passed_on.pick(buffers)))
+    return copy_passed_on(regroup(layout, flat.source), flat.buffers)

@@ -21,8 +21,7 @@ from paramtree._base.dtypes import (
     widest,
 )
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, Row, listing, shorten
-from paramtree._exec.copies import fresh
-from paramtree._exec.job import Job
+from paramtree._exec.job import Job, copy_buffers
 from paramtree._layout.layout import Buffers, Layout, both, complement
 from paramtree._layout.selectors import Planner, Where, require_some, resolve
 from paramtree._tree.flatten import flatten
@@ -44,14 +43,14 @@ def clone(tree: T, *, dtype: DTypeLike | None = None) -> T:
         tree: Any pytree.
         dtype: Cast the floating leaves to this. Complex leaves change only for a complex dtype.
     """
-    flat, dtypes = flatten(tree).on_device(), None
+    flat, dtypes = flatten(tree).on_device(), []
     if dtype is not None:
         new = floating_dtype(dtype, "clone")
         dtypes = [
             new if is_floating(x.dtype) and is_complex(new) >= is_complex(x.dtype) else None
             for x in flat.buffers
         ]
-    return flat.rebuild(fresh(flat.buffers, dtypes))
+    return flat.rebuild(copy_buffers(flat.buffers, dtypes))
 
 
 def copy(
@@ -91,7 +90,7 @@ def copy(
     flat, given = flatten(target), flatten(source)
     phase = None if step is None and every == 1 else _phase(step, every, "copy")
     job = _plan_copy.given(where)(flat.layout, given.layout, where, every)
-    new: T = job((flat, given), (phase,), None, donate)[0]
+    new: T = job((flat, given), (phase,), donate=donate)[0]
     return new
 
 
@@ -145,7 +144,7 @@ def polyak(
     job = _plan_polyak.given(where, hard)(
         flat.layout, given.layout, where, hard, every, allow_narrow
     )
-    new: T = job((flat, given), (phase, tau, key), None, donate)[0]
+    new: T = job((flat, given), (phase, tau, key), donate=donate)[0]
     return new
 
 
@@ -154,8 +153,10 @@ def overwrite(held: T, tree: Any, what: str, donate: bool = False) -> T:
     flat, source = flatten(held), flatten(tree)
     job = update_job(_Overwrite(what, 1), (flat.layout.everything,), flat.layout, source.layout)
     if source.layout is flat.layout and operator.eq(*map(jax.tree.structure, (tree, held))):
-        flat = source.holding(flat.buffers)  # The leaves that are no arrays are the new tree's.
-    new: T = job((flat, source), (None,), None, donate)[0]
+        flat = source.with_buffers(
+            flat.buffers
+        )  # The leaves that are no arrays are the new tree's.
+    new: T = job((flat, source), (None,), donate=donate)[0]
     return new
 
 

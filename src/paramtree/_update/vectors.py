@@ -1,7 +1,7 @@
 """Flat vectors: a tree's selected floating leaves as one more grouping of its buffers."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, compress
 from typing import Any, TypeVar
@@ -11,15 +11,31 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from paramtree._base.axes import unsplit
-from paramtree._base.devices import to_device
-from paramtree._base.dtypes import Shape, floating_dtype, is_complex, is_floating, widest
-from paramtree._base.errors import ArgumentTypeError, Row, StructureError, listing
-from paramtree._exec.copies import fresh
-from paramtree._exec.job import Job
-from paramtree._exec.operand import bare, covered, whole
-from paramtree._exec.regroup import regroup
-from paramtree._exec.runners import Columns
-from paramtree._exec.steps import step
+from paramtree._base.devices import (
+    Shardings,
+    are_together,
+    in_device_memory,
+    move_each,
+    shardings_of,
+    to_device,
+    tracing,
+)
+from paramtree._base.dtypes import (
+    ArrayType,
+    DType,
+    Shape,
+    canonical,
+    castable,
+    floating_dtype,
+    is_complex,
+    widest,
+)
+from paramtree._base.errors import ArgumentTypeError, ParamtreeError, Row, StructureError, listing
+from paramtree._exec.flat import Flat
+from paramtree._exec.guards import on_device
+from paramtree._exec.job import Job, copy_buffers, copy_passed_on
+from paramtree._exec.program import Columns
+from paramtree._exec.regroup import needs_windows, regroup
 from paramtree._layout.layout import (
     CACHE_SIZE,
     Buffers,
@@ -28,11 +44,11 @@ from paramtree._layout.layout import (
     Mask,
     check_size,
     grouped,
-    partners,
+    layout_of_names,
     subset,
 )
 from paramtree._layout.pairing import check_batch_ndim, check_leading
-from paramtree._layout.selectors import IS_TRAINABLE, Planner, Where, require_floats, resolve
+from paramtree._layout.selectors import IS_TRAINABLE, Where, require_floats, resolve
 from paramtree._tree.flatten import flatten
 
 T = TypeVar("T")
@@ -63,9 +79,11 @@ def ravel(
     """
     check_batch_ndim(batch_ndim, "ravel")
     flat, dtype = flatten(tree), None if dtype is None else floating_dtype(dtype, "ravel")
-    job = _plan.given(where)(_ravel_job, "ravel", flat.layout, where)
-    vector: jax.Array = job((flat,), (), (dtype, batch_ndim))[0]
-    return vector
+    vector = _vector_of(flat, where, batch_ndim, "ravel")
+    if vector.is_complex and dtype is not None and not is_complex(dtype):
+        raise ArgumentTypeError(f"ravel: {dtype} cannot hold the complex leaves. Leave dtype= out.")
+    result: jax.Array = vector.join(flat, vector.dtype if dtype is None else dtype)
+    return result
 
 
 def unravel(vector: Any, like: T, where: "Where | None" = IS_TRAINABLE) -> T:
@@ -92,104 +110,109 @@ def unravel(vector: Any, like: T, where: "Where | None" = IS_TRAINABLE) -> T:
             "vector", np.asarray(vector) if isinstance(vector, (list, tuple)) else vector
         )
     flat, lead = flatten(like), vector.shape[:-1]
-    job = _plan.given(where)(_unravel_job, "unravel", flat.layout, where)
     if lead:
-        flat = flat.holding(fresh(flat.on_device().buffers, lead=lead))
-    new: T = job((flat, bare((vector,))))[0]
-    return new
+        flat = flat.with_buffers(copy_buffers(flat.on_device().buffers, lead=lead))
+    plan = _vector_of(flat, where, len(lead), "unravel")
+    if vector.shape[-1:] != (plan.size,) or not castable(vector.dtype, plan.dtype):
+        raise _misfit(vector, plan)
+    return plan.cut(vector, flat)
 
 
 def ravel_index(tree: Any, where: "Where | None" = IS_TRAINABLE) -> dict[str, slice]:
     """Where each leaf stands in `ravel(tree, where)`."""
-    flat = flatten(tree)
-    vector = _Vector(*flat.source, resolve(flat.layout, where, "ravel_index"), 0, "ravel_index")
+    vector = _vector_of(flatten(tree), where, 0, "ravel_index")
     stops = list(accumulate(map(math.prod, vector.shapes)))
     return dict(zip(vector.layout.paths, map(slice, [0, *stops], stops), strict=True))
 
 
+def _vector_of(flat: Flat[Any], where: "Where | None", batch_ndim: int, what: str) -> "_Vector":
+    mask = resolve(flat.layout, where, what)
+    return _plan(flat.layout, flat.types or flat.read_types(), mask, batch_ndim, what)
+
+
 class _Vector:
-    """The layout in which the selected floating leaves share one buffer."""
+    """The layout in which the selected floating leaves share one buffer, and the ways there."""
 
     def __init__(
-        self, layout: Layout, buffers: Buffers, mask: Mask, batch_ndim: int, what: str
+        self, layout: Layout, types: Sequence[ArrayType], mask: Mask, batch_ndim: int, what: str
     ) -> None:
-        mask = require_floats(layout, buffers, mask, what)
-        part = subset(layout.unpacked(), mask)
-        shapes, dtypes = zip(*compress(layout.describe(buffers), mask), strict=True)
+        described = layout.describe([jax.ShapeDtypeStruct(*kind) for kind in types])
+        mask = require_floats(layout, described, mask, what)
+        part, self._batch_ndim = subset(layout.unpacked(), mask), batch_ndim
+        shapes, dtypes = zip(*compress(described, mask), strict=True)
         check_leading(what, dict(zip(part.paths, shapes, strict=True)), batch_ndim)
         self.shapes = [shape[batch_ndim:] for shape in shapes]
         self.size, self.dtype = sum(map(math.prod, self.shapes)), widest(dtypes)
         check_size(self.size, part.paths[0])
+        self.is_complex = is_complex(self.dtype)
         self.layout = grouped(part, [0] * len(shapes), self.shapes)
+        self._cover = cover = Cover(layout, mask)
+        self._dtypes = [canonical(dtype) for _, dtype in cover.pick(types)]
+        self._join_job = Job(what, self._join, [], [cover])
+        self._cut_job = Job(what, self._cut, [cover], [Cover(_VECTOR)])
+        self._joins_in_windows = needs_windows(self.layout, cover.layout)
+        self._cuts_in_windows = needs_windows(cover.layout, self.layout, cover.layout)
 
+    def join(self, flat: Flat[Any], dtype: DType) -> Any:
+        if tracing() or (not self._joins_in_windows and are_together(self._shardings(flat))):
+            return self._join_job([flat], (), dtype)[0]
+        return in_device_memory(self._join([], [self._on_device(flat)], (), dtype)[1])
 
-@Planner
-def _plan(make: Callable[[Layout, Mask], Job], what: str, layout: Layout, where: Any) -> Job:
-    return make(layout, resolve(layout, where, what))
-
-
-def _covered(layout: Layout, mask: Mask, what: str) -> tuple[Cover, Mask]:
-    # With nothing selected, the body raises. It needs all leaves to tell why.
-    cover = Cover(layout, mask if 1 in mask else layout.everything)
-    return cover, partners(cover.layout, subset(layout, mask))
-
-
-@lru_cache(CACHE_SIZE)
-def _ravel_job(layout: Layout, mask: Mask) -> Job:
-    cover, mask = _covered(layout, mask, "ravel")
-
-    def body(_: Columns, read: Columns, extra: Any, static: Any) -> tuple[Columns, Any]:
-        dtype, batch_ndim = static
-        vector = _Vector(cover.layout, read[0], mask, batch_ndim, "ravel")
-        dtype = vector.dtype if dtype is None else dtype
-        if is_complex(vector.dtype) and not is_complex(dtype):
-            raise ArgumentTypeError(
-                f"ravel: {dtype} cannot hold the complex leaves. Leave dtype= out."
+    def cut(self, vector: jax.Array, like: Flat[T]) -> T:
+        wanted = () if tracing() else self._shardings(like)
+        if not wanted or (not self._cuts_in_windows and are_together([vector.sharding, *wanted])):
+            tree: T = self._cut_job([like, Flat(_VECTOR, (vector,))])[0]
+            return tree
+        old = self._on_device(like)
+        (new,), _ = self._cut([old], [(vector,)], (), None)
+        new, wanted = copy_passed_on(new, (vector,)), shardings_of(old)
+        if (found := shardings_of(new)) != wanted:
+            new = move_each(
+                new, [None if a == b else b for a, b in zip(found, wanted, strict=True)]
             )
-        (buffer,) = regroup(vector.layout, (cover.layout, read[0]), dtypes=[dtype])
-        if not vector.layout.shared:  # A single leaf is a buffer in its own shape.
-            buffer = step(_reshaped, (batch_ndim, (vector.size,)), buffer)
-        return [], buffer
+        return like.rebuild(self._cover.put(like.buffers, new))
 
-    return Job("ravel", body, [], [covered(cover)], leaves=len(mask))
+    def _shardings(self, flat: Flat[Any]) -> Shardings:
+        return self._cover.pick(flat.shardings or flat.read_shardings())
 
+    def _on_device(self, flat: Flat[Any]) -> Buffers:
+        buffers = self._cover.pick(flat.buffers)
+        return buffers if all(self._shardings(flat)) else on_device(self._cover.names, buffers)
 
-@lru_cache(CACHE_SIZE)
-def _unravel_job(layout: Layout, mask: Mask) -> Job:
-    cover, mask = _covered(layout, mask, "unravel")
+    def _join(self, _: Columns, read: Columns, traced: Any, dtype: DType) -> tuple[Columns, Any]:
+        (buffer,) = regroup(self.layout, (self._cover.layout, read[0]), dtypes=[dtype])
+        return [], buffer if self.layout.shared else self._reshape(buffer, (self.size,))
 
-    def body(written: Columns, read: Columns, extra: Any, _: None) -> tuple[Columns, None]:
-        old, given = written[0], read[0][0]
-        vector = _Vector(cover.layout, old, mask, max(given.ndim - 1, 0), "unravel")
-        _check_vector(given, vector)
-        if not vector.layout.shared:
-            given = step(_reshaped, (given.ndim - 1, vector.shapes[0]), given)
-        sources = (vector.layout, (given,)), (cover.layout, old)
-        return [regroup(cover.layout, *sources, dtypes=[x.dtype for x in old])], None
+    def _cut(self, written: Columns, read: Columns, traced: Any, _: None) -> tuple[Columns, None]:
+        given = read[0] if self.layout.shared else [self._reshape(read[0][0], self.shapes[0])]
+        layout = self._cover.layout
+        return [
+            regroup(layout, (self.layout, given), (layout, written[0]), dtypes=self._dtypes)
+        ], None
 
-    return Job("unravel", body, [covered(cover)], [whole(["vector"])], leaves=len(mask))
-
-
-def _reshaped(static: tuple[int, Shape], x: Any) -> Any:
-    """`x` with its first `batch_ndim` axes, and then `shape`."""
-    batch_ndim, shape = static
-    return unsplit(x, x.ndim - batch_ndim).reshape(x.shape[:batch_ndim] + shape)
+    def _reshape(self, x: jax.Array, shape: Shape) -> Any:
+        """A single leaf is a buffer in its own shape."""
+        n = self._batch_ndim
+        return unsplit(x, x.ndim - n).reshape(x.shape[:n] + shape)
 
 
-def _check_vector(given: Any, vector: _Vector) -> None:
-    if not is_floating(given.dtype) or is_complex(given.dtype) != is_complex(vector.dtype):
-        raise ArgumentTypeError(
+_plan = lru_cache(CACHE_SIZE)(_Vector)
+_VECTOR = layout_of_names(["vector"])
+
+
+def _misfit(given: jax.Array, vector: _Vector) -> ParamtreeError:
+    if not castable(given.dtype, vector.dtype):
+        return ArgumentTypeError(
             f"unravel: the vector is {given.dtype}, but the leaves ravel to {vector.dtype}. "
             "Convert it with .astype."
         )
-    if given.shape[-1:] != (vector.size,):
-        rows: list[Row] = [
-            (path, f"{shape} takes {math.prod(shape)}")
-            for path, shape in zip(vector.layout.paths, vector.shapes, strict=True)
-        ]
-        headline = (
-            f"unravel: the vector has shape {given.shape}, but its last axis needs length "
-            f"{vector.size}."
-        )
-        remedy = "Pass the where= that ravel was given, and one unstacked tree as like."
-        raise StructureError(listing(headline, rows, remedy))
+    rows: list[Row] = [
+        (path, f"{shape} takes {math.prod(shape)}")
+        for path, shape in zip(vector.layout.paths, vector.shapes, strict=True)
+    ]
+    headline = (
+        f"unravel: the vector has shape {given.shape}, but its last axis needs length "
+        f"{vector.size}."
+    )
+    remedy = "Pass the where= that ravel was given, and one unstacked tree as like."
+    return StructureError(listing(headline, rows, remedy))

@@ -13,11 +13,11 @@ from paramtree._base.devices import put, replicated, to_device, tracing, with_le
 from paramtree._base.dtypes import Shape, is_key, shape_of, to_host
 from paramtree._base.errors import ArgumentTypeError, PlacementError, Row, count, listing, shorten
 from paramtree._base.paths import first_in
-from paramtree._exec.copies import fresh
+from paramtree._exec.flat import Flat
 from paramtree._exec.guards import check_alive
+from paramtree._exec.job import copy_buffers
 from paramtree._layout.layout import Buffers, Layout, Mask
 from paramtree._layout.selectors import first_matches, rule_table
-from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Holder, is_holder, parameters_of
 from paramtree._tree.optax_state import is_field, parts_of
@@ -262,7 +262,7 @@ def move(names: Sequence[str], buffers: Sequence[Any], shardings: Sequence[Any])
         put(x, s) if isinstance(x, jax.Array) else to_device(name, x, s)
         for name, x, s in zip(names, buffers, shardings, strict=True)
     ]
-    return fresh(moved)
+    return copy_buffers(moved)
 
 
 def _from_local(name: str, x: Any, sharding: NamedSharding) -> Any:

@@ -10,9 +10,9 @@ import jax
 from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError, shorten, some
 from paramtree._base.paths import first_in, join, scopes, segments
+from paramtree._exec.flat import Flat
 from paramtree._layout.pairing import Described, described
 from paramtree._train.state import TrainState
-from paramtree._tree.flat import Flat
 from paramtree._tree.flatten import ROOT, flatten, key_path
 from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import (

@@ -18,17 +18,16 @@ from paramtree._base.errors import (
     shorten,
     some,
 )
+from paramtree._exec.flat import Flat
 from paramtree._exec.job import Job
-from paramtree._exec.operand import covered
+from paramtree._exec.program import Columns
 from paramtree._exec.regroup import Source, regroup
-from paramtree._exec.runners import Columns
 from paramtree._layout.layout import Buffers, Cover, Layout, Mask, partners, subset, union
 from paramtree._layout.pairing import check_pair, described, described_within
 from paramtree._train.init import first_state
 from paramtree._train.opt_state.paths import RESIDUAL, Stage, fields_in_memory, stages_of
 from paramtree._train.rules import EXACT_WAYS, START_OVER, Recipe, check_opt_state
-from paramtree._train.state import rest_part
-from paramtree._tree.flat import Flat
+from paramtree._train.state import layout_of_rest
 from paramtree._tree.flatten import flatten
 from paramtree._tree.optax_state import OLD_COUNT
 
@@ -60,11 +59,11 @@ def reset_job(
     keep_count: bool,
 ) -> Job:
     """It writes the parameters and `(opt_state, step)`, and reads the trees that are given."""
-    params = Cover(recipe.layout, union([recipe.mask, selection]))
+    params = Cover(recipe.layout, union([recipe.mask, selection]), "params")
     chosen = subset(recipe.layout, selection)
     selected = partners(params.layout, chosen)
     given = {
-        side: Cover(layout, partners(layout, chosen))
+        side: Cover(layout, partners(layout, chosen), side)
         for side, layout in (("params=", values), ("mask=", masks))
         if layout is not None
     }
@@ -87,8 +86,8 @@ def reset_job(
         opt_state = _reset(recipe, opt_state, first, ours, mask_of, masks is None, keep_count)
         return [new, tuple(jax.tree.leaves((opt_state, step)))], None
 
-    read = [covered(cover, side) for side, cover in given.items()]
-    return Job(WHAT, body, [covered(params, "params"), rest_part(treedef)], read)
+    rest = Cover(layout_of_rest(treedef))
+    return Job(WHAT, body, [params, rest], list(given.values()), has_user_code=True)
 
 
 def _check_values(ours: Any, given: Source, whole: Layout) -> None:
