@@ -1,7 +1,8 @@
 """Where an array is: in a trace, on devices, or offloaded. And how it moves."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -88,7 +89,8 @@ def _in_space(x: Any, space: Any) -> Any:
 
 # Shardings of arrays that live on devices, and moving arrays between them.
 
-Shardings = tuple[Any, ...]  # One for each buffer, or `None` where that is on no device.
+Shardings = Sequence[Any]  # One for each buffer, or `None` where that is on no device.
+_SHARDING = attrgetter("sharding")
 # Before 0.11.1, a warm program on a mesh kills the process where XLA refuses one of its buffers.
 MESH_CRASHES_ON_REFUSAL = jax.__version_info__ < (0, 11, 1)
 
@@ -99,7 +101,10 @@ def sharding_of(x: Any) -> Any:
 
 
 def shardings_of(arrays: Sequence[Any]) -> Shardings:
-    return tuple([getattr(x, "sharding", None) for x in arrays])
+    try:
+        return tuple(map(_SHARDING, arrays))
+    except AttributeError:
+        return tuple(map(sharding_of, arrays))
 
 
 def ambient_settings() -> Hashable:
@@ -107,9 +112,15 @@ def ambient_settings() -> Hashable:
     return jax.default_device.value, jax.enable_x64.value
 
 
-def are_together(shardings: Iterable[Sharding | None]) -> bool:
+def distinct(shardings: Shardings) -> list[Sharding]:
+    """Each once, in order. Most are the same few objects, and their hash is slow."""
+    objects = dict(zip(map(id, shardings), shardings, strict=True)).values()
+    return list(filter(None, objects if len(objects) < 2 else dict.fromkeys(objects)))
+
+
+def are_together(shardings: Shardings) -> bool:
     """Whether one program can take arrays in all of these."""
-    return len({home_of(s) for s in set(shardings) if s is not None}) < 2
+    return len(found := distinct(shardings)) < 2 or len(set(map(home_of, found))) < 2
 
 
 def home_of(sharding: Sharding | None) -> Any:

@@ -1,6 +1,8 @@
 """A tree, seen as a layout and buffers."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Generic, Protocol, TypeVar
 
 import jax
@@ -9,7 +11,7 @@ from paramtree._base.devices import Shardings, shardings_of
 from paramtree._base.dtypes import ArrayType
 from paramtree._exec.guards import on_device
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import Buffers, Layout
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -17,6 +19,16 @@ T_co = TypeVar("T_co", covariant=True)
 class Rebuild(Protocol[T_co]):
     def __call__(self, buffers: Iterable[Any], like: "Flat[Any] | None" = None, /) -> T_co:
         """Make a tree around other buffers, with the shardings, shapes and dtypes of `like`."""
+
+
+@dataclass(frozen=True, eq=False)
+class Types:
+    """The shape and dtype of each buffer, as a key that hashes in constant time."""
+
+    each: tuple[ArrayType, ...]
+
+
+_interned = lru_cache(CACHE_SIZE)(Types)
 
 
 def _as_tuple(buffers: Iterable[Any], like: object = None) -> Any:
@@ -48,14 +60,14 @@ class Flat(Generic[T_co]):
     ) -> None:
         self.layout, self.buffers, self.rebuild, self._pick = layout, buffers, rebuild, pick
         self.shardings: Shardings | None = None if like is None else like.shardings
-        self.types: tuple[ArrayType, ...] | None = None if like is None else like.types
+        self.types: Types | None = None if like is None else like.types
 
     def read_shardings(self) -> Shardings:
         self.shardings = shardings_of(self.buffers)
         return self.shardings
 
-    def read_types(self) -> tuple[ArrayType, ...]:
-        self.types = tuple([(x.shape, x.dtype) for x in self.buffers])
+    def read_types(self) -> Types:
+        self.types = _interned(tuple([(x.shape, x.dtype) for x in self.buffers]))
         return self.types
 
     @property

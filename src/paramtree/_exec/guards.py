@@ -1,6 +1,7 @@
 """Buffers that JAX refuses: deleted, donated twice, or on other devices."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -22,6 +23,9 @@ def on_device(names: Sequence[str], buffers: Sequence[Any]) -> Buffers:
 
 
 def check_alive(names: Iterable[str], buffers: Sequence[Any]) -> None:
+    with suppress(AttributeError, TypeError):  # The quick way takes concrete JAX arrays alone.
+        if True not in [x.is_deleted() for x in buffers]:
+            return
     gone: list[Row] = [
         (name, "")
         for name, x in zip(names, buffers, strict=True)

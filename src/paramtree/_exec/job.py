@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -14,6 +14,7 @@ from paramtree._base.devices import (
     Shardings,
     ambient_settings,
     are_together,
+    is_offloaded,
     tracing,
     with_leading,
 )
@@ -63,6 +64,9 @@ class Job:
         read: What it takes of each other tree.
         has_user_code: It then runs on one set of devices. Otherwise `traced` is a tuple of scalars.
         merge: For a reduction, whose result is a dict: joins the values of two sets of devices.
+        by_parts: For cuts and joins, which cannot be split by devices. It is a form of `body` that
+            runs uncompiled, and gets as `traced` the `place` for `regroup`.
+        is_long: Use `by_parts` on one set of devices too.
         lead: How many more leading axes the new buffers have.
     """
 
@@ -75,15 +79,37 @@ class Job:
         *,
         has_user_code: bool = False,
         merge: Merge | None = None,
+        by_parts: Body | None = None,
+        is_long: bool = False,
         lead: int = 0,
     ) -> None:
         self._what, self._covers, self._n_written = what, [*written, *read], len(written)
         self._partial = [(i, cover) for i, cover in enumerate(self._covers) if not cover.whole]
         body = keep_placement(body, has_user_code=has_user_code)
-        layouts = None if has_user_code else [cover.layout for cover in self._covers]
         self._inline = _Plan(jax.jit(body, static_argnums=3))
-        self._plan = lru_cache(16)(partial(_plan, body, layouts, len(written), merge, lead))
         self._last: tuple[Any, _Plan] = (None, self._inline)
+        layouts = [cover.layout for cover in self._covers]
+
+        # It does not refer to `self`, so a job that holds users' arrays is freed at once.
+        @lru_cache(16)
+        def plan(shardings: Sequence[Shardings], donate: bool, settings: Hashable) -> _Plan:
+            everything, old = [*chain(*shardings)], [*chain(*shardings[: len(written)])]
+            wanted = [tuple(with_leading(s, lead) for s in t) for t in shardings[: len(written)]]
+            first = old[0] if old and wanted[0] and not lead and are_together(old) else None
+            is_apart = not has_user_code and not are_together(everything)
+            anchor = everything[0] if everything and not has_user_code else None
+            on_mesh = any(isinstance(s, NamedSharding) for s in everything)
+            guard = guard_for(on_mesh=on_mesh, donates=donate and bool(wanted and wanted[0]))
+            if by_parts is not None and (is_apart or is_long):
+                place = None if is_apart or any(map(is_offloaded, everything)) else anchor
+                return _Plan(lambda w, r, _, static: by_parts(w, r, place, static), guard, first)
+            if not is_apart:
+                return _Plan(Program(body, wanted, anchor, donate=donate), guard, first)
+            leading = (wanted or shardings)[0]
+            apart = ProgramPerDeviceSet(body, layouts, leading, donate=donate, merge=merge)
+            return _Plan(apart, Guard(), first)
+
+        self._plan = plan
 
     def __call__(
         self,
@@ -138,30 +164,6 @@ class Job:
 def _situation(trees: Sequence[Flat[Any]], donate: bool) -> tuple[Any, ...]:
     """All that a plan depends on. Shardings compare quickly where they are the same objects."""
     return [tree.shardings or tree.read_shardings() for tree in trees], donate, ambient_settings()
-
-
-def _plan(
-    body: Body,
-    layouts: Sequence[Layout] | None,
-    n_written: int,
-    merge: Merge | None,
-    lead: int,
-    shardings: Sequence[Shardings],
-    donate: bool,
-    settings: Hashable,
-) -> _Plan:
-    """`layouts` is `None` for users' code. JAX's `settings` only tell cache entries apart."""
-    everything, old = [*chain(*shardings)], [*chain(*shardings[:n_written])]
-    wanted = [tuple(with_leading(s, lead) for s in tree) for tree in shardings[:n_written]]
-    first = old[0] if old and wanted[0] and not lead and are_together(old) else None
-    if layouts is not None and not are_together(everything):
-        leading = (wanted or shardings)[0]
-        apart = ProgramPerDeviceSet(body, layouts, leading, donate=donate, merge=merge)
-        return _Plan(apart, Guard(), first)
-    on_mesh = any(isinstance(s, NamedSharding) for s in everything)
-    guard = guard_for(on_mesh=on_mesh, donates=donate and bool(wanted and wanted[0]))
-    anchor = everything[0] if everything and layouts is not None else None
-    return _Plan(Program(body, wanted, anchor, donate=donate), guard, first)
 
 
 def copy_buffers(

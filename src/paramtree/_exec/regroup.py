@@ -6,7 +6,7 @@ Packing, unpacking, raveling, and reading or writing part of a `Packed` are all 
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,6 +20,7 @@ from paramtree._base.axes import split_like, unsplit
 from paramtree._base.devices import (
     ambient_settings,
     are_together,
+    distinct,
     gather,
     in_memory_of,
     is_offloaded,
@@ -58,11 +59,17 @@ class _Run(NamedTuple):
     ndim: int  # How many trailing axes are flattened into the result.
 
 
-def regroup(layout: Layout, *sources: Source, dtypes: Sequence[Any] | None = None) -> Buffers:
+def regroup(
+    layout: Layout,
+    *sources: Source,
+    dtypes: Sequence[DType] | None = None,
+    place: Sharding | None = None,
+) -> Buffers:
     """The buffers of `layout`, with each parameter taken from the first source that has it.
 
     A buffer that a source already has is passed on as it is. Any other is cut and joined, in
-    `dtypes` or else in the widest dtype of its members.
+    `dtypes` or else in the widest dtype of its members. A caller that knows all buffers to be in
+    the memory of one `place` spares the look at each.
     """
     if sources[0][0] is layout and dtypes is None:
         return tuple(sources[0][1])
@@ -70,17 +77,19 @@ def regroup(layout: Layout, *sources: Source, dtypes: Sequence[Any] | None = Non
         source.check_buffers(given)
     pool = [buffer for _, given in sources for buffer in given]
     plan, is_traced = _plan(layout, *(source for source, _ in sources)), tracing()
-    if not is_traced:
+    call = partial(_call, place)
+    if not is_traced and place is None:
         check_alive(plan.names, plan.pick_read(pool))
     for buffer, spans, windows in plan.cuts:
         if is_traced or len(windows) == 1:
-            pool += _call(_split, spans, [pool[buffer]])
+            pool += call(_split, spans, [pool[buffer]])
             continue
         for start, spans in windows:  # The start is an operand, so that windows share a program.
-            pool += _call(_split_window, spans, [pool[buffer]], start)
-    for n, runs, block, pick, ndims in plan.joins:
-        dtype = widest(pool[run.buffer].dtype for run in runs) if dtypes is None else dtypes[n]
-        pool.append(_gather(pool, runs, block, dtype) if block else _join(pick(pool), ndims, dtype))
+            pool += call(_split_window, spans, [pool[buffer]], start)
+    for join in plan.joins:
+        members = (pool[run.buffer].dtype for run in join.runs)
+        dtype = widest(members) if dtypes is None else dtypes[join.result]
+        pool.append((_gather if join.block else _join)(call, pool, join, dtype))
     results = plan.pick_results(pool)
     return results if dtypes is None else _in_dtypes(results, dtypes)
 
@@ -92,6 +101,7 @@ def needs_windows(layout: Layout, *sources: Layout) -> bool:
     return any(len(_windows(parts)) > 1 for parts in (*joined, *(cut.spans for cut in plan.cuts)))
 
 
+_Call = Callable[..., Any]
 _Getter = Callable[[Sequence[Array]], Buffers]
 
 
@@ -107,6 +117,7 @@ class _Join(NamedTuple):
     block: int  # The size of the rows to gather, or 0.
     pick: _Getter
     ndims: tuple[int, ...]
+    sizes: list[int]  # Of each window.
 
 
 class _Plan(NamedTuple):
@@ -138,7 +149,9 @@ def _plan(layout: Layout, *sources: Layout) -> _Plan:
     for n, (runs, block) in enumerate(zip(wanted, blocks, strict=True)):
         parts = [in_pool.get(run, run.buffer) for run in runs]
         if len(runs) > 1 or runs[0].ndim:
-            joins.append(_Join(n, runs, block, getter(parts), tuple(run.ndim for run in runs)))
+            ndims = tuple(run.ndim for run in runs)
+            sizes = [sum(run.stop - run.start for run in window) for window in _windows(runs)]
+            joins.append(_Join(n, runs, block, getter(parts), ndims, sizes))
             parts = [next(positions)]
         results += parts
     read = getter(sorted({run.buffer for runs in wanted for run in runs}))
@@ -187,16 +200,18 @@ def _block(runs: Sequence[_Run]) -> int:
     return block if small else 0
 
 
-def _call(fn: Callable[..., Any], static: Hashable, arrays: Sequence[Array], *indices: Any) -> Any:
+def _call(
+    place: Sharding | None, fn: _Call, static: Hashable, arrays: Sequence[Array], *indices: Any
+) -> Any:
     """`fn(static, arrays, *indices)`. Outside a trace it is one compiled call."""
     if tracing():
         return fn(static, arrays, *indices)
-    shardings = shardings_of(arrays)
-    distinct = [s for s in dict.fromkeys(shardings) if s is not None]
-    program = _program(distinct[0] if distinct else None, ambient_settings())
-    column = tuple(arrays) if are_together(distinct) else gather(arrays)
+    shardings = shardings_of(arrays) if place is None else [place]
+    found = distinct(shardings)
+    program = _program(found[0] if found else None, ambient_settings())
+    column = tuple(arrays) if are_together(found) else gather(arrays)
     _, result = program([], [column], indices, (fn, static))
-    if offloaded := next(filter(is_offloaded, distinct), None):
+    if offloaded := next(filter(is_offloaded, found), None):
         return jax.tree.map(lambda x: in_memory_of(x, arrays[shardings.index(offloaded)]), result)
     return result
 
@@ -220,7 +235,9 @@ def _in_dtypes(buffers: Buffers, dtypes: Sequence[DType]) -> Buffers:
         by_sharding.setdefault(None if tracing() else sharding_of(buffers[i]), []).append(i)
     for window in (window for same in by_sharding.values() for window in _windows(same)):
         pick = getter(window)
-        for i, x in zip(window, _call(_convert_all, pick(dtypes), pick(buffers)), strict=True):
+        for i, x in zip(
+            window, _call(None, _convert_all, pick(dtypes), pick(buffers)), strict=True
+        ):
             results[i] = x
     return tuple(results)
 
@@ -256,15 +273,22 @@ def _split(spans: _Spans, arrays: Sequence[Array]) -> list[Array]:
     ]
 
 
-def _join(parts: Sequence[Array], ndims: Sequence[int], dtype: DType) -> Array:
-    if not tracing() and len(windows := _windows(parts)) > 1:
-        pairs, parts, ndims = zip(windows, _windows(ndims), strict=True), [], []
-        for window, window_ndims in pairs:
-            if sum(map(attrgetter("size"), window)) <= _MAX_JOINED_TWICE:
-                window, window_ndims = [_call(_concatenate, (window_ndims, dtype), window)], [1]
+def _join(call: _Call, pool: Sequence[Array], join: _Join, dtype: DType) -> Array:
+    parts: Sequence[Array] = join.pick(pool)
+    ndims: Sequence[int] = join.ndims
+    if len(join.sizes) > 1 and not tracing():
+        batch = math.prod(parts[0].shape[: parts[0].ndim - ndims[0]])
+        windows, parts, ndims = (
+            zip(_windows(parts), _windows(ndims), join.sizes, strict=True),
+            [],
+            [],
+        )
+        for window, window_ndims, size in windows:
+            if batch * size <= _MAX_JOINED_TWICE:
+                window, window_ndims = [call(_concatenate, (window_ndims, dtype), window)], [1]
             parts += window
             ndims += window_ndims
-    return _call(_concatenate, (tuple(ndims), dtype), parts)
+    return call(_concatenate, (tuple(ndims), dtype), parts)
 
 
 def _concatenate(static: tuple[Sequence[int], Any], parts: Sequence[Any]) -> Any:
@@ -276,8 +300,9 @@ def _concatenate(static: tuple[Sequence[int], Any], parts: Sequence[Any]) -> Any
     return jnp.concatenate(flat, axis=-1)
 
 
-def _gather(buffers: Sequence[Any], runs: Sequence[_Run], block: int, dtype: Any) -> Any:
+def _gather(call: _Call, buffers: Sequence[Array], join: _Join, dtype: DType) -> Array:
     """The runs, joined, by moving rows of `block` elements."""
+    runs, block = join.runs, join.block
     lengths = np.array([run.stop - run.start for run in runs]) // block
     shifts = np.array([run.start for run in runs]) // block - (lengths.cumsum() - lengths)
     # For each row of the result, the source buffer that has it, and its row there.
@@ -287,12 +312,12 @@ def _gather(buffers: Sequence[Any], runs: Sequence[_Run], block: int, dtype: Any
     # Joining the sources first would be one more pass over all of them.
     lasts = sorted({run.buffer: run for run in runs}.values(), key=lambda run: -run.stop)
     sources = [
-        buffers[run.buffer] if run.shape else _join([buffers[run.buffer]], [run.ndim], dtype)
-        for run in lasts
+        x if run.shape else call(_concatenate, ((run.ndim,), dtype), [x])
+        for run, x in ((run, buffers[run.buffer]) for run in lasts)
     ]
     places = [np.flatnonzero(owners == run.buffer).astype(np.int32) for run in lasts[1:]]
     first = np.where(owners == lasts[0].buffer, rows, 0)
-    return _call(_move_rows, (block, dtype), sources, first, [(rows[at], at) for at in places])
+    return call(_move_rows, (block, dtype), sources, first, [(rows[at], at) for at in places])
 
 
 def _move_rows(

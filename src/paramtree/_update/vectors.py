@@ -1,7 +1,6 @@
 """Flat vectors: a tree's selected floating leaves as one more grouping of its buffers."""
 
 import math
-from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, compress
 from typing import Any, TypeVar
@@ -12,16 +11,12 @@ from jax.typing import DTypeLike
 
 from paramtree._base.axes import unsplit
 from paramtree._base.devices import (
-    Shardings,
-    are_together,
     in_device_memory,
     move_each,
     shardings_of,
     to_device,
-    tracing,
 )
 from paramtree._base.dtypes import (
-    ArrayType,
     DType,
     Shape,
     canonical,
@@ -31,14 +26,12 @@ from paramtree._base.dtypes import (
     widest,
 )
 from paramtree._base.errors import ArgumentTypeError, ParamtreeError, Row, StructureError, listing
-from paramtree._exec.flat import Flat
-from paramtree._exec.guards import on_device
+from paramtree._exec.flat import Flat, Types
 from paramtree._exec.job import Job, copy_buffers, copy_passed_on
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import needs_windows, regroup
 from paramtree._layout.layout import (
     CACHE_SIZE,
-    Buffers,
     Cover,
     Layout,
     Mask,
@@ -48,7 +41,7 @@ from paramtree._layout.layout import (
     subset,
 )
 from paramtree._layout.pairing import check_batch_ndim, check_leading
-from paramtree._layout.selectors import IS_TRAINABLE, Where, require_floats, resolve
+from paramtree._layout.selectors import IS_TRAINABLE, Planner, Where, require_floats, resolve
 from paramtree._tree.flatten import flatten
 
 T = TypeVar("T")
@@ -80,9 +73,9 @@ def ravel(
     check_batch_ndim(batch_ndim, "ravel")
     flat, dtype = flatten(tree), None if dtype is None else floating_dtype(dtype, "ravel")
     vector = _vector_of(flat, where, batch_ndim, "ravel")
-    if vector.is_complex and dtype is not None and not is_complex(dtype):
+    if dtype is not None and is_complex(vector.dtype) and not is_complex(dtype):
         raise ArgumentTypeError(f"ravel: {dtype} cannot hold the complex leaves. Leave dtype= out.")
-    result: jax.Array = vector.join(flat, vector.dtype if dtype is None else dtype)
+    result: jax.Array = vector.join([flat], (), vector.dtype if dtype is None else dtype)[0]
     return result
 
 
@@ -113,9 +106,11 @@ def unravel(vector: Any, like: T, where: "Where | None" = IS_TRAINABLE) -> T:
     if lead:
         flat = flat.with_buffers(copy_buffers(flat.on_device().buffers, lead=lead))
     plan = _vector_of(flat, where, len(lead), "unravel")
-    if vector.shape[-1:] != (plan.size,) or not castable(vector.dtype, plan.dtype):
+    fits = vector.dtype == plan.dtype or castable(vector.dtype, plan.dtype)
+    if not fits or vector.shape[-1:] != (plan.size,):
         raise _misfit(vector, plan)
-    return plan.cut(vector, flat)
+    tree: T = plan.cut([flat, Flat(_VECTOR, (vector,))])[0]
+    return tree
 
 
 def ravel_index(tree: Any, where: "Where | None" = IS_TRAINABLE) -> dict[str, slice]:
@@ -126,17 +121,21 @@ def ravel_index(tree: Any, where: "Where | None" = IS_TRAINABLE) -> dict[str, sl
 
 
 def _vector_of(flat: Flat[Any], where: "Where | None", batch_ndim: int, what: str) -> "_Vector":
-    mask = resolve(flat.layout, where, what)
-    return _plan(flat.layout, flat.types or flat.read_types(), mask, batch_ndim, what)
+    return _plan.given(where)(flat.layout, flat.types or flat.read_types(), where, batch_ndim, what)
+
+
+@Planner
+def _plan(layout: Layout, types: Types, where: Any, batch_ndim: int, what: str) -> "_Vector":
+    return _vectors(layout, types, resolve(layout, where, what), batch_ndim, what)
 
 
 class _Vector:
     """The layout in which the selected floating leaves share one buffer, and the ways there."""
 
     def __init__(
-        self, layout: Layout, types: Sequence[ArrayType], mask: Mask, batch_ndim: int, what: str
+        self, layout: Layout, types: Types, mask: Mask, batch_ndim: int, what: str
     ) -> None:
-        described = layout.describe([jax.ShapeDtypeStruct(*kind) for kind in types])
+        described = layout.describe([jax.ShapeDtypeStruct(*kind) for kind in types.each])
         mask = require_floats(layout, described, mask, what)
         part, self._batch_ndim = subset(layout.unpacked(), mask), batch_ndim
         shapes, dtypes = zip(*compress(described, mask), strict=True)
@@ -144,51 +143,39 @@ class _Vector:
         self.shapes = [shape[batch_ndim:] for shape in shapes]
         self.size, self.dtype = sum(map(math.prod, self.shapes)), widest(dtypes)
         check_size(self.size, part.paths[0])
-        self.is_complex = is_complex(self.dtype)
         self.layout = grouped(part, [0] * len(shapes), self.shapes)
-        self._cover = cover = Cover(layout, mask)
-        self._dtypes = [canonical(dtype) for _, dtype in cover.pick(types)]
-        self._join_job = Job(what, self._join, [], [cover])
-        self._cut_job = Job(what, self._cut, [cover], [Cover(_VECTOR)])
-        self._joins_in_windows = needs_windows(self.layout, cover.layout)
-        self._cuts_in_windows = needs_windows(cover.layout, self.layout, cover.layout)
+        cover = Cover(layout, mask)
+        self._covered = cover.layout
+        self._dtypes = [canonical(dtype) for _, dtype in cover.pick(types.each)]
+        is_long = needs_windows(self.layout, cover.layout)
+        self.join = Job(what, self._join, [], [cover], by_parts=self._join, is_long=is_long)
+        is_long = needs_windows(cover.layout, self.layout, cover.layout)
+        self.cut = Job(
+            what, self._cut, [cover], [Cover(_VECTOR)], by_parts=self._cut_and_move, is_long=is_long
+        )
 
-    def join(self, flat: Flat[Any], dtype: DType) -> Any:
-        if tracing() or (not self._joins_in_windows and are_together(self._shardings(flat))):
-            return self._join_job([flat], (), dtype)[0]
-        return in_device_memory(self._join([], [self._on_device(flat)], (), dtype)[1])
+    def _join(self, _: Columns, read: Columns, place: Any, dtype: DType) -> tuple[Columns, Any]:
+        (x,) = regroup(self.layout, (self._covered, read[0]), dtypes=[dtype], place=place or None)
+        return [], in_device_memory(x if self.layout.shared else self._reshape(x, (self.size,)))
 
-    def cut(self, vector: jax.Array, like: Flat[T]) -> T:
-        wanted = () if tracing() else self._shardings(like)
-        if not wanted or (not self._cuts_in_windows and are_together([vector.sharding, *wanted])):
-            tree: T = self._cut_job([like, Flat(_VECTOR, (vector,))])[0]
-            return tree
-        old = self._on_device(like)
-        (new,), _ = self._cut([old], [(vector,)], (), None)
-        new, wanted = copy_passed_on(new, (vector,)), shardings_of(old)
-        if (found := shardings_of(new)) != wanted:
+    def _cut(self, written: Columns, read: Columns, place: Any, _: None) -> tuple[Columns, None]:
+        given = read[0] if self.layout.shared else [self._reshape(read[0][0], self.shapes[0])]
+        sources = (self.layout, given), (self._covered, written[0])
+        is_cast = self._dtypes.count(given[0].dtype) < len(self._dtypes)
+        dtypes = self._dtypes if is_cast else None
+        return [regroup(self._covered, *sources, dtypes=dtypes, place=place or None)], None
+
+    def _cut_and_move(
+        self, written: Columns, read: Columns, place: Any, _: None
+    ) -> tuple[Columns, None]:
+        new = self._cut(written, read, place, None)[0][0]
+        if place is None or place.num_devices > 1:
+            new = copy_passed_on(new, read[0])
+            found, wanted = shardings_of(new), shardings_of(written[0])
             new = move_each(
                 new, [None if a == b else b for a, b in zip(found, wanted, strict=True)]
             )
-        return like.rebuild(self._cover.put(like.buffers, new))
-
-    def _shardings(self, flat: Flat[Any]) -> Shardings:
-        return self._cover.pick(flat.shardings or flat.read_shardings())
-
-    def _on_device(self, flat: Flat[Any]) -> Buffers:
-        buffers = self._cover.pick(flat.buffers)
-        return buffers if all(self._shardings(flat)) else on_device(self._cover.names, buffers)
-
-    def _join(self, _: Columns, read: Columns, traced: Any, dtype: DType) -> tuple[Columns, Any]:
-        (buffer,) = regroup(self.layout, (self._cover.layout, read[0]), dtypes=[dtype])
-        return [], buffer if self.layout.shared else self._reshape(buffer, (self.size,))
-
-    def _cut(self, written: Columns, read: Columns, traced: Any, _: None) -> tuple[Columns, None]:
-        given = read[0] if self.layout.shared else [self._reshape(read[0][0], self.shapes[0])]
-        layout = self._cover.layout
-        return [
-            regroup(layout, (self.layout, given), (layout, written[0]), dtypes=self._dtypes)
-        ], None
+        return [new], None
 
     def _reshape(self, x: jax.Array, shape: Shape) -> Any:
         """A single leaf is a buffer in its own shape."""
@@ -196,7 +183,7 @@ class _Vector:
         return unsplit(x, x.ndim - n).reshape(x.shape[:n] + shape)
 
 
-_plan = lru_cache(CACHE_SIZE)(_Vector)
+_vectors = lru_cache(CACHE_SIZE)(_Vector)
 _VECTOR = layout_of_names(["vector"])
 
 
