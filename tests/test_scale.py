@@ -11,7 +11,15 @@ import numpy as np
 import pytest
 
 import paramtree as pt
-from tests.helpers import alive, assert_same, compilations, raises
+from tests.helpers import (
+    alive,
+    assert_laid_out_alike,
+    assert_same,
+    compilations,
+    make_mesh,
+    named,
+    raises,
+)
 
 
 def wide_tree(n, offset=0):
@@ -70,6 +78,24 @@ def test_an_inner_run_costs_what_its_own_scope_holds(inside):
 
     cost(2)
     assert cost(300) < 11 * cost(30)
+
+
+@pytest.mark.parametrize("on_mesh", [False, True])
+def test_stacking_layers_compiles_no_program_for_all_of_them(on_mesh):
+    def round_trip(n):
+        rows = np.arange(8.0 * n, dtype=np.float32).reshape(n, 8)
+        place = named(make_mesh((8,)), "data") if on_mesh else None
+        layers = jax.device_put(pt.Params({f"h/{i}/w": x for i, x in enumerate(rows)}), place)
+        stack = pt.stack_layers(layers, "h")
+        np.testing.assert_array_equal(stack["h/w"], rows)
+        assert_same(back := pt.unstack_layers(stack, "h"), layers)
+        assert_laid_out_alike(back, layers)
+
+    round_trip(3 * 96)
+    with compilations() as seen:
+        round_trip(5 * 96)
+    assert seen
+    assert not [name for name in seen if "stack" in name]
 
 
 def test_a_large_donation_checks_everything_first():

@@ -6,7 +6,7 @@ tracer shows no sharding, and only constraints and `out_shardings` steer the com
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -23,7 +23,11 @@ from paramtree._base.devices import (
     replicated,
     tracing,
 )
-from paramtree._base.dtypes import canonical, is_floating
+from paramtree._base.dtypes import Array, canonical, is_floating
+
+T = TypeVar("T")
+# Compile time grows faster than the number of parts. This is whole layers of 2, 3, 4, 6, 8 or 12.
+_WINDOW = 96
 
 
 def axis_names(entry: Any) -> tuple[Any, ...]:
@@ -69,21 +73,32 @@ def along_leading(x: Any, model: Any) -> Any:
     return jax.lax.expand_dims(x, range(x.ndim, model.ndim))
 
 
-def rows_of(x: Any) -> list[Any]:
+def in_windows(items: Sequence[T]) -> list[Sequence[T]]:
+    """Split the parts of a long cut or join, so that equal windows share a program."""
+    # A full window and a remainder compile about as long as two, so the first call has no cliff.
+    if len(items) <= 2 * _WINDOW:
+        return [items]
+    return [items[i : i + _WINDOW] for i in range(0, len(items), _WINDOW)]
+
+
+def rows_of(x: Array) -> list[Array]:
     """The slices of `x` along its first axis, each split as the other axes are."""
-    if is_concrete(x) and x.is_fully_replicated:
-        return list(x)  # In chunks, so that a long axis compiles quickly.
     # Iterating over a split array would take it through the host, to the default device.
-    return list(jax.numpy.unstack(_respec(x, (None, *explicit_spec(x)[1:]))))
+    parts = [x := _respec(x, (None, *explicit_spec(x)[1:]))]
+    if not tracing() and len(windows := in_windows(range(len(x)))) > 1:
+        parts = [jax.lax.dynamic_slice_in_dim(x, window[0], len(window)) for window in windows]
+    return [row for part in parts for row in jax.numpy.unstack(part)]
 
 
-def stacked(rows: Sequence[Any]) -> Any:
-    """`rows` along a new first axis, where the first of them is that is committed to devices."""
+def stack_rows(rows: Sequence[Array]) -> Array:
+    """Stack `rows` on the devices of the first that is committed to some."""
     model = next((x for x in rows if is_concrete(x) and x.committed), rows[0])
     if is_concrete(model):
         rows = [beside(x, model.sharding) for x in rows]
     model_here, *rows = in_device_memory([next((x for x in rows if on_mesh(x)), model), *rows])
-    return in_memory_of(jax.numpy.stack([split_like(x, model_here) for x in rows]), model)
+    rows = [split_like(x, model_here) for x in rows]
+    parts = list(map(jax.numpy.stack, [rows] if tracing() else in_windows(rows)))
+    return in_memory_of(jax.numpy.concatenate(parts) if len(parts) > 1 else parts[0], model)
 
 
 def following(x: Any, model: Any) -> Any:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache, partial
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Sharding
 
-from paramtree._base.axes import split_like, unsplit
+from paramtree._base.axes import in_windows, split_like, unsplit
 from paramtree._base.devices import (
     ambient_settings,
     are_together,
@@ -33,7 +33,6 @@ from paramtree._exec.guards import check_alive
 from paramtree._exec.program import Columns, Program, keep_placement
 from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, getter
 
-T = TypeVar("T")
 Source = tuple[Layout, Sequence[Array]]
 _Spans = tuple[tuple[int, int, Shape | None], ...]  # The start, the stop and the shape of each cut.
 
@@ -41,9 +40,6 @@ _Spans = tuple[tuple[int, int, Shape | None], ...]  # The start, the stop and th
 _MAX_INDEX = 2**22
 # Beyond this many runs, one gather compiles faster than a cut for each.
 _MAX_RUNS = 64
-# Compile time grows faster than the parts of a cut or a join. So outside a trace a long one goes in
-# windows, and equal windows share a program. 96 leaves are whole layers of 2, 3, 4, 6, 8 or 12.
-_WINDOW = 96
 # A window of more elements is not joined apart, which would cost a pass over memory and a copy.
 _MAX_JOINED_TWICE = 2**22
 _FLAT = (-1,)
@@ -98,7 +94,7 @@ def needs_windows(layout: Layout, *sources: Layout) -> bool:
     """Whether this `regroup` is too long to compile as one program."""
     plan = _plan(layout, *sources)
     joined = (join.runs for join in plan.joins if not join.block)
-    return any(len(_windows(parts)) > 1 for parts in (*joined, *(cut.spans for cut in plan.cuts)))
+    return any(len(in_windows(parts)) > 1 for parts in (*joined, *(cut.spans for cut in plan.cuts)))
 
 
 _Call = Callable[..., Any]
@@ -143,26 +139,19 @@ def _plan(layout: Layout, *sources: Layout) -> _Plan:
     for buffer, runs in to_cut.items():
         runs.sort(key=attrgetter("start", "stop"))
         in_pool |= {run: next(positions) for run in runs}
-        windows = [(np.int32(w[0].start), _spans(w, w[0].start)) for w in _windows(runs)]
+        windows = [(np.int32(w[0].start), _spans(w, w[0].start)) for w in in_windows(runs)]
         cuts.append(_Cut(buffer, _spans(runs, 0), windows))
     joins, results = list[_Join](), []
     for n, (runs, block) in enumerate(zip(wanted, blocks, strict=True)):
         parts = [in_pool.get(run, run.buffer) for run in runs]
         if len(runs) > 1 or runs[0].ndim:
             ndims = tuple(run.ndim for run in runs)
-            sizes = [sum(run.stop - run.start for run in window) for window in _windows(runs)]
+            sizes = [sum(run.stop - run.start for run in window) for window in in_windows(runs)]
             joins.append(_Join(n, runs, block, getter(parts), ndims, sizes))
             parts = [next(positions)]
         results += parts
     read = getter(sorted({run.buffer for runs in wanted for run in runs}))
     return _Plan(cuts, joins, getter(results), read, list(read(names)))
-
-
-def _windows(items: Sequence[T]) -> list[Sequence[T]]:
-    # A full window and a remainder compile about as long as two, so the first call has no cliff.
-    if len(items) <= 2 * _WINDOW:
-        return [items]
-    return [items[i : i + _WINDOW] for i in range(0, len(items), _WINDOW)]
 
 
 def _runs(layout: Layout, group: Sequence[int], sources: Sequence[Layout]) -> list[_Run]:
@@ -233,7 +222,7 @@ def _in_dtypes(buffers: Buffers, dtypes: Sequence[DType]) -> Buffers:
     by_sharding, results = dict[Sharding | None, list[int]](), list(buffers)
     for i in [i for i, x in enumerate(buffers) if x.dtype != dtypes[i]]:
         by_sharding.setdefault(None if tracing() else sharding_of(buffers[i]), []).append(i)
-    for window in (window for same in by_sharding.values() for window in _windows(same)):
+    for window in (window for same in by_sharding.values() for window in in_windows(same)):
         pick = getter(window)
         for i, x in zip(
             window, _call(None, _convert_all, pick(dtypes), pick(buffers)), strict=True
@@ -279,7 +268,7 @@ def _join(call: _Call, pool: Sequence[Array], join: _Join, dtype: DType) -> Arra
     if len(join.sizes) > 1 and not tracing():
         batch = math.prod(parts[0].shape[: parts[0].ndim - ndims[0]])
         windows, parts, ndims = (
-            zip(_windows(parts), _windows(ndims), join.sizes, strict=True),
+            zip(in_windows(parts), in_windows(ndims), join.sizes, strict=True),
             [],
             [],
         )

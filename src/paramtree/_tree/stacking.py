@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from paramtree._base.axes import rows_of, stacked
+from paramtree._base.axes import rows_of, stack_rows
 from paramtree._base.dtypes import shape_of
 from paramtree._base.errors import (
     ArgumentError,
@@ -53,7 +53,7 @@ def stack_layers(params: Mapping[str, Any], scope: str) -> Params:
     joined = assemble(
         [join(scope, name) for name in layers[0]],
         [params.tags(path) for path in layers[0].values()],
-        list(map(stacked, stacks)),
+        list(map(stack_rows, stacks)),
         "stack_layers",
     )
     return merge(rest, joined)
@@ -156,7 +156,7 @@ def stack(trees: Iterable[T]) -> T:
         theirs = (f"tree {n}", described(*flat.source))
         check_pair("stack", ("tree 0", ours), theirs, "All trees need the same paths and shapes.")
         columns.append(regroup(first.layout, flat.source, dtypes=dtypes))
-    return first.rebuild(stacked(row) for row in zip(*columns, strict=True))
+    return first.rebuild(stack_rows(row) for row in zip(*columns, strict=True))
 
 
 def unstack(tree: T) -> list[T]:
