@@ -52,7 +52,6 @@ UNOPTIMIZED = re.compile(
 NEED_JAX_0_10 = {
     "a compiled program on the CPU cannot offload": r"offload|where_its_first_row_does\[1",
     "jax.set_mesh does not take None": r"never_a_whole_variable\[\w+-False",
-    "the first release does not import": r"the_first_release_opens",
 }
 
 

@@ -26,9 +26,9 @@ from paramtree._inspect.summary import Summary, summary
 from paramtree._layout.selectors import Selector, match, tagged
 from paramtree._math.arithmetic import combine, dot, norm
 from paramtree._math.noise import random_like
+from paramtree._model.frame import Result
 from paramtree._model.gradients import probe, value_and_grad
 from paramtree._model.materialize import materialize
-from paramtree._model.result import Result
 from paramtree._model.running import apply, init, run, specs
 from paramtree._model.scope import Scope
 from paramtree._storage.checkpoints import Checkpoints

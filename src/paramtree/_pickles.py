@@ -1,4 +1,4 @@
-"""The names that pickles hold. They do not follow the source when it moves.
+"""All that keeps stored pickles loading. The names in them do not follow the source when it moves.
 
 A public class or function goes by its public name, and a private class by its name here.
 """
@@ -8,11 +8,14 @@ import sys
 from collections.abc import Iterable
 from functools import partial
 from types import ModuleType, SimpleNamespace
+from typing import Any
 
+from paramtree._inspect.difference import Diff
 from paramtree._inspect.outline import Line
+from paramtree._inspect.summary import Summary
 from paramtree._layout.layout import Layout, Shared
+from paramtree._model.frame import Outside
 from paramtree._model.materialize import Stacked
-from paramtree._model.result import Outside
 from paramtree._tree.optax_state import LabelledRules, OptState
 from paramtree._update.average import ScheduledAverage, _Average
 from paramtree.optim._adam import ResettableAdamState
@@ -31,6 +34,7 @@ _PRIVATE = (
 )
 # Pickles of version 0.1.0 name these modules, for things that have moved since.
 _FIRST_MODULES = (
+    "_model.result",
     "_train.state",
     "_tree.errors",
     "_tree.layout",
@@ -59,6 +63,20 @@ def settle_names(packages: Iterable[ModuleType]) -> None:
     for old in (f"paramtree.{name}" for name in _FIRST_MODULES):
         stand_in = sys.modules.setdefault(old, ModuleType(old))
         vars(stand_in)["__getattr__"] = partial(getattr, lasting)
+
+
+def _load_diff(diff: Diff, state: dict[str, Any]) -> None:
+    vars(diff).update({"relative": {}, "_kinds": {}} | state)  # Version 0.1.0 lacks these.
+
+
+def _load_summary(summary: Summary, state: dict[str, Any]) -> None:
+    vars(summary).update(state)
+    if "nbytes_per_device" not in state:  # Version 0.1.0 pickled it.
+        layout, buffers = state["_layout"], state["_buffers"]
+        Summary.__init__(summary, layout, layout.describe(buffers), buffers, state["_depth"])
+
+
+Diff.__setstate__, Summary.__setstate__ = _load_diff, _load_summary  # type: ignore[attr-defined]
 
 
 def _rename(value: object, module: str) -> None:

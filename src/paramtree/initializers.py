@@ -14,9 +14,11 @@ import numpy as np
 from jax.nn import initializers as nn
 from jax.typing import ArrayLike, DTypeLike
 
-from paramtree._base.devices import is_tracer
-from paramtree._base.dtypes import Shape, canonical, is_complex, is_floating, wide
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError, shorten
+from paramtree._base.arrays import Shape
+from paramtree._base.dtypes import canonical, is_complex, is_floating, wide
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
+from paramtree._base.messages import shorten
+from paramtree._base.tracing import is_tracer
 from paramtree._tree.spec import Initializer, as_shape
 
 __all__ = [

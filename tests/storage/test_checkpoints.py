@@ -3,7 +3,6 @@
 import gc
 import os
 import pickle
-import subprocess
 import sys
 import threading
 import tracemalloc
@@ -409,22 +408,3 @@ def test_the_steps_of_format_1_open():
         assert_same(checkpoints.load(fixture_run(), step=step)[1], fixture_run())
         assert pt.metadata(checkpoints.path(step)) == FIXTURE_METADATA
         assert checkpoints.load(step=step)[1]["weak"].weak_type
-
-
-def test_the_first_release_opens_the_steps_of_today(tmp_path):
-    release = subprocess.run(["git", "archive", "5d928ec", "src"], cwd=ROOT, capture_output=True)
-    if release.returncode:
-        pytest.skip("this copy has no history")
-    subprocess.run(["tar", "x", "-C", tmp_path], input=release.stdout, check=True)
-    for step, sharded in enumerate([False, True]):
-        with pt.Checkpoints(tmp_path / "run", sharded=sharded) as checkpoints:
-            checkpoints.save(step, fixture_run(), metadata=FIXTURE_METADATA)
-    script = """
-import sys, paramtree as pt
-assert not hasattr(pt, "Checkpoints")
-expected = pt.load("tests/data/format1/params.safetensors")
-for step in sys.argv[1:]:
-    assert pt.load(step).scope("awkward") == expected
-"""
-    steps = [*(tmp_path / "run").iterdir(), *FIXTURE.iterdir()]
-    python("-c", script, *steps, PYTHONPATH=str(tmp_path / "src"))

@@ -12,18 +12,17 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from paramtree._base.arrays import Array
 from paramtree._base.devices import (
     beside,
     in_device_memory,
     in_memory_of,
-    is_concrete,
-    is_tracer,
     out_shardings,
     put,
     replicated,
-    tracing,
 )
-from paramtree._base.dtypes import Array, canonical, is_floating
+from paramtree._base.dtypes import canonical, is_floating
+from paramtree._base.tracing import is_concrete, is_tracer, tracing
 
 T = TypeVar("T")
 # Compile time grows faster than the number of parts. This is whole layers of 2, 3, 4, 6, 8 or 12.

@@ -1,42 +1,19 @@
-"""Where an array is: in a trace, on devices, or offloaded. And how it moves."""
+"""Where an array is, on devices or offloaded, and how it moves."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import Any
 
 import jax
-import jax.extend.core
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from paramtree._base.dtypes import HOST_ARRAYS, NUMBERS, is_key, to_host
-from paramtree._base.errors import ArgumentTypeError, PlacementError, shorten
-
-# Whether code and values are inside a JAX transform, and what a traced operation holds.
-
-_core: Any = jax.core if jax.__version_info__ < (0, 10) else jax.extend.core
-_find_top_trace = _core.find_top_trace
-current_trace: Callable[[], object] = _core.get_opaque_trace_state
-jaxprs_in_params: Callable[[Any], Iterator[Any]] = _core.jaxprs_in_params
-
-with jax.core.eval_context():
-    _NO_TRACE = _find_top_trace(())
-
-
-def tracing() -> bool:
-    """Whether the caller runs inside any JAX transform."""
-    return _find_top_trace(()) is not _NO_TRACE
-
-
-def is_tracer(x: object) -> bool:
-    return isinstance(x, jax.core.Tracer)
-
-
-def is_concrete(x: object) -> bool:
-    """Whether `x` is a JAX array that lives on devices."""
-    return isinstance(x, jax.Array) and not is_tracer(x)
-
+from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, to_host
+from paramtree._base.dtypes import is_key
+from paramtree._base.errors import ArgumentTypeError, PlacementError
+from paramtree._base.messages import shorten
+from paramtree._base.tracing import is_concrete, is_tracer
 
 # Arrays that are offloaded: they belong to a device, but stand in the host's memory.
 

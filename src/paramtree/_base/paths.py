@@ -4,16 +4,8 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-from paramtree._base.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    Row,
-    StructureError,
-    listing,
-    shorten,
-    some,
-    suggest,
-)
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
+from paramtree._base.messages import Row, listing, shorten, some, suggest
 
 MAX_DEPTH = 128
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
+from paramtree._base.arrays import PyTree
 from paramtree._base.axes import split_like
 from paramtree._base.devices import (
     Shardings,
@@ -25,7 +26,6 @@ from paramtree._base.devices import (
     resident_on,
     staying_on,
 )
-from paramtree._base.dtypes import PyTree
 from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, Mask, Picks
 
 Columns = Sequence[Buffers]  # The buffers of each of several trees.

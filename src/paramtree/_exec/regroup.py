@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Sharding
 
+from paramtree._base.arrays import Array, PyTree, Shape, cast
 from paramtree._base.axes import in_windows, split_like, unsplit
 from paramtree._base.devices import (
     ambient_settings,
@@ -26,9 +27,9 @@ from paramtree._base.devices import (
     is_offloaded,
     sharding_of,
     shardings_of,
-    tracing,
 )
-from paramtree._base.dtypes import Array, DType, PyTree, Shape, cast, is_complex, widest
+from paramtree._base.dtypes import DType, is_complex, widest
+from paramtree._base.tracing import tracing
 from paramtree._exec.guards import check_alive
 from paramtree._exec.program import Columns, Program, keep_placement
 from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, getter

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from paramtree._base.errors import ParamtreeError, Row, listing, printable, shorten
+from paramtree._base.errors import ParamtreeError
+from paramtree._base.messages import Row, listing, printable, shorten
 from paramtree._inspect.difference import Side, compare
 from paramtree._inspect.statistics import count_here, values_of
 from paramtree._inspect.summary import Summary

@@ -10,21 +10,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from paramtree._base.devices import is_concrete, to_numpy, tracing
-from paramtree._base.dtypes import (
-    ARRAYS,
-    NUMBERS,
-    Shape,
-    blocks,
-    canonical,
-    holds,
-    is_complex,
-    is_float0,
-    is_floating,
-    is_key,
-)
-from paramtree._base.errors import ArgumentError, count, listing, shorten, some
+from paramtree._base.arrays import ARRAYS, NUMBERS, Shape, blocks
+from paramtree._base.devices import to_numpy
+from paramtree._base.dtypes import canonical, holds, is_complex, is_float0, is_floating, is_key
+from paramtree._base.errors import ArgumentError
+from paramtree._base.messages import count, listing, shorten, some
 from paramtree._base.paths import segments
+from paramtree._base.tracing import is_concrete, tracing
 from paramtree._exec.guards import check_alive
 from paramtree._inspect import markup
 from paramtree._inspect.outline import natural, nonfinite_text
@@ -284,9 +276,6 @@ class Diff:
     relative: dict[str, float] = field(default_factory=dict, compare=False)
     # The kind and the remark of each moved leaf's `Distance`.
     _kinds: dict[str, tuple[str, str]] = field(default_factory=dict, compare=False, kw_only=True)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"relative": {}, "_kinds": {}} | state)  # Version 0.1.0 lacks these.
 
     def __bool__(self) -> bool:
         return any(getattr(self, name) for name in _FIELDS)

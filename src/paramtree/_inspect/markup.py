@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from paramtree._base.errors import shorten, shorten_all
+from paramtree._base.messages import shorten, shorten_all
 
 # Longer names lose their middle, which bounds the size of a page.
 _MAX_TEXT = 120

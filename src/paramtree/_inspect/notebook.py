@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from paramtree._base.errors import count, import_extra, some
+from paramtree._base.errors import import_extra
+from paramtree._base.messages import count, some
 from paramtree._inspect import markup
 from paramtree._inspect.outline import NUMERIC, Line, fewer, narrowed, natural, with_nonfinite
 from paramtree._inspect.statistics import Values, nonfinite, sampled

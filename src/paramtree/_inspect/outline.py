@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 from jax.sharding import AbstractMesh
 
-from paramtree._base.devices import is_offloaded, is_tracer
-from paramtree._base.dtypes import HOST_ARRAYS, Shape
-from paramtree._base.errors import count
+from paramtree._base.arrays import HOST_ARRAYS, Shape
+from paramtree._base.devices import is_offloaded
+from paramtree._base.messages import count
 from paramtree._base.paths import MAX_DEPTH, nest
+from paramtree._base.tracing import is_tracer
 from paramtree._layout.layout import Layout
 
 # Where a buffer lives, and how much of it each device holds.

@@ -8,24 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paramtree._base.devices import distinct_shards, in_device_memory, is_concrete, tracing
-from paramtree._base.dtypes import (
-    HOST_ARRAYS,
-    blocks,
-    is_complex,
-    is_float0,
-    is_floating,
-    is_key,
-    wide,
-)
-from paramtree._base.errors import ArgumentError, NonFiniteError, Row, count, listing
+from paramtree._base.arrays import HOST_ARRAYS, blocks
+from paramtree._base.devices import distinct_shards, in_device_memory
+from paramtree._base.dtypes import is_complex, is_float0, is_floating, is_key, wide
+from paramtree._base.errors import ArgumentError, NonFiniteError
+from paramtree._base.messages import Row, count, listing
 from paramtree._base.norms import norm
+from paramtree._base.tracing import is_concrete, tracing
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Layout, Mask, subset
 from paramtree._layout.pairing import described
 from paramtree._tree.flatten import flatten
-
-# Numbers about each leaf: `stats` and `check_finite`.
 
 
 class Stats(NamedTuple):

@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 
-from paramtree._base.dtypes import Shape, canonical
-from paramtree._base.errors import count, shorten, shorten_all, some
+from paramtree._base.arrays import Shape
+from paramtree._base.dtypes import canonical
+from paramtree._base.messages import count, shorten, shorten_all, some
 from paramtree._base.paths import MAX_DEPTH, check_depth
 from paramtree._inspect import notebook
 from paramtree._inspect.outline import (
@@ -72,12 +73,6 @@ class Summary:
             f"{count(root.leaves, 'leaf', 'leaves')}, {count(root.elements, 'element')} "
             f"({trainable:,} trainable), {size_text(root.nbytes)}"
         ) + f", {size_text(self.nbytes_per_device)} per device" * per_device
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "nbytes_per_device" not in state:  # Version 0.1.0 pickled it.
-            layout, buffers = self._layout, state["_buffers"]
-            Summary.__init__(self, layout, layout.describe(buffers), buffers, self._depth)
 
     def __repr__(self) -> str:
         return self._text(folded(self._root, self._depth, _ROWS), {})

@@ -13,8 +13,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 import numpy.typing as npt
 
-from paramtree._base.dtypes import MAX_ELEMENTS, ArrayType, Shape, is_floating, shape_of
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError, shorten
+from paramtree._base.arrays import MAX_ELEMENTS, ArrayType, Shape, shape_of
+from paramtree._base.dtypes import is_floating
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
+from paramtree._base.messages import shorten
 from paramtree._base.paths import segments
 
 # Taking some items out of a tuple and putting new ones back, with no Python code for each.

@@ -6,8 +6,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from paramtree._base.dtypes import Shape, castable
-from paramtree._base.errors import ArgumentError, Row, StructureError, count, listing, suggest
+from paramtree._base.arrays import Shape
+from paramtree._base.dtypes import castable
+from paramtree._base.errors import ArgumentError, StructureError
+from paramtree._base.messages import Row, count, listing, suggest
 from paramtree._layout.layout import Layout, Mask
 
 Described = Mapping[str, tuple[Shape, Any]]

@@ -9,8 +9,10 @@ from functools import lru_cache
 from itertools import compress, groupby
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeAlias, TypeVar
 
-from paramtree._base.dtypes import ArrayType, is_floating
-from paramtree._base.errors import ArgumentTypeError, SelectorError, listing, shorten, some, suggest
+from paramtree._base.arrays import ArrayType
+from paramtree._base.dtypes import is_floating
+from paramtree._base.errors import ArgumentTypeError, SelectorError
+from paramtree._base.messages import listing, shorten, some, suggest
 from paramtree._base.paths import scopes, segments
 from paramtree._layout.layout import (
     CACHE_SIZE,
@@ -29,8 +31,6 @@ from paramtree._layout.layout import (
 P = ParamSpec("P")
 V = TypeVar("V")
 
-
-# The one selector language, behind every `where` and every rule table.
 
 Where: TypeAlias = "str | re.Pattern[str] | Selector | Callable[[str], object] | Sequence[Where]"
 

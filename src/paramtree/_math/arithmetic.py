@@ -9,22 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from paramtree._base.arrays import ARRAYS, cast
 from paramtree._base.axes import split_like, unsplit
-from paramtree._base.dtypes import (
-    ARRAYS,
-    cast,
-    is_complex,
-    is_float0,
-    is_floating,
-    is_key,
-    wide,
-    widest,
-)
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, count, shorten
+from paramtree._base.dtypes import is_complex, is_float0, is_floating, is_key, wide, widest
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.messages import count, shorten
 from paramtree._base.norms import coalesced, norms, total
 from paramtree._base.paths import check_depth, segments
-from paramtree._exec.flat import Flat
-from paramtree._exec.job import Job
+from paramtree._exec.job import Flat, Job
 from paramtree._exec.program import Columns, present
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import (

@@ -9,17 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from paramtree._base.arrays import Shape, typed_key
 from paramtree._base.axes import explicit_sharding, explicit_spec, following, on_auto_axes
-from paramtree._base.devices import not_offloaded, replicated, tracing, with_leading
-from paramtree._base.dtypes import Shape, is_floating, typed_key
-from paramtree._exec.flat import Flat
-from paramtree._exec.job import Job
+from paramtree._base.devices import not_offloaded, replicated, with_leading
+from paramtree._base.dtypes import is_floating
+from paramtree._base.tracing import tracing
+from paramtree._exec.job import Flat, Job
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import CACHE_SIZE, Cover, Layout, Mask, complement, subset
 from paramtree._layout.selectors import Where, require_floats, resolve
-from paramtree._model.deferred import check_initializer
-from paramtree._model.materialize import Stacked, drawn
+from paramtree._model.materialize import Stacked, check_initializer, drawn
 from paramtree._tree.flatten import flatten
 from paramtree._tree.spec import Initializer, Spec, as_shape
 from paramtree.initializers import normal

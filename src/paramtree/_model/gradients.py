@@ -11,9 +11,8 @@ from paramtree._base.errors import ArgumentTypeError
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout, subset
 from paramtree._layout.selectors import IS_TRAINABLE, Where, require_floats, resolve
-from paramtree._model.frame import Recorder
+from paramtree._model.frame import Recorder, Result
 from paramtree._model.losses import Loss, is_loss
-from paramtree._model.result import Result
 from paramtree._model.running import Model, call, enter, packed_like, root
 from paramtree._model.scope import Scope
 from paramtree._tree.flatten import flatten

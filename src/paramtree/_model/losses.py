@@ -1,6 +1,5 @@
 """Calling a loss, and reading what it returns or changes in place."""
 
-import itertools
 import re
 import traceback
 from collections.abc import Callable, Mapping
@@ -11,29 +10,23 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from paramtree._base.devices import jaxprs_in_params
-from paramtree._base.dtypes import ARRAYS, NUMBERS, as_array, cast, holds, shape_of
-from paramtree._base.errors import (
-    ArgumentTypeError,
-    Row,
-    ScopeError,
-    StructureError,
-    listing,
-    shorten,
-)
+from paramtree._base.arrays import ARRAYS, NUMBERS, as_array, cast, shape_of
+from paramtree._base.dtypes import holds
+from paramtree._base.errors import ArgumentTypeError, ScopeError, StructureError
+from paramtree._base.messages import Row, listing, shorten
 from paramtree._base.paths import first_in
+from paramtree._base.tracing import jaxprs_in_params
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import STATE, Buffers, Layout
 from paramtree._layout.pairing import Described, check_pair, described
-from paramtree._model.result import Result
+from paramtree._model.frame import Result
 from paramtree._model.running import call, enter
 from paramtree._model.scope import Scope
+from paramtree._tree.equinox import is_used_up
 from paramtree._tree.flatten import flatten, key_names
 from paramtree._tree.node import is_node
 from paramtree._tree.params import params_of
 from paramtree._tree.structure import Mold, mold_of
-
-# Calling a loss, with a scope or with the parameters themselves, and reading what it returns.
 
 _NO_SCOPE = "If it takes the parameters themselves, pass scope=False."
 
@@ -250,18 +243,8 @@ class WatchedCall:
 
 def _ends(tree: Any) -> dict[str, Any]:
     """What stands at each end of `tree`, to be compared by identity."""
-    ends = jax.tree.leaves_with_path(tree, lambda x: is_node(x) or _is_used_up(x))
+    ends = jax.tree.leaves_with_path(tree, lambda x: is_node(x) or is_used_up(x))
     return {"/".join(key_names(keys)): x for keys, x in ends}
-
-
-def _is_used_up(node: Any) -> bool:
-    """Whether `node` refuses to be read, as Equinox's `State` does once it has a successor."""
-    visits = itertools.count()
-    try:
-        jax.tree.leaves(node, is_leaf=lambda _: next(visits) > 0)  # One level alone.
-    except ValueError:
-        return True
-    return False
 
 
 # Which results of a traced function are its arguments, handed on unchanged.

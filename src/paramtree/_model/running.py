@@ -8,17 +8,15 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 import jax
 import numpy as np
 
+from paramtree._base.arrays import typed_key
 from paramtree._base.axes import axis_names, explicit_spec
-from paramtree._base.dtypes import typed_key
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.paths import path_order
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import subset
 from paramtree._layout.selectors import IS_STATE, resolve
-from paramtree._model.deferred import TracedInitializerError
-from paramtree._model.frame import Frame, Mode, Recorder, Tap
-from paramtree._model.materialize import materialize
-from paramtree._model.result import Outside, Result
+from paramtree._model.frame import Frame, Mode, Outside, Recorder, Result, Tap
+from paramtree._model.materialize import TracedInitializerError, materialize
 from paramtree._model.scope import Scope
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Node

@@ -10,37 +10,23 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from paramtree._base.arrays import NUMBERS, Shape, as_array, cast, shape_of
 from paramtree._base.axes import gather_along, split_like
-from paramtree._base.dtypes import (
-    NUMBERS,
-    Shape,
-    as_array,
-    canonical,
-    cast,
-    castable,
-    holds,
-    is_floating,
-    is_key,
-    shape_of,
-)
+from paramtree._base.dtypes import canonical, castable, holds, is_floating, is_key
 from paramtree._base.errors import (
     ArgumentError,
     ArgumentTypeError,
     PathError,
     ScopeError,
     StructureError,
-    shorten,
-    some,
-    suggest,
 )
+from paramtree._base.messages import shorten, some, suggest
 from paramtree._base.paths import checked, join
 from paramtree._layout.layout import STATE, TRAINABLE, Tags, tag_set
 from paramtree._layout.pairing import reordering
 from paramtree._layout.selectors import IS_STATE
-from paramtree._model.deferred import Deferred
-from paramtree._model.frame import Frame, Recorder
-from paramtree._model.materialize import Stacked
-from paramtree._model.result import Outside, Result
+from paramtree._model.frame import Frame, Outside, Recorder, Result
+from paramtree._model.materialize import Deferred, Stacked
 from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.node import Key
 from paramtree._tree.params import Params

@@ -16,17 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from paramtree._base.arrays import Shape
 from paramtree._base.devices import to_numpy
-from paramtree._base.dtypes import Shape, is_key, is_numeric
-from paramtree._base.errors import (
-    FileAccessError,
-    FileFormatError,
-    ParamtreeError,
-    Row,
-    listing,
-    printable,
-    shorten,
-)
+from paramtree._base.dtypes import is_key, is_numeric
+from paramtree._base.errors import FileAccessError, FileFormatError, ParamtreeError
+from paramtree._base.messages import Row, listing, printable, shorten
 from paramtree._base.paths import MAX_DEPTH, collisions, segments
 from paramtree._layout.layout import Layout, Tags, default_tags, tag_set
 from paramtree._tree.flatten import ROOT

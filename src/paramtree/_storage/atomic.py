@@ -11,7 +11,8 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from paramtree._base.errors import FileAccessError, printable, shorten
+from paramtree._base.errors import FileAccessError
+from paramtree._base.messages import printable, shorten
 from paramtree._storage.processes import by_lead
 
 # Every checkpoint directory has this file, and every save writes it anew.

@@ -13,16 +13,9 @@ from typing import Any, Self, SupportsIndex, TypeVar, overload
 
 import jax
 
-from paramtree._base.devices import is_tracer
-from paramtree._base.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    FileAccessError,
-    notice,
-    printable,
-    shorten,
-    some,
-)
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, FileAccessError
+from paramtree._base.messages import notice, printable, shorten, some
+from paramtree._base.tracing import is_tracer
 from paramtree._storage import atomic, step_folder
 from paramtree._storage.archive import StepRecord
 from paramtree._storage.formats import orbax_write, safetensors
@@ -37,8 +30,6 @@ from paramtree._tree.params import Params
 
 T = TypeVar("T")
 
-
-# `Checkpoints`: the numbered steps of a run, written in the background.
 
 _LOAD_KEYWORDS = ("where", "scope", "placement", "strict")
 

@@ -13,31 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
+from paramtree._base.arrays import ARRAYS, HOST_ARRAYS, NUMBERS, cast, to_host, weak
 from paramtree._base.devices import from_host, on_real_devices, put, replicated, to_device, to_numpy
-from paramtree._base.dtypes import (
-    ARRAYS,
-    HOST_ARRAYS,
-    NUMBERS,
-    canonical,
-    cast,
-    castable,
-    to_host,
-    weak,
-)
-from paramtree._base.errors import (
-    ArgumentError,
-    PathError,
-    PlacementError,
-    Row,
-    StructureError,
-    listing,
-    notice,
-    printable,
-    shorten,
-    some,
-)
+from paramtree._base.dtypes import canonical, castable
+from paramtree._base.errors import ArgumentError, PathError, PlacementError, StructureError
+from paramtree._base.messages import Row, listing, notice, printable, shorten, some
 from paramtree._base.paths import checked, first_in, no_scope, scopes
-from paramtree._exec.flat import Flat
+from paramtree._exec.job import Flat
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers, subset
 from paramtree._layout.pairing import (
@@ -51,17 +33,16 @@ from paramtree._layout.selectors import Where, select_paths, tags_by_path
 from paramtree._storage.archive import Archive, Entry, Outline, joined
 from paramtree._storage.formats.detect import PathLike, chooser, reading_chosen
 from paramtree._storage.processes import check_same_file
+from paramtree._tree import flax
 from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.inventory import Inventory, Member, Plain
-from paramtree._tree.optax_state import MOMENTS, SECOND_MOMENTS
+from paramtree._tree.optax_state import COUNT, MOMENTS, SECOND_MOMENTS
 from paramtree._tree.params import Params, params_of
 from paramtree._tree.spec import Spec
 from paramtree.sharding._placement import Placement, checked_placement
 
 T = TypeVar("T")
 
-
-# `load`: a file's leaves, as `Params` or in the structure of a template.
 
 Specs: TypeAlias = Mapping[str, "Spec | Specs"]
 
@@ -461,7 +442,7 @@ def _skipped(archive: Archive, kept: Sequence[str], dropped: Sequence[str]) -> s
 
 # A load never joins part of a saved optimizer state with part of another.
 
-_COUNT = re.compile(r"(.*/)?count(/value)?", re.DOTALL)
+_COUNT = re.compile(f"(.*/)?{COUNT}(/{flax.VALUE})?", re.DOTALL)
 
 
 def check_optimizers(archive: Archive, like: Inventory, read: Set[str]) -> None:

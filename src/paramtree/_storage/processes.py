@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from paramtree._base.devices import from_each_process, processes_agree
-from paramtree._base.errors import FileAccessError, Row, StructureError, listing, some
+from paramtree._base.errors import FileAccessError, StructureError
+from paramtree._base.messages import Row, listing, some
 from paramtree._storage.archive import Contents, as_bytes, write_manifest
 
 _MESSAGE_BYTES = 4096

@@ -9,16 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paramtree._base.devices import distinct_shards, in_device_memory, is_concrete, is_offloaded
-from paramtree._base.dtypes import HOST_ARRAYS, NUMBERS, blocks, is_floating, is_key, is_numeric
-from paramtree._base.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    Row,
-    listing,
-    printable,
-    shorten,
-)
+from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, blocks
+from paramtree._base.devices import distinct_shards, in_device_memory, is_offloaded
+from paramtree._base.dtypes import is_floating, is_key, is_numeric
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.messages import Row, listing, printable, shorten
+from paramtree._base.tracing import is_concrete
 from paramtree._layout.layout import Layout
 from paramtree._storage.archive import Contents, Outline, own_entry
 from paramtree._storage.formats import huggingface, orbax_read, orbax_write, safetensors
@@ -27,8 +23,6 @@ from paramtree._storage.formats.orbax_write import is_by_shard
 from paramtree._storage.processes import is_local
 from paramtree._tree.inventory import Inventory, as_plain
 from paramtree._tree.opaque import is_empty
-
-# `save`: any tree, by path, in the format that the file name asks for.
 
 _OTHER_FORMATS = (".safetensor", ".npz", ".npy", ".pt", ".pth", ".bin", ".pkl", ".msgpack")
 

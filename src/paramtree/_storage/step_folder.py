@@ -18,11 +18,8 @@ from paramtree._base.errors import (
     FileFormatError,
     MissingFileError,
     WaitTimeoutError,
-    notice,
-    printable,
-    shorten,
-    some,
 )
+from paramtree._base.messages import notice, printable, shorten, some
 from paramtree._storage import atomic
 from paramtree._storage.archive import StepRecord, refusing_damage
 from paramtree._storage.formats import orbax_read, safetensors
@@ -32,8 +29,6 @@ from paramtree._storage.processes import by_each, spans_processes
 
 T = TypeVar("T")
 
-
-# A directory of numbered steps: their names, which are there, and removing them.
 
 _STEP = re.compile(rf"step-([0-9]{{8}}|[1-9][0-9]{{8,}})({re.escape(SUFFIX)})?")
 _SCANS = 3

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
-from paramtree._base.devices import is_concrete
 from paramtree._base.dtypes import is_key
-from paramtree._model.deferred import facts
+from paramtree._base.tracing import is_concrete
+from paramtree._model.materialize import facts
 
 
 class Formula(NamedTuple):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from paramtree._base.arrays import strong
 from paramtree._base.axes import constrain, counter, explicit_sharding, explicit_spec
 from paramtree._base.devices import (
     home_of,
@@ -16,13 +17,13 @@ from paramtree._base.devices import (
     not_offloaded,
     out_shardings,
     put,
-    tracing,
 )
-from paramtree._base.dtypes import is_floating, standard_promotion, strong, wide
-from paramtree._base.errors import ArgumentTypeError, PlacementError, Row, listing, shorten
+from paramtree._base.dtypes import is_floating, standard_promotion, wide
+from paramtree._base.errors import ArgumentTypeError, PlacementError
+from paramtree._base.messages import Row, listing, shorten
 from paramtree._base.paths import scopes
-from paramtree._exec.flat import Flat
-from paramtree._exec.job import copy_buffers
+from paramtree._base.tracing import tracing
+from paramtree._exec.job import Flat, copy_buffers
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout, cut_by
 from paramtree._layout.pairing import described

@@ -8,20 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from paramtree._base.arrays import ARRAYS, is_raw_key
 from paramtree._base.axes import count_parts, explicit_sharding, explicit_spec, split_like
-from paramtree._base.devices import is_tracer
-from paramtree._base.dtypes import ARRAYS, is_floating, is_key, is_raw_key, wide
-from paramtree._base.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    Row,
-    ScopeError,
-    StructureError,
-    listing,
-    shorten,
-)
+from paramtree._base.dtypes import is_floating, is_key, wide
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, ScopeError, StructureError
+from paramtree._base.messages import Row, listing, shorten
 from paramtree._base.norms import norm
-from paramtree._exec.flat import Flat
+from paramtree._base.tracing import is_tracer
+from paramtree._exec.job import Flat
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import (
@@ -36,9 +30,9 @@ from paramtree._layout.layout import (
     union,
 )
 from paramtree._layout.selectors import IS_STATE, resolve
+from paramtree._model.frame import Result
 from paramtree._model.gradients import differentiate
 from paramtree._model.losses import Loss
-from paramtree._model.result import Result
 from paramtree._model.running import packed_like
 from paramtree._train.rules import Recipe
 from paramtree._train.step import Compiled, Stepped, advance, compiled

@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import optax
 
+from paramtree._base.arrays import shape_of
 from paramtree._base.axes import split_like
-from paramtree._base.dtypes import shape_of, standard_promotion
+from paramtree._base.dtypes import standard_promotion
 from paramtree._base.errors import ParamtreeError, StructureError
-from paramtree._exec.flat import Flat
+from paramtree._exec.job import Flat
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout, subset
 from paramtree._layout.pairing import check_pair, described
@@ -23,8 +24,6 @@ from paramtree._tree.optax_state import fields_of
 from paramtree._tree.params import tree_of
 from paramtree._tree.structure import Mold
 from paramtree.optim._transforms import OBJECTIVES, call_update, marks_of
-
-# Calling one optax transformation on the leaves of its rule.
 
 EVERY_LEAF = "Every trained leaf needs a gradient. To train fewer, pass where= to the Optimizer."
 

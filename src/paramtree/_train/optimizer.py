@@ -8,10 +8,11 @@ import jax
 import optax
 from jax.typing import ArrayLike
 
-from paramtree._base.devices import is_tracer
-from paramtree._base.dtypes import ARRAYS, shape_of
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, Unpicklable, notice
-from paramtree._exec.flat import Flat
+from paramtree._base.arrays import ARRAYS, shape_of
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, Unpicklable
+from paramtree._base.messages import notice
+from paramtree._base.tracing import is_tracer
+from paramtree._exec.job import Flat
 from paramtree._layout.layout import CACHE_SIZE, TRAINABLE, Mask
 from paramtree._layout.selectors import (
     IS_TRAINABLE,
@@ -22,7 +23,7 @@ from paramtree._layout.selectors import (
     resolve,
     rule_table,
 )
-from paramtree._model.result import Result
+from paramtree._model.frame import Result
 from paramtree._model.running import Model
 from paramtree._train.init import Starter
 from paramtree._train.minimize import LossStep, Metrics, Objective, Weight

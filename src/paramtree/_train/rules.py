@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
-from paramtree._base.errors import SelectorError, StructureError, listing, shorten, some
+from paramtree._base.errors import SelectorError, StructureError
+from paramtree._base.messages import listing, shorten, some
 from paramtree._layout.layout import Buffers, Layout, Mask, both, partners, subset, union
 from paramtree._layout.selectors import (
     Planner,

@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import jax
 
-from paramtree._exec.flat import Flat
+from paramtree._exec.job import Flat
 from paramtree._layout.layout import CACHE_SIZE, Layout, layout_of_names
 from paramtree._tree.flatten import key_path
 from paramtree._tree.node import Holder, exportable

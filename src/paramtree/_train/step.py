@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from paramtree._base.arrays import cast, increment, strong
 from paramtree._base.axes import explicit_spec, split_like
-from paramtree._base.dtypes import cast, increment, is_floating, is_narrow, strong, wide
-from paramtree._base.errors import ArgumentTypeError, StructureError, listing, some
+from paramtree._base.dtypes import is_floating, is_narrow, wide
+from paramtree._base.errors import ArgumentTypeError, StructureError
+from paramtree._base.messages import listing, some
 from paramtree._base.norms import clip_by_norm
 from paramtree._exec.job import Job
 from paramtree._exec.program import Body, Columns

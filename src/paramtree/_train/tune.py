@@ -1,6 +1,6 @@
 """Reading and changing hyperparameters: `Optimizer.hyperparams` and `Optimizer.tune`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
@@ -9,39 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from paramtree._base.arrays import ARRAYS, Shape, broadcasts, shape_of, to_host
 from paramtree._base.axes import split_like
-from paramtree._base.devices import (
-    in_device_memory,
-    in_memory_of,
-    is_tracer,
-    staying_on,
-    to_device,
-    to_numpy,
-    tracing,
-)
-from paramtree._base.dtypes import (
-    ARRAYS,
-    Shape,
-    broadcasts,
-    canonical,
-    is_complex,
-    is_floating,
-    shape_of,
-    standard_promotion,
-    to_host,
-    wide,
-)
-from paramtree._base.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    SelectorError,
-    StructureError,
-    listing,
-    shorten,
-    some,
-    suggest,
-)
+from paramtree._base.devices import in_device_memory, in_memory_of, staying_on, to_device, to_numpy
+from paramtree._base.dtypes import canonical, is_complex, is_floating, standard_promotion, wide
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, SelectorError, StructureError
+from paramtree._base.messages import listing, shorten, some, suggest
 from paramtree._base.paths import first_in
+from paramtree._base.tracing import is_tracer, tracing
 from paramtree._exec.guards import check_alive
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, Mask, both, complement, subset
@@ -50,8 +25,17 @@ from paramtree._train.optax_call import transform
 from paramtree._train.rules import START_OVER, Recipe, check_opt_state
 from paramtree._train.state import TrainState
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import is_node
-from paramtree._tree.optax_state import COUNT, fields_of, is_injected, labelled, labels_of
+from paramtree._tree.optax_state import (
+    ends_search,
+    fields_of,
+    injected_in,
+    injects_schedule,
+    is_accumulating,
+    is_injected,
+    labelled,
+    labels_of,
+    schedule_counts,
+)
 from paramtree._tree.params import tree_of
 from paramtree.optim._transforms import marks_of, stand_ins
 
@@ -108,24 +92,6 @@ def rule_name(recipe: Recipe, n: int) -> str:
     return f"the rule of {some(recipe.part(n).paths, 1)}"
 
 
-def schedule_counts(state: Any) -> list[Any]:
-    def is_schedule(x: Any) -> bool:
-        return isinstance(x, tuple) and getattr(x, "_fields", None) == (COUNT,)
-
-    found = jax.tree.leaves(state, is_leaf=lambda x: is_node(x) or is_schedule(x))
-    return [own.count for own in found if is_schedule(own)]
-
-
-def ends_search(state: Any) -> bool:
-    return is_node(state) or is_injected(state)
-
-
-def injected_in(state: Any) -> Iterator[Any]:
-    for own in filter(is_injected, jax.tree.leaves(state, is_leaf=ends_search)):
-        yield own
-        yield from injected_in(own.inner_state)
-
-
 # `Optimizer.hyperparams`: the values that the next step will use.
 
 _HYPERPARAMS = "Optimizer.hyperparams"
@@ -164,8 +130,10 @@ def _tables(recipe: Recipe, n: int, state: TrainState[Any], read: Reader) -> lis
             f"\n{MAKE_TUNABLE} To ask only other rules, pass where=."
         )
     if injected:
-        takes_a_step = not marks.settings and _has_schedule(own)
-        if any(_has_schedule(x) for x in jax.tree.leaves(own, _accumulates) if _accumulates(x)):
+        takes_a_step = not marks.settings and injects_schedule(own)
+        if any(
+            injects_schedule(x) for x in jax.tree.leaves(own, is_accumulating) if is_accumulating(x)
+        ):
             raise ArgumentError(
                 f"{_HYPERPARAMS}: in {rule_name(recipe, n)}, a schedule is hidden in a MultiSteps "
                 "within another transformation.\nGive the Optimizer the MultiSteps object itself, "
@@ -179,14 +147,6 @@ def _tables(recipe: Recipe, n: int, state: TrainState[Any], read: Reader) -> lis
         if not callable(x)
     }
     return [constants | (read((), whole)[0] if marks.has_schedule else {})]
-
-
-def _has_schedule(state: Any) -> bool:
-    return any(own.hyperparams_states for own in injected_in(state))
-
-
-def _accumulates(state: Any) -> bool:
-    return isinstance(state, optax.MultiStepsState)
 
 
 def _unwrapped(tx: Any, state: Any) -> tuple[Any, Any]:

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from paramtree._base.dtypes import Shape, standard_promotion, wide
-from paramtree._base.errors import listing
+from paramtree._base.arrays import Shape
+from paramtree._base.dtypes import standard_promotion, wide
+from paramtree._base.messages import listing
 from paramtree._base.paths import nest
 from paramtree._layout.layout import Buffers, Layout, subset
 from paramtree._train.formulas import formulas

@@ -10,10 +10,11 @@ import jax
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
-from paramtree._base.dtypes import HOST_ARRAYS, NUMBERS, Shape, canonical
+from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, Shape
+from paramtree._base.dtypes import canonical
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.paths import checked, join, path_order
-from paramtree._exec.flat import Flat
+from paramtree._exec.job import Flat
 from paramtree._layout.layout import CACHE_SIZE, Layout, Picks, Shared, Tags, default_tags
 from paramtree._tree.node import Key, Node, is_node
 from paramtree._tree.opaque import Strangers, strangers_of

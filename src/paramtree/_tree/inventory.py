@@ -2,17 +2,18 @@
 
 import dataclasses
 import enum
-import sys
 from collections.abc import Callable, Container, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
 
-from paramtree._base.dtypes import NUMBERS
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, Row, listing, shorten
+from paramtree._base.arrays import NUMBERS
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.messages import Row, listing, shorten
 from paramtree._base.paths import MAX_DEPTH, first_in, join, path_order
-from paramtree._exec.flat import Flat
+from paramtree._exec.job import Flat
+from paramtree._tree.equinox import is_equinox_module
 from paramtree._tree.flatten import ARRAY_LIKE, ROOT, flatten, key_names, settings
 from paramtree._tree.node import is_node
 from paramtree._tree.opaque import captured, has_only_attributes, is_code
@@ -170,7 +171,7 @@ class Inventory:
         elif type(x) is OptState:
             labels = enumerate(labels_of(x.rules))
             self.rules |= {join(path(), f"rules/{n}"): label for n, label in labels}
-        elif isinstance(x, getattr(sys.modules.get("equinox"), "Module", ())):
+        elif is_equinox_module(x):
             self._equinox_modules.add(path())
         return x is None or is_node(x)
 

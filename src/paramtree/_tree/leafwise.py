@@ -6,27 +6,18 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from paramtree._base.dtypes import ARRAYS, unwrapped
-from paramtree._base.errors import (
-    ArgumentTypeError,
-    Row,
-    StructureError,
-    listing,
-    notice,
-    printable,
-    shorten,
-)
+from paramtree._base.arrays import ARRAYS, unwrapped
+from paramtree._base.errors import ArgumentTypeError, StructureError
+from paramtree._base.messages import Row, listing, notice, printable, shorten
 from paramtree._exec.guards import check_alive
 from paramtree._exec.regroup import regroup
 from paramtree._layout.pairing import LEAVE_OUT, check_pair, described
 from paramtree._layout.selectors import Selector, Where, of_paths, resolve
 from paramtree._tree.flatten import flatten
+from paramtree._tree.flax import is_flax_filter
 from paramtree._tree.node import is_node
 
 T = TypeVar("T")
-
-
-# Work on trees leaf by leaf: `map`, `stack` and `unstack`.
 
 
 def map(
@@ -134,7 +125,7 @@ def find(tree: Any, test: Callable[[str, Any], object] | type | tuple[type, ...]
             f"find takes a tree, and then a function (path, leaf) or a class, not "
             f"{shorten(repr(test))}. A glob needs no tree: use pt.match."
         )
-    if type(test).__module__.startswith("flax."):
+    if is_flax_filter(test):
         raise ArgumentTypeError(
             f"find: the filter {shorten(repr(test))} would see arrays and no variables. Find each "
             "class, and combine the selectors, as in ~pt.find(model, nnx.Param)."

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import jax
 
-from paramtree._exec.flat import Flat
+from paramtree._exec.job import Flat
 from paramtree._layout.layout import Buffers, Layout, Shared
 
 # The two kinds of pytree node that the rest of the package recognizes inside any tree.

@@ -24,8 +24,8 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec, Sharding
 
-from paramtree._base.dtypes import NUMBERS
-from paramtree._base.errors import Row, listing, notice, shorten
+from paramtree._base.arrays import NUMBERS
+from paramtree._base.messages import Row, listing, notice, shorten
 from paramtree._layout.layout import CACHE_SIZE
 
 _GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)

@@ -1,12 +1,14 @@
 """All that the library knows of optax's states, and the node that holds them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import optax
 from jax.tree_util import GetAttrKey
 
-from paramtree._base.dtypes import is_floating, shape_of
+from paramtree._base.arrays import shape_of
+from paramtree._base.dtypes import is_floating
 from paramtree._base.paths import first_in
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import exportable, is_node
@@ -115,3 +117,32 @@ jax.tree_util.register_pytree_with_keys(
 )
 exportable(LabelledRules, read=lambda labels: tuple(paths and tuple(paths) for paths in labels))
 jax.export.register_namedtuple_serialization(OptState, serialized_name="paramtree.OptState")
+
+
+# Finding schedules and injected values in a state.
+
+
+def schedule_counts(state: Any) -> list[Any]:
+    def is_schedule(x: Any) -> bool:
+        return isinstance(x, tuple) and getattr(x, "_fields", None) == (COUNT,)
+
+    found = jax.tree.leaves(state, is_leaf=lambda x: is_node(x) or is_schedule(x))
+    return [own.count for own in found if is_schedule(own)]
+
+
+def ends_search(state: Any) -> bool:
+    return is_node(state) or is_injected(state)
+
+
+def injected_in(state: Any) -> Iterator[Any]:
+    for own in filter(is_injected, jax.tree.leaves(state, is_leaf=ends_search)):
+        yield own
+        yield from injected_in(own.inner_state)
+
+
+def injects_schedule(state: Any) -> bool:
+    return any(own.hyperparams_states for own in injected_in(state))
+
+
+def is_accumulating(state: Any) -> bool:
+    return isinstance(state, optax.MultiStepsState)

@@ -7,30 +7,13 @@ from typing import Any, NoReturn, Self, TypeVar
 
 import jax
 
-from paramtree._base.devices import is_concrete, to_device, to_numpy
-from paramtree._base.dtypes import (
-    ARRAYS,
-    HOST_ARRAYS,
-    NUMBERS,
-    canonical,
-    cast,
-    castable,
-    holds,
-    is_floating,
-    is_key,
-    shape_of,
-    to_host,
-)
-from paramtree._base.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    PathError,
-    count,
-    shorten,
-    some,
-    suggest,
-)
+from paramtree._base.arrays import ARRAYS, HOST_ARRAYS, NUMBERS, cast, shape_of, to_host
+from paramtree._base.devices import to_device, to_numpy
+from paramtree._base.dtypes import canonical, castable, holds, is_floating, is_key
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, PathError
+from paramtree._base.messages import count, shorten, some, suggest
 from paramtree._base.paths import checked, first_in, nest, no_scope, path_order, scopes
+from paramtree._base.tracing import is_concrete
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import (
     STATE,

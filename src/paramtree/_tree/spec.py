@@ -8,8 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from paramtree._base.dtypes import Shape, canonical
-from paramtree._base.errors import ArgumentTypeError, shorten
+from paramtree._base.arrays import Shape
+from paramtree._base.dtypes import canonical
+from paramtree._base.errors import ArgumentTypeError
+from paramtree._base.messages import shorten
 from paramtree._layout.layout import Tags, default_tags, tag_set
 
 Initializer = Callable[[jax.Array, Shape, Any], Any]

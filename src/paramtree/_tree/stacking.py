@@ -3,17 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+from paramtree._base.arrays import shape_of
 from paramtree._base.axes import rows_of, stack_rows
-from paramtree._base.dtypes import shape_of
-from paramtree._base.errors import (
-    ArgumentError,
-    PathError,
-    Row,
-    StructureError,
-    listing,
-    shorten,
-    some,
-)
+from paramtree._base.errors import ArgumentError, PathError, StructureError
+from paramtree._base.messages import Row, listing, shorten, some
 from paramtree._base.paths import checked, join, no_scope
 from paramtree._exec.guards import on_device
 from paramtree._exec.regroup import regroup

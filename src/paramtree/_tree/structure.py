@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from paramtree._base.dtypes import Shape, shape_of, unwrapped
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, listing, shorten
-from paramtree._exec.flat import Flat
+from paramtree._base.arrays import Shape, shape_of, unwrapped
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.messages import listing, shorten
+from paramtree._exec.job import Flat
 from paramtree._layout.layout import CACHE_SIZE, Layout, Picks
 from paramtree._tree.flatten import Rebuilder, flatten, key_names
 from paramtree._tree.node import Node, is_node

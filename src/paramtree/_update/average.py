@@ -11,12 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from paramtree._base.arrays import cast, increment
 from paramtree._base.axes import counter
-from paramtree._base.devices import in_memory_of, is_tracer
-from paramtree._base.dtypes import cast, increment, is_complex, is_floating, wide
+from paramtree._base.devices import in_memory_of
+from paramtree._base.dtypes import is_complex, is_floating, wide
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._exec.flat import Flat
-from paramtree._exec.job import copy_buffers
+from paramtree._base.tracing import is_tracer
+from paramtree._exec.job import Flat, copy_buffers
 from paramtree._layout.layout import CACHE_SIZE, Mask, complement
 from paramtree._layout.selectors import Where, require_some, resolve
 from paramtree._tree.flatten import flatten

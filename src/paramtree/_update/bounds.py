@@ -10,31 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from paramtree._base.arrays import ARRAYS, NUMBERS, as_array, cast, shape_of
 from paramtree._base.axes import split_like
-from paramtree._base.devices import (
-    in_device_memory,
-    in_memory_of,
-    is_tracer,
-    put,
-    staying_on,
-    tracing,
-)
-from paramtree._base.dtypes import (
-    ARRAYS,
-    NUMBERS,
-    as_array,
-    canonical,
-    cast,
-    castable,
-    is_floating,
-    is_narrow,
-    shape_of,
-    wide,
-)
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError, shorten
-from paramtree._exec.flat import Flat
+from paramtree._base.devices import in_device_memory, in_memory_of, put, staying_on
+from paramtree._base.dtypes import canonical, castable, is_floating, is_narrow, wide
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
+from paramtree._base.messages import shorten
+from paramtree._base.tracing import is_tracer, tracing
 from paramtree._exec.guards import on_device
-from paramtree._exec.job import Job
+from paramtree._exec.job import Flat, Job
 from paramtree._exec.program import Columns, present
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import (

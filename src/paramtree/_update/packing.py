@@ -6,10 +6,10 @@ from typing import Any, TypeVar, overload
 
 import jax
 
-from paramtree._base.dtypes import ARRAYS, NUMBERS, is_key
+from paramtree._base.arrays import ARRAYS, NUMBERS
+from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._exec.flat import Flat
-from paramtree._exec.job import copy_passed_on
+from paramtree._exec.job import Flat, copy_passed_on
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers, Layout, grouped
 from paramtree._layout.selectors import Where, resolve

@@ -9,18 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from paramtree._base.devices import is_tracer
-from paramtree._base.dtypes import (
-    cast,
-    floating_dtype,
-    is_complex,
-    is_floating,
-    is_narrow,
-    typed_key,
-    wide,
-    widest,
-)
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, Row, listing, shorten
+from paramtree._base.arrays import cast, typed_key
+from paramtree._base.dtypes import floating_dtype, is_complex, is_floating, is_narrow, wide, widest
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.messages import Row, listing, shorten
+from paramtree._base.tracing import is_tracer
 from paramtree._exec.job import Job, copy_buffers
 from paramtree._layout.layout import Buffers, Layout, both, complement
 from paramtree._layout.selectors import Planner, Where, require_some, resolve
@@ -30,8 +23,6 @@ from paramtree._update.rounding import round_stochastic, with_gradient_of
 
 T = TypeVar("T")
 
-
-# Target networks: `clone`, `copy` and `polyak`.
 
 BLEND = 0  # The mode of the first mask. The leaves of the second are copied.
 

@@ -9,25 +9,13 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from paramtree._base.arrays import Shape
 from paramtree._base.axes import unsplit
-from paramtree._base.devices import (
-    in_device_memory,
-    move_each,
-    shardings_of,
-    to_device,
-)
-from paramtree._base.dtypes import (
-    DType,
-    Shape,
-    canonical,
-    castable,
-    floating_dtype,
-    is_complex,
-    widest,
-)
-from paramtree._base.errors import ArgumentTypeError, ParamtreeError, Row, StructureError, listing
-from paramtree._exec.flat import Flat, Types
-from paramtree._exec.job import Job, copy_buffers, copy_passed_on
+from paramtree._base.devices import in_device_memory, move_each, shardings_of, to_device
+from paramtree._base.dtypes import DType, canonical, castable, floating_dtype, is_complex, widest
+from paramtree._base.errors import ArgumentTypeError, ParamtreeError, StructureError
+from paramtree._base.messages import Row, listing
+from paramtree._exec.job import Flat, Job, Types, copy_buffers, copy_passed_on
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import needs_windows, regroup
 from paramtree._layout.layout import (

@@ -10,8 +10,8 @@ import jax
 from jax import lax
 
 from paramtree._base.axes import counter
-from paramtree._base.devices import is_tracer, tracing
 from paramtree._base.errors import ArgumentError, Unpicklable, WaitTimeoutError
+from paramtree._base.tracing import is_tracer, tracing
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Holder, exportable
 from paramtree._update.targets import clone, overwrite

@@ -1,13 +1,16 @@
-"""Dense layers, embeddings and dropout."""
+"""Dense layers, embeddings and dropout, and what all layers share."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from paramtree import initializers
+from paramtree._base.arrays import Shape, as_array, typed_key
 from paramtree._base.axes import (
     axis_names,
     explicit_sharding,
@@ -15,22 +18,69 @@ from paramtree._base.axes import (
     split_like,
     without_axes,
 )
-from paramtree._base.devices import is_tracer
-from paramtree._base.dtypes import as_array, is_floating, typed_key, wide
-from paramtree._base.errors import ArgumentError
+from paramtree._base.dtypes import is_floating, wide
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.messages import shorten
+from paramtree._base.paths import join
+from paramtree._base.tracing import is_tracer
 from paramtree._model.scope import Scope
 from paramtree._tree.spec import Initializer
-from paramtree.layers._common import (
-    WEIGHTS,
-    ZEROS,
-    add_bias,
-    check_scope,
-    input_of,
-    misuse,
-    variable,
-)
 
-# Layers that multiply by, or look up in, one matrix.
+# What the layers share: their variables and their errors.
+
+WEIGHTS, ZEROS, ONES = initializers.lecun_normal(), initializers.zeros(), initializers.ones()
+
+
+def check_scope(s: Scope, layer: str) -> None:
+    if not isinstance(s, Scope):
+        raise ArgumentTypeError(
+            f"{layer} takes a Scope first, not a {type(s).__name__}. Call the model through "
+            "pt.init or pt.apply."
+        )
+
+
+def misuse(s: Scope, layer: str, problem: str) -> ArgumentError:
+    return ArgumentError(f"{layer} at '{shorten(s.path or '/')}': {problem}")
+
+
+def input_of(s: Scope, layer: str, x: Any) -> jax.Array:
+    """The first two arguments of a layer, checked."""
+    check_scope(s, layer)
+    return as_array(join(s.path, "x"), x)
+
+
+def add_bias(y: jax.Array, b: jax.Array) -> jax.Array:
+    return y + jnp.expand_dims(b, range(y.ndim - 1))
+
+
+def mean_over(x: Any, axes: tuple[int, ...], axis_name: Any) -> Any:
+    """The mean over `axes`, which are kept, and over the mapped axis `axis_name`."""
+    mean = jnp.mean(x, axes, keepdims=True)
+    return mean if axis_name is None else lax.pmean(mean, axis_name)
+
+
+def count_over(x: Any, axes: tuple[int, ...], axis_name: Any) -> Any:
+    """Of how many elements `mean_over` takes each mean."""
+    mapped = 1 if axis_name is None else lax.axis_size(axis_name)
+    return math.prod(x.shape[i] for i in axes) * mapped
+
+
+def variable(s: Scope, name: str, shape: Shape, init: Initializer, dtype: Any) -> jax.Array:
+    value = s.param(
+        name, shape, init, dtype=dtype, tags="regularizable" if name in ("w", "scale") else ()
+    )
+    return unstacked(s, value, shape)
+
+
+def unstacked(s: Scope, value: jax.Array, shape: Shape) -> jax.Array:
+    if value.ndim != len(shape):
+        raise misuse(
+            s, "A layer", "this scope is stacked. Map over it with jax.vmap or lax.scan first."
+        )
+    return value
+
+
+# The layers.
 
 
 def dense(
@@ -114,9 +164,6 @@ def _rows_by_columns(x: Any, ndim: int, w: Any) -> Any:
     rows = explicit_spec(x)[:ndim]
     used = {name for entry in rows for name in axis_names(entry)}
     return explicit_sharding(rows + without_axes(explicit_spec(w)[1:], used), x, w)
-
-
-# Layers without variables.
 
 
 def dropout(key: jax.Array | None, x: ArrayLike, rate: ArrayLike) -> jax.Array:

@@ -9,21 +9,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from paramtree._base.devices import is_tracer
+from paramtree._base.arrays import as_array, increment, is_one_bool
 from paramtree._base.dtypes import (
-    as_array,
-    increment,
     is_complex,
     is_float0,
     is_floating,
-    is_one_bool,
     standard_promotion,
     wide,
     widest,
 )
-from paramtree._base.errors import shorten
+from paramtree._base.messages import shorten
+from paramtree._base.tracing import is_tracer
 from paramtree._model.scope import Scope
-from paramtree.layers._common import (
+from paramtree.layers._basic import (
     ONES,
     ZEROS,
     count_over,
@@ -36,8 +34,6 @@ from paramtree.layers._common import (
 
 T = TypeVar("T")
 
-
-# Batch, instance and layer normalization. Statistics are computed in float32 or wider.
 
 Mode = Literal["train", "finetune", "eval"]
 Affine = bool | ArrayLike

@@ -7,15 +7,15 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
+from paramtree._base.arrays import as_array, broadcasts
 from paramtree._base.axes import explicit_sharding, explicit_spec, unsplit
-from paramtree._base.devices import tracing
-from paramtree._base.dtypes import as_array, broadcasts, is_floating
+from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentError
 from paramtree._base.paths import join
+from paramtree._base.tracing import tracing
 from paramtree._model.scope import Scope
 from paramtree._tree.spec import Initializer
-from paramtree.layers._basic import dense
-from paramtree.layers._common import WEIGHTS, ZEROS, input_of, misuse
+from paramtree.layers._basic import WEIGHTS, ZEROS, dense, input_of, misuse
 
 
 def gru(

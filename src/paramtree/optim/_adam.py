@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from paramtree._base.devices import is_tracer
-from paramtree._base.dtypes import canonical, increment, is_floating, wide
+from paramtree._base.arrays import increment
+from paramtree._base.dtypes import canonical, is_floating, wide
 from paramtree._base.errors import ArgumentError
+from paramtree._base.tracing import is_tracer
 
 # expm1(y) / y as a polynomial, highest power first. The fit minimizes the largest relative error of
 # `1 + _excess(y)` over all positive y, which is 4e-7.

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import optax
 
-from paramtree._base.dtypes import increment
-from paramtree._base.errors import ArgumentError, SelectorError, shorten, some
+from paramtree._base.arrays import increment
+from paramtree._base.errors import ArgumentError, SelectorError
+from paramtree._base.messages import shorten, some
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import subset
 from paramtree._layout.pairing import check_pair, described

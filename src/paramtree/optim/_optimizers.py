@@ -1,6 +1,8 @@
-"""SGD, Adam, AdamW and RMSProp, plain or tunable."""
+"""SGD, Adam, AdamW and RMSProp, plain or tunable, and a schedule for them."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -8,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from paramtree._base.errors import ArgumentError, shorten
+from paramtree._base.dtypes import is_floating, wide
+from paramtree._base.errors import ArgumentError
+from paramtree._base.messages import shorten
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import grouped
 from paramtree._tree.flatten import flatten
@@ -16,8 +20,6 @@ from paramtree._tree.params import packed_of
 from paramtree.optim._adam import scale_by_adam
 from paramtree.optim._masks import is_function, weight_decay_within
 from paramtree.optim._transforms import Marks, marked
-
-# SGD, Adam, AdamW and RMSProp.
 
 
 def sgd(
@@ -267,3 +269,44 @@ def _as_float(name: str, value: Any) -> Any:
             "To give each member of a population its own, call opt.tune on their stacked states."
         )
     return value if isinstance(value, jax.Array) else float(value)
+
+
+# Schedules that optax lacks.
+
+
+def piecewise_constant(boundaries: Sequence[int], values: Sequence[float]) -> optax.Schedule:
+    """A schedule of absolute `values`. At `step == boundary` the earlier value still holds.
+
+    Examples:
+        >>> schedule = pt.optim.piecewise_constant([2], [1.0, 0.5])
+        >>> [float(schedule(step)) for step in range(4)]
+        [1.0, 1.0, 1.0, 0.5]
+    """
+    if len(values) != len(boundaries) + 1 or any(a >= b for a, b in pairwise(boundaries)):
+        raise ArgumentError(
+            "piecewise_constant needs rising boundaries and one more value than boundaries, but "
+            f"got {list(boundaries)} and {list(values)}."
+        )
+    return _PiecewiseConstant(boundaries, values)
+
+
+class _PiecewiseConstant:
+    def __init__(self, boundaries: Sequence[int], values: Sequence[float]) -> None:
+        self._boundaries, self._values = np.asarray(boundaries).tolist(), list(values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return piecewise_constant, (self._boundaries, self._values)
+
+    def __call__(self, step: Any) -> jax.Array:
+        levels = jnp.asarray(self._values, float)
+        if not isinstance(step, jax.Array):  # On the host, a step may have any size.
+            return levels[np.searchsorted(self._boundaries, step)]
+        step = step.astype(int) if step.dtype == bool else step
+        passed, edges = 0, self._boundaries
+        if not is_floating(step.dtype):
+            # A boundary that the step's dtype cannot hold is always passed, or never.
+            info = jnp.iinfo(step.dtype)
+            passed = sum(edge < info.min for edge in edges)
+            edges = [math.floor(edge) for edge in edges if info.min <= edge < info.max]
+        own = np.array(edges, wide(step.dtype)).reshape(-1, *[1] * step.ndim)
+        return levels[passed + jnp.sum(step.astype(own.dtype)[None] > own, 0)]

@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from paramtree._base.devices import jaxprs_in_params
 from paramtree._base.dtypes import standard_promotion
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, shorten, some
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.messages import shorten, some
+from paramtree._base.tracing import jaxprs_in_params
 from paramtree._tree.flatten import flatten
+from paramtree._tree.optax_state import HYPERPARAMS
 from paramtree._tree.params import params_of
 
 # What `Optimizer` can know of a transformation that this package made.
@@ -75,7 +77,7 @@ def stand_ins(grads: Any) -> dict[str, Any]:
 
 def call_update(tx: Any, grads: Any, state: Any, params: Any, keywords: Mapping[str, Any]) -> Any:
     """`tx.update`. It goes by the signature, since `optax.MultiSteps` lacks the usual type."""
-    if ignored := sorted(keywords.keys() & getattr(state, "hyperparams", ())):
+    if ignored := sorted(keywords.keys() & getattr(state, HYPERPARAMS, ())):
         raise ArgumentTypeError(
             f"Optimizer: optax would ignore the keyword {some(ignored)}. {CHANGE_A_SETTING}"
         )

@@ -6,7 +6,8 @@ from typing import Any
 
 import jax
 
-from paramtree._base.errors import PlacementError, shorten
+from paramtree._base.errors import PlacementError
+from paramtree._base.messages import shorten
 
 _SPEC = re.compile(r"\s*([0-9]{1,9}):([0-9]{1,9})(?:-([0-9]{1,9}))?\s*")
 

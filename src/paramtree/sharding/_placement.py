@@ -8,14 +8,16 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
+from paramtree._base.arrays import Shape, shape_of, to_host
 from paramtree._base.axes import constrain, explicit_axes
-from paramtree._base.devices import put, replicated, to_device, tracing, with_leading
-from paramtree._base.dtypes import Shape, is_key, shape_of, to_host
-from paramtree._base.errors import ArgumentTypeError, PlacementError, Row, count, listing, shorten
+from paramtree._base.devices import put, replicated, to_device, with_leading
+from paramtree._base.dtypes import is_key
+from paramtree._base.errors import ArgumentTypeError, PlacementError
+from paramtree._base.messages import Row, count, listing, shorten
 from paramtree._base.paths import first_in
-from paramtree._exec.flat import Flat
+from paramtree._base.tracing import tracing
 from paramtree._exec.guards import check_alive
-from paramtree._exec.job import copy_buffers
+from paramtree._exec.job import Flat, copy_buffers
 from paramtree._layout.layout import Buffers, Layout, Mask
 from paramtree._layout.selectors import first_matches, rule_table
 from paramtree._tree.flatten import flatten

@@ -7,9 +7,10 @@ from typing import Any
 
 from jax.sharding import PartitionSpec
 
+from paramtree._base.arrays import Shape
 from paramtree._base.axes import axis_names, count_parts
-from paramtree._base.dtypes import Shape
-from paramtree._base.errors import ArgumentTypeError, PlacementError, shorten
+from paramtree._base.errors import ArgumentTypeError, PlacementError
+from paramtree._base.messages import shorten
 from paramtree._layout.pairing import check_batch_ndim
 
 Over = str | Sequence[str] | None

@@ -17,11 +17,8 @@ from paramtree._base.errors import (
     FileFormatError,
     MissingFileError,
     ParamtreeError,
-    printable,
-    shorten,
-    some,
-    suggest,
 )
+from paramtree._base.messages import printable, shorten, some, suggest
 from paramtree._storage import atomic, step_folder
 from paramtree._storage.archive import Archive, no_access, refusal, refusing_damage
 from paramtree._storage.formats import huggingface, msgpack, npz, orbax_read, safetensors

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
-from paramtree._base.errors import MissingFileError, notice, printable, shorten, some
+from paramtree._base.errors import MissingFileError
+from paramtree._base.messages import notice, printable, shorten, some
 from paramtree._storage.archive import Archive, joined, refusal
 
 # A variant, such as fp16, stands before the last suffix. Older diffusers put it before "index".

@@ -8,7 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from paramtree._base.dtypes import NUMBERS, is_numeric
+from paramtree._base.arrays import NUMBERS
+from paramtree._base.dtypes import is_numeric
 from paramtree._base.errors import import_extra
 from paramtree._base.paths import join
 from paramtree._storage.archive import Archive, Outline, foreign_entry, refusal, unreadable

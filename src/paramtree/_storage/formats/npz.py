@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from numpy.lib import format as npy
 
-from paramtree._base.errors import shorten
+from paramtree._base.messages import shorten
 from paramtree._storage.archive import (
     NATIVE,
     Archive,

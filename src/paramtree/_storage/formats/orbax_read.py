@@ -17,7 +17,8 @@ import numpy as np
 from jax.sharding import Sharding
 
 from paramtree._base.dtypes import canonical
-from paramtree._base.errors import import_extra, notice, printable, shorten, some
+from paramtree._base.errors import import_extra
+from paramtree._base.messages import notice, printable, shorten, some
 from paramtree._storage import atomic
 from paramtree._storage.archive import (
     MANIFEST,

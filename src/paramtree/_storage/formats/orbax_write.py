@@ -11,7 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from paramtree._base.errors import ArgumentError, FileAccessError, printable
+from paramtree._base.errors import ArgumentError, FileAccessError
+from paramtree._base.messages import printable
 from paramtree._base.paths import nest
 from paramtree._storage import atomic
 from paramtree._storage.archive import Contents

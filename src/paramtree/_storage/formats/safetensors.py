@@ -15,9 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+from paramtree._base.arrays import blocks
 from paramtree._base.devices import to_numpy
-from paramtree._base.dtypes import blocks
-from paramtree._base.errors import ArgumentError, shorten
+from paramtree._base.errors import ArgumentError
+from paramtree._base.messages import shorten
 from paramtree._storage import atomic
 from paramtree._storage.archive import (
     NATIVE,

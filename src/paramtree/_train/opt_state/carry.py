@@ -8,11 +8,14 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from paramtree._base.arrays import cast
 from paramtree._base.axes import split_like
-from paramtree._base.devices import in_device_memory, is_tracer
-from paramtree._base.dtypes import cast, is_floating
-from paramtree._base.errors import ArgumentError, StructureError, listing, notice, shorten, some
+from paramtree._base.devices import in_device_memory
+from paramtree._base.dtypes import is_floating
+from paramtree._base.errors import ArgumentError, StructureError
+from paramtree._base.messages import listing, notice, shorten, some
 from paramtree._base.paths import segments
+from paramtree._base.tracing import is_tracer
 from paramtree._layout.pairing import described, takes_any_integers
 from paramtree._layout.selectors import IS_TRAINABLE, match, resolve
 from paramtree._train.opt_state.paths import (
@@ -32,8 +35,6 @@ from paramtree._update.targets import copy
 
 T = TypeVar("T")
 
-
-# `Optimizer.init(carry=)`: which array of an old state each array of a new one takes over.
 
 _KEEP_APART = (
     "Give each of those schedules a rule of its own, or pass keep_count=True to go on from the "

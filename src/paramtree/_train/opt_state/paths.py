@@ -8,9 +8,10 @@ from typing import Any
 import jax
 
 from paramtree._base.dtypes import is_floating
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError, shorten, some
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
+from paramtree._base.messages import shorten, some
 from paramtree._base.paths import first_in, join, scopes, segments
-from paramtree._exec.flat import Flat
+from paramtree._exec.job import Flat
 from paramtree._layout.pairing import Described, described
 from paramtree._train.state import TrainState
 from paramtree._tree.flatten import ROOT, flatten, key_path

@@ -8,18 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from paramtree._base.arrays import ARRAYS, broadcasts, is_one_bool
 from paramtree._base.axes import split_like
-from paramtree._base.dtypes import ARRAYS, broadcasts, is_one_bool
-from paramtree._base.errors import (
-    ArgumentError,
-    ArgumentTypeError,
-    StructureError,
-    listing,
-    shorten,
-    some,
-)
-from paramtree._exec.flat import Flat
-from paramtree._exec.job import Job
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
+from paramtree._base.messages import listing, shorten, some
+from paramtree._exec.job import Flat, Job
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Cover, Layout, Mask, partners, subset, union

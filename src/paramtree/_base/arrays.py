@@ -1,0 +1,129 @@
+"""Kinds of leaves, and how a host value becomes a device array."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paramtree._base.dtypes import DType, canonical, is_float0, is_floating, is_key, is_numeric
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.messages import shorten
+
+Shape = tuple[int, ...]
+PyTree: TypeAlias = Any
+Array: TypeAlias = Any  # Of JAX or of NumPy, or a tracer.
+ArrayType = tuple[Shape, DType]
+HOST_ARRAYS = (np.ndarray, np.number, np.bool_, jnp.dtype(jnp.bfloat16).type)
+ARRAYS = (jax.Array, *HOST_ARRAYS)
+NUMBERS = (bool, int, float, complex)
+# XLA indexes one axis with 32-bit integers.
+MAX_ELEMENTS = 2**31 - 1
+_BLOCK = 2**18
+
+
+def cast(x: Any, dtype: Any) -> Any:
+    """`x` as `dtype`, no longer weakly typed. Keys pass through."""
+    return x if is_key(dtype) else x.astype(dtype)
+
+
+def strong(x: Any) -> Any:
+    """`x` as an array that is not weakly typed. A weak one makes the next call compile anew."""
+    x = jnp.asarray(x)
+    return cast(x, x.dtype)
+
+
+def weak(x: jax.Array) -> jax.Array:
+    """`x`, weakly typed, if it has the dtype that JAX gives a Python number."""
+    zero = jnp.asarray(np.zeros((), x.dtype).item())
+    if zero.dtype != x.dtype:
+        return x
+    # No public function sets the flag. This one hands it on, to one element.
+    result: jax.Array = jnp.vectorize(partial(jax.lax.full_like, zero))(x)
+    return result
+
+
+def is_one_bool(x: Any) -> bool:
+    return isinstance(x, bool) or (isinstance(x, ARRAYS) and not x.shape and x.dtype == np.bool_)
+
+
+def is_raw_key(x: Any) -> bool:
+    """Whether `x` looks like the result of `jax.random.PRNGKey`."""
+    return isinstance(x, ARRAYS) and x.dtype == np.uint32 and x.shape == (2,)
+
+
+def typed_key(key: Any, what: str) -> Any:
+    """The `key` argument of `what`, checked to be one random key."""
+    if is_raw_key(key):
+        return jax.random.wrap_key_data(key)
+    if not isinstance(key, jax.Array) or not is_key(key.dtype) or key.shape:
+        raise ArgumentTypeError(
+            f"{what}: key must be one random key, like jax.random.key(0), not "
+            f"{shorten(jax.typeof(key) if isinstance(key, ARRAYS) else repr(key))}. "
+            "For several keys, use jax.vmap."
+        )
+    return key
+
+
+def shape_of(leaf: Any) -> Shape:
+    return tuple(getattr(leaf, "shape", ()))
+
+
+def broadcasts(shape: Shape, target: Shape) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(own in (1, size) for own, size in pairs)
+
+
+def to_host(path: str, value: Any, dtype: Any = None, *, copy: bool = True) -> Any:
+    """`value` as a NumPy array of `dtype`, by default JAX's for it. No value may overflow."""
+    host = np.asarray(value)
+    if type(value) is int and host.dtype == object:
+        raise ArgumentError(f"'{shorten(path)}' is an integer of more than 64 bits. Use a float.")
+    if is_float0(host):
+        raise ArgumentTypeError(
+            f"'{shorten(path)}' holds float0 data, the gradient of an integer. Leave it out, or "
+            "use pt.value_and_grad, which gives the floating leaves alone."
+        )
+    if not is_numeric(host.dtype):
+        raise ArgumentTypeError(
+            f"'{shorten(path)}' holds {host.dtype} data. A leaf is an array of numbers or bools."
+        )
+    own = host.dtype if host.dtype.isnative else host.dtype.newbyteorder("=")
+    dtype = canonical(own) if dtype is None else dtype
+    with np.errstate(over="ignore"):
+        result = host.astype(dtype, order="C", copy=copy)
+    if dtype != own:
+        lost = np.isfinite(host) != np.isfinite(result) if is_floating(dtype) else host != result
+        if lost.any():
+            x64 = "turn on 64 bits: jax.config.update('jax_enable_x64', True)"
+            raise ArgumentError(
+                f"'{shorten(path)}' holds the {own} value {host[lost][0]}, which {dtype} cannot. "
+                f"To keep it, {x64 if dtype == canonical(own) else 'use a wider dtype'}."
+            )
+    return result
+
+
+def unwrapped(name: str, value: Any) -> Any:
+    """`value`, checked: JAX would wrap a host integer that does not fit into its 32 bits."""
+    is_wide = isinstance(value, HOST_ARRAYS) and value.dtype.kind in "iu" and value.itemsize == 8
+    if is_wide or (type(value) is int and not -(2**31) <= value < 2**31):
+        to_host(name, value, copy=False)
+    return value
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+    """`jnp.asarray`, for a value from the user."""
+    return jnp.asarray(unwrapped(name, value))
+
+
+def increment(count: Any) -> Any:
+    """`count + 1`, which stops at the largest value of its dtype and does not wrap."""
+    return count + (count < jnp.iinfo(count.dtype).max).astype(count.dtype)
+
+
+def blocks(x: Any) -> Iterator[Any]:
+    """The elements of a NumPy array in pieces, whose copies in a wider dtype stay small."""
+    flat = x.reshape(-1)
+    return (flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK))

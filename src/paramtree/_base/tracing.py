@@ -1,0 +1,29 @@
+"""Whether code and values are inside a JAX transform, and what a traced operation holds."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.extend.core
+
+_core: Any = jax.core if jax.__version_info__ < (0, 10) else jax.extend.core
+_find_top_trace = _core.find_top_trace
+current_trace: Callable[[], object] = _core.get_opaque_trace_state
+jaxprs_in_params: Callable[[Any], Iterator[Any]] = _core.jaxprs_in_params
+
+with jax.core.eval_context():
+    _NO_TRACE = _find_top_trace(())
+
+
+def tracing() -> bool:
+    """Whether the caller runs inside any JAX transform."""
+    return _find_top_trace(()) is not _NO_TRACE
+
+
+def is_tracer(x: object) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def is_concrete(x: object) -> bool:
+    """Whether `x` is a JAX array that lives on devices."""
+    return isinstance(x, jax.Array) and not is_tracer(x)

@@ -1,0 +1,20 @@
+"""All that the library knows of Equinox's trees. It never imports Equinox."""
+
+import itertools
+import sys
+
+import jax
+
+
+def is_equinox_module(node: object) -> bool:
+    return isinstance(node, getattr(sys.modules.get("equinox"), "Module", ()))
+
+
+def is_used_up(node: object) -> bool:
+    """Whether `node` refuses to be read, as an `eqx.nn.State` does once it has a successor."""
+    visits = itertools.count()
+    try:
+        jax.tree.leaves(node, is_leaf=lambda _: next(visits) > 0)  # One level alone.
+    except ValueError:
+        return True
+    return False
