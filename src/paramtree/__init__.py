@@ -42,9 +42,8 @@ from paramtree._tree.spec import Spec
 from paramtree._tree.stacking import stack, stack_layers, unstack, unstack_layers
 from paramtree._update.average import MovingAverage
 from paramtree._update.bounds import project, violations
-from paramtree._update.packing import pack, unpack
+from paramtree._update.packing import pack, ravel, ravel_index, unpack, unravel
 from paramtree._update.targets import clone, copy, polyak
-from paramtree._update.vectors import ravel, ravel_index, unravel
 from paramtree._update.versions import Delayed, Store
 
 __version__ = "0.2.0"

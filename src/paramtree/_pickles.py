@@ -43,6 +43,7 @@ _FIRST_MODULES = (
     "_tree.selectors",
     "_update.delayed",
     "_update.store",
+    "_update.vectors",
     "_view.difference",
     "_view.outline",
     "_view.statistics",

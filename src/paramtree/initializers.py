@@ -15,7 +15,7 @@ from jax.nn import initializers as nn
 from jax.typing import ArrayLike, DTypeLike
 
 from paramtree._base.arrays import Shape
-from paramtree._base.dtypes import canonical, is_complex, is_floating, wide
+from paramtree._base.dtypes import canonical, is_complex, is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import shorten
 from paramtree._base.tracing import is_tracer
@@ -237,7 +237,7 @@ def _uniform(key: Any, shape: Shape, dtype: Any, minval: Any, maxval: Any) -> An
     if jnp.issubdtype(dtype, jnp.integer):
         _check_fits(dtype, minval, maxval - 1)
         return _integers(key, shape, dtype, int(minval), int(maxval))
-    x = jax.random.uniform(key, shape, wide(dtype), minval, maxval).astype(dtype)
+    x = jax.random.uniform(key, shape, widen(dtype), minval, maxval).astype(dtype)
     # Rounding can reach the excluded maximum.
     return jnp.where(x < jnp.asarray(maxval, dtype), x, jnp.asarray(minval, dtype))
 
@@ -257,16 +257,16 @@ def _integers(key: Any, shape: Shape, dtype: Any, low: int, high: int) -> Any:
 
 
 def _normal(key: Any, shape: Shape, dtype: Any, stddev: Any, mean: Any) -> Any:
-    return nn.normal(stddev)(key, shape, wide(dtype)) + mean
+    return nn.normal(stddev)(key, shape, widen(dtype)) + mean
 
 
 def _truncated_normal(key: Any, shape: Shape, dtype: Any, stddev: Any, mean: Any, *cut: Any) -> Any:
-    return nn.truncated_normal(stddev, lower=cut[0], upper=cut[1])(key, shape, wide(dtype)) + mean
+    return nn.truncated_normal(stddev, lower=cut[0], upper=cut[1])(key, shape, widen(dtype)) + mean
 
 
 def _variance_scaling(key: Any, shape: Shape, dtype: Any, *args: Any) -> Any:
     _check_matrix("variance_scaling", shape)
-    return jnp.zeros(shape) if 0 in shape else nn.variance_scaling(*args)(key, shape, wide(dtype))
+    return jnp.zeros(shape) if 0 in shape else nn.variance_scaling(*args)(key, shape, widen(dtype))
 
 
 def _orthogonal(key: Any, shape: Shape, dtype: Any, scale: Any, column_axis: int) -> Any:
@@ -274,7 +274,7 @@ def _orthogonal(key: Any, shape: Shape, dtype: Any, scale: Any, column_axis: int
     return (
         jnp.zeros(shape)
         if 0 in shape
-        else nn.orthogonal(scale, column_axis)(key, shape, wide(dtype))
+        else nn.orthogonal(scale, column_axis)(key, shape, widen(dtype))
     )
 
 

@@ -29,7 +29,7 @@ def cast(x: Any, dtype: Any) -> Any:
     return x if is_key(dtype) else x.astype(dtype)
 
 
-def strong(x: Any) -> Any:
+def to_strong(x: Any) -> Any:
     """`x` as an array that is not weakly typed. A weak one makes the next call compile anew."""
     x = jnp.asarray(x)
     return cast(x, x.dtype)
@@ -73,7 +73,7 @@ def shape_of(leaf: Any) -> Shape:
 
 def broadcasts(shape: Shape, target: Shape) -> bool:
     pairs = zip(shape[::-1], target[::-1], strict=False)
-    return len(shape) <= len(target) and all(own in (1, size) for own, size in pairs)
+    return len(shape) <= len(target) and all(n in (1, size) for n, size in pairs)
 
 
 def to_host(path: str, value: Any, dtype: Any = None, *, copy: bool = True) -> Any:
@@ -90,22 +90,23 @@ def to_host(path: str, value: Any, dtype: Any = None, *, copy: bool = True) -> A
         raise ArgumentTypeError(
             f"'{shorten(path)}' holds {host.dtype} data. A leaf is an array of numbers or bools."
         )
-    own = host.dtype if host.dtype.isnative else host.dtype.newbyteorder("=")
-    dtype = canonical(own) if dtype is None else dtype
+    native = host.dtype if host.dtype.isnative else host.dtype.newbyteorder("=")
+    dtype = canonical(native) if dtype is None else dtype
     with np.errstate(over="ignore"):
         result = host.astype(dtype, order="C", copy=copy)
-    if dtype != own:
+    if dtype != native:
         lost = np.isfinite(host) != np.isfinite(result) if is_floating(dtype) else host != result
         if lost.any():
             x64 = "turn on 64 bits: jax.config.update('jax_enable_x64', True)"
+            remedy = x64 if dtype == canonical(native) else "use a wider dtype"
             raise ArgumentError(
-                f"'{shorten(path)}' holds the {own} value {host[lost][0]}, which {dtype} cannot. "
-                f"To keep it, {x64 if dtype == canonical(own) else 'use a wider dtype'}."
+                f"'{shorten(path)}' holds the {native} value {host[lost][0]}, which {dtype} "
+                f"cannot. To keep it, {remedy}."
             )
     return result
 
 
-def unwrapped(name: str, value: Any) -> Any:
+def check_fits_int32(name: str, value: Any) -> Any:
     """`value`, checked: JAX would wrap a host integer that does not fit into its 32 bits."""
     is_wide = isinstance(value, HOST_ARRAYS) and value.dtype.kind in "iu" and value.itemsize == 8
     if is_wide or (type(value) is int and not -(2**31) <= value < 2**31):
@@ -115,7 +116,7 @@ def unwrapped(name: str, value: Any) -> Any:
 
 def as_array(name: str, value: Any) -> jax.Array:
     """`jnp.asarray`, for a value from the user."""
-    return jnp.asarray(unwrapped(name, value))
+    return jnp.asarray(check_fits_int32(name, value))
 
 
 def increment(count: Any) -> Any:

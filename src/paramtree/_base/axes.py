@@ -14,12 +14,12 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from paramtree._base.arrays import Array
 from paramtree._base.devices import (
-    beside,
-    in_device_memory,
-    in_memory_of,
+    move_beside,
     out_shardings,
     put,
     replicated,
+    to_device_memory,
+    to_memory_of,
 )
 from paramtree._base.dtypes import canonical, is_floating
 from paramtree._base.tracing import is_concrete, is_tracer, tracing
@@ -64,7 +64,7 @@ def split_like(x: Any, model: Any) -> Any:
     return _respec(x, (None,) * (x.ndim - model.ndim) + explicit_spec(model), model)
 
 
-def along_leading(x: Any, model: Any) -> Any:
+def align_leading(x: Any, model: Any) -> Any:
     """`x`, whose axes are the leading ones of `model`, ready to broadcast against it."""
     if not x.ndim:
         return x
@@ -93,14 +93,14 @@ def stack_rows(rows: Sequence[Array]) -> Array:
     """Stack `rows` on the devices of the first that is committed to some."""
     model = next((x for x in rows if is_concrete(x) and x.committed), rows[0])
     if is_concrete(model):
-        rows = [beside(x, model.sharding) for x in rows]
-    model_here, *rows = in_device_memory([next((x for x in rows if on_mesh(x)), model), *rows])
+        rows = [move_beside(x, model.sharding) for x in rows]
+    model_here, *rows = to_device_memory([next((x for x in rows if on_mesh(x)), model), *rows])
     rows = [split_like(x, model_here) for x in rows]
     parts = list(map(jax.numpy.stack, [rows] if tracing() else in_windows(rows)))
-    return in_memory_of(jax.numpy.concatenate(parts) if len(parts) > 1 else parts[0], model)
+    return to_memory_of(jax.numpy.concatenate(parts) if len(parts) > 1 else parts[0], model)
 
 
-def following(x: Any, model: Any) -> Any:
+def follow_sharding(x: Any, model: Any) -> Any:
     """`x`, which was not computed from `model`, on its mesh and split as it is.
 
     `jit` drops an argument whose values are not read, and its devices with it. This reads `model`
@@ -146,17 +146,17 @@ def constrain(x: Any, sharding: NamedSharding) -> Any:
         return put(x, sharding)
     explicit = explicit_axes(sharding.mesh)
     auto = set(sharding.mesh.axis_names) - explicit
-    for apply, own, other in (
+    for apply, axes, other in (
         (jax.sharding.reshard, explicit, auto),
         (jax.lax.with_sharding_constraint, auto, explicit),
     ):
-        if own:
+        if axes:
             spec = PartitionSpec(*without_axes(sharding.spec, other))
             x = apply(x, sharding.update(spec=spec))  # type: ignore[no-untyped-call]
     return x
 
 
-def created_in(fn: Callable[..., Any], sharding: NamedSharding) -> Callable[..., Any]:
+def create_in(fn: Callable[..., Any], sharding: NamedSharding) -> Callable[..., Any]:
     """`fn`, traced so that each device computes only its own part of the result."""
 
     def create(*args: Any) -> Any:
@@ -169,7 +169,7 @@ def created_in(fn: Callable[..., Any], sharding: NamedSharding) -> Callable[...,
     return create
 
 
-def counter(value: int, buffers: Sequence[Any], dtype: Any = np.int32) -> jax.Array:
+def make_counter(value: int, buffers: Sequence[Any], dtype: Any = np.int32) -> jax.Array:
     """A scalar, sharded as a program over `buffers` would return it."""
     result: jax.Array
     scalar = np.asarray(value, canonical(dtype))

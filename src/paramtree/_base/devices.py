@@ -31,36 +31,36 @@ def not_offloaded(sharding: Sharding) -> Sharding:
     return sharding.with_memory_kind(_OWN_MEMORY) if is_offloaded(sharding) else sharding
 
 
-def in_device_memory(tree: Any) -> Any:
+def to_device_memory(tree: Any) -> Any:
     """The arrays of `tree` where arithmetic can combine them."""
-    return jax.tree.map(_in_device_memory, tree)
+    return jax.tree.map(_to_device_memory, tree)
 
 
-def _in_device_memory(x: Any) -> Any:
+def _to_device_memory(x: Any) -> Any:
     if is_tracer(x):
-        return _in_space(x, jax.memory.Space.Device)
+        return _to_space(x, jax.memory.Space.Device)
     if not (is_concrete(x) and is_offloaded(x.sharding)):
         return x
     if _PUT_REFUSES_OFFLOADED:
-        return _brought_back(x)
+        return _bring_back(x)
     return jax.device_put(x, not_offloaded(x.sharding))
 
 
 @jax.jit
-def _brought_back(x: Any) -> Any:
-    return _in_space(x, jax.memory.Space.Device)
+def _bring_back(x: Any) -> Any:
+    return _to_space(x, jax.memory.Space.Device)
 
 
-def in_memory_of(x: Any, model: Any) -> Any:
+def to_memory_of(x: Any, model: Any) -> Any:
     """`x`, offloaded if `model` is."""
     if is_tracer(x):
-        return _in_space(x, jax.typeof(model).memory_space)
+        return _to_space(x, jax.typeof(model).memory_space)
     if is_concrete(model) and is_offloaded(model.sharding):
         return jax.device_put(x, x.sharding.with_memory_kind(model.sharding.memory_kind))
     return x
 
 
-def _in_space(x: Any, space: Any) -> Any:
+def _to_space(x: Any, space: Any) -> Any:
     return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
 
 
@@ -133,7 +133,7 @@ def out_shardings(shardings: Sequence[Any]) -> tuple[Sharding, ...] | None:
     return tuple(shardings) if any(map(is_offloaded, shardings)) else None
 
 
-def staying_on(sharding: Sharding | None, program: Callable[..., Any]) -> Callable[..., Any]:
+def keep_on(sharding: Sharding | None, program: Callable[..., Any]) -> Callable[..., Any]:
     """`program`, kept from moving uncommitted arrays off `sharding` to the default device."""
     if sharding is None or isinstance(sharding, NamedSharding) or sharding.num_devices > 1:
         return program
@@ -148,11 +148,11 @@ def staying_on(sharding: Sharding | None, program: Callable[..., Any]) -> Callab
     return run
 
 
-def resident_on(sharding: Any, value: Any) -> jax.Array:
+def make_resident(sharding: Any, value: Any) -> jax.Array:
     """A host value where a program on `sharding` takes it with no transfer."""
     if isinstance(sharding, NamedSharding):
         return from_host(np.asarray(value), replicated(sharding))
-    result: jax.Array = staying_on(sharding, jax.device_put)(value)
+    result: jax.Array = keep_on(sharding, jax.device_put)(value)
     return result
 
 
@@ -184,7 +184,7 @@ def on_real_devices(shardings: Sequence[Any]) -> list[Any]:
 def put(x: Any, sharding: Sharding) -> Any:
     """`jax.device_put`, also from a device of this process to a mesh that spans processes."""
     if is_concrete(x) and x.sharding != sharding:
-        x = in_device_memory(x)
+        x = to_device_memory(x)
         if is_offloaded(sharding):  # JAX cannot always change devices and memory at once.
             return jax.device_put(put(x, not_offloaded(sharding)), sharding)
     if x.is_fully_addressable and not sharding.is_fully_addressable:
@@ -252,7 +252,7 @@ def distinct_shards(x: jax.Array) -> dict[str, Any]:
     return {str(shard.index): shard.data for shard in x.addressable_shards}
 
 
-def beside(x: Any, sharding: Any) -> Any:
+def move_beside(x: Any, sharding: Any) -> Any:
     """`x`, copied to the devices of `sharding` if it is committed to others."""
     if is_concrete(x) and x.committed and home_of(x.sharding) != home_of(sharding):
         return put(x, replicated(sharding))

@@ -38,7 +38,7 @@ def is_narrow(dtype: Any) -> bool:
     return is_floating(dtype) and jnp.dtype(dtype).itemsize < 4
 
 
-def wide(dtype: Any) -> Any:
+def widen(dtype: Any) -> Any:
     """The dtype to compute in: float32 for narrow floats, otherwise `dtype` itself."""
     return jnp.dtype(jnp.float32) if is_narrow(dtype) else dtype
 
@@ -46,7 +46,7 @@ def wide(dtype: Any) -> Any:
 def widest(dtypes: Iterable[Any]) -> Any:
     """A dtype that holds every value of each of `dtypes`."""
     distinct = set(dtypes)
-    return distinct.pop() if len(distinct) == 1 else reduce(np.promote_types, map(wide, distinct))
+    return distinct.pop() if len(distinct) == 1 else reduce(np.promote_types, map(widen, distinct))
 
 
 def standard_promotion() -> AbstractContextManager[Any]:

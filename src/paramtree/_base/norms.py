@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from paramtree._base.axes import along_leading, on_mesh, split_like
-from paramtree._base.dtypes import is_complex, wide, widest
+from paramtree._base.axes import align_leading, on_mesh, split_like
+from paramtree._base.dtypes import is_complex, widen, widest
 
 # Sums over all elements of many arrays, for each index along their first `batch_ndim` axes.
 
@@ -18,13 +18,13 @@ from paramtree._base.dtypes import is_complex, wide, widest
 _MAX_JOINED = 2**14
 
 
-def total(batch_ndim: int, arrays: Sequence[Any]) -> Any:
+def sum_all(batch_ndim: int, arrays: Sequence[Any]) -> Any:
     dtype = widest(x.dtype for x in arrays)
     first, *rest = (jnp.sum(x, range(batch_ndim, x.ndim)).astype(dtype) for x in arrays)
     return sum((split_like(x, first) for x in rest), first)
 
 
-def coalesced(batch_ndim: int, *columns: Sequence[Any]) -> list[list[Any]]:
+def coalesce(batch_ndim: int, *columns: Sequence[Any]) -> list[list[Any]]:
     """The same elements with the small arrays joined, alike in each column.
 
     Arrays on a mesh stay apart, since joining would gather them.
@@ -55,13 +55,13 @@ def norm(arrays: Sequence[Any]) -> Any:
 
 def norms(batch_ndim: int, groups: Groups) -> list[Any]:
     """The `norm` of each group, for each index along the first `batch_ndim` axes."""
-    found = _scaled_norms(batch_ndim, [coalesced(batch_ndim, group)[0] for group in groups])
+    found = _scaled_norms(batch_ndim, [coalesce(batch_ndim, group)[0] for group in groups])
     return [scaled / lax.stop_gradient(scale) for scaled, scale in found]
 
 
 def clip_by_norm(arrays: Sequence[Any], limit: Any) -> tuple[Any, ...]:
     """`arrays`, scaled down together where their norm exceeds `limit`, even an infinite norm."""
-    ((scaled, scale),) = _scaled_norms(0, coalesced(0, arrays))
+    ((scaled, scale),) = _scaled_norms(0, coalesce(0, arrays))
     limit = jnp.asarray(limit, scaled.dtype)
     within = (scaled < limit * scale) | (scaled == 0)
     # Three factors, because their product can leave the range where the result does not.
@@ -74,12 +74,12 @@ def clip_by_norm(arrays: Sequence[Any], limit: Any) -> tuple[Any, ...]:
 
 def _real_parts(arrays: Sequence[Any]) -> list[Any]:
     parts = [part for x in arrays for part in ((x.real, x.imag) if is_complex(x.dtype) else (x,))]
-    dtype = widest(wide(part.dtype) for part in parts)
+    dtype = widest(widen(part.dtype) for part in parts)
     return [part.astype(dtype) for part in parts]
 
 
 def _scaled_parts(arrays: Sequence[Any], scale: Any) -> Iterator[Any]:
-    return (x * along_leading(scale, x) for x in _real_parts(arrays))
+    return (x * align_leading(scale, x) for x in _real_parts(arrays))
 
 
 def _scale_for(plain: Any, arrays: Sequence[Any]) -> Any:
@@ -96,13 +96,13 @@ def _scale_for(plain: Any, arrays: Sequence[Any]) -> Any:
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _scaled_norms(batch_ndim: int, groups: Groups) -> list[tuple[Any, Any]]:
     """For each group, the norm of `scale * group`, and that `scale`."""
-    plain = [total(batch_ndim, [x * x for x in _real_parts(group)]) for group in groups]
+    plain = [sum_all(batch_ndim, [x * x for x in _real_parts(group)]) for group in groups]
     scales = list(map(_scale_for, plain, groups))
 
     def second_pass() -> list[Any]:
         # Without `abs`, XLA would square a constant scale on its own, which overflows.
         parts = map(_scaled_parts, groups, scales)
-        return [total(batch_ndim, [jnp.abs(x * jnp.abs(x)) for x in part]) for part in parts]
+        return [sum_all(batch_ndim, [jnp.abs(x * jnp.abs(x)) for x in part]) for part in parts]
 
     in_range = jnp.stack([jnp.all(scale == 1) for scale in scales]).all()
     sums = lax.cond(in_range, lambda: plain, second_pass)
@@ -116,6 +116,6 @@ def _scaled_norms_jvp(batch_ndim: int, primals: Any, tangents: Any) -> Any:
     for group, change, (scaled, scale) in zip(groups, changes, results, strict=True):
         scale, divisor = lax.stop_gradient(scale), jnp.where(scaled == 0, 1, scaled)
         pairs = zip(_scaled_parts(group, scale), _real_parts(change), strict=True)
-        along = total(batch_ndim, [x / along_leading(divisor, x) * dx for x, dx in pairs])
+        along = sum_all(batch_ndim, [x / align_leading(divisor, x) * dx for x, dx in pairs])
         derivatives.append((along * scale, jnp.zeros_like(scale)))
     return results, derivatives

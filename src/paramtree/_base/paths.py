@@ -15,7 +15,7 @@ def segments(path: str) -> list[str]:
     return path.split("/")
 
 
-def checked(path: object) -> str:
+def check_path(path: object) -> str:
     if not isinstance(path, str):
         raise ArgumentTypeError(
             f"A path is a string, not {shorten(repr(path))}. For a number, write f'layer{{i}}'."
@@ -81,7 +81,7 @@ def no_scope(prefix: str, paths: Sequence[str]) -> str:
 
 def path_order(paths: Sequence[str], what: str) -> list[int]:
     """The positions of `paths` in path order. Raises unless they can stand in one tree."""
-    order = sorted(range(len(paths)), key=lambda i: segments(checked(paths[i])))
+    order = sorted(range(len(paths)), key=lambda i: segments(check_path(paths[i])))
     if clashes := collisions([paths[i] for i in order]):
         remedy = "Each leaf needs a path of its own: rename, prefix or drop one of them."
         raise StructureError(listing(f"{what}: paths collide.", clashes, remedy))

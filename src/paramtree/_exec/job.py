@@ -32,7 +32,16 @@ from paramtree._exec.program import (
     keep_placement,
 )
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import CACHE_SIZE, Buffers, Cover, Layout, Picks, layout_of_names
+from paramtree._layout.layout import (
+    CACHE_SIZE,
+    Buffers,
+    Cover,
+    Layout,
+    Mask,
+    Picks,
+    layout_of_names,
+)
+from paramtree._layout.pairing import TypesByPath, types_by_path
 
 # A tree, seen as a layout and buffers.
 
@@ -110,6 +119,9 @@ class Flat(Generic[T_co]):
 
     def describe(self) -> list[ArrayType]:
         return self.layout.describe(self.buffers)
+
+    def types_by_path(self, mask: Mask | None = None) -> TypesByPath:
+        return types_by_path(self.layout, self.buffers, mask)
 
     def with_buffers(self, buffers: Buffers) -> "Flat[T_co]":
         return Flat(self.layout, buffers, self.rebuild, None, self._pick)

@@ -14,17 +14,17 @@ from paramtree._base.arrays import PyTree
 from paramtree._base.axes import split_like
 from paramtree._base.devices import (
     Shardings,
-    beside,
     gather,
     home_of,
-    in_device_memory,
-    in_memory_of,
+    keep_on,
+    make_resident,
+    move_beside,
     move_each,
     not_offloaded,
     out_shardings,
     replicated,
-    resident_on,
-    staying_on,
+    to_device_memory,
+    to_memory_of,
 )
 from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, Mask, Picks
 
@@ -43,11 +43,11 @@ def keep_placement(body: Body, *, has_user_code: bool = False) -> Body:
     """Wrap `body`, so that its new buffers have the Explicit axes and the memory of the old."""
 
     def like(x: jax.Array, old: jax.Array) -> Any:
-        return in_memory_of(split_like(x, old), old)
+        return to_memory_of(split_like(x, old), old)
 
     def run(written: Columns, read: Columns, traced: PyTree, static: Any) -> tuple[Columns, PyTree]:
-        traced = traced if has_user_code else in_device_memory(traced)
-        new, result = body(in_device_memory(written), in_device_memory(read), traced, static)
+        traced = traced if has_user_code else to_device_memory(traced)
+        new, result = body(to_device_memory(written), to_device_memory(read), traced, static)
         return [tuple(map(like, *pair)) for pair in zip(new, written, strict=True)], result
 
     return run
@@ -77,7 +77,7 @@ class Program:
             # Not for users' code: with this, JAX 0.12 holds on to what a function closes over.
             keep_unused=anchor is not None,
         )
-        self._program, self._anchor = staying_on(anchor, program), anchor
+        self._program, self._anchor = keep_on(anchor, program), anchor
         self._resident: dict[Any, jax.Array | None] = {}
 
     def __call__(self, written: Columns, read: Columns, traced: PyTree, static: Any) -> Any:
@@ -88,7 +88,7 @@ class Program:
     def _bring(self, scalar: Any) -> Any:
         """Give `scalar` the form that the program takes best."""
         if type(scalar) is not float and type(scalar) is not np.int32:
-            return beside(scalar, self._anchor)
+            return move_beside(scalar, self._anchor)
         key = (type(scalar), scalar)
         resident = self._resident.get(key)
         if resident is not None:
@@ -97,7 +97,7 @@ class Program:
         # one is kept on the device from its second call on, which a schedule's value never sees.
         # On a mesh it is kept at once, or a program would be compiled for each of the two ways.
         on_mesh, is_repeated = isinstance(self._anchor, NamedSharding), key in self._resident
-        resident = resident_on(self._anchor, scalar) if on_mesh or is_repeated else None
+        resident = make_resident(self._anchor, scalar) if on_mesh or is_repeated else None
         if resident is not None and resident.committed and not on_mesh:
             resident = None  # A mesh in the context has taken it, and may be gone at the next call.
         if len(self._resident) >= CACHE_SIZE:

@@ -23,10 +23,10 @@ from paramtree._base.devices import (
     are_together,
     distinct,
     gather,
-    in_memory_of,
     is_offloaded,
     sharding_of,
     shardings_of,
+    to_memory_of,
 )
 from paramtree._base.dtypes import DType, is_complex, widest
 from paramtree._base.tracing import tracing
@@ -162,8 +162,8 @@ def _runs(layout: Layout, group: Sequence[int], sources: Sequence[Layout]) -> li
         path, wanted = layout.paths[i], layout.packed_shapes.get(i)
         k = next(k for k, source in enumerate(sources) if path in source.index)
         source, j = sources[k], sources[k].index[path]
-        (own, start, stop), shape = source.places[j], source.packed_shapes.get(j)
-        buffer = own + sum(len(earlier.groups) for earlier in sources[:k])
+        (in_source, start, stop), shape = source.places[j], source.packed_shapes.get(j)
+        buffer = in_source + sum(len(earlier.groups) for earlier in sources[:k])
         if shape is None:  # It is a buffer of its own.
             runs.append(_Run(buffer, 0, math.prod(wanted or ()), None, len(wanted or ())))
         elif shape != wanted:  # It is cut out, and takes its shape.
@@ -172,7 +172,9 @@ def _runs(layout: Layout, group: Sequence[int], sources: Sequence[Layout]) -> li
             runs[-1] = runs[-1]._replace(stop=stop)  # It stays beside its neighbour.
         else:
             runs.append(_Run(buffer, start, stop, _FLAT, 1))
-    is_whole = len(runs) == 1 and runs[0].shape == _FLAT and len(source.groups[own]) == len(group)
+    is_whole = (
+        len(runs) == 1 and runs[0].shape == _FLAT and len(source.groups[in_source]) == len(group)
+    )
     return [_Run(buffer, 0, 0, None, 0)] if is_whole else runs
 
 
@@ -202,7 +204,7 @@ def _call(
     column = tuple(arrays) if are_together(found) else gather(arrays)
     _, result = program([], [column], indices, (fn, static))
     if offloaded := next(filter(is_offloaded, found), None):
-        return jax.tree.map(lambda x: in_memory_of(x, arrays[shardings.index(offloaded)]), result)
+        return jax.tree.map(lambda x: to_memory_of(x, arrays[shardings.index(offloaded)]), result)
     return result
 
 
@@ -284,8 +286,8 @@ def _join(call: _Call, pool: Sequence[Array], join: _Join, dtype: DType) -> Arra
 def _concatenate(static: tuple[Sequence[int], Any], parts: Sequence[Any]) -> Any:
     (ndims, dtype), flat = static, list[Any]()
     for x, ndim in zip(parts, ndims, strict=True):
-        lead, own = x.shape[: x.ndim - ndim], x.shape[x.ndim - ndim :]
-        x = _convert(unsplit(jnp.asarray(x), ndim).reshape((*lead, math.prod(own))), dtype)
+        lead, trailing = x.shape[: x.ndim - ndim], x.shape[x.ndim - ndim :]
+        x = _convert(unsplit(jnp.asarray(x), ndim).reshape((*lead, math.prod(trailing))), dtype)
         flat.append(split_like(x, flat[0]) if flat else x)
     return jnp.concatenate(flat, axis=-1)
 

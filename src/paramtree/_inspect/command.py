@@ -15,9 +15,9 @@ from paramtree._base.messages import Row, listing, printable, shorten
 from paramtree._inspect.difference import Side, compare
 from paramtree._inspect.statistics import count_here, values_of
 from paramtree._inspect.summary import Summary
-from paramtree._layout.layout import Layout, subset
+from paramtree._layout.layout import Layout
 from paramtree._storage.archive import Archive
-from paramtree._storage.formats.detect import reading
+from paramtree._storage.formats.detect import read_with
 
 _BATCH_BYTES = 2**25
 
@@ -36,10 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> tuple[str, int]:
     if args.command == "show":
-        return reading(args.file, partial(_show, args.depth, args.values)), 0
+        return read_with(args.file, partial(_show, args.depth, args.values)), 0
     options = args.where, args.rtol, args.atol
-    found = reading(
-        args.a, lambda a: reading(args.b, lambda b: compare(_side(a), _side(b), *options))
+    found = read_with(
+        args.a, lambda a: read_with(args.b, lambda b: compare(_side(a), _side(b), *options))
     )
     return found._text(None), int(bool(found))
 
@@ -93,11 +93,11 @@ def _parser() -> argparse.ArgumentParser:
 def _show(depth: int | None, with_values: bool, archive: Archive) -> str:
     problems = archive.problems(archive.layout.paths)
     left_out = dict(problems)
-    layout = subset(archive.layout, bytes(path not in left_out for path in archive.entries))
+    layout = archive.layout.subset(bytes(path not in left_out for path in archive.entries))
     described = archive.describe()
     summary = Summary(layout, [described[path] for path in layout.paths], None, depth)
     table = summary._with_values(*_values(archive, layout)) if with_values else str(summary)
-    values = archive.outline.values
+    values = archive.extras.values
     texts: list[Row] = [(path, shorten(repr(x))) for path, x in values.items() if x is not None]
     lists = ("Values that are no arrays:", texts), ("Not counted:", problems)
     return "\n".join([table, *(listing(headline, rows, "") for headline, rows in lists if rows)])
@@ -106,7 +106,7 @@ def _show(depth: int | None, with_values: bool, archive: Archive) -> str:
 def _values(archive: Archive, layout: Layout) -> tuple[dict[int, Any], dict[str, tuple[int, int]]]:
     paths = [path for path in layout.paths if archive.entries[path].key_impl is None]
     values, counts = {}, {}
-    for path, x in zip(paths, _streamed(archive, paths), strict=True):
+    for path, x in zip(paths, _stream(archive, paths), strict=True):
         values[layout.index[path]] = values_of(np.asarray(x))
         if any(found := count_here(x)):
             counts[path] = found
@@ -114,13 +114,13 @@ def _values(archive: Archive, layout: Layout) -> tuple[dict[int, Any], dict[str,
 
 
 def _side(archive: Archive) -> Side:
-    read = partial(_streamed, archive)
+    read = partial(_stream, archive)
     return Side(
-        archive.layout, archive.describe(), archive.outline.values, read, archive.check_readable
+        archive.layout, archive.describe(), archive.extras.values, read, archive.check_readable
     )
 
 
-def _streamed(archive: Archive, paths: Sequence[str]) -> Iterator[Any]:
+def _stream(archive: Archive, paths: Sequence[str]) -> Iterator[Any]:
     """The leaves at `paths`, asked for a few at a time: Orbax reads all that it is asked for."""
     batch, nbytes = dict[str, None](), 0
     for path in paths:

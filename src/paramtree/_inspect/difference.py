@@ -21,7 +21,7 @@ from paramtree._exec.guards import check_alive
 from paramtree._inspect import markup
 from paramtree._inspect.outline import natural, nonfinite_text
 from paramtree._layout.layout import Layout
-from paramtree._layout.pairing import Described, described
+from paramtree._layout.pairing import TypesByPath
 from paramtree._layout.selectors import Where, select_paths, tags_by_path
 from paramtree._tree.inventory import Inventory, Member, Plain, as_plain
 from paramtree._tree.opaque import is_empty
@@ -141,7 +141,7 @@ Sections = Mapping[str, Sequence[Change]]
 
 def in_order(changes: Sequence[Change]) -> Sections:
     ordered = sorted(changes, key=lambda change: (change.rank, natural(change.path)))
-    return {kind: own for kind in KINDS if (own := [c for c in ordered if c.kind == kind])}
+    return {kind: same for kind in KINDS if (same := [c for c in ordered if c.kind == kind])}
 
 
 def _shares(sections: Sections, limit: int | None) -> dict[str, int]:
@@ -193,9 +193,9 @@ def as_html(headline: str, sections: Sections) -> str:
     shares, bars, body, drawn = _shares(sections, SCREEN), _bars(sections), [], list[Change]()
     for kind, changes in sections.items():
         n = shares[kind]
-        drawn += (own := changes[: n + _FOLDED])
-        shown = markup.names([change.path for change in own])
-        rows = [_change_row(change, shown[change.path], bars) for change in own]
+        drawn += (page := changes[: n + _FOLDED])
+        shown = markup.names([change.path for change in page])
+        rows = [_change_row(change, shown[change.path], bars) for change in page]
         if beyond := changes[n + _FOLDED :]:
             rows.append(markup.note(_more(beyond)))
         title = markup.note(_TITLES[kind], "pt-title") if kind in _TITLES else ""
@@ -317,7 +317,7 @@ class Side(NamedTuple):
     """A tree or a file."""
 
     layout: Layout
-    described: Described
+    described: TypesByPath
     values: Mapping[str, Plain | _Object]  # What is no array.
     read: Callable[[list[str]], Iterable[Any]]  # From some paths of `layout` to their arrays.
     check: Callable[[list[str]], None] = lambda paths: None  # Raises where it cannot give them.
@@ -362,14 +362,14 @@ def diff(a: Any, b: Any, *, where: "Where | None" = None, rtol: float = 0, atol:
 
 
 def _side(tree: Inventory, other: Inventory) -> Side:
-    flat, partners = tree.flat, described(*other.flat.source)
+    flat, partners = tree.flat, other.flat.types_by_path()
     check_alive(flat.layout.buffer_names, flat.buffers)
     dtypes = (partners.get(name, ((), None))[1] for name in flat.layout.buffer_names)
     flat = flat.with_buffers(tuple(map(_number_as_array, flat.buffers, dtypes)))
     values = {path: as_plain(value) for path, value in tree.values.items()}
     objects = {path: _Object(x) for path, x in tree.objects.items() if not is_empty(x)}
     read = partial(map, flat.by_path().__getitem__)
-    return Side(flat.layout, described(*flat.source), {**values, **objects}, read)
+    return Side(flat.layout, flat.types_by_path(), {**values, **objects}, read)
 
 
 def _number_as_array(x: Any, partner: Any) -> Any:
@@ -387,7 +387,7 @@ def compare(first: Side, second: Side, where: "Where | None", rtol: Any, atol: A
     a, b = first.kinds(), second.kinds()
     tags = tags_by_path(second.layout, b) | tags_by_path(first.layout, a)
     chosen = sorted(select_paths(tags, where, "diff"), key=segments)
-    a, b = ({path: own[path] for path in chosen if path in own} for own in (a, b))
+    a, b = ({path: side[path] for path in chosen if path in side} for side in (a, b))
     first.check([path for path in a if path in first.described])
     second.check([path for path in b if path in second.described])
     common = [path for path in a if path in b]

@@ -66,8 +66,8 @@ def name_cell(name: str, warning: str = "", level: int = 0) -> str:
 def row(cells: Iterable[str], kind: str = "", inside: str = "", is_open: bool = False) -> str:
     """One row, which opens to the rows `inside` if there are any."""
     tag = "summary" if inside else "div"
-    own = f'<{tag} class="{f"pt-row {kind}".strip()}">{"".join(cells)}</{tag}>'
-    return f"<details{' open' * is_open}>{own}{inside}</details>" if inside else own
+    head = f'<{tag} class="{f"pt-row {kind}".strip()}">{"".join(cells)}</{tag}>'
+    return f"<details{' open' * is_open}>{head}{inside}</details>" if inside else head
 
 
 def note(inner: str, kind: str = "pt-note") -> str:

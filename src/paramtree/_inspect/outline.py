@@ -51,7 +51,7 @@ def footprint(x: Any, sharding: Any = None) -> Footprint:
     return Footprint(text, ids, math.prod(x.shape) // max(math.prod(shard), 1), is_sharded)
 
 
-def together(helds: Iterable[Held]) -> Held:
+def sum_held(helds: Iterable[Held]) -> Held:
     sums: dict[frozenset[int], int] = {}
     for held in helds:
         for devices, nbytes in held:
@@ -178,12 +178,12 @@ def _scope(name: str, children: list[Line]) -> Line:
         children=children,
         signature=hash(tuple((child.name, child.signature) for child in children)),
         is_scope=True,
-        held=together(child.held for child in children),
+        held=sum_held(child.held for child in children),
         **totals,
     )
 
 
-def folded(root: Line, depth: int | None, budget: int) -> Line:
+def fold(root: Line, depth: int | None, budget: int) -> Line:
     """`root` down to `depth`. Without one, the most of it that fits into `budget` rows."""
     if depth is not None or _fits(root, budget):
         return _cut(root, depth or MAX_DEPTH, None)
@@ -202,13 +202,13 @@ def _fits(root: Line, budget: int) -> bool:
 
 def _cut(line: Line, depth: int, width: int | None) -> Line:
     children = line.children if depth and line.is_scope else []
-    children = children if width is None else narrowed(_alike_runs(children), width)
+    children = children if width is None else narrow(_alike_runs(children), width)
     return replace(line, children=[_cut(child, depth - 1, width) for child in children])
 
 
 def fewer(lines: list[Line], width: int) -> list[Line]:
     """`lines`, folded only if there are more than `width`."""
-    return lines if len(lines) <= width else narrowed(_alike_runs(lines), width)
+    return lines if len(lines) <= width else narrow(_alike_runs(lines), width)
 
 
 def _alike_runs(lines: list[Line]) -> list[list[Line]]:
@@ -223,7 +223,7 @@ def _alike_runs(lines: list[Line]) -> list[list[Line]]:
     ]
 
 
-def narrowed(groups: list[list[Line]], width: int) -> list[Line]:
+def narrow(groups: list[list[Line]], width: int) -> list[Line]:
     """A row for each of the first `width` groups, and few for the rest."""
     lines = [_fold(group, "alike, to") for group in groups[:width]]
     rest = [line for group in groups[width:] for line in group]

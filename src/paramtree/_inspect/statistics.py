@@ -9,15 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from paramtree._base.arrays import HOST_ARRAYS, blocks
-from paramtree._base.devices import distinct_shards, in_device_memory
-from paramtree._base.dtypes import is_complex, is_float0, is_floating, is_key, wide
+from paramtree._base.devices import distinct_shards, to_device_memory
+from paramtree._base.dtypes import is_complex, is_float0, is_floating, is_key, widen
 from paramtree._base.errors import ArgumentError, NonFiniteError
-from paramtree._base.messages import Row, count, listing
+from paramtree._base.messages import count, listing
 from paramtree._base.norms import norm
 from paramtree._base.tracing import is_concrete, tracing
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import Layout, Mask, subset
-from paramtree._layout.pairing import described
+from paramtree._layout.layout import Layout, Mask
 from paramtree._tree.flatten import flatten
 
 
@@ -59,7 +58,7 @@ def stats(tree: Any) -> dict[str, Stats]:
 
 @jax.jit
 def _stats(x: jax.Array) -> Stats:
-    x = x.astype(wide(x.dtype) if is_floating(x.dtype) else float)
+    x = x.astype(widen(x.dtype) if is_floating(x.dtype) else float)
     ordered = jnp.abs(x) if is_complex(x.dtype) else x
     extremes = jnp.min(ordered, initial=jnp.inf), jnp.max(ordered, initial=-jnp.inf)
     # The sum of exploding gradients can overflow where their mean does not.
@@ -76,8 +75,8 @@ def check_finite(tree: Any) -> None:
             "pt.stats(tree) from it and look at .nonfinite, or use Optimizer(skip_nonfinite=True)."
         )
     flat = flatten(tree).on_device()
-    shapes = described(*flat.source)
-    rows: list[Row] = [
+    shapes = flat.types_by_path()
+    rows = [
         (path, f"{nan:,} NaN and {inf:,} infinite, of {math.prod(shapes[path][0]):,}")
         for path, (nan, inf) in nonfinite_leaves(*flat.source, count_nonfinite).items()
     ]
@@ -95,7 +94,7 @@ def nonfinite_leaves(
     """The NaNs and infinities of each leaf that has any. `tally` counts those of one array."""
     # Whole buffers first: a `Packed` is taken apart only where something is wrong.
     counts = jax.device_get([tally(x) if is_floating(x.dtype) else (0, 0) for x in buffers])
-    suspects = subset(layout.unpacked(), bytes(any(counts[place[0]]) for place in layout.places))
+    suspects = layout.unpacked().subset(bytes(any(counts[place[0]]) for place in layout.places))
     counts = jax.device_get(list(map(tally, regroup(suspects, (layout, buffers)))))
     rows = zip(suspects.paths, counts, strict=True)
     return {path: (int(nan), int(inf)) for path, (nan, inf) in rows if nan or inf}
@@ -171,7 +170,7 @@ def _ends(x: Any) -> Any:
     """Some finite values of `x`, with the least and the greatest that this process holds."""
     if isinstance(x, HOST_ARRAYS):
         return np.ravel([(block.min(), block.max()) for block in _finite(x)])
-    found = [_finite_ends(in_device_memory(shard)) for shard in distinct_shards(x).values()]
+    found = [_finite_ends(to_device_memory(shard)) for shard in distinct_shards(x).values()]
     ends = np.ravel(jax.device_get(found)).astype(np.float64)
     return ends[np.isfinite(ends)]
 
@@ -180,7 +179,7 @@ def _ends(x: Any) -> Any:
 def _finite_ends(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     if not is_floating(x.dtype):
         return x.min(), x.max()
-    x = jnp.abs(x) if is_complex(x.dtype) else x.astype(wide(x.dtype))
+    x = jnp.abs(x) if is_complex(x.dtype) else x.astype(widen(x.dtype))
     is_finite = jnp.isfinite(x)
     return x.min(initial=jnp.inf, where=is_finite), x.max(initial=-jnp.inf, where=is_finite)
 
@@ -193,7 +192,7 @@ def count_here(x: Any) -> tuple[Any, Any]:
     elif isinstance(x, HOST_ARRAYS) or x.size <= _SAMPLE:  # Quicker fetched than compiled for.
         rows = [(np.isnan(block).sum(), np.isinf(block).sum()) for block in blocks(np.asarray(x))]
     else:
-        rows = [count_nonfinite(in_device_memory(x))]
+        rows = [count_nonfinite(to_device_memory(x))]
     nan, inf = np.sum([(0, 0), *jax.device_get(rows)], axis=0).tolist()
     return nan, inf
 
@@ -201,15 +200,17 @@ def count_here(x: Any) -> tuple[Any, Any]:
 def nonfinite(layout: Layout, buffers: Sequence[Any]) -> dict[str, tuple[int, int]]:
     """`count_here` by path, for the leaves that have any."""
     with jax.core.eval_context():
-        readable = subset(layout, _readable(layout, buffers))
+        readable = layout.subset(_readable(layout, buffers))
         return nonfinite_leaves(readable, regroup(readable, (layout, buffers)), count_here)
 
 
-def sampled(layout: Layout, buffers: Sequence[Any], wanted: Collection[Any]) -> dict[int, Values]:
+def sample_values(
+    layout: Layout, buffers: Sequence[Any], wanted: Collection[Any]
+) -> dict[int, Values]:
     """The `Values` of the leaves at the positions `wanted`. A large leaf gives a sample."""
     mask = bytes(i in wanted and has for i, has in enumerate(_readable(layout, buffers)))
     with jax.core.eval_context():
-        leaves = regroup(subset(layout.unpacked(), mask), (layout, buffers))
+        leaves = regroup(layout.unpacked().subset(mask), (layout, buffers))
         found = list(map(_values_of_leaf, leaves))
     positions = (i for i, chosen in enumerate(mask) if chosen)
     return {i: values for i, values in zip(positions, found, strict=True) if values}
@@ -237,7 +238,7 @@ def _readable(layout: Layout, buffers: Sequence[Any]) -> Mask:
 def _sample(x: Any) -> Any:
     """The values of `x` on the host: all of them, or some at random from one shard."""
     if not isinstance(x, HOST_ARRAYS) and (x.size > _TRANSFER or not x.is_fully_addressable):
-        x = in_device_memory(x.addressable_data(0))
+        x = to_device_memory(x.addressable_data(0))
     if x.size <= _TRANSFER:
         return np.asarray(x)
     # Even strides would see only the corners of a convolution's windows.

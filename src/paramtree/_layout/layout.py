@@ -3,7 +3,7 @@
 import math
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import compress
 from operator import itemgetter
@@ -169,6 +169,29 @@ class Layout:
     def unpacked(self) -> "Layout":
         return _unpacked(self) if self.shared else self
 
+    def subset(self, *masks: Mask) -> "Layout":
+        """Keep the paths of the disjoint `masks`, and cut the buffers wherever two masks meet."""
+        return _subset(self, *masks)
+
+    def group_by(self, keys: Sequence[Hashable], shapes: Sequence[Shape]) -> "Layout":
+        """Give the paths of each key one buffer. A leaf whose key is `None` stays alone."""
+        groups: dict[Hashable, list[int]] = {}
+        for i, key in enumerate(keys):
+            if key is not None:
+                groups.setdefault(key, []).append(i)
+        shared = [Shared(tuple(g), tuple(shapes[i] for i in g)) for g in groups.values()]
+        return Layout(self.paths, self.tags, shared)
+
+    def cut_by(self, labels: Iterable[Hashable]) -> "Layout":
+        """Cut the buffers between leaves of different labels. `None` stays alone."""
+        pairs = zip(self.places, labels, strict=True)
+        keys = [None if label is None else (place[0], label) for place, label in pairs]
+        return self.group_by(keys, [self.packed_shapes.get(i, ()) for i in range(len(keys))])
+
+    def paths_in(self, other: "Layout") -> Mask:
+        """Those of its paths that `other` has too."""
+        return bytes(path in other.index for path in self.paths)
+
     def under(self, prefix: str) -> range:
         """The positions of the paths below the scope `prefix`."""
         if not prefix:
@@ -183,8 +206,8 @@ class Layout:
         self.check_buffers(buffers)
         described = []
         for i, (buffer, _, _) in enumerate(self.places):
-            x, own = buffers[buffer], self.packed_shapes.get(i)
-            described.append((shape_of(x) if own is None else x.shape[:-1] + own, x.dtype))
+            x, shape = buffers[buffer], self.packed_shapes.get(i)
+            described.append((shape_of(x) if shape is None else x.shape[:-1] + shape, x.dtype))
         return described
 
     def check_buffers(self, buffers: Sequence[Any]) -> None:
@@ -215,32 +238,14 @@ def _unpacked(layout: Layout) -> Layout:
     return Layout(layout.paths, layout.tags)
 
 
-def grouped(layout: Layout, keys: Sequence[Any], shapes: Sequence[Shape]) -> Layout:
-    """`layout` with one buffer for each key. A leaf whose key is `None` stays alone."""
-    groups: dict[Any, list[int]] = {}
-    for i, key in enumerate(keys):
-        if key is not None:
-            groups.setdefault(key, []).append(i)
-    shared = [Shared(tuple(g), tuple(shapes[i] for i in g)) for g in groups.values()]
-    return Layout(layout.paths, layout.tags, shared)
-
-
-def cut_by(layout: Layout, labels: Iterable[Any]) -> Layout:
-    """`layout` with its buffers cut between leaves of different labels. `None` stays alone."""
-    pairs = zip(layout.places, labels, strict=True)
-    keys = [None if label is None else (place[0], label) for place, label in pairs]
-    return grouped(layout, keys, [layout.packed_shapes.get(i, ()) for i in range(len(keys))])
-
-
 @lru_cache(CACHE_SIZE)
-def subset(layout: Layout, *masks: Mask) -> Layout:
-    """The paths of the disjoint `masks`, with buffers cut wherever two masks meet."""
+def _subset(layout: Layout, *masks: Mask) -> Layout:
     kept = list(compress(range(len(layout.paths)), union(masks)))
     part = Layout((layout.paths[i] for i in kept), (layout.tags[i] for i in kept))
     if not layout.shared:
         return part
     keys = [(layout.places[i][0], *(mask[i] for mask in masks)) for i in kept]
-    return grouped(part, keys, [layout.packed_shapes.get(i, ()) for i in kept])
+    return part.group_by(keys, [layout.packed_shapes.get(i, ()) for i in kept])
 
 
 class Cover(Picks):
@@ -252,15 +257,10 @@ class Cover(Picks):
     def __init__(self, layout: Layout, mask: Mask | None = None, side: str = "") -> None:
         touched = [mask is None or any(mask[i] for i in group) for group in layout.groups]
         super().__init__(list(compress(range(len(touched)), touched)), len(touched))
-        self.layout = subset(layout, bytes(touched[buffer] for buffer, _, _ in layout.places))
+        self.layout = layout.subset(bytes(touched[buffer] for buffer, _, _ in layout.places))
         self.names = [f"{side} {name}".lstrip() for name in self.layout.buffer_names]
 
 
 def layout_of_names(names: Sequence[str]) -> Layout:
     """A layout for buffers that are taken by position. Their `names` serve only in errors."""
     return Layout(names, [Tags()] * len(names))
-
-
-def partners(layout: Layout, other: Layout) -> Mask:
-    """The paths of `layout` that `other` has too."""
-    return bytes(path in other.index for path in layout.paths)

@@ -12,7 +12,7 @@ from paramtree._base.errors import ArgumentError, StructureError
 from paramtree._base.messages import Row, count, listing, suggest
 from paramtree._layout.layout import Layout, Mask
 
-Described = Mapping[str, tuple[Shape, Any]]
+TypesByPath = dict[str, tuple[Shape, Any]]
 Fits = Callable[[tuple[Shape, Any], tuple[Shape, Any]], bool]
 
 _CAST = (
@@ -22,17 +22,15 @@ _CAST = (
 LEAVE_OUT = "To keep a leaf of another shape as it is, leave it out with where=~pt.match(path)."
 
 
-def described(
-    layout: Layout, buffers: Any, mask: Mask | None = None
-) -> dict[str, tuple[Shape, Any]]:
+def types_by_path(layout: Layout, buffers: Any, mask: Mask | None = None) -> TypesByPath:
     """The shape and dtype at each path of `mask`."""
     rows = zip(layout.paths, layout.describe(buffers), mask or layout.everything, strict=True)
     return {path: description for path, description, chosen in rows if chosen}
 
 
-def described_within(whole: Layout, layout: Layout, buffers: Any) -> dict[str, tuple[Shape, Any]]:
-    """`described` for part of a tree, with the other paths of the `whole` for suggestions."""
-    return dict.fromkeys(whole.paths, ((), None)) | described(layout, buffers)
+def types_within(whole: Layout, layout: Layout, buffers: Any) -> TypesByPath:
+    """`types_by_path` for part of a tree, with the other paths of the `whole` for suggestions."""
+    return dict.fromkeys(whole.paths, ((), None)) | types_by_path(layout, buffers)
 
 
 def takes_values(ours: tuple[Shape, Any], theirs: tuple[Shape, Any]) -> bool:
@@ -47,8 +45,8 @@ def takes_any_integers(ours: tuple[Shape, Any], theirs: tuple[Shape, Any]) -> bo
 
 def check_pair(
     what: str,
-    ours: tuple[str, Described],
-    theirs: tuple[str, Described],
+    ours: tuple[str, TypesByPath],
+    theirs: tuple[str, TypesByPath],
     remedy: str,
     *,
     unfit_remedy: str = "",
@@ -69,7 +67,9 @@ def check_pair(
         if path in b and not fits(mine, b[path]):
             part = 0 if mine[0] != b[path][0] else 1
             rows.append((path, f"{our_name} {mine[part]}, {their_name} {b[path][part]}"))
-            advice += [_CAST] if part else [reordering(mine[0], b[path][0]), unfit_remedy or remedy]
+            advice += (
+                [_CAST] if part else [transpose_hint(mine[0], b[path][0]), unfit_remedy or remedy]
+            )
     unpaired: list[Row] = []
     if not allow_missing:
         unpaired += [(path, partial(_absent, path, their_name, extra)) for path in missing]
@@ -93,7 +93,7 @@ def check_batch_ndim(batch_ndim: Any, what: str) -> None:
 def check_leading(what: str, shapes: Mapping[str, Shape], batch_ndim: int) -> None:
     """Raise unless all `shapes` start with the same `batch_ndim` axes."""
     first = next(iter(shapes.values()))
-    rows: list[Row] = [
+    rows = [
         (path, f"has shape {shape}")
         for path, shape in shapes.items()
         if len(shape) < batch_ndim or shape[:batch_ndim] != first[:batch_ndim]
@@ -103,7 +103,7 @@ def check_leading(what: str, shapes: Mapping[str, Shape], batch_ndim: int) -> No
         raise StructureError(listing(headline, rows, f"The first leaf has shape {first}."))
 
 
-def reordering(a: Shape, b: Shape) -> str:
+def transpose_hint(a: Shape, b: Shape) -> str:
     """The remedy for shapes that differ only in the order of their axes, or else no text."""
     if a == b or sorted(a) != sorted(b):
         return ""

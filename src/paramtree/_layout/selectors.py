@@ -360,18 +360,18 @@ def _fits(pieces: Sequence[str], name: str) -> bool:
 # Selector functions that are asked while JAX traces, where no cache sees their answers.
 
 
-class _Question(NamedTuple):
+class _Asked(NamedTuple):
     layout: Layout
     selector: Selector
     what: str
     first_answer: Mask
 
 
-class Questions:
+class SelectorLog:
     """What one program's traces have asked, so that each call can ask it again."""
 
     def __init__(self) -> None:
-        self._asked: list[_Question] = []
+        self._asked: list[_Asked] = []
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -389,14 +389,14 @@ class Questions:
         return tuple((i, a) for i, a in enumerate(answers) if a != self._asked[i].first_answer)
 
 
-_recorder: ContextVar[list[_Question] | None] = ContextVar("paramtree questions", default=None)
+_recorder: ContextVar[list[_Asked] | None] = ContextVar("paramtree questions", default=None)
 
 
-def ask(layout: Layout, selector: Selector, what: str) -> Mask:
+def resolve_and_log(layout: Layout, selector: Selector, what: str) -> Mask:
     """`resolve`, for code that runs inside someone else's program."""
     answer, asked = resolve(layout, selector, what), _recorder.get()
     if asked is None or not holds_function(selector):
         return answer
     if not any((q.layout, q.selector) == (layout, selector) for q in asked):
-        asked.append(_Question(layout, selector, what, answer))
+        asked.append(_Asked(layout, selector, what, answer))
     return answer

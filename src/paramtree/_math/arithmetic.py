@@ -11,31 +11,21 @@ from jax.typing import ArrayLike
 
 from paramtree._base.arrays import ARRAYS, cast
 from paramtree._base.axes import split_like, unsplit
-from paramtree._base.dtypes import is_complex, is_float0, is_floating, is_key, wide, widest
+from paramtree._base.dtypes import is_complex, is_float0, is_floating, is_key, widen, widest
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import count, shorten
-from paramtree._base.norms import coalesced, norms, total
+from paramtree._base.norms import coalesce, norms, sum_all
 from paramtree._base.paths import check_depth, segments
 from paramtree._exec.job import Flat, Job
 from paramtree._exec.program import Columns, present
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import (
-    CACHE_SIZE,
-    Cover,
-    Layout,
-    Mask,
-    Picks,
-    both,
-    cut_by,
-    partners,
-    subset,
-)
+from paramtree._layout.layout import CACHE_SIZE, Cover, Layout, Mask, Picks, both
 from paramtree._layout.pairing import (
     LEAVE_OUT,
     check_batch_ndim,
     check_leading,
     check_pair,
-    described,
+    types_by_path,
 )
 from paramtree._layout.selectors import Where, require_floats, resolve
 from paramtree._tree.flatten import flatten
@@ -54,12 +44,12 @@ def operand(tree: T) -> Flat[T]:
     if all(issubclass(kind, jax.Array) for kind in set(map(type, flat.buffers))):
         return flat
     voids = Picks([i for i, x in enumerate(flat.buffers) if is_float0(x)], len(flat.buffers))
-    own = voids.pick(flat.buffers)
+    originals = voids.pick(flat.buffers)
 
     def rebuild(buffers: Iterable[Any], like: Any = None) -> T:
-        return flat.rebuild(voids.put(tuple(buffers), own))
+        return flat.rebuild(voids.put(tuple(buffers), originals))
 
-    return Flat(flat.layout, voids.put(flat.buffers, [np.False_] * len(own)), rebuild)
+    return Flat(flat.layout, voids.put(flat.buffers, [np.False_] * len(originals)), rebuild)
 
 
 def selection(layout: Layout, where: "Where | None", what: str) -> Mask | None:
@@ -85,19 +75,21 @@ class Terms:
     ) -> None:
         self._what, self._names, self._layouts, self._is_all = what, names, layouts, mask is None
         first = layouts[0]
-        chosen = subset(first, first.everything if mask is None else mask)
+        chosen = first.subset(first.everything if mask is None else mask)
         # With nothing selected, the body raises. It needs all leaves to tell why.
-        masks = [partners(own, chosen) if mask and 1 in mask else own.everything for own in layouts]
+        masks = [
+            tree.paths_in(chosen) if mask and 1 in mask else tree.everything for tree in layouts
+        ]
         self.covers = list(map(Cover, layouts, masks, names))
         self.first = self.covers[0].layout
-        self._mask = partners(self.first, chosen)
+        self._mask = self.first.paths_in(chosen)
 
     def layout(self, columns: Columns, batch_ndim: int = 0) -> Layout:
         """That of the leaves that count. Raises unless each has a partner in every tree."""
         mask = require_floats(self.first, self.first.describe(columns[0]), self._mask, self._what)
-        ours = described(self.first, columns[0], mask)
+        ours = types_by_path(self.first, columns[0], mask)
         for n in range(1, len(columns)):
-            theirs = described(self.covers[n].layout, columns[n])
+            theirs = types_by_path(self.covers[n].layout, columns[n])
             theirs = {p: d for p, d in theirs.items() if p in ours or is_floating(d[1])}
             if not self._is_all:  # The other paths are there to be suggested.
                 theirs = dict.fromkeys(self._layouts[n].paths, ((), None)) | theirs
@@ -111,7 +103,7 @@ class Terms:
                 allow_extra=not self._is_all,
             )
         check_leading(self._what, {path: shape for path, (shape, _) in ours.items()}, batch_ndim)
-        work = subset(self.first, both(mask, present(self.first, columns[0])))
+        work = self.first.subset(both(mask, present(self.first, columns[0])))
         # A stack that was packed has its leading axes inside the buffers.
         inside = (
             len(ours[work.paths[i]][0]) - len(shape) < batch_ndim
@@ -215,7 +207,7 @@ def _combine_job(layouts: tuple[Layout, ...], mask: Mask | None) -> Job:
 
 @jax.jit  # Traced once for each shape, and not for each buffer.
 def _sum_of_products(arrays: Sequence[Any], weights: Sequence[Any]) -> Any:
-    dtype = widest(wide(x.dtype) for x in arrays)
+    dtype = widest(widen(x.dtype) for x in arrays)
     pairs = zip(arrays, unsplit(weights[0], 1) if weights[0].ndim else weights, strict=True)
     first, *rest = (x.astype(dtype) * weight.astype(dtype) for x, weight in pairs)
     return cast(sum(rest, first), arrays[0].dtype)
@@ -256,10 +248,10 @@ def _dot_job(layouts: tuple[Layout, Layout], mask: Mask | None) -> Job:
         a, b = terms.aligned(terms.layout(read, batch_ndim), read)
         if not a:
             return [], {}
-        dtype = widest(wide(x.dtype) for x in (*a, *b))
-        pairs = zip(*coalesced(batch_ndim, a, b), strict=True)
+        dtype = widest(widen(x.dtype) for x in (*a, *b))
+        pairs = zip(*coalesce(batch_ndim, a, b), strict=True)
         products = [jnp.conj(x.astype(dtype)) * split_like(y, x).astype(dtype) for x, y in pairs]
-        return [], {"": total(batch_ndim, products)}
+        return [], {"": sum_all(batch_ndim, products)}
 
     return Job("dot", body, [], terms.covers, merge=jnp.add)
 
@@ -313,7 +305,7 @@ def _norm_job(whole: Layout, mask: Mask | None, depth: int) -> Job:
     def body(_: Columns, read: Columns, extra: Any, batch_ndim: int) -> tuple[Columns, Any]:
         layout = terms.layout(read, batch_ndim)
         scopes = ["/".join(segments(path)[:depth]) for path in layout.paths]
-        layout, by_scope = cut_by(layout, scopes), dict[str, list[jax.Array]]()
+        layout, by_scope = layout.cut_by(scopes), dict[str, list[jax.Array]]()
         for group, x in zip(layout.groups, terms.aligned(layout, read)[0], strict=True):
             by_scope.setdefault(scopes[group[0]], []).append(x)
         found = norms(batch_ndim, list(by_scope.values())) if by_scope else []

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from paramtree._base.arrays import Shape, typed_key
-from paramtree._base.axes import explicit_sharding, explicit_spec, following, on_auto_axes
+from paramtree._base.axes import explicit_sharding, explicit_spec, follow_sharding, on_auto_axes
 from paramtree._base.devices import not_offloaded, replicated, with_leading
 from paramtree._base.dtypes import is_floating
 from paramtree._base.tracing import tracing
 from paramtree._exec.job import Flat, Job
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import CACHE_SIZE, Cover, Layout, Mask, complement, subset
+from paramtree._layout.layout import CACHE_SIZE, Cover, Layout, Mask, complement
 from paramtree._layout.selectors import Where, require_floats, resolve
-from paramtree._model.materialize import Stacked, check_initializer, drawn
+from paramtree._model.materialize import Stacked, check_initializer, draw_all
 from paramtree._tree.flatten import flatten
 from paramtree._tree.spec import Initializer, Spec, as_shape
 from paramtree.initializers import normal
@@ -74,8 +74,8 @@ def random_like(
     paths = list(compress(layout.paths, mask))
     # Leaves that are drawn in one loop get one sharding from the compiler, and it would spread.
     apart = any(map(on_auto_axes, flat.buffers))
-    noise = drawn(key, paths, specs, shardings, stream=_STREAM, apart=apart)
-    given = Flat[Any](subset(layout.unpacked(), mask), tuple(noise))
+    noise = draw_all(key, paths, specs, shardings, stream=_STREAM, apart=apart)
+    given = Flat[Any](layout.unpacked().subset(mask), tuple(noise))
     new: T = _job(layout, mask, len(lead))((flat, given), (), lead)[0]
     return new
 
@@ -91,13 +91,13 @@ def _sharding(buffer: Any, is_shared: bool, lead: int) -> Any:
 @lru_cache(CACHE_SIZE)
 def _job(layout: Layout, mask: Mask, ndim: int) -> Job:
     """Puts the noise and the other leaves into the tree's buffers, devices and memory."""
-    noise, rest = subset(layout.unpacked(), mask), subset(layout, complement(mask))
+    noise, rest = layout.unpacked().subset(mask), layout.subset(complement(mask))
 
     def body(written: Columns, read: Columns, extra: Any, lead: Shape) -> tuple[Columns, None]:
         old = regroup(rest, (layout, written[0]))
         others = [_not_drawn(x, lead) for x in old]
         new = regroup(layout, (noise, read[0]), (rest, others))
-        return [tuple(map(following, new, written[0]))], None
+        return [tuple(map(follow_sharding, new, written[0]))], None
 
     return Job("random_like", body, [Cover(layout)], [Cover(noise)], lead=ndim)
 

@@ -19,7 +19,7 @@ from paramtree._base.tracing import current_trace
 from paramtree._layout.layout import STATE, Layout
 from paramtree._model.materialize import Deferred
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import exportable
+from paramtree._tree.node import register_export
 from paramtree._tree.params import Params, params_of
 from paramtree._tree.spec import Spec
 
@@ -90,7 +90,7 @@ def _unflatten(static: tuple[int], children: Any) -> Result:
 
 
 jax.tree_util.register_pytree_with_keys(Result, _flatten_with_keys, _unflatten)
-exportable(Result)
+register_export(Result)
 
 
 # The state of one call of a model, which all scopes of that call share.
@@ -184,8 +184,8 @@ class Frame:
         layout = flatten(self.params).layout
         others = (layout.index[path] for path in also if path in layout.index)
         chosen = sorted({*layout.under(prefix), *others})
-        own = Layout((layout.paths[i] for i in chosen), (layout.tags[i] for i in chosen))
-        return params_of(own, map(self.read, own.paths))
+        part = Layout((layout.paths[i] for i in chosen), (layout.tags[i] for i in chosen))
+        return params_of(part, map(self.read, part.paths))
 
     def taps_below(self, prefix: str) -> Mapping[Tap, Any]:
         return self._taps_by_scope.get(prefix, {}) if prefix else self.taps

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import Buffers, Layout, subset
+from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.selectors import IS_TRAINABLE, Where, require_floats, resolve
 from paramtree._model.frame import Recorder, Result
 from paramtree._model.losses import Loss, is_loss
-from paramtree._model.running import Model, call, enter, packed_like, root
+from paramtree._model.running import Model, call, enter, pack_like, root_scope
 from paramtree._model.scope import Scope
 from paramtree._tree.flatten import flatten
 from paramtree._tree.params import Packed, tree_of
-from paramtree._tree.structure import mold_of
+from paramtree._tree.structure import structure_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -92,10 +92,10 @@ def value_and_grad(
         flat = flatten(params).on_device()
         mask = resolve(flat.layout, where, "value_and_grad")
         mask = require_floats(flat.layout, flat.describe(), mask, "value_and_grad")
-        loss = Loss(fn, has_aux, None if scope else mold_of(params, flat))
-        chosen = subset(flat.layout, mask)
+        loss = Loss(fn, has_aux, None if scope else structure_of(params, flat))
+        chosen = flat.layout.subset(mask)
         result, grads = differentiate(loss, flat.source, chosen, args, kw)
-        result = packed_like(params, result) if scope else result
+        result = pack_like(params, result) if scope else result
         if not fill:
             return result, tree_of(chosen, grads, packed=isinstance(params, Packed))
         zeros = (flat.layout, [jnp.zeros_like(x) for x in flat.buffers])
@@ -152,7 +152,9 @@ def probe(
     frame, survey = enter(whole, args, kw)._frame, Recorder()
 
     def run(probe: Recorder | bool, taps: Any) -> tuple[Any, dict[str, jax.Array]]:
-        result = call(fn, root(frame.params, replace(frame.mode, probe=probe), taps), args, kw)
+        result = call(
+            fn, root_scope(frame.params, replace(frame.mode, probe=probe), taps), args, kw
+        )
         return result.loss if is_loss(result.out) else None, result.watched
 
     loss, _ = jax.eval_shape(lambda: run(survey, None))

@@ -13,12 +13,12 @@ from jax.extend.core import Literal
 from paramtree._base.arrays import ARRAYS, NUMBERS, as_array, cast, shape_of
 from paramtree._base.dtypes import holds
 from paramtree._base.errors import ArgumentTypeError, ScopeError, StructureError
-from paramtree._base.messages import Row, listing, shorten
+from paramtree._base.messages import listing, shorten
 from paramtree._base.paths import first_in
 from paramtree._base.tracing import jaxprs_in_params
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import STATE, Buffers, Layout
-from paramtree._layout.pairing import Described, check_pair, described
+from paramtree._layout.pairing import TypesByPath, check_pair, types_by_path
 from paramtree._model.frame import Result
 from paramtree._model.running import call, enter
 from paramtree._model.scope import Scope
@@ -26,7 +26,7 @@ from paramtree._tree.equinox import is_used_up
 from paramtree._tree.flatten import flatten, key_names
 from paramtree._tree.node import is_node
 from paramtree._tree.params import params_of
-from paramtree._tree.structure import Mold, mold_of
+from paramtree._tree.structure import Structure, structure_of
 
 _NO_SCOPE = "If it takes the parameters themselves, pass scope=False."
 
@@ -37,21 +37,21 @@ class Loss:
 
     fn: Callable[..., Any]
     has_aux: bool
-    mold: Mold | None  # Of the tree that it takes. With `None` it takes a scope.
+    structure: Structure | None  # Of the tree that it takes. With `None` it takes a scope.
 
     def __call__(self, trained: Source, params: Source, args: Any, kw: Any) -> Result:
         """Its result on `params`, with the values of `trained` in their places."""
-        if self.mold is None:
+        if self.structure is None:
             everything = params[0].unpacked()
             tree = params_of(everything, regroup(everything, trained, params))
             return _with_scalar(self._on_scope(enter(tree, args, kw), args, kw), self.has_aux)
         if not callable(self.fn):
             raise ArgumentTypeError(f"The loss is a function, not a {type(self.fn).__name__}.")
-        buffers = regroup(self.mold.layout, trained, params)
-        watched = WatchedCall(lambda tree: self._on_tree(tree, args, kw), self.mold, buffers)
+        buffers = regroup(self.structure.layout, trained, params)
+        watched = WatchedCall(lambda tree: self._on_tree(tree, args, kw), self.structure, buffers)
         result: Result = watched.returned
-        leaves = described(self.mold.layout, buffers)
-        state = checked_state(result.state, leaves, watched.before, trained[0])
+        leaves = types_by_path(self.structure.layout, buffers)
+        state = check_state(result.state, leaves, watched.before, trained[0])
         watched.check_nothing_is_lost(flatten(state).layout)
         return replace(result, state=state)
 
@@ -85,7 +85,7 @@ def _is_about_the_scope(error: Exception) -> bool:
         [x for x in frame.f_locals.values() if type(x) is Scope]
         for frame, _ in traceback.walk_tb(error.__traceback__)
     ]
-    if any(scope._frame.is_used for own in scopes for scope in own):
+    if any(scope._frame.is_used for in_frame in scopes for scope in in_frame):
         return False
     # The first three frames are `_on_scope`, `call` and the loss itself.
     return "Scope" in str(error) or any(scopes[3:])
@@ -145,7 +145,7 @@ _FROM_THE_ROOT = (
 )
 
 
-def checked_state(state: Any, leaves: Described, given: Mapping[str, Any], trained: Layout) -> Any:
+def check_state(state: Any, leaves: TypesByPath, given: Mapping[str, Any], trained: Layout) -> Any:
     """`state` as arrays in the dtypes of their `leaves`, with `None` for all else.
 
     Of the Python numbers that the function was `given`, it may hand back any as it was.
@@ -163,14 +163,14 @@ def checked_state(state: Any, leaves: Described, given: Mapping[str, Any], train
     check_pair(
         "The loss",
         ("the parameters", leaves),
-        ("the state that it returns", described(*flat.source)),
+        ("the state that it returns", flat.types_by_path()),
         _FROM_THE_ROOT,
         unfit_remedy="A leaf keeps its shape. Under jax.vmap, reduce the new value first.",
         allow_missing=True,
     )
     _check_untrained(flat.layout, trained)
     dtypes = (leaves[flat.layout.paths[group[0]]][1] for group in flat.layout.groups)
-    return mold_of(state, flat).without_settings().fill(list(map(cast, flat.buffers, dtypes)))
+    return structure_of(state, flat).without_settings().fill(list(map(cast, flat.buffers, dtypes)))
 
 
 def _check_untrained(returned: Layout, trained: Layout) -> None:
@@ -201,19 +201,26 @@ _RETURN_THEM = (
 class WatchedCall:
     """One call of `fn` on a new tree around `buffers`."""
 
-    def __init__(self, fn: Callable[[Any], Any], mold: Mold, buffers: Buffers) -> None:
-        self._fn, self._mold, self._buffers, tree = fn, mold, buffers, mold.fill(buffers)
+    def __init__(self, fn: Callable[[Any], Any], structure: Structure, buffers: Buffers) -> None:
+        self._fn, self._structure, self._buffers, tree = (
+            fn,
+            structure,
+            buffers,
+            structure.fill(buffers),
+        )
         self.before = _ends(tree)
         self.returned = fn(tree)
         self._replaced = {p: x for p, x in _ends(tree).items() if x is not self.before.get(p)}
 
     def check_nothing_is_lost(self, kept: Layout) -> None:
         """Raise if a leaf has changed that is not among the `kept` ones."""
-        lost = [p for p in self._mold.layout.paths if p not in kept.index and self._is_replaced(p)]
+        lost = [
+            p for p in self._structure.layout.paths if p not in kept.index and self._is_replaced(p)
+        ]
         same = self._only_rewritten(
             [p for p in lost if isinstance(self._replaced.get(p), jax.Array)]
         )
-        rows: list[Row] = [(path, "") for path in lost if path not in same]
+        rows = [(path, "") for path in lost if path not in same]
         rows += [
             (path, "is a Python number, which is never written: make it an array")
             for path, x in self._replaced.items()
@@ -232,13 +239,17 @@ class WatchedCall:
             return set()
 
         def after(buffers: Buffers) -> list[Any]:
-            ends = WatchedCall(self._fn, self._mold, buffers)._replaced
-            return [ends.get(path, buffers[own]) for path, own in zip(paths, places, strict=True)]
+            ends = WatchedCall(self._fn, self._structure, buffers)._replaced
+            return [
+                ends.get(path, buffers[place]) for path, place in zip(paths, places, strict=True)
+            ]
 
-        layout = self._mold.layout
+        layout = self._structure.layout
         places = [layout.places[layout.index[path]][0] for path in paths]
-        origins = forwarded(jax.make_jaxpr(after)(self._buffers).jaxpr)
-        return {p for p, own, origin in zip(paths, places, origins, strict=True) if own == origin}
+        origins = find_forwarded(jax.make_jaxpr(after)(self._buffers).jaxpr)
+        return {
+            p for p, place, origin in zip(paths, places, origins, strict=True) if place == origin
+        }
 
 
 def _ends(tree: Any) -> dict[str, Any]:
@@ -250,7 +261,7 @@ def _ends(tree: Any) -> dict[str, Any]:
 # Which results of a traced function are its arguments, handed on unchanged.
 
 
-def forwarded(jaxpr: Any) -> list[int | None]:
+def find_forwarded(jaxpr: Any) -> list[int | None]:
     """For each output the input that it is, also through `jit`, `checkpoint`, `scan` and `cond`."""
     origins: dict[Any, int | None] = {var: n for n, var in enumerate(jaxpr.invars)}
 
@@ -260,7 +271,7 @@ def forwarded(jaxpr: Any) -> list[int | None]:
     for eqn in jaxpr.eqns:
         bodies = [j for j in jaxprs_in_params(eqn.params) if len(j.outvars) == len(eqn.outvars)]
         # A body's inputs are the last of the operands, so they count from the end.
-        found = [[n if n is None else n - len(j.invars) for n in forwarded(j)] for j in bodies]
+        found = [[n if n is None else n - len(j.invars) for n in find_forwarded(j)] for j in bodies]
         for var, (n, *others) in zip(eqn.outvars, zip(*found, strict=True), strict=False):
             if n is not None and -n <= len(eqn.invars) and all(other == n for other in others):
                 same_shape = eqn.invars[n].aval.shape == var.aval.shape

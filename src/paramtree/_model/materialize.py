@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from paramtree._base.arrays import NUMBERS, Shape, as_array, cast, typed_key
-from paramtree._base.axes import constrain, created_in
+from paramtree._base.axes import constrain, create_in
 from paramtree._base.devices import put, replicated
 from paramtree._base.dtypes import castable
 from paramtree._base.errors import ArgumentTypeError, StructureError
@@ -24,7 +24,7 @@ from paramtree._base.tracing import is_tracer, tracing
 from paramtree._layout.layout import CACHE_SIZE
 from paramtree._tree.params import Params, params_of, read_mapping, same_leaf
 from paramtree._tree.spec import Initializer, Spec
-from paramtree.sharding._placement import Placement, checked_placement
+from paramtree.sharding._placement import Placement, check_placement
 
 
 def materialize(
@@ -58,8 +58,8 @@ def materialize(
     shardings: list[Any] = [None] * len(table)
     if placement is not None:
         shapes = [spec.shape for spec in table]
-        shardings = checked_placement(placement, "materialize")._of_paths(layout, shapes)
-    return params_of(layout, drawn(key, layout.paths, table, shardings))
+        shardings = check_placement(placement, "materialize")._of_paths(layout, shapes)
+    return params_of(layout, draw_all(key, layout.paths, table, shardings))
 
 
 # Running initializers: each value depends on the key and its full path, and on nothing else.
@@ -83,7 +83,7 @@ class Stacked:
         return jax.vmap(draw)(jnp.arange(shape[0], dtype=jnp.uint32))
 
 
-def drawn(
+def draw_all(
     key: jax.Array,
     paths: Sequence[str],
     specs: Sequence[Spec],
@@ -134,7 +134,7 @@ class _Draw:
         return is_plain(self.init.init if isinstance(self.init, Stacked) else self.init)
 
     def __call__(self, key: Any, words: Any) -> Any:
-        create = self._create if self.sharding is None else created_in(self._create, self.sharding)
+        create = self._create if self.sharding is None else create_in(self._create, self.sharding)
         return create(jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1]))
 
     def _create(self, key: Any) -> Any:
@@ -176,7 +176,7 @@ def _identity(init: Any) -> Hashable:
             identity = (
                 id(init.__code__),
                 id(init.__globals__),
-                *((type(v), v) for v in held(init)),
+                *((type(v), v) for v in closed_over(init)),
             )
         hash(identity)
     except (TypeError, ValueError):
@@ -195,13 +195,13 @@ def is_plain(init: Any) -> bool:
     """Whether `init` is ours or JAX's, and holds no array, tracer or other object."""
     module = getattr(init, "__module__", None) or ""
     if isinstance(init, FunctionType):
-        values = held(init) if module.startswith("jax.") else [init]
+        values = closed_over(init) if module.startswith("jax.") else [init]
     else:
         values = init.args if module == "paramtree.initializers" else [init]
     return all(isinstance(x, (*NUMBERS, str, type, np.dtype)) for x in jax.tree.leaves(values))
 
 
-def held(fn: FunctionType) -> list[Any]:
+def closed_over(fn: FunctionType) -> list[Any]:
     """The values that `fn` closes over, and its defaults."""
     cells = [cell.cell_contents for cell in fn.__closure__ or ()]
     return [*cells, *(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
@@ -226,7 +226,7 @@ class Deferred:
     def __init__(self, path: str, init: Any, spec: Spec) -> None:
         check_initializer(f"'{shorten(path)}'", init)
         plain = is_plain(init)
-        self._path, self._spec, self.init = path, spec, init if plain else _detached(init)
+        self._path, self._spec, self.init = path, spec, init if plain else _detach(init)
         self._first = None if plain else self._computation()
 
     def check_unchanged(self) -> None:
@@ -254,7 +254,7 @@ class Deferred:
         return Computation(traced)
 
 
-def _detached(init: Any) -> Any:
+def _detach(init: Any) -> Any:
     """`init` with the values that it closes over now, such as the variable of a loop."""
     if not isinstance(init, FunctionType) or not init.__closure__:
         return init

@@ -13,7 +13,6 @@ from paramtree._base.axes import axis_names, explicit_spec
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.paths import path_order
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import subset
 from paramtree._layout.selectors import IS_STATE, resolve
 from paramtree._model.frame import Frame, Mode, Outside, Recorder, Result, Tap
 from paramtree._model.materialize import TracedInitializerError, materialize
@@ -62,7 +61,7 @@ def _record(fn: Any, args: Any, kw: Any, fold_constants: bool) -> dict[str, Spec
         recorder.zero = zero if fold_constants else None
         try:
             with jax.ensure_compile_time_eval() if fold_constants else nullcontext():
-                call(fn, root(Params(), Mode(init=recorder)), *rest.fill(arrays))
+                call(fn, root_scope(Params(), Mode(init=recorder)), *rest.fill(arrays))
                 for deferred in recorder.deferred:
                     deferred.check_unchanged()
         finally:
@@ -135,10 +134,10 @@ def run(fn: Model[P, T], params: Any, /, *args: P.args, **kw: P.kwargs) -> Resul
         >>> float(params.set(pt.run(count, params).state)["n"])
         1.0
     """
-    return packed_like(params, call(fn, enter(params, args, kw), args, kw))
+    return pack_like(params, call(fn, enter(params, args, kw), args, kw))
 
 
-def root(params: Params, mode: Mode, taps: Mapping[Tap, Any] | None = None) -> Scope:
+def root_scope(params: Params, mode: Mode, taps: Mapping[Tap, Any] | None = None) -> Scope:
     return Scope(Frame(mode, params, taps or {}, live=True, clock=Outside()))
 
 
@@ -146,13 +145,13 @@ def enter(params: Any, args: Any, kw: Any) -> Scope:
     """A scope with a new frame, over a tree or over what an outer scope sees now."""
     if not isinstance(params, Scope):
         flat = flatten(params).on_device()
-        return root(
+        return root_scope(
             params_of(flat.layout.unpacked(), flat.leaves()),
             Mode(batch_axes=_split_axes(args, kw)),
         )
     outer = params._frame
-    own, taps = outer.current(params.path, outer.bound), outer.taps_below(params.path)
-    frame = Frame(outer.mode, own, taps, live=True, clock=int(outer.clock))
+    visible, taps = outer.current(params.path, outer.bound), outer.taps_below(params.path)
+    frame = Frame(outer.mode, visible, taps, live=True, clock=int(outer.clock))
     frame.bound = outer.bound
     return replace(params, _frame=frame)
 
@@ -171,12 +170,12 @@ def call(fn: Callable[..., Any], scope: Scope, args: Any, kw: Any) -> Result:
     return Result(out, state, frame.losses, frame.watched, _started=frame.started)
 
 
-def packed_like(params: Any, result: Result) -> Result:
+def pack_like(params: Any, result: Result) -> Result:
     """`result` with its state in the buffers that `params` has it in."""
     if not isinstance(params, Packed):
         return result
     everything = flatten(params).layout
-    layout = subset(everything, resolve(everything, IS_STATE, "run"))
+    layout = everything.subset(resolve(everything, IS_STATE, "run"))
     return replace(result, state=packed_of(layout, regroup(layout, flatten(result.state).source)))
 
 

@@ -21,9 +21,9 @@ from paramtree._base.errors import (
     StructureError,
 )
 from paramtree._base.messages import shorten, some, suggest
-from paramtree._base.paths import checked, join
+from paramtree._base.paths import check_path, join
 from paramtree._layout.layout import STATE, TRAINABLE, Tags, tag_set
-from paramtree._layout.pairing import reordering
+from paramtree._layout.pairing import transpose_hint
 from paramtree._layout.selectors import IS_STATE
 from paramtree._model.frame import Frame, Outside, Recorder, Result
 from paramtree._model.materialize import Deferred, Stacked
@@ -120,10 +120,15 @@ class Scope:
             PathError: If the tree that the model runs on lacks the path.
             StructureError: If the tree has it in another shape.
         """
-        own = tag_set(tags) - {TRAINABLE}
-        if trainable and not self._frozen and is_floating(canonical(dtype)) and STATE not in own:
-            own |= {TRAINABLE}
-        return self._variable(name, shape, init, dtype, own)
+        all_tags = tag_set(tags) - {TRAINABLE}
+        if (
+            trainable
+            and not self._frozen
+            and is_floating(canonical(dtype))
+            and STATE not in all_tags
+        ):
+            all_tags |= {TRAINABLE}
+        return self._variable(name, shape, init, dtype, all_tags)
 
     def state(
         self,
@@ -266,7 +271,7 @@ class Scope:
 
     def _path(self, name: str) -> str:
         self._frame.is_used = True
-        return checked(join(self._prefix, checked(name)))
+        return check_path(join(self._prefix, check_path(name)))
 
     def _variable(
         self, name: str, shape: Any, init: Initializer, dtype: Any, tags: Tags
@@ -288,7 +293,7 @@ class Scope:
                 f"'{shorten(path)}' has shape {value.shape} in the tree, but the model asks for "
                 f"{visible}.\n"
                 + (
-                    reordering(value.shape, visible)
+                    transpose_hint(value.shape, visible)
                     or "Check the input's shape, or call pt.init again. Map over stacked trees "
                     "with jax.vmap."
                 )

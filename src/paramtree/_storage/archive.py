@@ -88,7 +88,7 @@ class Entry(NamedTuple):
         return raw if as_is else raw.reshape(-1).view(self.dtype).reshape(self.shape)
 
 
-class Outline(NamedTuple):
+class Extras(NamedTuple):
     """What a file says of its tree beside the arrays, by path. See `Inventory`."""
 
     values: Mapping[str, Plain] = {}
@@ -96,13 +96,13 @@ class Outline(NamedTuple):
     rules: Mapping[str, tuple[str, ...]] = {}
     is_whole: bool = False  # Other people's files, and ours before 0.3.0, leave things out.
 
-    def under(self, scope: str) -> "Outline":
+    def under(self, scope: str) -> "Extras":
         def inside(table: Mapping[str, Any], root: str) -> dict[str, Any]:
             paths = (path for path in table if f"{path}/".startswith(f"{scope}/"))
             return {path[len(scope) + 1 :] or root: table[path] for path in paths}
 
         parts = inside(self.values, ROOT), inside(self.lengths, ""), inside(self.rules, "")
-        return Outline(*parts, self.is_whole)
+        return Extras(*parts, self.is_whole)
 
 
 # From the wanted paths to their stored arrays, in that order. A sharding is a hint: a format that
@@ -122,12 +122,12 @@ class Archive:
         entries: Iterable[tuple[str, Entry]],
         read: Read,
         metadata: Mapping[str, Any] | None = None,
-        outline: Outline | None = None,
+        extras: Extras | None = None,
         checksum: str = "",
     ) -> None:
         """`checksum` is that of the manifest, which tells this file from any other."""
         self.file, self.read_raw, self.metadata = file, read, dict(metadata or {})
-        self.outline, self.checksum = outline or Outline(), checksum
+        self.extras, self.checksum = extras or Extras(), checksum
         self.entries: dict[str, Entry] = {}
         for path, entry in sorted(entries, key=lambda item: segments(item[0])):
             problem = "occurs more than once." if path in self.entries else _flaw(path, entry)
@@ -139,7 +139,7 @@ class Archive:
 
     def problems(self, paths: Sequence[str]) -> list[Row]:
         """Those of `paths`, in path order, that cannot be read or cannot stand beside the rest."""
-        rows: list[Row] = [(p, self.entries[p].problem) for p in paths if self.entries[p].problem]
+        rows = [(p, self.entries[p].problem) for p in paths if self.entries[p].problem]
         return rows + collisions([path for path in paths if not self.entries[path].problem])
 
     def check_readable(self, paths: Sequence[str]) -> None:
@@ -149,7 +149,7 @@ class Archive:
             raise refusal(self.file, cause, is_damage=False)
 
     def read(self, wanted: Mapping[str, Sharding | None]) -> Iterator[Any]:
-        with refusing_damage(self.file):
+        with refuse_damage(self.file):
             for path, raw in zip(wanted, self.read_raw(wanted), strict=True):
                 yield self.entries[path].decode(raw)
 
@@ -164,25 +164,25 @@ def _flaw(path: str, entry: Entry) -> str:
     return entry.problem
 
 
-def joined(
+def join_archives(
     file: Path,
     parts: Sequence[tuple[str, Archive, str]],
     metadata: Mapping[str, Any] | None = None,
-    outline: Outline | None = None,
+    extras: Extras | None = None,
 ) -> Archive:
     """One archive of several. Each part is a path, and the archive and the path that it is from."""
-    homes = {path: (archive, own) for path, archive, own in parts}
+    homes = {path: (archive, inner) for path, archive, inner in parts}
 
     def arrays(wanted: Mapping[str, Sharding | None]) -> Iterator[Any]:
         shares: dict[Archive, dict[str, Sharding | None]] = {}
         for path, sharding in wanted.items():
-            archive, own = homes[path]
-            shares.setdefault(archive, {})[own] = sharding
+            archive, inner = homes[path]
+            shares.setdefault(archive, {})[inner] = sharding
         readers = {archive: archive.read_raw(share) for archive, share in shares.items()}
         return (next(readers[homes[path][0]]) for path in wanted)
 
-    entries = ((path, archive.entries[own]) for path, archive, own in parts)
-    return Archive(file, entries, arrays, metadata, outline)
+    entries = ((path, archive.entries[inner]) for path, archive, inner in parts)
+    return Archive(file, entries, arrays, metadata, extras)
 
 
 def as_bytes(array: Any) -> Any:
@@ -192,7 +192,7 @@ def as_bytes(array: Any) -> Any:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def own_entry(name: str, leaf: Any, tags: Tags) -> Entry:
+def entry_of(name: str, leaf: Any, tags: Tags) -> Entry:
     if is_key(leaf.dtype):
         return Entry(name, leaf.shape, leaf.dtype, tags, str(jax.random.key_impl(leaf)))
     return Entry(name, leaf.shape, jnp.dtype(leaf.dtype.name), tags)
@@ -212,7 +212,7 @@ def unreadable(name: str, problem: str) -> Entry:
     return Entry(name, (0,), np.dtype(np.uint8), frozenset(), problem=problem)
 
 
-def undotted(name: str) -> str:
+def dots_to_path(name: str) -> str:
     """The path for a name in PyTorch's style."""
     return name.replace(".", "/")
 
@@ -242,7 +242,7 @@ class Contents(NamedTuple):
     entries: Mapping[str, Entry]
     leaves: Sequence[Any]  # One for each entry.
     metadata: Mapping[str, Any]
-    outline: Outline
+    extras: Extras
     step: Callable[[], StepRecord] | None = None  # It takes time, so the writing thread calls it.
 
 
@@ -251,13 +251,13 @@ class Manifest(NamedTuple):
 
     entries: Sequence[tuple[str, Entry]]
     metadata: Mapping[str, Any] = {}
-    outline: Outline = Outline()
+    extras: Extras = Extras()
     step: StepRecord | None = None
     sums: Mapping[str, int] | None = None  # Of the stored data.
     checksum: str = ""  # Its own.
 
     def archive(self, file: Path, read: Read) -> Archive:
-        return Archive(file, self.entries, read, self.metadata, self.outline, self.checksum)
+        return Archive(file, self.entries, read, self.metadata, self.extras, self.checksum)
 
 
 def crc32(data: Any, so_far: int = 0) -> int:
@@ -273,20 +273,20 @@ def as_text(manifest: Any) -> str:
 
 def write_manifest(contents: Contents) -> dict[str, Any]:
     """The part of it that is known before anything is written."""
-    leaves, outline = {}, contents.outline
+    leaves, extras = {}, contents.extras
     for path, entry in contents.entries.items():
         kind = {"key": entry.key_impl} if entry.key_impl else {"dtype": entry.dtype.name}
         name = {} if entry.name == path else {"name": entry.name}
         leaves[path] = {"shape": list(entry.shape), "tags": sorted(entry.tags), **kind, **name}
         if entry.weak:
             leaves[path]["weak"] = True
-    values = {path: _write_value(value) for path, value in outline.values.items()}
-    others = {"lengths": outline.lengths, "rules": outline.rules, "metadata": contents.metadata}
+    values = {path: _write_value(value) for path, value in extras.values.items()}
+    others = {"lengths": extras.lengths, "rules": extras.rules, "metadata": contents.metadata}
     present = {key: part for key, part in others.items() if part}
     return {"version": FORMAT_VERSION, "leaves": leaves, "values": values, **present}
 
 
-def sealed(contents: Contents, sums: Mapping[str, int] | None) -> dict[str, str]:
+def seal(contents: Contents, sums: Mapping[str, int] | None) -> dict[str, str]:
     """The whole manifest and its checksum, as texts for the metadata of a format."""
     manifest = write_manifest(contents)
     if contents.step is not None:
@@ -297,7 +297,7 @@ def sealed(contents: Contents, sums: Mapping[str, int] | None) -> dict[str, str]
     return {MANIFEST: text, _MANIFEST_SUM: str(crc32(text.encode()))}
 
 
-def unsealed(file: Path, notes: Mapping[str, Any]) -> Manifest | None:
+def unseal(file: Path, notes: Mapping[str, Any]) -> Manifest | None:
     """The manifest in `notes`, verified, or `None` in other people's files."""
     text, manifest = notes.get(MANIFEST, ""), None
     with suppress(ValueError, RecursionError):
@@ -317,7 +317,7 @@ def _read(file: Path, manifest: Any, checksum: str) -> Manifest:
             return Manifest(
                 [(path, _entry(path, leaf)) for path, leaf in manifest["leaves"].items()],
                 dict(manifest.get("metadata", {})),
-                _outline(manifest),
+                _read_extras(manifest),
                 step and StepRecord(step["milestone"], step["nan"]),
                 manifest.get(_SUMS),
                 checksum,
@@ -350,8 +350,8 @@ def _entry(path: str, leaf: Mapping[str, Any]) -> Entry:
     )
 
 
-def _outline(manifest: Mapping[str, Any]) -> Outline:
-    return Outline(
+def _read_extras(manifest: Mapping[str, Any]) -> Extras:
+    return Extras(
         {path: _read_value(value) for path, value in manifest.get("values", {}).items()},
         {path: int(length) for path, length in manifest.get("lengths", {}).items()},
         {path: tuple(label) for path, label in manifest.get("rules", {}).items()},
@@ -399,7 +399,7 @@ def no_access(file: Path, cause: str) -> FileAccessError:
 
 
 @contextmanager
-def refusing_damage(file: Path) -> Iterator[None]:
+def refuse_damage(file: Path) -> Iterator[None]:
     """Give our error for whatever a parser raises: a damaged file can make that anything."""
     try:
         yield
@@ -409,10 +409,10 @@ def refusing_damage(file: Path) -> Iterator[None]:
         link: BaseException | None = error
         while link is not None:  # Orbax wraps some errors in its own.
             if _is_of_the_system(link):
-                raise no_access(file, _described(link)) from None
+                raise no_access(file, _describe(link)) from None
             link = link.__cause__
         raise refusal(
-            file, f"it is truncated, incomplete or damaged ({_described(error)}). Get it again."
+            file, f"it is truncated, incomplete or damaged ({_describe(error)}). Get it again."
         ) from error
 
 
@@ -423,5 +423,5 @@ def _is_of_the_system(error: BaseException) -> bool:
     return bool(is_refused) or isinstance(error, (MemoryError, ImportError))
 
 
-def _described(error: BaseException) -> str:
+def _describe(error: BaseException) -> str:
     return shorten(f"{type(error).__name__}: {error}", 400)

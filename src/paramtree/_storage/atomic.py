@@ -26,7 +26,7 @@ def replace(
     *,
     together: bool,
     share: Callable[[Path], None] | None = None,
-    own: str | None = None,
+    ours: str | None = None,
     any_folder: bool = False,
 ) -> None:
     """Write to a new path, and put that in the place of `target` if all goes well.
@@ -36,7 +36,7 @@ def replace(
         finish: Completes the new path, and raises unless it opens. One process runs it.
         together: All processes are in this call, and wait for each other.
         share: Writes to the new path before `finish`. Each process runs it.
-        own: For a directory, a regex for the names in the old one that are ours to remove. The
+        ours: For a directory, a regex for the names in the old one that are ours to remove. The
             rest move over to the new one.
         any_folder: The old directory need not be a checkpoint.
     """
@@ -44,8 +44,8 @@ def replace(
 
         def prepare() -> str:
             with unchanged_on_error(target):
-                held.enter_context(turn(target))
-                if own is not None and (problem := _obstacle(target, own, any_folder)):
+                held.enter_context(take_turn(target))
+                if ours is not None and (problem := _obstacle(target, ours, any_folder)):
                     raise FileAccessError(
                         f"Cannot save '{printable(target)}': {problem}. It is unchanged. Name a "
                         "new directory, or a file that ends in .safetensors."
@@ -56,10 +56,10 @@ def replace(
             with unchanged_on_error(target), held:
                 finish(new)
                 _flush_all(new)
-                if own is None:
+                if ours is None:
                     _swap_file(new, target)
                 else:
-                    _swap_directory(new, target, own)
+                    _swap_directory(new, target, ours)
                 with suppress(OSError):  # Not every system can open a directory.
                     _flush(target.parent)
             return ""
@@ -72,34 +72,34 @@ def replace(
         by_lead(swap, together)
 
 
-def remove(target: Path, own: str) -> None:
-    """Make `target` vanish in one step. Of a directory, the names that are not `own` stay."""
-    with turn(target):
+def remove(target: Path, ours: str) -> None:
+    """Make `target` vanish in one step. Of a directory, the names that are not `ours` stay."""
+    with take_turn(target):
         if target.is_symlink() or not target.is_dir():
             target.unlink(missing_ok=True)
             return
-        if problem := _obstacle(target, own, any_folder=True):
+        if problem := _obstacle(target, ours, any_folder=True):
             raise OSError(problem)
         trash = _make_workroom(target)
-        if all(re.fullmatch(own, name) for name in os.listdir(target)):
+        if all(re.fullmatch(ours, name) for name in os.listdir(target)):
             os.rename(target, trash / "old")
         else:
             (empty := trash / "new").mkdir()
-            _swap_directory(empty, target, own)
+            _swap_directory(empty, target, ours)
 
 
-def settle(target: Path, own: str) -> None:
+def settle(target: Path, ours: str) -> None:
     """Clear what a killed save left beside `target`, and finish or undo its swap."""
-    with turn(target):
+    with take_turn(target):
         old = _previous(target)
         if old.is_dir() and target.exists():
-            _retire(old, target, own, _make_workroom(target), "the new checkpoint is in place")
+            _retire(old, target, ours, _make_workroom(target), "the new checkpoint is in place")
         elif old.is_dir():
             os.rename(old, target)
 
 
 @contextmanager
-def turn(target: Path) -> Iterator[None]:
+def take_turn(target: Path) -> Iterator[None]:
     """Wait until no thread or process saves to `target`, and keep the others waiting."""
     import filelock
 
@@ -148,7 +148,7 @@ def _acquire(lock: Any) -> None:
             raise error
 
 
-def standing(target: Path) -> Path:
+def current_path(target: Path) -> Path:
     """`target`, or its old directory in the moment between the two renames of a swap."""
     if not os.path.exists(target) and os.path.isdir(old := _previous(target)):
         return old
@@ -214,7 +214,7 @@ def unchanged_on_error(target: Path) -> Iterator[None]:
         ) from error
 
 
-def _obstacle(target: Path, own: str, any_folder: bool) -> str:
+def _obstacle(target: Path, ours: str, any_folder: bool) -> str:
     """Why the directory `target` cannot make way, or no text."""
     if not target.exists():
         return ""
@@ -226,7 +226,7 @@ def _obstacle(target: Path, own: str, any_folder: bool) -> str:
     )
     if not may_go:
         return "it exists and is no checkpoint, and saving would replace it"
-    if inside is not None and (not inside or re.fullmatch(own, inside[0])):
+    if inside is not None and (not inside or re.fullmatch(ours, inside[0])):
         return "saving would remove the working directory"
     return "" if os.access(target, os.W_OK) else "it is read-only"
 
@@ -241,11 +241,11 @@ def _swap_file(new: Path, target: Path) -> None:
     os.replace(new, target)
 
 
-def _swap_directory(new: Path, target: Path, own: str) -> None:
+def _swap_directory(new: Path, target: Path, ours: str) -> None:
     # No portable call exchanges two directories. Between the renames, `load` finds `old`.
     old = _previous(target)
     if target.exists():
-        _retire(old, target, own, new.parent, "it is unchanged")
+        _retire(old, target, ours, new.parent, "it is unchanged")
         os.rename(target, old)
     try:
         if old.exists():
@@ -260,16 +260,16 @@ def _swap_directory(new: Path, target: Path, own: str) -> None:
             f"Cannot save '{printable(target)}': {shorten(error, 400)}\n"
             f"What was there before is now in '{printable(old)}'. Rename that back."
         ) from error
-    _retire(old, target, own, new.parent, "the new checkpoint is in place")
+    _retire(old, target, ours, new.parent, "the new checkpoint is in place")
 
 
-def _retire(old: Path, target: Path, own: str, trash: Path, outcome: str) -> None:
+def _retire(old: Path, target: Path, ours: str, trash: Path, outcome: str) -> None:
     """Move the user's files from `old` to `target`, and then `old` out of the way."""
     if not old.exists():
         return
     try:
         for name in os.listdir(old):
-            if not re.fullmatch(own, name):
+            if not re.fullmatch(ours, name):
                 _move_over(old / name, target / name)
         # Renamed first, so that a half-removed directory never passes for the previous one.
         os.rename(old, trash / uuid.uuid4().hex)

@@ -24,7 +24,7 @@ from paramtree._storage.formats.orbax_read import import_orbax
 from paramtree._storage.loading import Specs, load_chosen
 from paramtree._storage.processes import by_each, by_lead, check_same_file
 from paramtree._storage.saving import contents_of, snapshot
-from paramtree._storage.step_folder import Retention, Search, missing
+from paramtree._storage.step_folder import Retention, Search, no_such_step
 from paramtree._tree.inventory import Inventory
 from paramtree._tree.params import Params
 
@@ -113,7 +113,7 @@ class Checkpoints:
         steps = self._finished()
         wanted = max(steps, default=0) if step is None else _integer("step", step)
         if wanted not in steps:
-            raise missing(self._folder, wanted, list(steps))
+            raise no_such_step(self._folder, wanted, list(steps))
         return steps[wanted]
 
     def save(
@@ -173,7 +173,7 @@ class Checkpoints:
         if sharded:
             orbax_write.start(target, contents, spawn)
             return
-        data = safetensors.gathered(contents, jax.process_count() > 1)
+        data = safetensors.gather_bytes(contents, jax.process_count() > 1)
         finish = partial(safetensors.write_new, data, "/", True)
         spawn(partial(atomic.replace, target, finish, together=False) if is_lead else lambda: None)
 
@@ -225,7 +225,7 @@ class Checkpoints:
                 return ""
 
             if absent := by_lead(work, jax.process_count() > 1):
-                raise missing(self._folder, int(absent), self.steps)
+                raise no_such_step(self._folder, int(absent), self.steps)
 
     def wait(self) -> None:
         """Block until the last write is done.

@@ -18,20 +18,20 @@ from paramtree._base.devices import from_host, on_real_devices, put, replicated,
 from paramtree._base.dtypes import canonical, castable
 from paramtree._base.errors import ArgumentError, PathError, PlacementError, StructureError
 from paramtree._base.messages import Row, listing, notice, printable, shorten, some
-from paramtree._base.paths import checked, first_in, no_scope, scopes
+from paramtree._base.paths import check_path, first_in, no_scope, scopes
 from paramtree._exec.job import Flat
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import Buffers, subset
+from paramtree._layout.layout import Buffers
 from paramtree._layout.pairing import (
     LEAVE_OUT,
-    Described,
+    TypesByPath,
     check_pair,
-    described,
     takes_any_integers,
+    types_by_path,
 )
 from paramtree._layout.selectors import Where, select_paths, tags_by_path
-from paramtree._storage.archive import Archive, Entry, Outline, joined
-from paramtree._storage.formats.detect import PathLike, chooser, reading_chosen
+from paramtree._storage.archive import Archive, Entry, Extras, join_archives
+from paramtree._storage.formats.detect import PathLike, make_chooser, read_chosen
 from paramtree._storage.processes import check_same_file
 from paramtree._tree import flax
 from paramtree._tree.flatten import ROOT, flatten
@@ -39,7 +39,7 @@ from paramtree._tree.inventory import Inventory, Member, Plain
 from paramtree._tree.optax_state import COUNT, MOMENTS, SECOND_MOMENTS
 from paramtree._tree.params import Params, params_of
 from paramtree._tree.spec import Spec
-from paramtree.sharding._placement import Placement, checked_placement
+from paramtree.sharding._placement import Placement, check_placement
 
 T = TypeVar("T")
 
@@ -104,7 +104,7 @@ def load(
         StructureError: If the file does not fit `like`. It lists the paths.
     """
     tree, identity = load_chosen(
-        chooser(path), like, where=where, placement=placement, strict=strict, scope=scope
+        make_chooser(path), like, where=where, placement=placement, strict=strict, scope=scope
     )
     check_same_file(tree, identity)
     return tree
@@ -125,7 +125,7 @@ def load_chosen(
         loaded = _load(_under(archive, scope), like, where, placement, strict)
         return *loaded, f"checksum {archive.checksum or 'unknown'}"
 
-    tree, skipped, identity = reading_chosen(choose, use)
+    tree, skipped, identity = read_chosen(choose, use)
     if skipped:
         notice(skipped)
     return tree, identity
@@ -135,13 +135,13 @@ def _under(archive: Archive, scope: str | None) -> Archive:
     """The file that saving the subtree at `scope` would have given. That may be one bare leaf."""
     if scope is None:
         return archive
-    paths, outline = archive.layout.paths, archive.outline.under(checked(scope))
+    paths, extras = archive.layout.paths, archive.extras.under(check_path(scope))
     parts = [(paths[i][len(scope) + 1 :], archive, paths[i]) for i in archive.layout.under(scope)]
     if not parts and scope in archive.entries:
         parts = [(ROOT, archive, scope)]
-    if not parts and not any(value is not None for value in outline.values.values()):
+    if not parts and not any(value is not None for value in extras.values.values()):
         raise PathError(f"{load_headline(archive)}: {no_scope(scope, paths)}")
-    return joined(archive.file, parts, outline=outline)
+    return join_archives(archive.file, parts, extras=extras)
 
 
 def _load(
@@ -149,15 +149,15 @@ def _load(
 ) -> tuple[Any, str]:
     """The tree, and the text of a notice."""
     if like is None:
-        if not archive.entries and any(archive.outline.values.values()):
+        if not archive.entries and any(archive.extras.values.values()):
             raise ArgumentError(
                 f"{load_headline(archive)}: this is text, which Params cannot hold. Pass like=, "
                 "such as like='' for one string."
             )
         specs = (Spec(entry.shape, entry.dtype) for entry in archive.entries.values())
-        like, archive.outline = params_of(archive.layout, specs), Outline()
+        like, archive.extras = params_of(archive.layout, specs), Extras()
     # A file that leaves things out may lack a dataclass, which then stays as it is.
-    known = None if archive.outline.is_whole else scopes(archive.entries)
+    known = None if archive.extras.is_whole else scopes(archive.entries)
     inventory = Inventory(like, "load", known)
     inventory.check_functions()
     flat, shardings = inventory.flat, _shardings(inventory, placement)
@@ -168,7 +168,7 @@ def _load(
         and all(isinstance(x, Spec) for x in flat.buffers)
     ):
         mask = bytes(path in fit.arrays for path in flat.layout.paths)
-        flat = flatten(params_of(subset(flat.layout, mask), compress(flat.buffers, mask)))
+        flat = flatten(params_of(flat.layout.subset(mask), compress(flat.buffers, mask)))
         shardings = list(compress(shardings, mask))
         return flat.rebuild(_fill(archive, flat, fit.arrays, shardings)), fit.notice
     check_optimizers(archive, inventory, fit.arrays.keys() & archive.entries.keys())
@@ -180,7 +180,7 @@ def _shardings(inventory: Inventory, placement: Placement | None) -> list[Any]:
     """Where each buffer goes. `None` leaves it to JAX."""
     flat = inventory.flat
     if placement is not None:
-        found = flat.buffers_of(checked_placement(placement, "load").shardings(inventory.tree))
+        found = flat.buffers_of(check_placement(placement, "load").shardings(inventory.tree))
         return [
             s if isinstance(s, Sharding) and name not in inventory.settings else None
             for name, s in zip(flat.layout.buffer_names, found, strict=True)
@@ -193,14 +193,14 @@ def _shardings(inventory: Inventory, placement: Placement | None) -> list[Any]:
     )
 
 
-def _fill(archive: Archive, flat: Flat[Any], ours: Described, shardings: list[Any]) -> list[Any]:
+def _fill(archive: Archive, flat: Flat[Any], ours: TypesByPath, shardings: list[Any]) -> list[Any]:
     """The buffers of `flat`, with the file's values at those paths of `ours` that it has."""
     layout, old = flat.layout, as_arrays(flat.buffers)
     homes = {path: place[0] for path, place in zip(layout.paths, layout.places, strict=True)}
-    part = subset(
-        layout.unpacked(), bytes(path in ours and path in archive.entries for path in layout.paths)
+    part = layout.unpacked().subset(
+        bytes(path in ours and path in archive.entries for path in layout.paths)
     )
-    rows: list[Row] = [
+    rows = [
         (p, "") for p, b in homes.items() if p not in part.index and not isinstance(old[b], ARRAYS)
     ]
     if rows:
@@ -261,7 +261,7 @@ def metadata(path: PathLike) -> dict[str, Any]:
         >>> pt.metadata("model.safetensors")
         {'layers': [64, 64]}
     """
-    return reading_chosen(chooser(path, "metadata"), lambda archive: archive.metadata)
+    return read_chosen(make_chooser(path, "metadata"), lambda archive: archive.metadata)
 
 
 # Whether a file fits the tree that it is loaded into, and what to say where it does not.
@@ -286,7 +286,7 @@ def load_headline(archive: Archive) -> str:
 class Fit(NamedTuple):
     """What a load takes from the file."""
 
-    arrays: Described  # As like has them. Without `strict` the file may lack some.
+    arrays: TypesByPath  # As like has them. Without `strict` the file may lack some.
     values: dict[str, Any]  # The new ones.
     notice: str
 
@@ -297,12 +297,12 @@ def as_arrays(buffers: Sequence[Any]) -> Buffers:
 
 def fit_to_like(archive: Archive, like: Inventory, where: "Where | None", strict: bool) -> Fit:
     """Raise unless the file and `like` agree within `where`, as far as `strict` asks for it."""
-    layout, outline = like.flat.layout, archive.outline
-    stored = {path for path, value in outline.values.items() if value is not None}
+    layout, extras = like.flat.layout, archive.extras
+    stored = {path for path, value in extras.values.items() if value is not None}
     filled = stored.union(path for path, entry in archive.entries.items() if _is_number(entry))
     plain = {p: x for p, x in like.values.items() if x is not None or p in filled}
-    ours = dict.fromkeys(plain, _NO_ARRAY) | described(layout, as_arrays(like.flat.buffers))
-    theirs = dict.fromkeys(stored if outline.is_whole else (), _NO_ARRAY) | archive.describe()
+    ours = dict.fromkeys(plain, _NO_ARRAY) | types_by_path(layout, as_arrays(like.flat.buffers))
+    theirs = dict.fromkeys(stored if extras.is_whole else (), _NO_ARRAY) | archive.describe()
     # A program names its config whether the file that it resumes from has one or not.
     named = ours if where is None else [*like.unopened_paths(), *ours]
     chosen = select_paths(tags_by_path(layout, named), where, "load").intersection(ours)
@@ -313,7 +313,7 @@ def fit_to_like(archive: Archive, like: Inventory, where: "Where | None", strict
     values = _new_values(archive, like, [path for path in ours if path in chosen])
     # A setting that the file lacks, like a dropout rate, stays as it is.
     absent = (like.settings | plain.keys()) - archive.entries.keys()
-    settled = values.keys() | {path for path in absent if not _ends_before(outline, path)}
+    settled = values.keys() | {path for path in absent if not _ends_before(extras, path)}
     ours = {path: ours[path] for path in ours if path in chosen and path not in settled}
     shared = [path for path in ours if path in archive.entries]
     archive.check_readable(shared)
@@ -326,22 +326,22 @@ def fit_to_like(archive: Archive, like: Inventory, where: "Where | None", strict
             f"like has: {some(sorted(chosen))}.\n{_RENAME}"
         )
     kept = [path for path in ours if path not in archive.entries]
-    return Fit(ours, values, _skipped(archive, kept, dropped))
+    return Fit(ours, values, _report_skipped(archive, kept, dropped))
 
 
-def _ends_before(outline: Outline, path: str) -> bool:
+def _ends_before(extras: Extras, path: str) -> bool:
     """Whether the file has `None` or a shorter list above `path`, and so is not merely older."""
     while path:
         path, _, name = path.rpartition("/")
-        is_beyond = name.isdecimal() and int(name) >= outline.lengths.get(path, math.inf)
-        if is_beyond or path in outline.values:
+        is_beyond = name.isdecimal() and int(name) >= extras.lengths.get(path, math.inf)
+        if is_beyond or path in extras.values:
             return True
     return False
 
 
 def _new_values(archive: Archive, like: Inventory, paths: Sequence[str]) -> dict[str, Any]:
     """The file's strings, bytes, members and `None`s, and its numbers that change like's type."""
-    stored, values, rows = archive.outline.values, dict[str, Any](), list[Row]()
+    stored, values, rows = archive.extras.values, dict[str, Any](), list[Row]()
     layout, buffers = like.flat.source
     for path in paths:
         is_plain = path in like.values
@@ -386,9 +386,9 @@ def _in_type_of(old: Any, new: Plain) -> Any:
 
 
 def _check_pair(
-    archive: Archive, ours: Described, theirs: Described, strict: bool, is_related: bool
+    archive: Archive, ours: TypesByPath, theirs: TypesByPath, strict: bool, is_related: bool
 ) -> None:
-    differing = [p for p, own in ours.items() if p not in theirs or own[0] != theirs[p][0]]
+    differing = [p for p, kind in ours.items() if p not in theirs or kind[0] != theirs[p][0]]
     carry = _carry_advice([*differing, *(theirs.keys() - ours.keys())])
     check_pair(
         load_headline(archive),
@@ -426,7 +426,7 @@ def _carry_advice(paths: Sequence[str]) -> str:
     return f"{CARRY}\n" if is_optimizer else ""
 
 
-def _skipped(archive: Archive, kept: Sequence[str], dropped: Sequence[str]) -> str:
+def _report_skipped(archive: Archive, kept: Sequence[str], dropped: Sequence[str]) -> str:
     """The notice of what `strict=False` let pass, or no text."""
     parts = [
         listing(headline, [(path, "") for path in paths], "")
@@ -457,7 +457,7 @@ def check_optimizers(archive: Archive, like: Inventory, read: Set[str]) -> None:
         if scope in like.rules:
             theirs = (archive.layout.paths[i] for i in archive.layout.under(scope))
             found += [(path, "is not in like") for path in theirs if path not in layout.index]
-        saved, label = archive.outline.rules.get(scope), like.rules.get(scope)
+        saved, label = archive.extras.rules.get(scope), like.rules.get(scope)
         if saved and label and saved != label:
             found.append((scope, f"is for {some(saved, 3)}, and in like for {some(label, 3)}"))
         rows += found

@@ -10,7 +10,7 @@ import numpy as np
 
 from paramtree._base.devices import from_each_process, processes_agree
 from paramtree._base.errors import FileAccessError, StructureError
-from paramtree._base.messages import Row, listing, some
+from paramtree._base.messages import listing, some
 from paramtree._storage.archive import Contents, as_bytes, write_manifest
 
 _MESSAGE_BYTES = 4096
@@ -51,14 +51,14 @@ def check_agreement(contents: Contents) -> None:
         )
     digests = {
         path: _digest(as_bytes(np.asarray(entry.encode(leaf))))
-        for (path, entry), leaf, own in zip(entries.items(), leaves, local, strict=True)
-        if own
+        for (path, entry), leaf, is_here in zip(entries.items(), leaves, local, strict=True)
+        if is_here
     }
     if not digests:
         return
     found = np.array([list(row) for row in from_each_process(b"".join(digests.values()))])
     differs = (found != found[0]).reshape(len(found), len(digests), -1).any(-1)
-    rows: list[Row] = [
+    rows = [
         (path, f"process {column.argmax()} has other values than process 0")
         for path, column in zip(digests, differs.T, strict=True)
         if column.any()

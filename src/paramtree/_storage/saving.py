@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, blocks
-from paramtree._base.devices import distinct_shards, in_device_memory, is_offloaded
+from paramtree._base.devices import distinct_shards, is_offloaded, to_device_memory
 from paramtree._base.dtypes import is_floating, is_key, is_numeric
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._base.messages import Row, listing, printable, shorten
+from paramtree._base.messages import listing, printable, shorten
 from paramtree._base.tracing import is_concrete
 from paramtree._layout.layout import Layout
-from paramtree._storage.archive import Contents, Outline, own_entry
+from paramtree._storage.archive import Contents, Extras, entry_of
 from paramtree._storage.formats import huggingface, orbax_read, orbax_write, safetensors
 from paramtree._storage.formats.detect import PathLike, full_path
 from paramtree._storage.formats.orbax_write import is_by_shard
@@ -73,10 +73,10 @@ def save(
 
 def contents_of(inventory: Inventory, metadata: Any, single: bool, sep: str = "/") -> Contents:
     """What to write to a `single` file or to a directory. Raises if any of it cannot be saved."""
-    metadata = checked_metadata(metadata)
+    metadata = _copy_metadata(metadata)
     _check_objects(inventory)
     flat = inventory.flat
-    rows: list[Row] = [
+    rows = [
         (n, why)
         for n, x in zip(flat.layout.buffer_names, flat.buffers, strict=True)
         if (why := _unfit(x))
@@ -99,10 +99,10 @@ def contents_of(inventory: Inventory, metadata: Any, single: bool, sep: str = "/
                 "save: names collide in the file.", rows, "Rename the leaves, or use another sep=."
             )
         )
-    entries = dict(zip(paths, map(own_entry, names, leaves, flat.layout.tags), strict=True))
+    entries = dict(zip(paths, map(entry_of, names, leaves, flat.layout.tags), strict=True))
     values = {path: as_plain(value) for path, value in inventory.values.items()}
     rules = {path: label for path, label in inventory.rules.items() if label}
-    contents = Contents(entries, leaves, metadata, Outline(values, inventory.lengths, rules, True))
+    contents = Contents(entries, leaves, metadata, Extras(values, inventory.lengths, rules, True))
     if single:
         safetensors.check_header_size(contents)
     return contents
@@ -110,7 +110,7 @@ def contents_of(inventory: Inventory, metadata: Any, single: bool, sep: str = "/
 
 def _check_objects(inventory: Inventory) -> None:
     inventory.check_functions()
-    rows: list[Row] = [
+    rows = [
         (path, f"is a {shorten(type(x).__name__)}")
         for path, x in inventory.objects.items()
         if not is_empty(x)
@@ -148,7 +148,7 @@ def _unfit(leaf: Any) -> str:
 _MAX_DEPTH, _MAX_BITS = 100, 14_000
 
 
-def checked_metadata(value: Any) -> dict[str, Any]:
+def _copy_metadata(value: Any) -> dict[str, Any]:
     """A copy of the `metadata=` argument, in JSON's types."""
     if not isinstance(value, (Mapping, NoneType)):
         raise ArgumentTypeError(
@@ -204,7 +204,7 @@ def snapshot(
     The second result counts the leaves that hold a NaN. Any thread may call it.
     """
     leaves = [
-        leaf if len(layout.groups[place[0]]) > 1 else _own(leaf, sharded)
+        leaf if len(layout.groups[place[0]]) > 1 else _copy_leaf(leaf, sharded)
         for leaf, place in zip(contents.leaves, layout.places, strict=True)
     ]
     # A weak leaf that came back strong would change the dtypes that the run computes in.
@@ -214,7 +214,7 @@ def snapshot(
     }
     # The host of one process may never see the whole of a split leaf, so its devices look.
     witnesses = [
-        _nan_or_zero(in_device_memory(x)) if _stays_split(x, sharded) else np.asarray(x)
+        _nan_or_zero(to_device_memory(x)) if _stays_split(x, sharded) else np.asarray(x)
         for x in leaves
         if is_floating(x.dtype)
     ]
@@ -238,7 +238,7 @@ def _platform(x: Any) -> str:
     return str(next(iter(x.devices())).platform)
 
 
-def _own(x: Any, sharded: bool) -> Any:
+def _copy_leaf(x: Any, sharded: bool) -> Any:
     if isinstance(x, np.ndarray):
         return x.copy()
     if _platform(x) != "cpu" and not is_offloaded(x.sharding):
@@ -246,7 +246,7 @@ def _own(x: Any, sharded: bool) -> Any:
     # The host's view of such an array is no copy, and may be the memory of a NumPy array.
     if is_key(x.dtype):
         return jax.random.wrap_key_data(
-            _own(jax.random.key_data(x), sharded), impl=jax.random.key_impl(x)
+            _copy_leaf(jax.random.key_data(x), sharded), impl=jax.random.key_impl(x)
         )
     if _stays_split(x, sharded):
         shards = distinct_shards(x)

@@ -21,7 +21,7 @@ from paramtree._base.errors import (
 )
 from paramtree._base.messages import notice, printable, shorten, some
 from paramtree._storage import atomic
-from paramtree._storage.archive import StepRecord, refusing_damage
+from paramtree._storage.archive import StepRecord, refuse_damage
 from paramtree._storage.formats import orbax_read, safetensors
 from paramtree._storage.formats.orbax_read import OWN_FILES, STEP_METADATA
 from paramtree._storage.formats.safetensors import SUFFIX
@@ -40,10 +40,10 @@ def path_of(folder: Path, step: int, sharded: bool) -> Path:
 
 def list_steps(folder: Path) -> dict[int, Path]:
     """The finished steps, rising. Of one that is there in both formats, the file."""
-    return {step: folder / name for step, name in _listed(folder)}
+    return {step: folder / name for step, name in _list_names(folder)}
 
 
-def _listed(folder: Path) -> list[tuple[int, str]]:
+def _list_names(folder: Path) -> list[tuple[int, str]]:
     # A name that turns out to be no step may have been removed just now, for one that is newer than
     # the list. It may also be the user's, and stay.
     for _ in range(_SCANS):
@@ -74,7 +74,7 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 
 def _is_checkpoint(path: Path) -> bool:
     """One that has lost either file, or cannot be entered, is still a step and no one's folder."""
-    folder = atomic.standing(path)
+    folder = atomic.current_path(path)
     is_closed = os.path.isdir(folder) and not os.access(folder, os.X_OK)
     return is_closed or any(os.path.isfile(folder / n) for n in (atomic.MARKER, STEP_METADATA))
 
@@ -83,21 +83,21 @@ def clear_litter(folder: Path) -> None:
     """Remove what killed saves have left."""
     for name in {atomic.saved_beside(entry.name) for entry in _entries(folder)}:
         if _STEP.fullmatch(name):
-            with _tidying(f"What a killed save left beside '{printable(folder / name)}'"):
+            with _notice_failure(f"What a killed save left beside '{printable(folder / name)}'"):
                 atomic.settle(folder / name, OWN_FILES)
 
 
 def prune(saved: Path, step: int, kept: Container[int]) -> None:
     """Now that `step` is whole at `saved`, remove its other format and older steps not `kept`."""
-    for n, name in _listed(saved.parent):
+    for n, name in _list_names(saved.parent):
         if name != saved.name and (n == step or (n < step and n not in kept)):
-            with _tidying(f"The old step '{printable(saved.parent / name)}'"):
+            with _notice_failure(f"The old step '{printable(saved.parent / name)}'"):
                 atomic.remove(saved.parent / name, OWN_FILES)
 
 
 def remove(folder: Path, doomed: Container[int]) -> None:
     """The newest goes first, so that a kill leaves no gap in the run."""
-    for n, name in reversed(_listed(folder)):
+    for n, name in reversed(_list_names(folder)):
         try:
             if n in doomed:
                 atomic.remove(folder / name, OWN_FILES)
@@ -108,7 +108,7 @@ def remove(folder: Path, doomed: Container[int]) -> None:
 
 
 @contextmanager
-def _tidying(what: str) -> Iterator[None]:
+def _notice_failure(what: str) -> Iterator[None]:
     """A run is worth more than a tidy directory, so this fails no save."""
     try:
         yield
@@ -169,7 +169,7 @@ class Retention:
         version = atomic.version(path)
         if path not in self._records or self._records[path][0] != version:
             try:
-                self._records[path] = version, _read_record(atomic.standing(path))
+                self._records[path] = version, _read_record(atomic.current_path(path))
             except (FileAccessError, FileFormatError) as error:
                 if not getattr(error, "_is_damage", False):
                     notice(f"A step stays, since it may be one to keep. {error}")
@@ -180,7 +180,7 @@ class Retention:
 
 
 def _read_record(path: Path) -> StepRecord | None:
-    with refusing_damage(path):
+    with refuse_damage(path):
         if path.is_dir():
             manifest = orbax_read.read_manifest(path)
         else:
@@ -273,10 +273,10 @@ class Search:
             )
         if self._step is None and steps:
             return self._damaged[steps[-1]][1]
-        return missing(self._folder, self._step, steps)
+        return no_such_step(self._folder, self._step, steps)
 
 
-def missing(folder: Path, step: int | None, steps: list[int]) -> MissingFileError:
+def no_such_step(folder: Path, step: int | None, steps: list[int]) -> MissingFileError:
     if not steps:
         return MissingFileError(
             f"There is no finished step in '{printable(folder)}'. Check the name, or start afresh "

@@ -8,43 +8,49 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from paramtree._base.arrays import strong
-from paramtree._base.axes import constrain, counter, explicit_sharding, explicit_spec
+from paramtree._base.arrays import to_strong
+from paramtree._base.axes import constrain, explicit_sharding, explicit_spec, make_counter
 from paramtree._base.devices import (
     home_of,
-    in_device_memory,
     is_offloaded,
     not_offloaded,
     out_shardings,
     put,
+    to_device_memory,
 )
-from paramtree._base.dtypes import is_floating, standard_promotion, wide
+from paramtree._base.dtypes import is_floating, standard_promotion, widen
 from paramtree._base.errors import ArgumentTypeError, PlacementError
-from paramtree._base.messages import Row, listing, shorten
+from paramtree._base.messages import listing, shorten
 from paramtree._base.paths import scopes
 from paramtree._base.tracing import tracing
 from paramtree._exec.job import Flat, copy_buffers
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import Buffers, Layout, cut_by
-from paramtree._layout.pairing import described
-from paramtree._train.optax_call import explaining, shown
-from paramtree._train.rules import Recipe
+from paramtree._layout.layout import Buffers, Layout
+from paramtree._layout.pairing import types_by_path
+from paramtree._train.optax_call import as_optax_tree, explain_view
+from paramtree._train.rules import ResolvedRule, ResolvedRules
 from paramtree._train.state import TrainState
 from paramtree._train.step import narrow_part
 from paramtree._tree.flatten import flatten
-from paramtree._tree.optax_state import OptState, fields_of, labelled
-from paramtree._tree.structure import Mold
-from paramtree.sharding._placement import Leaders, Placement, follow, is_split, leaders
+from paramtree._tree.optax_state import OptaxState, OptState, fields_of, with_labels
+from paramtree._tree.structure import Structure
+from paramtree.sharding._placement import (
+    Placement,
+    ShardingTable,
+    is_split,
+    shard_like_params,
+    sharding_table,
+)
 
 
-class Starter:
+class StateInitializer:
     """Compiles the first optimizer state once for each of its shardings."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, resolved: ResolvedRules) -> None:
         def first(buffers: Buffers, apart: frozenset[str]) -> OptState:
-            return first_state(recipe, (recipe.layout, in_device_memory(buffers)), apart)
+            return init_opt_state(resolved, (resolved.layout, to_device_memory(buffers)), apart)
 
-        self._mold = recipe.mold
+        self._structure = resolved.structure
         self._program = lru_cache(8)(
             lambda treedef, shardings: jax.jit(
                 first,
@@ -56,14 +62,14 @@ class Starter:
 
     def __call__(self, flat: Flat[Any], placement: Placement | None) -> TrainState[Any]:
         buffers = copy_buffers(flat.buffers if tracing() else _on_one_mesh(flat, placement))
-        table, apart = _leaders(flat.with_buffers(buffers), placement)
+        table, apart = _shardings_to_follow(flat.with_buffers(buffers), placement)
         plain = self._program(None, None)
         state: OptState
         if not table:
             state = plain(buffers, apart)
         else:
             abstract, (_, anywhere) = plain.eval_shape(buffers, apart), next(iter(table.values()))
-            out = follow(abstract, self._mold, table, anywhere)
+            out = shard_like_params(abstract, self._structure, table, anywhere)
             if tracing():
                 state = jax.tree.map(constrain, plain(buffers, apart), out)
             else:
@@ -71,16 +77,18 @@ class Starter:
                 state = self._program(treedef, tuple(map(not_offloaded, shardings)))(buffers, apart)
                 if any(map(is_offloaded, shardings)):
                     state = jax.device_put(state, out)
-        return TrainState(flat.rebuild(buffers), state, counter(0, buffers))
+        return TrainState(flat.rebuild(buffers), state, make_counter(0, buffers))
 
 
-def first_state(recipe: Recipe, params: Source, apart: frozenset[str] = frozenset()) -> OptState:
+def init_opt_state(
+    resolved: ResolvedRules, params: Source, apart: frozenset[str] = frozenset()
+) -> OptState:
     """The state of the paths in `apart` shares no buffer."""
-    trained = recipe.trained
+    trained = resolved.trained
     old = regroup(trained, params)
-    rows: list[Row] = [
+    rows = [
         (path, str(dtype))
-        for path, (_, dtype) in described(trained, old).items()
+        for path, (_, dtype) in types_by_path(trained, old).items()
         if not is_floating(dtype)
     ]
     if rows:
@@ -88,34 +96,33 @@ def first_state(recipe: Recipe, params: Source, apart: frozenset[str] = frozense
             "Optimizer: only floating leaves can be trained, but these are tagged 'trainable'."
         )
         raise ArgumentTypeError(listing(headline, rows, "Freeze them with p.freeze(where)."))
-    exact = (trained, [x.astype(wide(x.dtype)) for x in old])
+    exact = (trained, [x.astype(widen(x.dtype)) for x in old])
 
-    def tree(layout: Layout, mold: Mold | None = None) -> Any:
-        layout = _separated(layout, apart)
-        return shown(mold, layout, regroup(layout, exact))
+    def tree(layout: Layout, structure: Structure | None = None) -> Any:
+        layout = _separate(layout, apart)
+        return as_optax_tree(structure, layout, regroup(layout, exact))
 
-    def start(tx: Any, seen: Layout, mold: Mold | None) -> Any:
-        with standard_promotion(), explaining(tx, mold):
-            return () if tx is None else tx.init(tree(seen, mold))
+    def start(rule: ResolvedRule) -> OptaxState:
+        with standard_promotion(), explain_view(rule):
+            return () if rule.tx is None else rule.tx.init(tree(rule.layout, rule.structure))
 
-    states = [start(*rule) for rule in recipe.rules()]
-    rules = labelled(states, tuple(_label(recipe, n, own) for n, own in enumerate(states)))
+    states = list(map(start, resolved.rules))
+    rules = with_labels(states, tuple(map(_label, resolved.rules, states)))
     narrow = narrow_part(trained, old).layout
     residual = jax.tree.map(jnp.zeros_like, tree(narrow)) if narrow.paths else None
-    state: OptState = jax.tree.map(strong, OptState(rules, residual))
+    state: OptState = jax.tree.map(to_strong, OptState(rules, residual))
     return state
 
 
-def _label(recipe: Recipe, n: int, state: Any) -> tuple[str, ...] | None:
-    """The parameters of rule `n`, if its state has arrays and does not name them all."""
-    paths = recipe.part(n).paths
-    fields = fields_of((state,), recipe.shown_in(n))
+def _label(rule: ResolvedRule, state: OptaxState) -> tuple[str, ...] | None:
+    """The parameters of `rule`, if its state has arrays and does not name them all."""
+    paths, fields = rule.layout.paths, fields_of((state,), rule.structure)
     named = {path for _, field in fields for path in flatten(field).layout.paths}
     return paths if jax.tree.leaves(state) and not (named | scopes(named)) >= {*paths} else None
 
 
-def _separated(layout: Layout, apart: frozenset[str]) -> Layout:
-    return cut_by(layout, (None if path in apart else True for path in layout.paths))
+def _separate(layout: Layout, apart: frozenset[str]) -> Layout:
+    return layout.cut_by(None if path in apart else True for path in layout.paths)
 
 
 def _on_one_mesh(flat: Flat[Any], placement: Placement | None) -> Buffers:
@@ -134,7 +141,7 @@ def _on_one_mesh(flat: Flat[Any], placement: Placement | None) -> Buffers:
         if x.committed
     ]
     home = meshes[0] if meshes else home_of(fixed[0][1]) if fixed else None
-    rows: list[Row] = [(n, f"is on {shorten(home_of(s))}") for n, s in fixed if home_of(s) != home]
+    rows = [(n, f"is on {shorten(home_of(s))}") for n, s in fixed if home_of(s) != home]
     if rows:
         headline = f"Optimizer: one step runs on one set of devices, here {shorten(home)}."
         raise PlacementError(
@@ -143,13 +150,15 @@ def _on_one_mesh(flat: Flat[Any], placement: Placement | None) -> Buffers:
     return tuple(x if x.committed or not fixed else jax.device_put(x, fixed[0][1]) for x in buffers)
 
 
-def _leaders(flat: Flat[Any], placement: Placement | None) -> tuple[Leaders, frozenset[str]]:
+def _shardings_to_follow(
+    flat: Flat[Any], placement: Placement | None
+) -> tuple[ShardingTable, frozenset[str]]:
     """The shardings for the state to follow, if any, and the paths whose state is split."""
     layout = flat.layout
     if placement is not None:
         shapes = [shape for shape, _ in flat.describe()]
         found = placement._of_paths(layout, shapes)
-        table: Leaders = dict(zip(layout.paths, zip(shapes, found, strict=True), strict=True))
+        table: ShardingTable = dict(zip(layout.paths, zip(shapes, found, strict=True), strict=True))
         return table, frozenset(compress(layout.paths, map(is_split, found)))
     shardings: Any
     if tracing():
@@ -158,4 +167,4 @@ def _leaders(flat: Flat[Any], placement: Placement | None) -> tuple[Leaders, fro
         shardings = whole and [whole.update(spec=PartitionSpec(*spec)) for spec in specs]
     else:
         shardings = out_shardings([x.sharding for x in flat.buffers])
-    return leaders(*flat.source, shardings) if shardings else {}, frozenset()
+    return sharding_table(*flat.source, shardings) if shardings else {}, frozenset()

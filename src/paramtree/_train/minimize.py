@@ -10,54 +10,44 @@ from jax import lax
 
 from paramtree._base.arrays import ARRAYS, is_raw_key
 from paramtree._base.axes import count_parts, explicit_sharding, explicit_spec, split_like
-from paramtree._base.dtypes import is_floating, is_key, wide
+from paramtree._base.dtypes import is_floating, is_key, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, ScopeError, StructureError
-from paramtree._base.messages import Row, listing, shorten
+from paramtree._base.messages import listing, shorten
 from paramtree._base.norms import norm
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.job import Flat
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import (
-    Buffers,
-    Cover,
-    Layout,
-    Mask,
-    both,
-    complement,
-    partners,
-    subset,
-    union,
-)
+from paramtree._layout.layout import Buffers, Cover, Layout, Mask, both, complement, union
 from paramtree._layout.selectors import IS_STATE, resolve
 from paramtree._model.frame import Result
 from paramtree._model.gradients import differentiate
 from paramtree._model.losses import Loss
-from paramtree._model.running import packed_like
-from paramtree._train.rules import Recipe
-from paramtree._train.step import Compiled, Stepped, advance, compiled
+from paramtree._model.running import pack_like
+from paramtree._train.rules import ResolvedRules
+from paramtree._train.step import StepJob, StepResult, make_step_job, take_step
 from paramtree._tree.flatten import flatten, key_path
 from paramtree._tree.params import Params, params_of, tree_of
-from paramtree._tree.structure import Mold, Static, mold_of, split_static
+from paramtree._tree.structure import StaticArgs, Structure, split_static, structure_of
 
 # What a step reports about itself.
 
 Metrics: TypeAlias = bool | Callable[[Params, Params], Any]
 
 
-def measured(metrics: Metrics, trained: Layout, update: Stepped, is_kept: Any) -> Any:
+def compute_metrics(metrics: Metrics, trained: Layout, done: StepResult, is_kept: Any) -> Any:
     """`is_kept` is whether `skip_nonfinite` let the step stand, or `None` where it is off."""
     if metrics is False:
         return None
-    changes = update.changes()
+    changes = tuple(done.changes())
     if is_kept is not None:
         changes = tuple(jnp.where(is_kept, x, 0) for x in changes)
     if callable(metrics):
         leaves = trained.unpacked()
-        pair = (update.gradient, changes)
-        return metrics(*(params_of(leaves, regroup(leaves, (trained, own))) for own in pair))
+        pair = (done.gradient, changes)
+        return metrics(*(params_of(leaves, regroup(leaves, (trained, side))) for side in pair))
     return {
-        "grad_norm": norm(update.gradient),
+        "grad_norm": norm(done.gradient),
         "update_norm": norm(changes),
         "skipped": jnp.zeros((), bool) if is_kept is None else ~is_kept,
     }
@@ -100,40 +90,37 @@ class _WritesMore(Exception):
         self.state = state
 
 
+@dataclass(eq=False)
 class LossStep:
     """The step for one structure of the state.
 
     A program passes on all that it writes, which would copy a frozen model at each step. So it
     writes the leaves that are tagged as state, and others only once the loss has returned them.
-
-    Args:
-        objective: What to minimize.
-        recipe: How.
-        treedef: That of `(opt_state, step)`.
-        mold: That of the tree which the loss takes, or `None` if it takes a scope.
-        packed: Whether the parameters are a `Packed`.
     """
 
-    def __init__(
-        self, objective: Objective, recipe: Recipe, treedef: Any, mold: Mold | None, packed: bool
-    ) -> None:
-        self._settings = objective, recipe, treedef, mold, packed
-        self._compiled = _program(*self._settings, _tagged_state(recipe))
+    objective: Objective
+    resolved: ResolvedRules
+    treedef: Any  # That of `(opt_state, step)`.
+    structure: Structure | None  # That of the tree which the loss takes, if it takes no scope.
+    packed: bool  # Whether the parameters are a `Packed`.
+
+    def __post_init__(self) -> None:
+        self._job = _plan(self, _tagged_state(self.resolved))
 
     def __call__(
-        self, trees: Sequence[Flat[Any]], traced: Any, static: Static, donate: bool
+        self, trees: Sequence[Flat[Any]], traced: Any, static: StaticArgs, *, donate: bool
     ) -> list[Any]:
         while True:
-            job, questions = self._compiled
+            job, log = self._job
             try:
-                return job(trees, traced, (static, questions.changes()), donate=donate)
+                return job(trees, traced, (static, log.changes()), donate=donate)
             except _WritesMore as more:
-                self._compiled = _program(*self._settings, more.state)
+                self._job = _plan(self, more.state)
 
 
-def _tagged_state(recipe: Recipe) -> Mask:
-    is_state = resolve(recipe.layout, IS_STATE, "minimize")
-    if rows := [(path, "") for path in subset(recipe.layout, both(is_state, recipe.mask)).paths]:
+def _tagged_state(resolved: ResolvedRules) -> Mask:
+    is_state = resolve(resolved.layout, IS_STATE, "minimize")
+    if rows := [(path, "") for path in resolved.layout.subset(both(is_state, resolved.mask)).paths]:
         headline = (
             "minimize: these leaves are both 'state' and 'trainable', so two writes would compete."
         )
@@ -141,19 +128,15 @@ def _tagged_state(recipe: Recipe) -> Mask:
     return is_state
 
 
-def _program(
-    objective: Objective,
-    recipe: Recipe,
-    treedef: Any,
-    mold: Mold | None,
-    packed: bool,
-    is_state: Mask,
-) -> Compiled:
-    layout, trained = recipe.layout, recipe.trained
-    loss = Loss(objective.fn, objective.has_aux, mold)
-    params = Cover(layout, union([recipe.mask, is_state]), "params")
-    frozen = Cover(layout, complement(partners(layout, params.layout)), "params")
-    state_layout = subset(layout.unpacked(), is_state)
+def _plan(step: LossStep, is_state: Mask) -> StepJob:
+    # The job must not refer to `step`: in a cycle, both would outlive the function that has them.
+    objective, resolved, structure = step.objective, step.resolved, step.structure
+    treedef, packed = step.treedef, step.packed
+    layout, trained = resolved.layout, resolved.trained
+    loss = Loss(objective.fn, objective.has_aux, structure)
+    params = Cover(layout, union([resolved.mask, is_state]), "params")
+    frozen = Cover(layout, complement(layout.paths_in(params.layout)), "params")
+    state_layout = layout.unpacked().subset(is_state)
 
     def evaluate(*call: Any) -> Result:
         result = loss(*call)
@@ -161,12 +144,12 @@ def _program(
             raise ArgumentError(
                 "minimize: Result.metrics is for the step's own. Return the loss's in aux=."
             )
-        written = union([is_state, partners(layout, flatten(result.state).layout)])
+        written = union([is_state, layout.paths_in(flatten(result.state).layout)])
         if written != is_state:
             raise _WritesMore(written)
         return result
 
-    def body(written: Columns, read: Columns, traced: Any, static: Static) -> Any:
+    def body(written: Columns, read: Columns, traced: Any, static: StaticArgs) -> Any:
         batch, extra = static.fill(traced)
         sources = (params.layout, written[0]), (frozen.layout, read[0])
 
@@ -176,81 +159,82 @@ def _program(
             # For a complex parameter, the direction of descent is the conjugate of JAX's gradient.
             return result, tuple(map(jnp.conj, grads))
 
-        pieces = Pieces(gradient, (layout, regroup(layout, *sources)), trained, state_layout)
-        result, grads = pieces.mean(batch, extra, objective.microbatches, objective.weight)
+        whole = layout, regroup(layout, *sources)
+        microbatches = Microbatches(gradient, whole, trained, state_layout)
+        result, grads = microbatches.mean(batch, extra, objective.microbatches, objective.weight)
         writes, rest = [flatten(result.state).source], treedef.unflatten(written[1])
         keywords = {"value": result.loss}
-        new, *report = advance(recipe, sources[0], rest, (trained, grads), writes, keywords)
-        result = replace(result, metrics=measured(objective.metrics, trained, *report))
-        return new, result if mold else packed_like(tree_of(layout, (), packed), result)
+        new, *report = take_step(resolved, sources[0], rest, (trained, grads), writes, keywords)
+        result = replace(result, metrics=compute_metrics(objective.metrics, trained, *report))
+        return new, result if structure else pack_like(tree_of(layout, (), packed), result)
 
-    return compiled("minimize", body, params, treedef, [frozen])
+    return make_step_job("minimize", body, params, treedef, [frozen])
 
 
-# One gradient from several pieces of a batch.
+# One gradient from several microbatches.
 
 Weight = Callable[[Any], Any] | None
 
 
 @dataclass(frozen=True)
-class Pieces:
-    """`gradient(buffers, piece, extra)` over the pieces of a batch, at the buffers of `params`."""
+class Microbatches:
+    """`gradient(buffers, microbatch, extra)` over a whole batch, at the buffers of `params`."""
 
     gradient: Callable[[Buffers, Any, Any], tuple[Result, Buffers]]
     params: Source
     trained: Layout
-    state: Layout  # The leaves that pass from piece to piece.
+    state: Layout  # The leaves that pass from one to the next.
 
     def mean(self, batch: Any, extra: Any, n: int, weight: Weight) -> tuple[Result, Buffers]:
-        """The mean result and gradient of `n` pieces, with the last state and every `aux`."""
+        """The mean result and gradient of `n` of them, with the last state and every `aux`."""
         first = regroup(self.state, self.params)
         if n == 1:
             share = None if weight is None else _shares(_weight_of(weight, batch))
             return self._one(first, batch, extra, share)
         _check_rows(batch, n)
         arrays, rest = split_static(batch, lambda x: isinstance(x, ARRAYS))
-        pieces, shares = [_pieces(x, n) for x in arrays], None
+        split, shares = [_split_batch(x, n) for x in arrays], None
         if weight is not None:
-            shares = _shares(jax.vmap(lambda piece: _weight_of(weight, rest.fill(piece)))(pieces))
+            shares = _shares(jax.vmap(lambda batch: _weight_of(weight, rest.fill(batch)))(split))
 
         def body(carry: tuple[Buffers, Buffers], item: Any) -> Any:
-            (old, total), (index, piece, share) = carry, item
+            (old, total), (index, microbatch, share) = carry, item
             folded = jax.tree.map(lambda x: _fold(x, index), extra)
-            result, grads = self._one(old, rest.fill(piece), folded, share)
+            result, grads = self._one(old, rest.fill(microbatch), folded, share)
             if share is None:  # Dividing first keeps the sum from overflowing.
-                grads = tuple(g.astype(wide(g.dtype)) / n for g in grads)
+                grads = tuple(g.astype(widen(g.dtype)) / n for g in grads)
             new = regroup(self.state, flatten(result.state).source, (self.state, old))
             carry = tuple(map(split_like, new, old)), tuple(map(jnp.add, total, grads))
-            # Of the state, only the structure goes out this way. A mold has no arrays to stack.
-            return carry, replace(result, state=mold_of(result.state))
+            # Of the state, only the structure goes out this way. That has no arrays to stack.
+            return carry, replace(result, state=structure_of(result.state))
 
         like = regroup(self.trained, self.params)
-        zeros = tuple(split_like(jnp.zeros(x.shape, wide(x.dtype)), x) for x in like)
-        (last, mean), results = lax.scan(body, (first, zeros), (jnp.arange(n), pieces, shares))
+        zeros = tuple(split_like(jnp.zeros(x.shape, widen(x.dtype)), x) for x in like)
+        (last, mean), results = lax.scan(body, (first, zeros), (jnp.arange(n), split, shares))
         reduce = jnp.mean if shares is None else jnp.sum
         out, losses = jax.tree.map(reduce, (results.out, results.losses))
         state = results.state.fill(regroup(results.state.layout, (self.state, last)))
         return replace(results, out=out, losses=losses, state=state), mean
 
-    def _one(self, state: Buffers, piece: Any, extra: Any, share: Any) -> tuple[Result, Buffers]:
-        """One piece, and with a `share` its part of the weighted means."""
-        inputs = regroup(self.params[0], (self.state, state), self.params), piece, extra
+    def _one(self, state: Buffers, batch: Any, extra: Any, share: Any) -> tuple[Result, Buffers]:
+        """Run one microbatch, and give with a `share` its part of the weighted means."""
+        inputs = regroup(self.params[0], (self.state, state), self.params), batch, extra
         if share is None:
             return self.gradient(*inputs)
-        # A piece of padding alone has a loss of 0 / 0, so select and do not multiply by 0. Its
+        # Padding alone has a loss of 0 / 0, so select and do not multiply by 0. Its
         # NaN would also reach a derivative through the step, by way of the inputs.
         is_empty = share == 0
 
-        def guarded(x: Any) -> Any:
+        def guard(x: Any) -> Any:
             is_float = is_tracer(x) and is_floating(x.dtype)
             return jnp.where(is_empty, lax.stop_gradient(x), x) if is_float else x
 
         def part(x: Any) -> Any:
             x = jnp.asarray(x)
-            dtype = wide(x.dtype) if is_floating(x.dtype) else share.dtype
+            dtype = widen(x.dtype) if is_floating(x.dtype) else share.dtype
             return jnp.where(is_empty, 0, x.astype(dtype)) * share.astype(dtype)
 
-        result, grads = self.gradient(*jax.tree.map(guarded, inputs))
+        result, grads = self.gradient(*jax.tree.map(guard, inputs))
         new = flatten(result.state)
         pairs = zip(regroup(new.layout, (self.state, state)), new.buffers, strict=True)
         kept = new.rebuild(jnp.where(is_empty, old, split_like(x, old)) for old, x in pairs)
@@ -258,8 +242,8 @@ class Pieces:
         return replace(result, out=out, losses=losses, state=kept), grads
 
 
-def _weight_of(weight: Callable[[Any], Any], piece: Any) -> Any:
-    value = weight(piece)
+def _weight_of(weight: Callable[[Any], Any], microbatch: Any) -> Any:
+    value = weight(microbatch)
     is_number = isinstance(value, (*ARRAYS, int, float)) and not jnp.iscomplexobj(value)
     if not is_number or jnp.shape(value):
         got = jax.typeof(value) if isinstance(value, ARRAYS) else type(value).__name__
@@ -284,7 +268,7 @@ def _check_rows(batch: Any, n: int) -> None:
     }
     sizes = {shape[0] if shape else 0 for shape in shapes.values()}
     if len(sizes) != 1 or 0 in sizes or sizes.pop() % n:
-        rows: list[Row] = [(path, f"has shape {shape}") for path, shape in shapes.items()]
+        rows = [(path, f"has shape {shape}") for path, shape in shapes.items()]
         headline = (
             f"minimize: microbatches={n} needs arrays with one first axis that divides by {n}."
         )
@@ -292,8 +276,8 @@ def _check_rows(batch: Any, n: int) -> None:
         raise StructureError(listing(headline, rows, remedy))
 
 
-def _pieces(x: Any, n: int) -> Any:
-    # Each piece is split over the devices as the batch is.
+def _split_batch(x: Any, n: int) -> Any:
+    # Each microbatch is split over the devices as the batch is.
     sharding = explicit_sharding((None, *explicit_spec(x)), x)
     if sharding is not None:
         parts = count_parts(sharding.spec[1], sharding.mesh)

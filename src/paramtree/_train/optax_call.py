@@ -2,85 +2,80 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from itertools import compress
 from typing import Any
 
 import jax
 import optax
 
-from paramtree._base.arrays import shape_of
+from paramtree._base.arrays import Array, PyTree, shape_of
 from paramtree._base.axes import split_like
-from paramtree._base.dtypes import standard_promotion
+from paramtree._base.dtypes import DType, standard_promotion
 from paramtree._base.errors import ParamtreeError, StructureError
 from paramtree._exec.job import Flat
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import Buffers, Layout, subset
-from paramtree._layout.pairing import check_pair, described
-from paramtree._train.rules import START_OVER
+from paramtree._layout.layout import Buffers, Layout
+from paramtree._layout.pairing import check_pair, types_by_path
+from paramtree._train.rules import START_OVER, ResolvedRule
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import is_node
-from paramtree._tree.optax_state import fields_of
+from paramtree._tree.optax_state import OptaxState, fields_of
 from paramtree._tree.params import tree_of
-from paramtree._tree.structure import Mold
-from paramtree.optim._transforms import OBJECTIVES, call_update, marks_of
+from paramtree._tree.structure import Structure
+from paramtree.optim._transforms import OBJECTIVES, call_update, info_of
 
 EVERY_LEAF = "Every trained leaf needs a gradient. To train fewer, pass where= to the Optimizer."
 
 
-def transform(
-    tx: Any,
-    seen: Layout,
-    mold: Mold | None,
-    state: Any,
-    params: Source,
-    grads: Source,
-    extra: Mapping[str, Any],
-) -> tuple[Source, Any]:
-    """The step that `tx` takes on the paths of `seen`, and its new state."""
-    fields = [flatten(field) for _, field in fields_of(state, mold)]
-    leader = _leader(tx, seen, fields) if mold is None else _leader_in_trees(seen, fields)
-    seen, models = (seen, [None] * len(seen.groups)) if leader is None else leader
+Keywords = Mapping[str, Any]
 
-    def arranged(source: Source, dtypes: Any = None) -> Buffers:
-        return tuple(map(_split_like_state, regroup(seen, source, dtypes=dtypes), models))
 
-    own, keywords = arranged(params), dict(extra)
-    tree = shown(mold, seen, own)
+def call_transform(
+    rule: ResolvedRule, state: OptaxState, params: Source, grads: Source, extra: Keywords
+) -> tuple[Source, OptaxState]:
+    """Compute the updates of the leaves of `rule`, and its new state."""
+    fields = [flatten(field) for _, field in fields_of(state, rule.structure)]
+    tx, leader = rule.tx, _find_leader(rule, fields)
+    layout, models = leader or (rule.layout, [None] * len(rule.layout.groups))
+    show = partial(as_optax_tree, rule.structure, layout)
+
+    def to_state_layout(source: Source, dtypes: Sequence[DType] | None = None) -> Buffers:
+        return tuple(map(_split_like_state, regroup(layout, source, dtypes=dtypes), models))
+
+    rule_params, keywords = to_state_layout(params), dict(extra)
+    tree = show(rule_params)
     # A line search takes a gradient of its own. Other rules may ignore one that is not theirs.
-    given = unmasked(None if marks_of(tx).is_ours else keywords.get("grad"))
-    if given[0].index.keys() >= set(seen.paths):
-        _check_grad((seen, own), given)
-        keywords["grad"] = shown(mold, seen, arranged(given, [x.dtype for x in own]))
+    given = from_optax_tree(None if info_of(tx).is_ours else keywords.get("grad"))
+    if given[0].index.keys() >= set(layout.paths):
+        _check_grad((layout, rule_params), given)
+        keywords["grad"] = show(to_state_layout(given, [x.dtype for x in rule_params]))
     try:
-        with standard_promotion(), explaining(tx, mold):
-            step, new = call_update(tx, shown(mold, seen, arranged(grads)), state, tree, keywords)
+        with standard_promotion(), explain_view(rule):
+            updates, new = call_update(tx, show(to_state_layout(grads)), state, tree, keywords)
     except (ValueError, TypeError, AttributeError):
         _check_belongs(tx, tree, state)
-        if not marks_of(tx).elementwise:
+        if not info_of(tx).elementwise:
             _check_node_types(tx, tree, state)
         if given[1]:
-            _check_grad((seen, own), given)
+            _check_grad((layout, rule_params), given)
         raise
-    buffers = unmasked(step)[1]
-    reshaped = any(a.shape != b.shape for a, b in zip(buffers, own, strict=True))
-    if reshaped or mold is not None or (fields and leader is None):
+    buffers = from_optax_tree(updates)[1]
+    reshaped = any(a.shape != b.shape for a, b in zip(buffers, rule_params, strict=True))
+    if reshaped or rule.structure is not None or (fields and leader is None):
         _check_belongs(tx, tree, state)
-    return (seen, buffers), new
+    return (layout, buffers), new
 
 
-def _leader(tx: Any, seen: Layout, fields: list[Flat[Any]]) -> Source | None:
+def _find_leader(rule: ResolvedRule, fields: list[Flat[Any]]) -> Source | None:
     """The state may be packed or split otherwise than the parameters. As the larger, it leads."""
-    leader = next((flat for flat in fields if flat.layout.paths == seen.paths), None)
-    if leader is None or (leader.layout.shared and not marks_of(tx).elementwise):
+    if rule.structure is not None:  # For each path, its array in the first field that has one.
+        found = {p: x for flat in fields[::-1] for p, x in flat.by_path().items() if shape_of(x)}
+        return rule.layout, [found.get(path) for path in rule.layout.paths]
+    leader = next((flat for flat in fields if flat.layout.paths == rule.layout.paths), None)
+    if leader is None or (leader.layout.shared and not info_of(rule.tx).elementwise):
         return None
     return leader.source
-
-
-def _leader_in_trees(seen: Layout, fields: list[Flat[Any]]) -> Source:
-    """For each path, its array in the first field that has one."""
-    found = {p: x for flat in reversed(fields) for p, x in flat.by_path().items() if shape_of(x)}
-    return seen, [found.get(path) for path in seen.paths]
 
 
 def _split_like_state(x: Any, state: Any) -> Any:
@@ -88,14 +83,14 @@ def _split_like_state(x: Any, state: Any) -> Any:
 
 
 def _check_grad(params: Source, grad: Source) -> None:
-    sides = ("params", described(*params)), ("grad=", described(*grad))
+    sides = ("params", types_by_path(*params)), ("grad=", types_by_path(*grad))
     check_pair("Optimizer", *sides, EVERY_LEAF, allow_extra=True)
 
 
 def _check_belongs(tx: Any, params: Any, state: Any) -> None:
     """Raise if `state` is not one that `tx` would make for `params`."""
     needed, found = (
-        described(*flatten(tree).source) for tree in (jax.eval_shape(tx.init, params), state)
+        flatten(tree).types_by_path() for tree in (jax.eval_shape(tx.init, params), state)
     )
     check_pair("Optimizer", ("the state it needs", needed), ("opt_state", found), START_OVER)
 
@@ -123,40 +118,42 @@ _SEES_THE_TREE = (
 )
 
 
-def shown(mold: Mold | None, layout: Layout, buffers: Sequence[Any]) -> Any:
-    """What a transformation sees of its rule's leaves. With a `mold`, they stand in that tree."""
-    if mold is None:
+def as_optax_tree(structure: Structure | None, layout: Layout, buffers: Sequence[Array]) -> PyTree:
+    """Build what a transformation sees: its rule's leaves, within `structure` if there is one."""
+    if structure is None:
         return tree_of(layout, buffers)
-    own, masked = dict(zip(layout.paths, buffers, strict=True)), optax.MaskedNode()
-    return mold.without_settings().fill_leaves([own.get(p, masked) for p in mold.layout.paths])
+    by_path = dict(zip(layout.paths, buffers, strict=True))
+    leaves = [by_path.get(path, optax.MaskedNode()) for path in structure.layout.paths]
+    return structure.without_settings().fill_leaves(leaves)
 
 
-def unmasked(tree: Any) -> Source:
-    """The arrays in what `shown` gave, or in a tree like it."""
+def from_optax_tree(tree: Any) -> Source:
+    """The arrays in what `as_optax_tree` gave, or in a tree like it."""
     layout, buffers = flatten(tree).source
     kept = bytes(not isinstance(x, optax.MaskedNode) for x in buffers)
-    return (subset(layout, kept), list(compress(buffers, kept))) if 0 in kept else (layout, buffers)
+    return (layout.subset(kept), list(compress(buffers, kept))) if 0 in kept else (layout, buffers)
 
 
-def on_every_leaf(extra: Mapping[str, Any], mold: Mold, *params: Source) -> dict[str, Any]:
-    """The keywords of a step, whose objective gets the leaves outside a rule from `params`."""
+def complete_objectives(extra: Keywords, structure: Structure, *params: Source) -> dict[str, Any]:
+    """Let each objective among the keywords get the leaves outside a rule from `params`."""
 
-    def completed(objective: Callable[..., Any]) -> Callable[..., Any]:
+    def complete(objective: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(objective)  # optax reads from its signature which keywords to pass.
-        def whole(tree: Any, *args: Any, **kw: Any) -> Any:
-            return objective(mold.fill(regroup(mold.layout, unmasked(tree), *params)), *args, **kw)
+        def whole(tree: PyTree, *args: Any, **kw: Any) -> Any:
+            buffers = regroup(structure.layout, from_optax_tree(tree), *params)
+            return objective(structure.fill(buffers), *args, **kw)
 
         return whole
 
-    return {name: completed(x) if name in OBJECTIVES else x for name, x in extra.items()}
+    return {name: complete(x) if name in OBJECTIVES else x for name, x in extra.items()}
 
 
 @contextmanager
-def explaining(tx: Any, mold: Mold | None) -> Iterator[None]:
+def explain_view(rule: ResolvedRule) -> Iterator[None]:
     """Tell, below an error from someone else's transformation, what that was given."""
     try:
         yield
     except Exception as error:
-        if not isinstance(error, ParamtreeError) and not marks_of(tx).elementwise:
-            error.add_note(_SEES_PARAMS if mold is None else _SEES_THE_TREE)
+        if not isinstance(error, ParamtreeError) and not info_of(rule.tx).elementwise:
+            error.add_note(_SEES_PARAMS if rule.structure is None else _SEES_THE_TREE)
         raise

@@ -25,21 +25,21 @@ from paramtree._layout.selectors import (
 )
 from paramtree._model.frame import Result
 from paramtree._model.running import Model
-from paramtree._train.init import Starter
+from paramtree._train.init import StateInitializer
 from paramtree._train.minimize import LossStep, Metrics, Objective, Weight
-from paramtree._train.opt_state.carry import carried
+from paramtree._train.opt_state.carry import carry_over
 from paramtree._train.opt_state.reset import read_mask, reset_job
-from paramtree._train.rules import TREES, Recipe, Rules, recipes
-from paramtree._train.state import TrainState, rest_of, state_of
-from paramtree._train.step import gradient_step
-from paramtree._train.tune import read_hyperparams, reader, tuned
+from paramtree._train.rules import TREES, ResolvedRules, RuleTable, make_resolver
+from paramtree._train.state import TrainState, flatten_state, unflatten_state
+from paramtree._train.step import plan_step
+from paramtree._train.tune import make_reader, read_hyperparams, tune_state
 from paramtree._train.view_notice import view_notice
 from paramtree._tree.flatten import flatten
 from paramtree._tree.params import Packed
-from paramtree._tree.structure import check_integers, mold_of, split_static
+from paramtree._tree.structure import check_integers, split_static, structure_of
 from paramtree._update.bounds import Bound, read_bounds
 from paramtree.optim._transforms import check_transformation
-from paramtree.sharding._placement import Placement, checked_placement
+from paramtree.sharding._placement import Placement, check_placement
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -116,14 +116,14 @@ class Optimizer(Unpicklable):
         bounded, bounds = read_bounds({} if constraints is None else constraints, "Optimizer")
         within = IS_TRAINABLE if where is None else match(where) & IS_TRAINABLE
         # These caches do not refer to `self`, so an optimizer made inside a trace dies with it.
-        self._recipes = recipes(
-            Rules(within, selectors, transforms, clip_norm, bounded, bounds, skip_nonfinite)
+        self._resolver = make_resolver(
+            RuleTable(within, selectors, transforms, clip_norm, bounded, bounds, skip_nonfinite)
         )
         self._view, self._view_notice = view, lru_cache(TREES)(view_notice)
-        self._starter = lru_cache(TREES)(Starter)
-        self._gradient_step = lru_cache(TREES)(gradient_step)
+        self._initializer = lru_cache(TREES)(StateInitializer)
+        self._plan_step = lru_cache(TREES)(plan_step)
         self._reset_job = lru_cache(CACHE_SIZE)(reset_job)
-        self._reader = lru_cache(CACHE_SIZE)(reader)
+        self._reader = lru_cache(CACHE_SIZE)(make_reader)
 
     def init(
         self,
@@ -165,13 +165,13 @@ class Optimizer(Unpicklable):
         flat = flatten(params).on_device()
         if not any(TRAINABLE in tags for tags in flat.layout.tags):
             require_floats(flat.layout, flat.describe(), flat.layout.everything, "Optimizer")
-        placement = None if placement is None else checked_placement(placement, "Optimizer.init")
-        recipe = self._recipe(params, flat)
-        mold = mold_of(params, flat).without_settings()
-        if text := self._view_notice(recipe, mold, tuple(flat.describe()), self._view):
+        placement = None if placement is None else check_placement(placement, "Optimizer.init")
+        resolved = self._resolve(params, flat)
+        structure = structure_of(params, flat).without_settings()
+        if text := self._view_notice(resolved, structure, tuple(flat.describe()), self._view):
             notice(text)
-        first: TrainState[T] = self._starter(recipe)(flat, placement)
-        return first if carry is None else carried(recipe, first, carry, keep_count)
+        first: TrainState[T] = self._initializer(resolved)(flat, placement)
+        return first if carry is None else carry_over(resolved, first, carry, keep_count)
 
     def update(self, params: T, opt_state: Any, grads: Any, **extra: Any) -> tuple[T, Any]:
         """One update outside a `TrainState`. With this, several optimizers can share one tree.
@@ -305,14 +305,14 @@ class Optimizer(Unpicklable):
             state: TrainState[T], batch: Any, *extra: Any, **named: Any
         ) -> tuple[TrainState[T], Result]:
             _check_state(state, "The step from minimize")
-            flat, rest = flatten(state.params), rest_of(state)
-            recipe = self._recipe(state.params, flat)
-            mold = None if scope else mold_of(state.params, flat)
+            flat, rest = flatten(state.params), flatten_state(state)
+            resolved = self._resolve(state.params, flat)
+            structure = None if scope else structure_of(state.params, flat)
             traced, static = split_static((batch, (extra, named)), _is_traced)
             check_integers({"batch": batch, "extra": extra, "keywords": named}, traced)
-            step = steps(recipe, rest.treedef, mold, isinstance(state.params, Packed))
-            params, new, result = step((flat, rest, flat), traced, static, donate)
-            return state_of(params, new, recipe.has_immutable_state), result
+            step = steps(resolved, rest.treedef, structure, isinstance(state.params, Packed))
+            params, new, result = step((flat, rest, flat), traced, static, donate=donate)
+            return unflatten_state(params, new, resolved.has_immutable_state), result
 
         return train_step
 
@@ -354,17 +354,17 @@ class Optimizer(Unpicklable):
             >>> {path: int(x) for path, x in state.opt_state.rules[0][0].age.items()}
             {'a': 1, 'b': 0}
         """
-        recipe, selection = self._selected(state, where, "Optimizer.reset")
+        resolved, selection = self._select(state, where, "Optimizer.reset")
         if shape_of(state.step):
             raise ArgumentError(
                 "Optimizer.reset takes one state, and this is a population. Call it under jax.vmap."
             )
-        flat, rest, (flag, masks) = flatten(state.params), rest_of(state), read_mask(mask)
+        flat, rest, (flag, masks) = flatten(state.params), flatten_state(state), read_mask(mask)
         given = [None if params is None else flatten(params), masks]
         layouts = [tree and tree.layout for tree in given]
-        job = self._reset_job(recipe, rest.treedef, selection, *layouts, keep_count)
+        job = self._reset_job(resolved, rest.treedef, selection, *layouts, keep_count)
         new, rest, _ = job((flat, rest, *filter(None, given)), flag)
-        return state_of(new, rest, recipe.has_immutable_state)
+        return unflatten_state(new, rest, resolved.has_immutable_state)
 
     def hyperparams(
         self, state: TrainState[Any], where: "Where | None" = None
@@ -387,8 +387,8 @@ class Optimizer(Unpicklable):
             >>> float(opt.hyperparams(state)["learning_rate"])
             0.5
         """
-        recipe, selection = self._selected(state, where, "Optimizer.hyperparams")
-        return read_hyperparams(recipe, state, selection, self._reader)
+        resolved, selection = self._select(state, where, "Optimizer.hyperparams")
+        return read_hyperparams(resolved, state, selection, self._reader)
 
     def tune(
         self, state: TrainState[T], where: "Where | None" = None, **values: ArrayLike
@@ -414,31 +414,32 @@ class Optimizer(Unpicklable):
             >>> float(opt.step(state, {"w": 1.0}).params["w"])
             0.75
         """
-        recipe, selection = self._selected(state, where, "Optimizer.tune")
-        return tuned(recipe, state, selection, values)
+        resolved, selection = self._select(state, where, "Optimizer.tune")
+        return tune_state(resolved, state, selection, values)
 
-    def _selected(self, state: Any, where: "Where | None", what: str) -> tuple[Recipe, Mask]:
+    def _select(self, state: Any, where: "Where | None", what: str) -> tuple[ResolvedRules, Mask]:
         _check_state(state, what)
         flat = flatten(state.params)
         selection = resolve(flat.layout, where, what)
         require_some(flat.layout, selection, what)
-        return self._recipe(state.params, flat), selection
+        return self._resolve(state.params, flat), selection
 
-    def _recipe(self, params: Any, flat: Flat[Any]) -> Recipe:
-        return self._recipes(flat.layout, mold_of(params, flat) if self._view == "tree" else None)
+    def _resolve(self, params: Any, flat: Flat[Any]) -> ResolvedRules:
+        structure = structure_of(params, flat) if self._view == "tree" else None
+        return self._resolver(flat.layout, structure)
 
     def _apply(
         self, state: TrainState[T], grads: Any, extra: dict[str, Any], donate: bool
     ) -> TrainState[T]:
-        flat, rest, given = flatten(state.params), rest_of(state), flatten(grads)
-        recipe = self._recipe(state.params, flat)
-        job, questions = self._gradient_step(recipe, rest.treedef, given.layout)
+        flat, rest, given = flatten(state.params), flatten_state(state), flatten(grads)
+        resolved = self._resolve(state.params, flat)
+        job, log = self._plan_step(resolved, rest.treedef, given.layout)
         traced, static = split_static(extra, _is_traced) if extra else (None, None)
         if traced:
             check_integers(extra, traced)
-        trees = (flat, rest, given) if recipe.mold is None else (flat, rest, given, flat)
-        params, new, _ = job(trees, traced, (static, questions.changes()), donate=donate)
-        return state_of(params, new, recipe.has_immutable_state)
+        trees = (flat, rest, given) if resolved.structure is None else (flat, rest, given, flat)
+        params, new, _ = job(trees, traced, (static, log.changes()), donate=donate)
+        return unflatten_state(params, new, resolved.has_immutable_state)
 
 
 def _is_traced(x: Any) -> bool:

@@ -10,7 +10,7 @@ import jax
 from paramtree._exec.job import Flat
 from paramtree._layout.layout import CACHE_SIZE, Layout, layout_of_names
 from paramtree._tree.flatten import key_path
-from paramtree._tree.node import Holder, exportable
+from paramtree._tree.node import Holder, register_export
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class TrainState(Holder, Generic[T]):
         step: The number of steps so far, skipped ones included.
     """
 
-    __slots__ = ("_flattened",)  # See `state_of`.
+    __slots__ = ("_flattened",)  # See `unflatten_state`.
 
     params: T
     opt_state: Any
@@ -47,7 +47,7 @@ class TrainState(Holder, Generic[T]):
         return type(self)(on_parameters(self.params), on_rest(self.opt_state), on_rest(self.step))
 
 
-class Rest(Flat["Rest"]):
+class StateLeaves(Flat["StateLeaves"]):
     """The leaves of `(opt_state, step)`, by position, and their structure."""
 
     __slots__ = ("treedef",)
@@ -55,26 +55,26 @@ class Rest(Flat["Rest"]):
     def __init__(
         self, treedef: Any, layout: Layout, leaves: Iterable[Any], like: Flat[Any] | None = None
     ) -> None:
-        Flat.__init__(self, layout, tuple(leaves), partial(Rest, treedef, layout), like)
+        Flat.__init__(self, layout, tuple(leaves), partial(StateLeaves, treedef, layout), like)
         self.treedef = treedef
 
 
 @lru_cache(CACHE_SIZE)
-def layout_of_rest(treedef: Any) -> Layout:
+def state_layout_of(treedef: Any) -> Layout:
     opt_state, step = treedef.unflatten(range(treedef.num_leaves))
     names = [f"opt_state {key_path(keys)}" for keys, _ in jax.tree.leaves_with_path(opt_state)]
     return layout_of_names(names if step is None else [*names, "step"])
 
 
-def rest_of(state: TrainState[Any]) -> Rest:
-    known: Rest | None = getattr(state, "_flattened", None)
+def flatten_state(state: TrainState[Any]) -> StateLeaves:
+    known: StateLeaves | None = getattr(state, "_flattened", None)
     if known is not None:
         return known
     leaves, treedef = jax.tree.flatten((state.opt_state, state.step))
-    return Rest(treedef, layout_of_rest(treedef), leaves)
+    return StateLeaves(treedef, state_layout_of(treedef), leaves)
 
 
-def state_of(params: T, rest: Rest, immutable: bool) -> TrainState[T]:
+def unflatten_state(params: T, rest: StateLeaves, immutable: bool) -> TrainState[T]:
     """A step's result. `immutable` says that `rest` has no dict or list that a user could edit."""
     state = TrainState(params, *rest.treedef.unflatten(rest.buffers))
     if immutable:
@@ -83,4 +83,4 @@ def state_of(params: T, rest: Rest, immutable: bool) -> TrainState[T]:
     return state
 
 
-exportable(TrainState)
+register_export(TrainState)

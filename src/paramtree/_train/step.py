@@ -1,111 +1,102 @@
 """One optimizer step, from given gradients to the next state."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from paramtree._base.arrays import cast, increment, strong
+from paramtree._base.arrays import cast, increment, to_strong
 from paramtree._base.axes import explicit_spec, split_like
-from paramtree._base.dtypes import is_floating, is_narrow, wide
+from paramtree._base.dtypes import is_floating, is_narrow, widen
 from paramtree._base.errors import ArgumentTypeError, StructureError
 from paramtree._base.messages import listing, some
 from paramtree._base.norms import clip_by_norm
 from paramtree._exec.job import Job
 from paramtree._exec.program import Body, Columns
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import Buffers, Cover, Layout, complement, partners
-from paramtree._layout.pairing import check_pair, described
-from paramtree._layout.selectors import Questions
-from paramtree._train.optax_call import EVERY_LEAF, on_every_leaf, transform
-from paramtree._train.rules import START_OVER, Recipe, check_opt_state
-from paramtree._train.state import layout_of_rest
+from paramtree._layout.layout import Buffers, Cover, Layout, complement
+from paramtree._layout.pairing import check_pair, types_by_path
+from paramtree._layout.selectors import SelectorLog
+from paramtree._train.optax_call import EVERY_LEAF, Keywords, call_transform, complete_objectives
+from paramtree._train.rules import START_OVER, ResolvedRules, RuleTable, check_opt_state
+from paramtree._train.state import state_layout_of
 from paramtree._tree.flatten import flatten
-from paramtree._tree.optax_state import OptState, fields_of, labelled, labels_of
-from paramtree._tree.structure import Mold, Static
+from paramtree._tree.optax_state import OptState, fields_of, labels_of, with_labels
+from paramtree._tree.structure import StaticArgs, Structure
 from paramtree._update.rounding import round_to, spacing
 from paramtree.optim._transforms import CHANGE_A_SETTING, OBJECTIVES
 
 # The arithmetic of one step: from a gradient to new parameters and a new optimizer state.
 
 
-class Stepped(NamedTuple):
+class StepResult(NamedTuple):
     """One step. All but `state` is in the buffers of the trained leaves."""
 
     params: Buffers
     state: OptState
     gradient: Buffers  # Before clipping.
-    changes: Callable[[], Buffers]  # What was added to each parameter, before rounding.
+    changes: Callable[[], Iterator[jax.Array]]  # What was added to each parameter, before rounding.
 
 
-def update(
-    recipe: Recipe, params: Source, state: OptState, grads: Source, extra: Mapping[str, Any]
-) -> Stepped:
-    old = regroup(recipe.trained, params)
-    gradient = _paired(recipe.trained, old, grads)
-    narrow = narrow_part(recipe.trained, old)
-    check_opt_state(recipe, state, "Optimizer")
-    check_residual(narrow, state.residual)
-    exact = restored(narrow, old, state.residual)
-    steps, rules = _steps(recipe, exact, _guarded(recipe, gradient), state.rules, extra)
-    free = tuple(map(operator.add, exact, steps))
-    stepped = recipe.bounded(free)
-    new, residual = rounded_like(stepped, old), None
+def _compute_step(
+    resolved: ResolvedRules, params: Source, state: OptState, grads: Source, extra: Keywords
+) -> StepResult:
+    trained = resolved.trained
+    old = regroup(trained, params)
+    gradient, narrow = _pair_gradient(trained, old, grads), narrow_part(trained, old)
+    check_opt_state(resolved, state, "Optimizer")
+    _check_residual(narrow, state.residual)
+    exact = _add_residual(narrow, old, state.residual)
+    clipped = _guard_gradient(resolved.table, gradient)
+    given, parts, states = ((trained, exact), (trained, clipped)), [], list(state.rules)
+    for rule in resolved.active:
+        part, states[rule.index] = call_transform(rule, states[rule.index], *given, extra)
+        parts.append(part)
+    pairs = zip(exact, regroup(trained, *parts), strict=True)
+    updates = tuple(split_like(update.astype(x.dtype), x) for x, update in pairs)
+    free = tuple(map(operator.add, exact, updates))
+    bounded = resolved.project(free)
+    new, residual = _round_like(bounded, old), None
     if state.residual is not None:
-        new = recipe.bounded(new, functions=False)  # Rounding may have crossed a bound.
-        residual = next_residual(narrow, stepped, new, state.residual)
-    new_state = jax.tree.map(_as_before, OptState(rules, residual), state)
-    return Stepped(
-        new, new_state, gradient, lambda: tuple(map(_change, exact, steps, free, stepped))
-    )
+        new = resolved.project(new, functions=False)  # Rounding may have crossed a bound.
+        residual = _next_residual(narrow, bounded, new, state.residual)
+    new_state = OptState(with_labels(states, labels_of(state.rules)), residual)
+    changes = partial(map, _change, exact, updates, free, bounded)
+    return StepResult(new, jax.tree.map(_cast_like, new_state, state), gradient, changes)
 
 
-def _change(old: Any, step: Any, free: Any, bounded: Any) -> Any:
-    # `bounded - old` loses the digits of a small step, so it serves only where a bound acted.
-    return step if bounded is free else jnp.where(bounded == free, step, bounded - old)
+def _change(old: jax.Array, update: jax.Array, free: jax.Array, bounded: jax.Array) -> jax.Array:
+    # `bounded - old` loses the digits of a small update, so it serves only where a bound acted.
+    return update if bounded is free else jnp.where(bounded == free, update, bounded - old)
 
 
-def _paired(trained: Layout, old: Buffers, grads: Source) -> Buffers:
+def _pair_gradient(trained: Layout, old: Buffers, grads: Source) -> Buffers:
     """The gradient of each of `old`, in float32 or wider."""
     check_pair(
         "Optimizer",
-        ("params", described(trained, old)),
-        ("grads", described(*grads)),
+        ("params", types_by_path(trained, old)),
+        ("grads", types_by_path(*grads)),
         EVERY_LEAF,
         unfit_remedy="A gradient has its parameter's shape. For a batch of them, use jax.vmap.",
         allow_extra=True,
     )
-    gradient = regroup(trained, grads, dtypes=[wide(x.dtype) for x in old])
+    gradient = regroup(trained, grads, dtypes=[widen(x.dtype) for x in old])
     return tuple(map(split_like, gradient, old))
 
 
-def _guarded(recipe: Recipe, gradient: Buffers) -> Buffers:
-    """`gradient` after `skip_nonfinite` and `clip_norm`."""
-    if recipe.skip_nonfinite:
+def _guard_gradient(table: RuleTable, gradient: Buffers) -> Buffers:
+    if table.skip_nonfinite:
         # Such a step is dropped, but its NaNs would still reach a derivative through it.
         gradient = tuple(jnp.where(jnp.isfinite(g), g, 1) for g in gradient)
-    return gradient if recipe.clip_norm is None else clip_by_norm(gradient, recipe.clip_norm)
+    return gradient if table.clip_norm is None else clip_by_norm(gradient, table.clip_norm)
 
 
-def _steps(
-    recipe: Recipe, exact: Buffers, gradient: Buffers, states: Any, extra: Mapping[str, Any]
-) -> tuple[Buffers, tuple[Any, ...]]:
-    """What the rules add to `exact`, and the rules' new states."""
-    params, grads = (recipe.trained, exact), (recipe.trained, gradient)
-    steps, labels, states = [], labels_of(states), list(states)
-    for n, (tx, seen, mold) in enumerate(recipe.rules()):
-        if tx is not None:
-            step, states[n] = transform(tx, seen, mold, states[n], params, grads, extra)
-            steps.append(step)
-    pairs = zip(exact, regroup(recipe.trained, *steps), strict=True)
-    return tuple(split_like(step.astype(x.dtype), x) for x, step in pairs), labelled(states, labels)
-
-
-def _as_before(new: Any, old: Any) -> Any:
+def _cast_like(new: Any, old: Any) -> Any:
     """`new` in the type of `old`, so that the next step runs the same program."""
-    new = strong(new)
+    new = to_strong(new)
     if new.shape != old.shape:
         raise StructureError(
             f"Optimizer: a leaf of opt_state has shape {old.shape}, where {new.shape} is needed.\n"
@@ -120,68 +111,71 @@ def _as_before(new: Any, old: Any) -> Any:
 _OPTAX_KEYWORDS = {"value", "grad", *OBJECTIVES}
 
 
-class Compiled(NamedTuple):
+class StepJob(NamedTuple):
     """A job that writes the parameters and `(opt_state, step)`, and reads other trees."""
 
     job: Job
-    questions: Questions
+    log: SelectorLog
 
 
-def gradient_step(recipe: Recipe, treedef: Any, grads: Layout) -> Compiled:
-    """Its job reads the gradients and, where the recipe has a mold, the untrained leaves."""
-    params = Cover(recipe.layout, recipe.mask, "params")
-    given = Cover(grads, partners(grads, recipe.trained), "grads")
-    frozen = Cover(recipe.layout, complement(partners(recipe.layout, params.layout)), "params")
+def plan_step(resolved: ResolvedRules, treedef: Any, grads: Layout) -> StepJob:
+    """Its job reads the gradients and, under `view="tree"`, the untrained leaves."""
+    params = Cover(resolved.layout, resolved.mask, "params")
+    given = Cover(grads, grads.paths_in(resolved.trained), "grads")
+    frozen = Cover(resolved.layout, complement(resolved.layout.paths_in(params.layout)), "params")
 
-    def body(written: Columns, read: Columns, traced: Any, static: Static | None) -> Any:
+    def body(written: Columns, read: Columns, traced: Any, static: StaticArgs | None) -> Any:
         extra = {} if static is None else static.fill(traced)
-        if recipe.is_ours and (unknown := sorted(extra.keys() - _OPTAX_KEYWORDS)):
+        if resolved.is_ours and (unknown := sorted(extra.keys() - _OPTAX_KEYWORDS)):
             raise ArgumentTypeError(
                 f"Optimizer: nothing in pt.optim takes the keyword {some(unknown)}. "
                 + CHANGE_A_SETTING
             )
         old, rest = (params.layout, written[0]), treedef.unflatten(written[1])
-        if recipe.mold is not None:
-            extra = on_every_leaf(extra, recipe.mold, old, (frozen.layout, read[1]))
-        return advance(recipe, old, rest, (given.layout, read[0]), [], extra)[0], None
+        if resolved.structure is not None:
+            extra = complete_objectives(extra, resolved.structure, old, (frozen.layout, read[1]))
+        return take_step(resolved, old, rest, (given.layout, read[0]), [], extra)[0], None
 
-    return compiled("Optimizer", body, params, treedef, [given, frozen] if recipe.mold else [given])
+    read = [given, frozen] if resolved.structure else [given]
+    return make_step_job("Optimizer", body, params, treedef, read)
 
 
-def advance(
-    recipe: Recipe,
+def take_step(
+    resolved: ResolvedRules,
     params: Source,
     rest: tuple[Any, Any],
     grads: Source,
     writes: Sequence[Source],
-    extra: Mapping[str, Any],
-) -> tuple[Columns, Stepped, Any]:
-    """The new buffers of `params` and leaves of `rest`, the update, and whether that stands.
+    extra: Keywords,
+) -> tuple[Columns, StepResult, Any]:
+    """Compute the new buffers of `params` and leaves of `rest`, the result, and whether it stands.
 
     The last is `None` without `skip_nonfinite`.
     """
     opt_state, step = rest
-    done, finite = update(recipe, params, opt_state, grads, extra), None
-    results = [(recipe.trained, done.params), *writes]
+    done, finite = _compute_step(resolved, params, opt_state, grads, extra), None
+    results = [(resolved.trained, done.params), *writes]
     new = regroup(params[0], *results, params), done.state
-    if recipe.skip_nonfinite:
+    if resolved.table.skip_nonfinite:
         changes = [(part, regroup(part, params), tuple(values)) for part, values in results]
-        changes += state_changes(opt_state, done.state, recipe.mold)
-        finite = stays_finite((recipe.trained, done.gradient), changes)
+        changes += _state_changes(opt_state, done.state, resolved.structure)
+        finite = _stays_finite((resolved.trained, done.gradient), changes)
         new = jax.tree.map(lambda a, b: jnp.where(finite, a, b), new, (params[1], opt_state))
     step = None if step is None else increment(step)
     return [new[0], tuple(jax.tree.leaves((new[1], step)))], done, finite
 
 
-def compiled(what: str, body: Body, params: Cover, treedef: Any, read: Sequence[Cover]) -> Compiled:
-    rest, questions = Cover(layout_of_rest(treedef)), Questions()
+def make_step_job(
+    what: str, body: Body, params: Cover, treedef: Any, read: Sequence[Cover]
+) -> StepJob:
+    rest, log = Cover(state_layout_of(treedef)), SelectorLog()
 
     def recorded(written: Columns, read: Columns, traced: Any, static: Any) -> Any:
-        own, _answers = static  # The answers only tell programs apart.
-        with questions.recording():
-            return body(written, read, traced, own)
+        arguments, _answers = static  # The answers only tell programs apart.
+        with log.recording():
+            return body(written, read, traced, arguments)
 
-    return Compiled(Job(what, recorded, [params, rest], read, has_user_code=True), questions)
+    return StepJob(Job(what, recorded, [params, rest], read, has_user_code=True), log)
 
 
 # What rounding takes from 16-bit parameters. It is kept in float32, so small steps add up.
@@ -192,15 +186,14 @@ def narrow_part(layout: Layout, buffers: Buffers) -> Cover:
     return Cover(layout, bytes(is_narrow(dtype) for _, dtype in layout.describe(buffers)))
 
 
-def check_residual(narrow: Cover, residual: Any) -> None:
+def _check_residual(narrow: Cover, residual: Any) -> None:
     if changed := set(narrow.layout.paths).symmetric_difference(residual or ()):
         headline = "Optimizer: the 16-bit leaves that are trained are not those of opt_state."
-        raise StructureError(
-            listing(headline, [(path, "") for path in sorted(changed)], START_OVER)
-        )
+        rows = [(path, "") for path in sorted(changed)]
+        raise StructureError(listing(headline, rows, START_OVER))
 
 
-def restored(narrow: Cover, buffers: Buffers, residual: Any) -> Buffers:
+def _add_residual(narrow: Cover, buffers: Buffers, residual: Any) -> Buffers:
     """`buffers`, with the float32 value behind each narrow one."""
     if residual is None:
         return buffers
@@ -214,7 +207,7 @@ def _restore(rounded: Any, lost: Any) -> Any:
     return value + jnp.where(jnp.abs(lost) <= spacing(value, rounded.dtype) / 2, lost, 0)
 
 
-def rounded_like(exact: Buffers, old: Buffers) -> Buffers:
+def _round_like(exact: Buffers, old: Buffers) -> Buffers:
     """`exact` in the dtypes of `old`."""
     return tuple(
         cast(round_to(x, like.dtype) if is_narrow(like.dtype) else x, like.dtype)
@@ -222,7 +215,7 @@ def rounded_like(exact: Buffers, old: Buffers) -> Buffers:
     )
 
 
-def next_residual(narrow: Cover, exact: Buffers, kept: Buffers, residual: Any) -> Any:
+def _next_residual(narrow: Cover, exact: Buffers, kept: Buffers, residual: Any) -> Any:
     """What `kept` lacks of `exact`, in the buffers of the last `residual`."""
     pairs = zip(narrow.pick(exact), narrow.pick(kept), strict=True)
     flat, lost = flatten(residual), [x - rounded.astype(x.dtype) for x, rounded in pairs]
@@ -235,15 +228,15 @@ def next_residual(narrow: Cover, exact: Buffers, kept: Buffers, residual: Any) -
 Change = tuple[Layout, Buffers, Buffers]
 
 
-def state_changes(before: Any, after: Any, mold: Mold | None) -> list[Change]:
+def _state_changes(before: Any, after: Any, structure: Structure | None) -> list[Change]:
     """The state that is kept for each parameter. A line search's scalars may well be infinite."""
     old, new = (
-        [flatten(field) for _, field in fields_of(state, mold)] for state in (before, after)
+        [flatten(field) for _, field in fields_of(state, structure)] for state in (before, after)
     )
     return [(a.layout, a.buffers, b.buffers) for a, b in zip(old, new, strict=True)]
 
 
-def stays_finite(gradient: tuple[Layout, Buffers], changes: Iterable[Change]) -> Any:
+def _stays_finite(gradient: tuple[Layout, Buffers], changes: Iterable[Change]) -> Any:
     """Whether the gradient is finite, and so is each element that was finite before."""
     # Reductions are slow to run and to compile, so a parameter shares one with all its state.
     fine: dict[Any, Any] = {}
@@ -251,9 +244,9 @@ def stays_finite(gradient: tuple[Layout, Buffers], changes: Iterable[Change]) ->
         for name, before, after in zip(layout.buffer_names, old, new, strict=True):
             for a, b in zip(_arrays(before), _arrays(after), strict=True):
                 if b is not None and is_floating(b.dtype):
-                    own = jnp.isfinite(b) if a is None else jnp.isfinite(b) | ~jnp.isfinite(a)
-                    key = (name, own.shape, explicit_spec(own))
-                    fine[key] = fine[key] & own if key in fine else own
+                    is_fine = jnp.isfinite(b) if a is None else jnp.isfinite(b) | ~jnp.isfinite(a)
+                    key = (name, is_fine.shape, explicit_spec(is_fine))
+                    fine[key] = fine[key] & is_fine if key in fine else is_fine
     # XLA's CPU backend sums floats faster than it reduces bools.
     return jnp.all(jnp.array([jnp.where(x, 0.0, 1.0).sum() == 0 for x in fine.values()]))
 

@@ -1,6 +1,7 @@
 """Reading and changing hyperparameters: `Optimizer.hyperparams` and `Optimizer.tune`."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
@@ -9,40 +10,37 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from paramtree._base.arrays import ARRAYS, Shape, broadcasts, shape_of, to_host
+from paramtree._base.arrays import ARRAYS, Array, Shape, broadcasts, shape_of, to_host
 from paramtree._base.axes import split_like
-from paramtree._base.devices import in_device_memory, in_memory_of, staying_on, to_device, to_numpy
-from paramtree._base.dtypes import canonical, is_complex, is_floating, standard_promotion, wide
+from paramtree._base.devices import keep_on, to_device, to_device_memory, to_memory_of, to_numpy
+from paramtree._base.dtypes import canonical, is_complex, is_floating, standard_promotion, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, SelectorError, StructureError
 from paramtree._base.messages import listing, shorten, some, suggest
 from paramtree._base.paths import first_in
 from paramtree._base.tracing import is_tracer, tracing
 from paramtree._exec.guards import check_alive
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, Mask, both, complement, subset
-from paramtree._layout.pairing import described
-from paramtree._train.optax_call import transform
-from paramtree._train.rules import START_OVER, Recipe, check_opt_state
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, Mask, both, complement
+from paramtree._train.optax_call import call_transform
+from paramtree._train.rules import START_OVER, ResolvedRule, ResolvedRules, check_opt_state
 from paramtree._train.state import TrainState
 from paramtree._tree.flatten import flatten
 from paramtree._tree.optax_state import (
     ends_search,
     fields_of,
-    injected_in,
+    find_injected,
     injects_schedule,
     is_accumulating,
     is_injected,
-    labelled,
     labels_of,
     schedule_counts,
+    with_labels,
 )
 from paramtree._tree.params import tree_of
-from paramtree.optim._transforms import marks_of, stand_ins
+from paramtree.optim._transforms import dummy_keywords, info_of
 
 T = TypeVar("T")
 
-
-# The rules that `where=` picks, and the injected values in their states.
 
 MAKE_TUNABLE = (
     "Build it with tunable=True, as in pt.optim.adam(1e-3, tunable=True), or with "
@@ -50,46 +48,37 @@ MAKE_TUNABLE = (
 )
 
 
-def picked_rules(recipe: Recipe, state: TrainState[Any], selection: Mask, what: str) -> list[int]:
-    """The rules that train a selected leaf, checked to be those of `state`."""
-    picked = [
-        n
-        for n, (tx, mask) in enumerate(zip(recipe.transforms, recipe.masks, strict=True))
-        if tx is not None and 1 in both(mask, selection)
-    ]
+def pick_rules(
+    resolved: ResolvedRules, state: TrainState[Any], selection: Mask, what: str
+) -> list[ResolvedRule]:
+    """Find the rules that train a selected leaf, and check that `state` is theirs."""
+    picked = [rule for rule in resolved.active if 1 in both(rule.mask, selection)]
     if not picked:
         raise SelectorError(
             f"{what}: where= selects no leaf that this optimizer trains.\n"
-            f"It trains: {some(recipe.trained.paths)}."
+            f"It trains: {some(resolved.trained.paths)}."
         )
     check_alive(["step"], [state.step])
-    check_opt_state(recipe, state.opt_state, what)
-    for n in picked:
-        if not _belongs(recipe, n, state.opt_state.rules[n]):
-            raise StructureError(
-                f"{what}: opt_state does not fit {rule_name(recipe, n)}.\n{START_OVER}"
-            )
+    check_opt_state(resolved, state.opt_state, what)
+    for rule in picked:
+        if not _belongs(rule, state.opt_state.rules[rule.index]):
+            raise StructureError(f"{what}: opt_state does not fit {rule}.\n{START_OVER}")
     return picked
 
 
-def _belongs(recipe: Recipe, n: int, state: Any) -> bool:
-    marks = marks_of(recipe.transforms[n])
-    if marks.settings and marks.tunable != is_injected(state):
+def _belongs(rule: ResolvedRule, state: Any) -> bool:
+    info = info_of(rule.tx)
+    if info.settings and info.tunable != is_injected(state):
         return False
-    if marks.settings and marks.has_schedule != bool(schedule_counts(state)):
+    if info.settings and info.has_schedule != bool(schedule_counts(state)):
         return False
-    mold = recipe.shown_in(n)
-    known = recipe.part(n) if mold is None else recipe.layout
-    return all(_is_within(flatten(node).layout, known) for _, node in fields_of(state, mold))
+    known = rule.layout if rule.structure is None else rule.tree
+    return all(_is_within(flatten(x).layout, known) for _, x in fields_of(state, rule.structure))
 
 
 @lru_cache(CACHE_SIZE)
 def _is_within(part: Layout, whole: Layout) -> bool:
     return all(first_in(whole.index, path) for path in part.paths)
-
-
-def rule_name(recipe: Recipe, n: int) -> str:
-    return f"the rule of {some(recipe.part(n).paths, 1)}"
 
 
 # `Optimizer.hyperparams`: the values that the next step will use.
@@ -100,42 +89,37 @@ Reader = Callable[[Buffers, Any], list[dict[str, Any]]]
 
 
 def read_hyperparams(
-    recipe: Recipe, state: TrainState[Any], selection: Mask, readers: Callable[..., Reader]
+    resolved: ResolvedRules, state: TrainState[Any], selection: Mask, readers: Callable[..., Reader]
 ) -> dict[str, jax.Array]:
-    """The names that all picked rules have. `readers` is a cache of `reader`."""
+    """The names that all picked rules have. `readers` is a cache of `make_reader`."""
     members = shape_of(state.step)
-    tables = {
-        rule_name(recipe, n): _tables(recipe, n, state, readers(recipe, n, len(members)))
-        for n in picked_rules(recipe, state, selection, _HYPERPARAMS)
-    }
-    names = set.intersection(*({name for t in own for name in t} for own in tables.values()))
-    return {
-        name: _agreed(
-            name,
-            [(rule, t[name]) for rule, own in tables.items() for t in own if name in t],
-            members,
-        )
-        for name in sorted(names)
-    }
+    picked = pick_rules(resolved, state, selection, _HYPERPARAMS)
+    tables = {str(rule): _tables(rule, state, readers(rule, len(members))) for rule in picked}
+    names = set.intersection(*({name for t in sets for name in t} for sets in tables.values()))
+
+    def values_of(name: str) -> list[tuple[str, Array]]:
+        return [(rule, t[name]) for rule, sets in tables.items() for t in sets if name in t]
+
+    return {name: _agree(name, values_of(name), members) for name in sorted(names)}
 
 
-def _tables(recipe: Recipe, n: int, state: TrainState[Any], read: Reader) -> list[dict[str, Any]]:
-    whole = state.opt_state.rules[n]
-    tx, own = _unwrapped(recipe.transforms[n], whole)
-    marks, injected = marks_of(tx), list(injected_in(own))
-    if not marks.settings and not injected:
+def _tables(rule: ResolvedRule, state: TrainState[Any], read: Reader) -> list[dict[str, Any]]:
+    whole = state.opt_state.rules[rule.index]
+    tx, inner = _unwrap(rule.tx, whole)
+    info, injected = info_of(tx), list(find_injected(inner))
+    if not info.settings and not injected:
         raise ArgumentError(
-            f"{_HYPERPARAMS}: {rule_name(recipe, n)} does not show its numbers, as only an "
+            f"{_HYPERPARAMS}: {rule} does not show its numbers, as only an "
             "optimizer from pt.optim does, outside any chain."
             f"\n{MAKE_TUNABLE} To ask only other rules, pass where=."
         )
     if injected:
-        takes_a_step = not marks.settings and injects_schedule(own)
+        takes_a_step = not info.settings and injects_schedule(inner)
         if any(
-            injects_schedule(x) for x in jax.tree.leaves(own, is_accumulating) if is_accumulating(x)
+            map(injects_schedule, filter(is_accumulating, jax.tree.leaves(inner, is_accumulating)))
         ):
             raise ArgumentError(
-                f"{_HYPERPARAMS}: in {rule_name(recipe, n)}, a schedule is hidden in a MultiSteps "
+                f"{_HYPERPARAMS}: in {rule}, a schedule is hidden in a MultiSteps "
                 "within another transformation.\nGive the Optimizer the MultiSteps object itself, "
                 "with the others inside it."
             )
@@ -143,38 +127,38 @@ def _tables(recipe: Recipe, n: int, state: TrainState[Any], read: Reader) -> lis
     # Constants stay on the host, where they can be compared inside `jit` too.
     constants = {
         name: x if isinstance(x, jax.Array) else np.asarray(x, canonical(float))
-        for name, x in marks.settings.items()
+        for name, x in info.settings.items()
         if not callable(x)
     }
-    return [constants | (read((), whole)[0] if marks.has_schedule else {})]
+    return [constants | (read((), whole)[0] if info.has_schedule else {})]
 
 
-def _unwrapped(tx: Any, state: Any) -> tuple[Any, Any]:
+def _unwrap(tx: Any, state: Any) -> tuple[Any, Any]:
     """`MultiSteps` throws most steps of its inner optimizer away, so that one is asked."""
     if isinstance(tx, optax.MultiSteps):
         return tx.inner_opt, state.inner_opt_state
     return tx, state
 
 
-def reader(recipe: Recipe, n: int, ndim: int) -> Reader:
-    """The program for rule `n`, in a population with `ndim` axes."""
-    read: Reader = partial(_read, recipe, n)
+def make_reader(rule: ResolvedRule, ndim: int) -> Reader:
+    """The program for `rule`, in a population with `ndim` axes."""
+    read: Reader = partial(_read, rule)
     for _ in range(ndim):
         read = jax.vmap(read)
     return jax.jit(read)
 
 
-def _read(recipe: Recipe, n: int, params: Buffers, state: Any) -> list[dict[str, Any]]:
-    tx, state = _unwrapped(recipe.transforms[n], in_device_memory(state))
+def _read(rule: ResolvedRule, params: Buffers, state: Any) -> list[dict[str, Any]]:
+    tx, state = _unwrap(rule.tx, to_device_memory(state))
     if params:
         # optax stores a schedule's last value and hides the schedule. A step brings the next one,
         # and XLA drops all the rest of it.
-        seen, mold = recipe.seen(n), recipe.shown_in(n)
-        buffers = regroup(seen, (recipe.layout, in_device_memory(params)))
-        ones = seen, [jnp.ones_like(x, wide(x.dtype)) for x in buffers]
-        _, state = transform(tx, seen, mold, state, ones, ones, stand_ins(tree_of(*ones)))
-    tables = [dict(own.hyperparams.items()) for own in injected_in(state)] or [{}]
-    for name, schedule in marks_of(tx).settings.items():
+        buffers = regroup(rule.layout, (rule.tree, to_device_memory(params)))
+        ones = rule.layout, [jnp.ones_like(x, widen(x.dtype)) for x in buffers]
+        keywords = dummy_keywords(tree_of(*ones))
+        _, state = call_transform(replace(rule, tx=tx), state, ones, ones, keywords)
+    tables = [dict(node.hyperparams.items()) for node in find_injected(state)] or [{}]
+    for name, schedule in info_of(tx).settings.items():
         if callable(schedule):  # All schedules of one of our optimizers stand at one count.
             with standard_promotion():
                 tables[0][name] = jnp.asarray(schedule(schedule_counts(state)[0]), float)
@@ -182,7 +166,7 @@ def _read(recipe: Recipe, n: int, params: Buffers, state: Any) -> list[dict[str,
     return copies
 
 
-def _agreed(name: str, found: list[tuple[str, Any]], members: Shape) -> jax.Array:
+def _agree(name: str, found: list[tuple[str, Any]], members: Shape) -> jax.Array:
     first = found[0][1]
     if len(found) > 1:
         remedy = "Pick one rule with where=, by one of its parameters."
@@ -209,57 +193,57 @@ def _agreed(name: str, found: list[tuple[str, Any]], members: Shape) -> jax.Arra
 _TUNE = "Optimizer.tune"
 
 
-def tuned(
-    recipe: Recipe, state: TrainState[T], selection: Mask, values: Mapping[str, Any]
+def tune_state(
+    resolved: ResolvedRules, state: TrainState[T], selection: Mask, values: Mapping[str, Any]
 ) -> TrainState[T]:
-    picked, rules = picked_rules(recipe, state, selection, _TUNE), list(state.opt_state.rules)
-    for n in picked:
-        _check_whole(recipe, n, selection)
-        injected = list(injected_in(rules[n]))
+    picked, rules = pick_rules(resolved, state, selection, _TUNE), list(state.opt_state.rules)
+    for rule in picked:
+        _check_whole(rule, selection)
+        injected = list(find_injected(rules[rule.index]))
         for name in values:
-            _check_name(recipe, n, injected, name)
-        rules[n] = _with_values(rules[n], values)
-    new = labelled(rules, labels_of(state.opt_state.rules))
+            _check_name(rule, injected, name)
+        rules[rule.index] = _with_values(rules[rule.index], values)
+    new = with_labels(rules, labels_of(state.opt_state.rules))
     return state.replace(opt_state=state.opt_state._replace(rules=new))
 
 
-def _check_whole(recipe: Recipe, n: int, selection: Mask) -> None:
-    if 1 in (left := both(recipe.masks[n], complement(selection))):
+def _check_whole(rule: ResolvedRule, selection: Mask) -> None:
+    if 1 in (left := both(rule.mask, complement(selection))):
         headline = f"{_TUNE}: a rule has one set of values, but where= lacks these of its leaves."
         remedy = (
             "Select the whole rule. Or give the selected leaves a rule of their own, and go over "
             "to it with opt.init(state.params, carry=state)."
         )
-        rows = [(path, "") for path in subset(recipe.layout, left).paths]
+        rows = [(path, "") for path in rule.tree.subset(left).paths]
         raise SelectorError(listing(headline, rows, remedy))
 
 
-def _check_name(recipe: Recipe, n: int, injected: list[Any], name: str) -> None:
-    settings = marks_of(recipe.transforms[n]).settings
-    if callable(settings.get(name)) or any(name in own.hyperparams_states for own in injected):
+def _check_name(rule: ResolvedRule, injected: list[Any], name: str) -> None:
+    settings = info_of(rule.tx).settings
+    if callable(settings.get(name)) or any(name in node.hyperparams_states for node in injected):
         raise ArgumentError(
-            f"{_TUNE}: in {rule_name(recipe, n)}, {name} follows a schedule, which would overwrite "
+            f"{_TUNE}: in {rule}, {name} follows a schedule, which would overwrite "
             "the value.\nBuild it with a number instead, and with tunable=True."
         )
     if not injected:
         raise ArgumentError(
-            f"{_TUNE}: {rule_name(recipe, n)} is not tunable.\n{MAKE_TUNABLE} To tune only other "
+            f"{_TUNE}: {rule} is not tunable.\n{MAKE_TUNABLE} To tune only other "
             "rules, pass where=."
         )
-    known = sorted({key for own in injected for key in own.hyperparams})
+    known = sorted({key for node in injected for key in node.hyperparams})
     if name not in known:
         raise ArgumentError(
-            f"{_TUNE}: {rule_name(recipe, n)} has no '{shorten(name)}'{suggest(name, known)}.\n"
+            f"{_TUNE}: {rule} has no '{shorten(name)}'{suggest(name, known)}.\n"
             f"It has: {some(known, 12)}. To tune only other rules, pass where=."
         )
 
 
 def _with_values(state: Any, values: Mapping[str, Any]) -> Any:
-    def one(own: Any) -> Any:
-        if not is_injected(own):
-            return own
-        inner = _with_values(own.inner_state, values)
-        return own._replace(hyperparams=_set(own.hyperparams, values), inner_state=inner)
+    def one(node: Any) -> Any:
+        if not is_injected(node):
+            return node
+        inner = _with_values(node.inner_state, values)
+        return node._replace(hyperparams=_set(node.hyperparams, values), inner_state=inner)
 
     return jax.tree.map(one, state, is_leaf=ends_search)
 
@@ -267,16 +251,16 @@ def _with_values(state: Any, values: Mapping[str, Any]) -> Any:
 def _set(hyperparams: Any, values: Mapping[str, Any]) -> Any:
     """`hyperparams`, a dict or a `Packed`, with those of `values` that it has."""
     flat = flatten(hyperparams).on_device()
-    layout, buffers, held = flat.layout, list(flat.buffers), described(*flat.source)
+    layout, buffers, held = flat.layout, list(flat.buffers), flat.types_by_path()
     for name in values.keys() & held.keys():
-        i, value = layout.index[name], _checked(name, values[name], *held[name])
+        i, value = layout.index[name], _check_value(name, values[name], *held[name])
         n, column, _ = layout.places[i]
         write = _write_traced if tracing() else _write_on_host
         buffers[n] = write(buffers[n], column if i in layout.packed_shapes else None, value)
     return flat.rebuild(buffers)
 
 
-def _checked(name: str, value: Any, shape: Shape, dtype: Any) -> Any:
+def _check_value(name: str, value: Any, shape: Shape, dtype: Any) -> Any:
     if isinstance(value, (int, float, list, tuple)):
         is_traced = any(map(is_tracer, jax.tree.leaves(value)))
         value = jnp.asarray(value) if is_traced else np.asarray(value)
@@ -308,11 +292,11 @@ def _is_real(dtype: Any) -> bool:
 
 
 def _write_traced(old: Any, column: int | None, value: Any) -> Any:
-    before, value = in_device_memory(old), jnp.asarray(value).astype(old.dtype)
+    before, value = to_device_memory(old), jnp.asarray(value).astype(old.dtype)
     if column is None:
-        return in_memory_of(split_like(jnp.broadcast_to(value, old.shape), before), old)
+        return to_memory_of(split_like(jnp.broadcast_to(value, old.shape), before), old)
     spread = split_like(jnp.broadcast_to(value[..., None], old.shape), before)
-    return in_memory_of(jnp.where(np.arange(old.shape[-1]) == column, spread, before), old)
+    return to_memory_of(jnp.where(np.arange(old.shape[-1]) == column, spread, before), old)
 
 
 def _write_on_host(old: Any, column: int | None, value: Any) -> Any:
@@ -321,4 +305,4 @@ def _write_on_host(old: Any, column: int | None, value: Any) -> Any:
     (host if column is None else host[..., column])[...] = value
     if old.committed:
         return to_device(_TUNE, host, old.sharding)
-    return staying_on(old.sharding, jax.device_put)(host)
+    return keep_on(old.sharding, jax.device_put)(host)

@@ -12,16 +12,15 @@ import jax
 import jax.numpy as jnp
 
 from paramtree._base.arrays import Shape
-from paramtree._base.dtypes import standard_promotion, wide
+from paramtree._base.dtypes import standard_promotion, widen
 from paramtree._base.messages import listing
 from paramtree._base.paths import nest
-from paramtree._layout.layout import Buffers, Layout, subset
+from paramtree._layout.layout import Buffers, Layout
 from paramtree._train.formulas import formulas
-from paramtree._train.optax_call import shown, unmasked
-from paramtree._train.rules import Recipe
-from paramtree._train.tune import rule_name
-from paramtree._tree.structure import Mold
-from paramtree.optim._transforms import OBJECTIVES, call_update, marks_of, stand_ins
+from paramtree._train.optax_call import as_optax_tree, from_optax_tree
+from paramtree._train.rules import ResolvedRules
+from paramtree._tree.structure import Structure
+from paramtree.optim._transforms import OBJECTIVES, call_update, dummy_keywords, info_of
 
 # A flat tree with more leaves is judged by one leaf of each name, such as `layers/*/w`.
 _MAX_LEAVES = 100
@@ -46,33 +45,45 @@ _Tracer = Callable[[Callable[[Buffers], Any]], _Step | None]
 
 
 def view_notice(
-    recipe: Recipe, mold: Mold, described: Sequence[tuple[Shape, Any]], view: str | None
+    resolved: ResolvedRules,
+    structure: Structure,
+    described: Sequence[tuple[Shape, Any]],
+    view: str | None,
 ) -> str:
     """The notice for `Optimizer.init`, or no text. `described` is of each path of the tree."""
-    if view == "params" or (view == "tree" and not mold.is_flat):
+    if view == "params" or (view == "tree" and not structure.is_flat):
         return ""
-    found, rows = [], dict(zip(mold.layout.paths, described, strict=True))
-    for n, tx in enumerate(recipe.transforms):
-        if tx is None or marks_of(tx).elementwise:
+    found, rows = [], dict(zip(structure.layout.paths, described, strict=True))
+    for rule in resolved.active:
+        if info_of(rule.tx).elementwise:
             continue
-        whole_rule = recipe.part(n).unpacked()
-        part = _sample(whole_rule) if mold.is_flat else whole_rule
-        leaves = {p: jax.ShapeDtypeStruct(rows[p][0], wide(rows[p][1])) for p in part.paths}
-        trace = partial(_trace, tx, leaves)
-        ours = trace(partial(shown, None, part))
-        problem = _on_flat(trace, part, ours) if mold.is_flat else _on_own(trace, part, ours, mold)
-        if view is None and ours and ours.calls_objective and not _is_the_tree(whole_rule, mold):
+        whole_rule = rule.layout
+        part = _sample(whole_rule) if structure.is_flat else whole_rule
+        leaves = {p: jax.ShapeDtypeStruct(rows[p][0], widen(rows[p][1])) for p in part.paths}
+        trace = partial(_trace, rule.tx, leaves)
+        ours = trace(partial(as_optax_tree, None, part))
+        problem = (
+            _on_flat(trace, part, ours)
+            if structure.is_flat
+            else _on_own(trace, part, ours, structure)
+        )
+        if (
+            view is None
+            and ours
+            and ours.calls_objective
+            and not _is_the_tree(whole_rule, structure)
+        ):
             problem = problem or (
                 "value_fn or obj_fn will get a Params of the rule's leaves, and not the tree.\n"
                 + _SHOW_THE_TREE
             )
-        found += [f"Optimizer: in {rule_name(recipe, n)}, {problem}"] if problem else []
+        found += [f"Optimizer: in {rule}, {problem}"] if problem else []
     return "\n".join(found)
 
 
-def _on_own(trace: _Tracer, part: Layout, ours: _Step | None, mold: Mold) -> str:
+def _on_own(trace: _Tracer, part: Layout, ours: _Step | None, structure: Structure) -> str:
     """What differs from the step on the tree itself."""
-    own = trace(partial(shown, mold, part))
+    own = trace(partial(as_optax_tree, structure, part))
     if own is None:
         return ""
     sees = "the transformation sees a Params, whose keys are whole paths in sorted order"
@@ -104,10 +115,12 @@ def _on_flat(trace: _Tracer, part: Layout, ours: _Step | None) -> str:
     return ""
 
 
-def _is_the_tree(part: Layout, mold: Mold) -> bool:
+def _is_the_tree(part: Layout, structure: Structure) -> bool:
     """Whether a `Params` of `part` can be used as the tree is."""
-    is_flat = mold.is_flat or (mold.kind is dict and not any("/" in p for p in part.paths))
-    return is_flat and part.paths == mold.layout.paths
+    is_flat = structure.is_flat or (
+        structure.kind is dict and not any("/" in p for p in part.paths)
+    )
+    return is_flat and part.paths == structure.layout.paths
 
 
 def _trace(tx: Any, leaves: dict[str, Any], arrange: Callable[[Buffers], Any]) -> _Step | None:
@@ -120,8 +133,10 @@ def _trace(tx: Any, leaves: dict[str, Any], arrange: Callable[[Buffers], Any]) -
 
     def step(params: Any, grads: Any) -> Buffers:
         params, grads = arrange(params), arrange(grads)
-        keywords = stand_ins(grads) | dict.fromkeys(OBJECTIVES, objective)
-        return tuple(unmasked(call_update(tx, grads, tx.init(params), params, keywords)[0])[1])
+        keywords = dummy_keywords(grads) | dict.fromkeys(OBJECTIVES, objective)
+        return tuple(
+            from_optax_tree(call_update(tx, grads, tx.init(params), params, keywords)[0])[1]
+        )
 
     try:
         with standard_promotion():
@@ -135,7 +150,7 @@ def _sample(layout: Layout) -> Layout:
     if len(layout.paths) <= _MAX_LEAVES:
         return layout
     chosen = set({re.sub(r"\d+", "*", path): path for path in layout.paths}.values())
-    return subset(layout, bytes(path in chosen for path in layout.paths))
+    return layout.subset(bytes(path in chosen for path in layout.paths))
 
 
 def _retyped(nested: Any, kind: type) -> Any:

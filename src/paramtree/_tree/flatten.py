@@ -13,11 +13,11 @@ from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, Shape
 from paramtree._base.dtypes import canonical
 from paramtree._base.errors import ArgumentTypeError
-from paramtree._base.paths import checked, join, path_order
+from paramtree._base.paths import check_path, join, path_order
 from paramtree._exec.job import Flat
 from paramtree._layout.layout import CACHE_SIZE, Layout, Picks, Shared, Tags, default_tags
 from paramtree._tree.node import Key, Node, is_node
-from paramtree._tree.opaque import Strangers, strangers_of
+from paramtree._tree.opaque import OpaqueLeaves, opaque_leaves_of
 from paramtree._tree.spec import Spec
 
 # The path of a tree that is one bare array.
@@ -38,27 +38,27 @@ def flatten(tree: T, *, numbers: bool = False) -> Flat[T]:
     treedef: Any
     leaves, treedef = jax.tree.flatten(tree)
     kinds = tuple(map(operator.call, _kind_readers(*map(type, leaves)), leaves))
-    survey = _survey(treedef, kinds, numbers)
-    if survey.has_odd_keys:
+    info = _read_treedef(treedef, kinds, numbers)
+    if info.has_odd_keys:
         # The keys 1, 1.0 and True are equal, and so are their treedefs. Their paths are not.
-        survey = _survey(treedef, kinds, numbers, repr(treedef))
-    survey.strangers.report(leaves)
-    for i in survey.floats:
+        info = _read_treedef(treedef, kinds, numbers, repr(treedef))
+    info.opaque.report(leaves)
+    for i in info.floats:
         leaves[i] = np.asarray(leaves[i], canonical(float))
-    pick = survey.picks.pick
-    return Flat(survey.layout, pick(leaves), Rebuilder(survey, treedef, leaves), None, pick)
+    pick = info.picks.pick
+    return Flat(info.layout, pick(leaves), Rebuilder(info, treedef, leaves), None, pick)
 
 
 @dataclass(slots=True, eq=False)
 class Rebuilder:
     """The way back to a tree that is neither `Params` nor `Packed`."""
 
-    survey: "_Survey"
+    info: "_TreeInfo"
     treedef: Any
     leaves: list[Any]
 
     def __call__(self, buffers: Iterable[Any], like: Any = None) -> Any:
-        return self.treedef.unflatten(self.survey.picks.put(self.leaves, tuple(buffers)))
+        return self.treedef.unflatten(self.info.picks.put(self.leaves, tuple(buffers)))
 
 
 def settings(tree: Any) -> set[str]:
@@ -116,21 +116,23 @@ def _key_name(key: Any) -> Any:
 
 def key_path(keys: Sequence[Any]) -> str:
     names = key_names(keys)
-    return checked("/".join(names)) if names else ""
+    return check_path("/".join(names)) if names else ""
 
 
-class _Survey(NamedTuple):
+class _TreeInfo(NamedTuple):
     layout: Layout
     picks: Picks  # The pytree leaf behind each buffer.
     floats: list[int]  # The Python floats among those.
     settings: list[int]  # The other pytree leaves.
     treedef: Any  # One object for all equal ones, so that it compares quickly.
-    strangers: Strangers
+    opaque: OpaqueLeaves
     has_odd_keys: bool
 
 
 @lru_cache(CACHE_SIZE)
-def _survey(treedef: Any, kinds: tuple[Any, ...], numbers: bool, spelling: str = "") -> _Survey:
+def _read_treedef(
+    treedef: Any, kinds: tuple[Any, ...], numbers: bool, spelling: str = ""
+) -> _TreeInfo:
     """What follows from a tree's structure. `spelling` only tells cache entries apart."""
     if treedef.node_data() is None and isinstance(kinds[0], type) and kinds[0] not in NUMBERS:
         raise ArgumentTypeError(
@@ -142,18 +144,18 @@ def _survey(treedef: Any, kinds: tuple[Any, ...], numbers: bool, spelling: str =
     found, floats, others = [], [], {}
     entries = list(_walk(treedef.unflatten([object() for _ in kinds])))
     for i, entry in enumerate(entries):
-        kind, own = kinds[i], entry.tags
+        kind, leaf_tags = kinds[i], entry.tags
         if not entry.paths:
             continue
-        if own is None and not isinstance(kind, type):
-            own = (kind if isinstance(kind, frozenset) else default_tags(kind),)
-        elif own is None and (kind in NUMBERS if numbers else kind is float and entry.plain):
-            own = (default_tags(np.dtype(kind)),)
+        if leaf_tags is None and not isinstance(kind, type):
+            leaf_tags = (kind if isinstance(kind, frozenset) else default_tags(kind),)
+        elif leaf_tags is None and (kind in NUMBERS if numbers else kind is float and entry.plain):
+            leaf_tags = (default_tags(np.dtype(kind)),)
             floats += [] if numbers else [i]
-        if own is not None:
-            found.append((i, range(len(paths), len(paths) + len(own)), entry.shapes))
+        if leaf_tags is not None:
+            found.append((i, range(len(paths), len(paths) + len(leaf_tags)), entry.shapes))
             paths += entry.paths
-            tags += own
+            tags += leaf_tags
         elif kind not in (*NUMBERS, str):
             others[i] = entry.paths[0]
     order = path_order(paths, "Reading a tree by path")
@@ -162,7 +164,7 @@ def _survey(treedef: Any, kinds: tuple[Any, ...], numbers: bool, spelling: str =
     layout = Layout((paths[j] for j in order), (tags[j] for j in order), shared)
     by_first_member = sorted((rank[members[0]], i) for i, members, _ in found)
     picks = Picks([i for _, i in by_first_member], len(kinds))
-    strangers = strangers_of(treedef, tuple((i, path, kinds[i]) for i, path in others.items()))
+    opaque = opaque_leaves_of(treedef, tuple((i, path, kinds[i]) for i, path in others.items()))
     rest = sorted(set(range(len(kinds))).difference(i for i, _, _ in found))
     has_odd_keys = any(entry.odd_keys for entry in entries)
-    return _Survey(layout, picks, floats, rest, treedef, strangers, has_odd_keys)
+    return _TreeInfo(layout, picks, floats, rest, treedef, opaque, has_odd_keys)

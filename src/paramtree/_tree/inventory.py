@@ -10,13 +10,13 @@ import jax
 
 from paramtree._base.arrays import NUMBERS
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._base.messages import Row, listing, shorten
+from paramtree._base.messages import listing, shorten
 from paramtree._base.paths import MAX_DEPTH, first_in, join, path_order
 from paramtree._exec.job import Flat
 from paramtree._tree.equinox import is_equinox_module
 from paramtree._tree.flatten import ARRAY_LIKE, ROOT, flatten, key_names, settings
 from paramtree._tree.node import is_node
-from paramtree._tree.opaque import captured, has_only_attributes, is_code
+from paramtree._tree.opaque import find_captured, has_only_attributes, is_code
 from paramtree._tree.optax_state import OptState, labels_of
 from paramtree._tree.spec import Spec
 
@@ -86,10 +86,10 @@ class Inventory:
 
     def check_functions(self) -> None:
         """Raise if a function would go on using a dataclass that `rebuild` replaces."""
-        rows: list[Row] = [
+        rows = [
             (path, f"uses this {shorten(type(owner).__name__)}")
             for path, x in self.objects.items()
-            for owner in (captured(x) if self._opened and is_code(x) else ())
+            for owner in (find_captured(x) if self._opened and is_code(x) else ())
             if id(owner) in self._opened
         ]
         if rows:

@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from paramtree._base.arrays import ARRAYS, unwrapped
+from paramtree._base.arrays import ARRAYS, check_fits_int32
 from paramtree._base.errors import ArgumentTypeError, StructureError
 from paramtree._base.messages import Row, listing, notice, printable, shorten
 from paramtree._exec.guards import check_alive
 from paramtree._exec.regroup import regroup
-from paramtree._layout.pairing import LEAVE_OUT, check_pair, described
+from paramtree._layout.pairing import LEAVE_OUT, check_pair
 from paramtree._layout.selectors import Selector, Where, of_paths, resolve
 from paramtree._tree.flatten import flatten
 from paramtree._tree.flax import is_flax_filter
@@ -54,21 +54,21 @@ def map(
     """
     flat = flatten(tree)
     layout, mask = flat.layout, resolve(flat.layout, where, "map")
-    ours, partners = described(*flat.source, mask), []
+    ours, partners = flat.types_by_path(mask), []
     for n, other in enumerate(others, 2):
         theirs = flatten(other)
         check_pair(
             "map",
             ("tree 1", ours),
-            (f"tree {n}", described(*theirs.source)),
+            (f"tree {n}", theirs.types_by_path()),
             "To map over only part of the first tree, pass where=.",
             unfit_remedy=LEAVE_OUT,
             fits=lambda a, b: b[0] in (a[0], ()),
             allow_extra=where is not None,
         )
         # `fn` may return its argument, and `Params` must not share NumPy's memory.
-        own = (x.copy() if isinstance(x, np.ndarray) else x for x in theirs.buffers)
-        theirs = theirs.with_buffers(tuple(own)) if is_node(tree) else theirs
+        copies = (x.copy() if isinstance(x, np.ndarray) else x for x in theirs.buffers)
+        theirs = theirs.with_buffers(tuple(copies)) if is_node(tree) else theirs
         partners.append(theirs.by_path())
     leaves = list(flat.leaves())
     for i, path in enumerate(layout.paths):
@@ -77,7 +77,7 @@ def map(
         operands = [leaves[i], *(partner[path] for partner in partners)]
         check_alive([path] * len(operands), operands)
         if any(isinstance(x, jax.Array) for x in operands):
-            operands = [unwrapped(path, x) for x in operands]
+            operands = [check_fits_int32(path, x) for x in operands]
         try:
             leaves[i] = fn(path, *operands) if with_path else fn(*operands)
         except Exception as error:
@@ -118,7 +118,7 @@ def find(tree: Any, test: Callable[[str, Any], object] | type | tuple[type, ...]
         ['fc/w']
     """
     classes = test if isinstance(test, tuple) else (test,)
-    if all(isinstance(own, type) for own in classes):
+    if all(isinstance(kind, type) for kind in classes):
         return of_paths(_inside(tree, classes))
     if not callable(test):
         raise ArgumentTypeError(

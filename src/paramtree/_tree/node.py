@@ -86,7 +86,7 @@ def parameters_of(tree: Any) -> Any:
 # Telling `jax.export` how to write our pytree nodes. The names and the JSON are kept for good.
 
 
-def exportable(
+def register_export(
     cls: type,
     write: Callable[[Any], Any] = list,
     read: Callable[[Any], Any] = tuple,

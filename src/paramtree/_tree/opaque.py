@@ -25,7 +25,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec, Sharding
 
 from paramtree._base.arrays import NUMBERS
-from paramtree._base.messages import Row, listing, notice, shorten
+from paramtree._base.messages import listing, notice, shorten
 from paramtree._layout.layout import CACHE_SIZE
 
 _GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
@@ -55,7 +55,7 @@ def is_code(x: Any) -> bool:
     return wraps or _is(x, NoneType, *_CODE, *_DEVICES)
 
 
-def captured(function: Any) -> Iterator[Any]:
+def find_captured(function: Any) -> Iterator[Any]:
     """What `function` is bound to or closes over, and likewise for the functions among that."""
     stack, seen = [function], {id(function): function}
     while stack:
@@ -116,12 +116,12 @@ def is_empty(root: Any) -> bool:
 
 
 @functools.lru_cache(CACHE_SIZE)
-def strangers_of(treedef: Any, found: tuple[tuple[int, str, type], ...]) -> "Strangers":
+def opaque_leaves_of(treedef: Any, found: tuple[tuple[int, str, type], ...]) -> "OpaqueLeaves":
     """One record for each structure, whatever its dtypes, from positions, paths and types."""
-    return Strangers({i: path for i, path, _ in found})
+    return OpaqueLeaves({i: path for i, path, _ in found})
 
 
-class Strangers:
+class OpaqueLeaves:
     """The leaves of one structure that are no arrays."""
 
     def __init__(self, places: Mapping[int, str]) -> None:
@@ -132,7 +132,7 @@ class Strangers:
         if not self._unseen:
             return
         paths, self._unseen = self._unseen, {}
-        rows: list[Row] = [
+        rows = [
             (path, f"is a {shorten(type(leaves[i]).__name__)}")
             for i, path in paths.items()
             if holds_arrays(leaves[i])

@@ -1,7 +1,7 @@
 """All that the library knows of optax's states, and the node that holds them."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import optax
@@ -11,12 +11,13 @@ from paramtree._base.arrays import shape_of
 from paramtree._base.dtypes import is_floating
 from paramtree._base.paths import first_in
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import exportable, is_node
+from paramtree._tree.node import is_node, register_export
 from paramtree._tree.params import Packed, Params
-from paramtree._tree.structure import Mold
+from paramtree._tree.structure import Structure
 
 # What is known of optax's states. They go by field name, since files and Flax NNX drop types.
 
+OptaxState: TypeAlias = Any
 AGE, COUNT, HYPERPARAMS = "age", "count", "hyperparams"
 SCHEDULES = "hyperparams_states"  # Beside injected values, the states of those that are schedules.
 MOMENTS = ("mu", "nu", "v", "v_row", "v_col")
@@ -47,32 +48,32 @@ Keys = tuple[Any, ...]
 _HYPERPARAMS, _OTHER_DICTS = GetAttrKey(HYPERPARAMS), tuple(map(GetAttrKey, OTHER_DICTS))
 
 
-def is_field(mold: Mold | None, keys: Keys, x: Any) -> bool:
-    """Whether `x`, at `keys` in the state, is one. `mold` is that of the parameters."""
+def is_field(structure: Structure | None, keys: Keys, x: Any) -> bool:
+    """Whether `x`, at `keys` in the state, is one. `structure` is that of the parameters."""
     if is_node(x):
         return keys[-1:] != (_HYPERPARAMS,)
-    if mold is None or not keys or keys[-1] in _OTHER_DICTS:
+    if structure is None or not keys or keys[-1] in _OTHER_DICTS:
         return False
-    if mold.kind is None:
+    if structure.kind is None:
         is_float = hasattr(x, "dtype") and is_floating(x.dtype) and _HYPERPARAMS not in keys
-        return is_float and shape_of(x)[x.ndim - len(mold.shape) :] == mold.shape
-    if type(x) is not mold.kind or not (paths := flatten(x).layout.paths):
+        return is_float and shape_of(x)[x.ndim - len(structure.shape) :] == structure.shape
+    if type(x) is not structure.kind or not (paths := flatten(x).layout.paths):
         return False
-    if mold.kind is tuple:  # So is the state of a chain, which has more below each position.
-        return all(path in mold.layout.index for path in paths)
-    return all(first_in(mold.layout.index, path) for path in paths)
+    if structure.kind is tuple:  # So is the state of a chain, which has more below each position.
+        return all(path in structure.layout.index for path in paths)
+    return all(first_in(structure.layout.index, path) for path in paths)
 
 
-def parts_of(state: Any, mold: Mold | None) -> tuple[list[tuple[Keys, Any]], Any]:
+def parts_of(state: Any, structure: Structure | None) -> tuple[list[tuple[Keys, Any]], Any]:
     """`state`, flattened with its keys as far as its fields and nodes."""
     return jax.tree.flatten_with_path(
-        state, lambda keys, x: is_node(x) or is_field(mold, keys, x), is_leaf_takes_path=True
+        state, lambda keys, x: is_node(x) or is_field(structure, keys, x), is_leaf_takes_path=True
     )
 
 
-def fields_of(state: Any, mold: Mold | None) -> list[tuple[Keys, Any]]:
+def fields_of(state: Any, structure: Structure | None) -> list[tuple[Keys, Any]]:
     """The keys and the tree of each field in `state`."""
-    return [row for row in parts_of(state, mold)[0] if is_field(mold, *row)]
+    return [row for row in parts_of(state, structure)[0] if is_field(structure, *row)]
 
 
 # The state of an optimizer's rules. The field names are paths in saved files.
@@ -95,7 +96,7 @@ class LabelledRules(tuple[Any, ...]):
     labels: Labels
 
 
-def labelled(rules: Iterable[Any], labels: Labels) -> tuple[Any, ...]:
+def with_labels(rules: Iterable[Any], labels: Labels) -> tuple[Any, ...]:
     return _unflatten(labels, rules) if any(labels) else tuple(rules)
 
 
@@ -115,7 +116,9 @@ jax.tree_util.register_pytree_with_keys(
     _unflatten,
     lambda rules: (tuple(rules), rules.labels),
 )
-exportable(LabelledRules, read=lambda labels: tuple(paths and tuple(paths) for paths in labels))
+register_export(
+    LabelledRules, read=lambda labels: tuple(paths and tuple(paths) for paths in labels)
+)
 jax.export.register_namedtuple_serialization(OptState, serialized_name="paramtree.OptState")
 
 
@@ -127,21 +130,21 @@ def schedule_counts(state: Any) -> list[Any]:
         return isinstance(x, tuple) and getattr(x, "_fields", None) == (COUNT,)
 
     found = jax.tree.leaves(state, is_leaf=lambda x: is_node(x) or is_schedule(x))
-    return [own.count for own in found if is_schedule(own)]
+    return [node.count for node in found if is_schedule(node)]
 
 
 def ends_search(state: Any) -> bool:
     return is_node(state) or is_injected(state)
 
 
-def injected_in(state: Any) -> Iterator[Any]:
-    for own in filter(is_injected, jax.tree.leaves(state, is_leaf=ends_search)):
-        yield own
-        yield from injected_in(own.inner_state)
+def find_injected(state: Any) -> Iterator[Any]:
+    for node in filter(is_injected, jax.tree.leaves(state, is_leaf=ends_search)):
+        yield node
+        yield from find_injected(node.inner_state)
 
 
 def injects_schedule(state: Any) -> bool:
-    return any(own.hyperparams_states for own in injected_in(state))
+    return any(node.hyperparams_states for node in find_injected(state))
 
 
 def is_accumulating(state: Any) -> bool:

@@ -12,7 +12,7 @@ from paramtree._base.devices import to_device, to_numpy
 from paramtree._base.dtypes import canonical, castable, holds, is_floating, is_key
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, PathError
 from paramtree._base.messages import count, shorten, some, suggest
-from paramtree._base.paths import checked, first_in, nest, no_scope, path_order, scopes
+from paramtree._base.paths import check_path, first_in, nest, no_scope, path_order, scopes
 from paramtree._base.tracing import is_concrete
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import (
@@ -23,13 +23,12 @@ from paramtree._layout.layout import (
     Mask,
     Tags,
     only_floating,
-    subset,
     tag_set,
 )
-from paramtree._layout.pairing import check_pair, described, takes_values
+from paramtree._layout.pairing import check_pair, takes_values, types_by_path
 from paramtree._layout.selectors import Where, first_matches, resolve
 from paramtree._tree.flatten import flatten, key_path, settings
-from paramtree._tree.node import Node, exportable, read_layout, write_layout
+from paramtree._tree.node import Node, read_layout, register_export, write_layout
 from paramtree._tree.spec import Spec
 
 T = TypeVar("T")
@@ -98,13 +97,13 @@ class PathMapping(Node, Mapping[str, jax.Array]):
             5.0
         """
         layout, (given, values) = self._layout, read_mapping(mapping, "set")
-        ours = described(layout, self._buffers)
+        ours = types_by_path(layout, self._buffers)
         if not given.shared:
             values = tuple(map(self._adopt, given.paths, values))
         check_pair(
             "set",
             ("the tree", ours),
-            ("the new values", described(given, values)),
+            ("the new values", types_by_path(given, values)),
             "set only replaces arrays: give a list to jnp.asarray. To add a leaf use pt.merge.",
             unfit_remedy="set keeps each shape, and does not broadcast. To change one, use "
             "pt.map(lambda _: value, p, where=path).",
@@ -139,12 +138,12 @@ class PathMapping(Node, Mapping[str, jax.Array]):
 
     def to_tree(self, like: T) -> T:
         """The leaves in the structure of `like`, which must have the same paths."""
-        target, ours = flatten(like), described(self._layout, self._buffers)
+        target, ours = flatten(like), types_by_path(self._layout, self._buffers)
         for path in settings(like):
             ours.pop(path, None)
         check_pair(
             "to_tree",
-            ("like", described(*target.source)),
+            ("like", target.types_by_path()),
             ("the tree", ours),
             "Rename, drop or merge leaves until the paths agree.",
             unfit_remedy="A Packed takes only values of its own shapes. Call pt.unpack on like.",
@@ -187,7 +186,7 @@ class PathMapping(Node, Mapping[str, jax.Array]):
         return summary(self)._repr_html_()
 
     def __treescope_repr__(self, path: str | None, subtree_renderer: Any) -> Any:
-        from paramtree._inspect.notebook import render_treescope
+        from paramtree._inspect.summary import render_treescope
 
         return render_treescope(self, path, subtree_renderer)
 
@@ -250,16 +249,16 @@ class Params(PathMapping):
     __slots__ = ()
 
     def __new__(cls, mapping: Mapping[str, Any] | None = None) -> "Params":
-        return _owning(*read_mapping({} if mapping is None else mapping, "Params"))
+        return _to_params(*read_mapping({} if mapping is None else mapping, "Params"))
 
     @staticmethod
     def from_tree(tree: Any) -> "Params":
         """The arrays of any pytree, by path. `to_tree` is the way back."""
-        return _owning(*flatten(tree).source)
+        return _to_params(*flatten(tree).source)
 
     def scope(self, prefix: str) -> "Params":
         """The leaves below `prefix`, without it."""
-        paths, span = self._layout.paths, self._layout.under(checked(prefix))
+        paths, span = self._layout.paths, self._layout.under(check_path(prefix))
         if not span:
             raise PathError(no_scope(prefix, paths))
         part = slice(span.start, span.stop)
@@ -268,7 +267,7 @@ class Params(PathMapping):
 
     def prefixed(self, prefix: str) -> "Params":
         """These leaves, below `prefix`."""
-        paths = [checked(f"{checked(prefix)}/{path}") for path in self]
+        paths = [check_path(f"{check_path(prefix)}/{path}") for path in self]
         return Params._of(Layout(paths, self._layout.tags), self._buffers)
 
     def select(self, where: Where) -> "Params":
@@ -284,7 +283,7 @@ class Params(PathMapping):
         return tuple(map(self._masked, first_matches(self._layout, wheres, "partition")))
 
     def _masked(self, mask: Mask) -> "Params":
-        return Params._of(subset(self._layout, mask), compress(self._buffers, mask))
+        return Params._of(self._layout.subset(mask), compress(self._buffers, mask))
 
     def mask(self, where: Where) -> "Params":
         """This tree with a Python bool at each path, as optax takes masks."""
@@ -308,36 +307,38 @@ class Params(PathMapping):
                         f"path.removeprefix('{shorten(old)}/'). To keep only its leaves, use "
                         ".scope."
                     )
-                checked(new)
+                check_path(new)
                 if old not in known:
                     hint = suggest(str(old), known)
                     raise PathError(f"rename: no leaf or scope '{shorten(old)}'{hint}.")
-            paths = [_renamed(path, mapping_or_fn) for path in self]
+            paths = [_rename_path(path, mapping_or_fn) for path in self]
         return assemble(paths, self._layout.tags, self._buffers, "rename")
 
     def tag(self, where: Where, *tags: str) -> "Params":
         """This tree with `tags` added to the selected leaves."""
         added = tag_set(tags)
-        return self._retag(resolve(self._layout, where, "tag"), lambda own: own | added)
+        return self._retag(resolve(self._layout, where, "tag"), lambda old: old | added)
 
     def untag(self, where: Where, *tags: str) -> "Params":
         """This tree with `tags` taken from the selected leaves."""
         removed = tag_set(tags)
-        return self._retag(resolve(self._layout, where, "untag"), lambda own: own - removed)
+        return self._retag(resolve(self._layout, where, "untag"), lambda old: old - removed)
 
     def freeze(self, where: Where) -> "Params":
         """This tree with the selected leaves no longer `trainable`."""
-        return self._retag(resolve(self._layout, where, "freeze"), lambda own: own - {TRAINABLE})
+        return self._retag(resolve(self._layout, where, "freeze"), lambda old: old - {TRAINABLE})
 
     def unfreeze(self, where: Where) -> "Params":
         """This tree with the selected leaves `trainable`, but for state and non-floating ones."""
         mask = only_floating(self._flat.describe(), resolve(self._layout, where, "unfreeze"))
-        return self._retag(mask, lambda own: own if STATE in own else own | {TRAINABLE})
+        return self._retag(mask, lambda old: old if STATE in old else old | {TRAINABLE})
 
     def _retag(self, mask: Mask, change: Callable[[Tags], Tags]) -> "Params":
         old = self._layout.tags
-        changed = {own: change(own) for own in set(old)}
-        tags = (changed[own] if chosen else own for own, chosen in zip(old, mask, strict=True))
+        changed = {before: change(before) for before in set(old)}
+        tags = (
+            changed[before] if chosen else before for before, chosen in zip(old, mask, strict=True)
+        )
         return Params._of(Layout(self._layout.paths, tags), self._buffers)
 
 
@@ -369,7 +370,7 @@ def assemble(
     return Params._of(layout, (leaves[i] for i in order))
 
 
-def _owning(layout: Layout, buffers: Iterable[Any]) -> Params:
+def _to_params(layout: Layout, buffers: Iterable[Any]) -> Params:
     leaves = []
     for path, leaf in zip(
         layout.paths, regroup(layout.unpacked(), (layout, tuple(buffers))), strict=True
@@ -382,7 +383,7 @@ def _owning(layout: Layout, buffers: Iterable[Any]) -> Params:
     return Params._of(layout.unpacked(), leaves)
 
 
-def _renamed(path: str, names: Mapping[str, str]) -> str:
+def _rename_path(path: str, names: Mapping[str, str]) -> str:
     head = first_in(names, path)
     return names[head] + path[len(head) :] if head else path
 
@@ -408,8 +409,8 @@ class Packed(PathMapping):
         raise AttributeError(f"A Packed has no attribute {name!r}{remedy}.")
 
 
-exportable(Params, write_layout, read_layout)
-exportable(Packed, write_layout, read_layout)
+register_export(Params, write_layout, read_layout)
+register_export(Packed, write_layout, read_layout)
 
 
 def params_of(layout: Layout, leaves: Iterable[Any]) -> Params:

@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 from paramtree._base.arrays import shape_of
 from paramtree._base.axes import rows_of, stack_rows
 from paramtree._base.errors import ArgumentError, PathError, StructureError
-from paramtree._base.messages import Row, listing, shorten, some
-from paramtree._base.paths import checked, join, no_scope
+from paramtree._base.messages import listing, shorten, some
+from paramtree._base.paths import check_path, join, no_scope
 from paramtree._exec.guards import on_device
 from paramtree._exec.regroup import regroup
-from paramtree._layout.pairing import check_pair, described
+from paramtree._layout.pairing import check_pair
 from paramtree._tree.flatten import flatten
 from paramtree._tree.params import Params, as_params, assemble, merge
 
@@ -31,10 +31,10 @@ def stack_layers(params: Mapping[str, Any], scope: str) -> Params:
         [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11]
     """
     params = as_params(params, "stack_layers")
-    span = params._layout.under(checked(scope))
+    span = params._layout.under(check_path(scope))
     if not span:
         raise PathError(f"stack_layers: {no_scope(scope, params._layout.paths)}")
-    inside, rest = _parted(params, span)
+    inside, rest = _split_off(params, span)
     children: dict[str, dict[str, str]] = {}  # For each, from a path inside it to the full one.
     for path in inside:
         child, _, name = path[len(scope) + 1 :].partition("/")
@@ -56,14 +56,14 @@ def unstack_layers(params: Mapping[str, Any], scope: str) -> Params:
     """`params` with the stack at `scope` as `scope/0`, `scope/1`, ...: `stack_layers` undone."""
     params = as_params(params, "unstack_layers")
     layout = params._layout
-    span = layout.under(checked(scope))
+    span = layout.under(check_path(scope))
     if scope in params:  # Each layer was a single leaf.
         span = range(layout.index[scope], layout.index[scope] + 1)
     if not span:
         raise PathError(f"unstack_layers: {no_scope(scope, layout.paths)}")
-    inside, rest = _parted(params, span)
+    inside, rest = _split_off(params, span)
     first = next(iter(inside.values())).shape
-    rows: list[Row] = [
+    rows = [
         (path, f"has shape {x.shape}")
         for path, x in inside.items()
         if x.shape[:1] in ((), (0,)) or x.shape[0] != first[0]
@@ -83,9 +83,11 @@ def unstack_layers(params: Mapping[str, Any], scope: str) -> Params:
     return merge(rest, assemble(paths, tags, leaves, "unstack_layers"))
 
 
-def _parted(params: Params, span: range) -> tuple[dict[str, Any], Params]:
+def _split_off(params: Params, span: range) -> tuple[dict[str, Any], Params]:
     """The arrays in `span` by path, and the rest of the tree."""
-    paths, leaves = (own[span.start : span.stop] for own in (params._layout.paths, params._buffers))
+    paths, leaves = (
+        items[span.start : span.stop] for items in (params._layout.paths, params._buffers)
+    )
     rest = params._masked(bytes(i not in span for i in range(len(params))))
     return dict(zip(paths, on_device(paths, leaves), strict=True)), rest
 
@@ -116,7 +118,7 @@ def _check_alike(
     )
     remedy = "A stack needs equal layers. Move the odd one out with p.rename."
     check_pair("stack_layers", ("layer 0", ours), (f"layer {n}", theirs), remedy, fits=_same_shape)
-    rows: list[Row] = [
+    rows = [
         (join(scope, name), f"layer 0 {mine}, layer {n} {yours}")
         for name, path in first.items()
         if (mine := _traits(params, path)) != (yours := _traits(params, other[name]))
@@ -144,9 +146,9 @@ def stack(trees: Iterable[T]) -> T:
     if not flats:
         raise ArgumentError("stack needs at least one tree.")
     first, columns = flats[0], []
-    ours, dtypes = described(*first.source), [x.dtype for x in first.buffers]
+    ours, dtypes = first.types_by_path(), [x.dtype for x in first.buffers]
     for n, flat in enumerate(flats):
-        theirs = (f"tree {n}", described(*flat.source))
+        theirs = (f"tree {n}", flat.types_by_path())
         check_pair("stack", ("tree 0", ours), theirs, "All trees need the same paths and shapes.")
         columns.append(regroup(first.layout, flat.source, dtypes=dtypes))
     return first.rebuild(stack_rows(row) for row in zip(*columns, strict=True))
@@ -158,7 +160,7 @@ def unstack(tree: T) -> list[T]:
     layout, shapes = flat.layout, [shape for shape, _ in flat.describe()]
     if not shapes:
         raise ArgumentError("unstack: the tree has no arrays, so it has no leading axis.")
-    rows: list[Row] = [
+    rows = [
         (path, f"has shape {shape}")
         for path, shape in zip(layout.paths, shapes, strict=True)
         if not shape or shape[0:1] != shapes[0][0:1]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from paramtree._base.arrays import Shape, shape_of, unwrapped
+from paramtree._base.arrays import Shape, check_fits_int32, shape_of
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import listing, shorten
 from paramtree._exec.job import Flat
@@ -24,7 +24,7 @@ _ARRAY = jax.ShapeDtypeStruct((), np.float32)
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class Mold:
+class Structure:
     """A tree's structure, and its settings: the leaves that are no arrays."""
 
     layout: Layout
@@ -46,7 +46,7 @@ class Mold:
         """Whether it is that of `Params` or `Packed`, whose keys are whole paths."""
         return self.kind is not None and issubclass(self.kind, Node)
 
-    def without_settings(self) -> "Mold":
+    def without_settings(self) -> "Structure":
         """The mold with `None` for each setting, which JAX's transforms then pass over."""
         return replace(self, settings=())
 
@@ -80,23 +80,25 @@ class Mold:
         return ArgumentTypeError(listing(headline, rows, remedy))
 
 
-def mold_of(tree: Any, flat: Flat[Any] | None = None) -> Mold:
+def structure_of(tree: Any, flat: Flat[Any] | None = None) -> Structure:
     """`flat` is `flatten(tree)`, for a caller that has it."""
     flat = flatten(tree) if flat is None else flat
     if not isinstance(flat.rebuild, Rebuilder):
         return _of_node(flat.layout, isinstance(tree, Packed))
-    survey, leaves = flat.rebuild.survey, flat.rebuild.leaves
-    if survey.treedef.node_data() is None:
-        return Mold(flat.layout, None, survey.treedef, survey.picks, shape=shape_of(tree))
-    settings = tuple([(i, type(leaves[i]), leaves[i]) for i in survey.settings])
-    return Mold(flat.layout, type(tree), survey.treedef, survey.picks, settings)
+    info, leaves = flat.rebuild.info, flat.rebuild.leaves
+    if info.treedef.node_data() is None:
+        return Structure(flat.layout, None, info.treedef, info.picks, shape=shape_of(tree))
+    settings = tuple([(i, type(leaves[i]), leaves[i]) for i in info.settings])
+    return Structure(flat.layout, type(tree), info.treedef, info.picks, settings)
 
 
 @lru_cache(CACHE_SIZE)
-def _of_node(layout: Layout, packed: bool) -> Mold:
+def _of_node(layout: Layout, packed: bool) -> Structure:
     positions = range(len(layout.groups))
     blank = tree_of(layout, positions, packed)
-    return Mold(layout, type(blank), jax.tree.structure(blank), Picks(positions, len(positions)))
+    return Structure(
+        layout, type(blank), jax.tree.structure(blank), Picks(positions, len(positions))
+    )
 
 
 def _is_hashable(x: Any) -> bool:
@@ -112,7 +114,7 @@ def _is_hashable(x: Any) -> bool:
 _TRACED = object()
 
 
-class Static(NamedTuple):
+class StaticArgs(NamedTuple):
     """A pytree with holes where its traced leaves were."""
 
     treedef: Any
@@ -127,19 +129,19 @@ def check_integers(tree: Any, traced: Sequence[Any]) -> None:
     """Raise if one of `traced`, the leaves of `tree` that go to a program, would wrap there."""
     try:
         for x in traced:
-            unwrapped("an argument", x)
+            check_fits_int32("an argument", x)
     except ArgumentError:
         # Only now is its path worth finding.
         for keys, x in jax.tree.leaves_with_path(tree):
             try:
-                unwrapped("/".join(key_names(keys)), x)
+                check_fits_int32("/".join(key_names(keys)), x)
             except ArgumentError as error:
                 raise ArgumentError(f"{error} If nothing uses it, leave it out.") from None
         raise
 
 
-def split_static(tree: Any, is_traced: Callable[[Any], bool]) -> tuple[list[Any], Static]:
+def split_static(tree: Any, is_traced: Callable[[Any], bool]) -> tuple[list[Any], StaticArgs]:
     leaves, treedef = jax.tree.flatten(tree)
     holes = tuple([_TRACED if is_traced(x) else x for x in leaves])
     traced = [x for x, hole in zip(leaves, holes, strict=True) if hole is _TRACED]
-    return traced, Static(treedef, holes)
+    return traced, StaticArgs(treedef, holes)

@@ -12,16 +12,16 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from paramtree._base.arrays import cast, increment
-from paramtree._base.axes import counter
-from paramtree._base.devices import in_memory_of
-from paramtree._base.dtypes import is_complex, is_floating, wide
+from paramtree._base.axes import make_counter
+from paramtree._base.devices import to_memory_of
+from paramtree._base.dtypes import is_complex, is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.job import Flat, copy_buffers
 from paramtree._layout.layout import CACHE_SIZE, Mask, complement
 from paramtree._layout.selectors import Where, require_some, resolve
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import Holder, exportable
+from paramtree._tree.node import Holder, register_export
 from paramtree._update.elementwise import Update, update_job
 from paramtree._update.targets import BLEND, blend
 from paramtree.sharding._placement import Placement, place
@@ -115,18 +115,18 @@ class MovingAverage(Holder, Generic[T]):
             An average in new buffers, whose `count` is 0. Its `value` is `tree` with the floating
                 leaves in float32 or wider. With `debias=False` the averaged ones are zero.
         """
-        update = _Average(_WHAT, _checked_decay(decay), bool(debias))
+        update = _Average(_WHAT, _check_decay(decay), bool(debias))
         flat = flatten(tree).on_device()
         mask = resolve(flat.layout, where, "MovingAverage")
         require_some(flat.layout, mask, "MovingAverage")
-        buffers = copy_buffers(flat.buffers, [wide(x.dtype) for x in flat.buffers])
+        buffers = copy_buffers(flat.buffers, [widen(x.dtype) for x in flat.buffers])
         if not debias:
             buffers, _ = update_job(_Zero("MovingAverage.of"), (mask,), flat.layout)(
                 [Flat(flat.layout, buffers)]
             )
-        fields = flat.rebuild(buffers), counter(0, buffers), update, mask
+        fields = flat.rebuild(buffers), make_counter(0, buffers), update, mask
         average = (
-            ScheduledAverage(*fields, counter(1, buffers, float))
+            ScheduledAverage(*fields, make_counter(1, buffers, float))
             if callable(decay)
             else cls(*fields)
         )
@@ -134,10 +134,10 @@ class MovingAverage(Holder, Generic[T]):
 
     def update(self, tree: Any, *, donate: bool = False) -> Self:
         """The average with `tree` folded in. `donate` reuses, and uses up, this one's memory."""
-        value, count = self._folded(tree, donate, self.count)
-        return type(self)(value, in_memory_of(count, self.count), self._update, self._mask)
+        value, count = self._fold_in(tree, donate, self.count)
+        return type(self)(value, to_memory_of(count, self.count), self._update, self._mask)
 
-    def _folded(self, tree: Any, donate: bool, *scalars: jax.Array) -> list[Any]:
+    def _fold_in(self, tree: Any, donate: bool, *scalars: jax.Array) -> list[Any]:
         flat, given = flatten(self.value), flatten(tree)
         job = update_job(self._update, _with_rest(self._mask), flat.layout, given.layout)
         return job((flat, given), scalars, donate=donate)
@@ -157,15 +157,15 @@ class ScheduledAverage(MovingAverage[T]):
     weight: jax.Array
 
     def update(self, tree: Any, *, donate: bool = False) -> Self:
-        value, scalars = self._folded(tree, donate, self.count, self.weight)
-        count, weight = map(in_memory_of, scalars, (self.count, self.weight))
+        value, scalars = self._fold_in(tree, donate, self.count, self.weight)
+        count, weight = map(to_memory_of, scalars, (self.count, self.weight))
         return replace(self, value=value, count=count, weight=weight)
 
     def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
         return replace(super()._map(on_parameters, on_rest), weight=on_rest(self.weight))
 
 
-def _checked_decay(decay: Any) -> float | Schedule | None:
+def _check_decay(decay: Any) -> float | Schedule | None:
     if not callable(decay):
         if decay is not None and (is_tracer(decay) or not 0 <= decay < 1):
             raise ArgumentError(
@@ -193,7 +193,7 @@ def _checked_decay(decay: Any) -> float | Schedule | None:
     return schedule
 
 
-exportable(
+register_export(
     MovingAverage,
     lambda static: {"decay": static[0].decay, "debias": static[0].debias, "mask": list(static[1])},
     lambda data: (_Average(_WHAT, data["decay"], data["debias"]), bytes(data["mask"])),

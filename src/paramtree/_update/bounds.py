@@ -12,8 +12,8 @@ import numpy as np
 
 from paramtree._base.arrays import ARRAYS, NUMBERS, as_array, cast, shape_of
 from paramtree._base.axes import split_like
-from paramtree._base.devices import in_device_memory, in_memory_of, put, staying_on
-from paramtree._base.dtypes import canonical, castable, is_floating, is_narrow, wide
+from paramtree._base.devices import keep_on, put, to_device_memory, to_memory_of
+from paramtree._base.dtypes import canonical, castable, is_floating, is_narrow, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import shorten
 from paramtree._base.tracing import is_tracer, tracing
@@ -21,17 +21,7 @@ from paramtree._exec.guards import on_device
 from paramtree._exec.job import Flat, Job
 from paramtree._exec.program import Columns, present
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import (
-    CACHE_SIZE,
-    Buffers,
-    Cover,
-    Layout,
-    Mask,
-    both,
-    complement,
-    partners,
-    subset,
-)
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Cover, Layout, Mask, both, complement
 from paramtree._layout.selectors import Selector, first_matches, rule_table
 from paramtree._tree.flatten import flatten
 from paramtree._update.elementwise import Update, update_job
@@ -45,14 +35,14 @@ T = TypeVar("T")
 LOW, HIGH = "low", "high"
 
 
-def on_host(bound: tuple[Any, Any], dtype: Any) -> tuple[Any, Any]:
+def fit_on_host(bound: tuple[Any, Any], dtype: Any) -> tuple[Any, Any]:
     """`bound` for leaves of `dtype`, its host limits fitted before JAX cuts them to 32 bits."""
     info = (jnp.finfo if is_floating(dtype) else jnp.iinfo)(dtype)
     least, most = (float(x) if is_floating(dtype) else x for x in (info.min, info.max))
     low, high = (None if x is None or isinstance(x, jax.Array) else _as_numpy(x) for x in bound)
     above = low is not None and np.any(np.isfinite(low) & (low > np.array(most)))
     below = high is not None and np.any(np.isfinite(high) & (high < np.array(least)))
-    low, high = _fitted(low, dtype, LOW), _fitted(high, dtype, HIGH)
+    low, high = _fit_one(low, dtype, LOW), _fit_one(high, dtype, HIGH)
     if above or below or (low is not None and high is not None and np.any(low > high)):
         raise ArgumentError(
             f"project: no {dtype} value lies within {shorten(bound)}. Change the bounds or the "
@@ -66,20 +56,20 @@ def _as_numpy(limit: Any) -> Any:
     return given.astype(float) if given.dtype == object else given  # An int beyond 64 bits.
 
 
-def _fitted(limit: Any, dtype: Any, side: str) -> Any:
+def _fit_one(limit: Any, dtype: Any, side: str) -> Any:
     if limit is None:
         return None
     if not is_floating(dtype):
         return _integer_edge(np, limit, dtype, side)
-    largest = jnp.finfo(wide(dtype)).max
-    return np.where(np.isinf(limit), limit, np.clip(limit, -largest, largest)).astype(wide(dtype))
+    largest = jnp.finfo(widen(dtype)).max
+    return np.where(np.isinf(limit), limit, np.clip(limit, -largest, largest)).astype(widen(dtype))
 
 
 def fit_limit(limit: Any, dtype: Any, side: str) -> Any:
     """`limit`, which may be traced, as a value of `dtype`."""
     if not is_floating(dtype):
         return _integer_edge(jnp, jnp.asarray(limit), dtype, side)
-    value = jnp.asarray(limit).astype(wide(dtype))
+    value = jnp.asarray(limit).astype(widen(dtype))
     if is_narrow(dtype):
         largest = float(jnp.finfo(dtype).max)
         beyond = value < -largest if side == LOW else value > largest
@@ -95,10 +85,10 @@ def _integer_edge(xp: Any, limit: Any, dtype: Any, side: str) -> Any:
     if limit.dtype == bool:
         return limit.astype(dtype)
     if not is_floating(limit.dtype):
-        own = jnp.iinfo(limit.dtype)
-        span = np.array([max(info.min, own.min), min(info.max, own.max)], limit.dtype)
+        given = jnp.iinfo(limit.dtype)
+        span = np.array([max(info.min, given.min), min(info.max, given.max)], limit.dtype)
         return xp.clip(limit, *span).astype(dtype)
-    whole = (xp.ceil if side == LOW else xp.floor)(limit.astype(wide(limit.dtype)))
+    whole = (xp.ceil if side == LOW else xp.floor)(limit.astype(widen(limit.dtype)))
     whole = xp.where(xp.isnan(whole), -math.inf if side == LOW else math.inf, whole)
     # `max + 1` is a power of two, which a float holds exactly. `max` itself may round up.
     above, below = whole >= float(info.max + 1), whole < float(info.min)
@@ -126,7 +116,7 @@ def project(tree: T, rules: Mapping[Any, Bound]) -> T:
     """
     flat, (selectors, bounds) = flatten(tree), read_bounds(rules, "project")
     masks = first_matches(flat.layout, selectors, "project")[:-1]
-    return flat.rebuild(bounded(flat.source, masks, bounds))
+    return flat.rebuild(apply_bounds(flat.source, masks, bounds))
 
 
 def violations(tree: Any, rules: Mapping[Any, Bound]) -> dict[str, jax.Array]:
@@ -136,7 +126,7 @@ def violations(tree: Any, rules: Mapping[Any, Bound]) -> dict[str, jax.Array]:
     """
     flat, (selectors, bounds) = flatten(tree).on_device(), read_bounds(rules, "violations")
     *masks, rest = first_matches(flat.layout, selectors, "violations")
-    after = flat.with_buffers(bounded(flat.source, masks, bounds))
+    after = flat.with_buffers(apply_bounds(flat.source, masks, bounds))
     (excess,) = _excess_job(flat.layout, complement(rest))([flat, after])
     return {path: excess[path] for path in compress(flat.layout.paths, complement(rest))}
 
@@ -144,10 +134,10 @@ def violations(tree: Any, rules: Mapping[Any, Bound]) -> dict[str, jax.Array]:
 @lru_cache(CACHE_SIZE)
 def _excess_job(layout: Layout, mask: Mask) -> Job:
     cover = Cover(layout, mask)
-    mask = partners(cover.layout, subset(layout, mask))
+    mask = cover.layout.paths_in(layout.subset(mask))
 
     def body(_: Columns, read: Columns, extra: Any, static: None) -> tuple[Columns, Any]:
-        ruled = subset(cover.layout.unpacked(), both(mask, present(cover.layout, read[0])))
+        ruled = cover.layout.unpacked().subset(both(mask, present(cover.layout, read[0])))
         before, after = (regroup(ruled, (cover.layout, buffers)) for buffers in read)
         excess = map(_excess, before, map(split_like, after, before))
         return [], dict(zip(ruled.paths, excess, strict=True))
@@ -163,7 +153,7 @@ def _excess(before: jax.Array, after: jax.Array) -> jax.Array:
         ends = jnp.maximum(before, after), jnp.minimum(before, after)
         distance = (ends[0].astype(unsigned) - ends[1].astype(unsigned)).astype(float)
     else:
-        dtype = wide(before.dtype) if is_floating(before.dtype) else float
+        dtype = widen(before.dtype) if is_floating(before.dtype) else float
         distance = jnp.abs(before.astype(dtype) - after.astype(dtype))
     return jnp.max(jnp.where(before == after, 0, distance), initial=0)
 
@@ -189,7 +179,7 @@ def read_bounds(
     return selectors, bounds
 
 
-def bounded(tree: Source, masks: Sequence[Mask], bounds: Sequence[Bound]) -> Buffers:
+def apply_bounds(tree: Source, masks: Sequence[Mask], bounds: Sequence[Bound]) -> Buffers:
     """The buffers of `tree` with each of the disjoint `masks` within its bound."""
     layout, buffers = tree
     # Scalar bounds are elementwise, and so run on whole buffers. The rest need single leaves.
@@ -207,7 +197,7 @@ def bounded(tree: Source, masks: Sequence[Mask], bounds: Sequence[Bound]) -> Buf
     sources = []
     for mask, bound, done in zip(masks, bounds, is_scalar, strict=True):
         if not done:
-            part = subset(layout.unpacked(), mask)
+            part = layout.unpacked().subset(mask)
             leaves = regroup(part, (layout, on_device(layout.buffer_names, buffers)))
             new = [_bound_in_place(p, x, bound) for p, x in zip(part.paths, leaves, strict=True)]
             sources.append((part, new))
@@ -217,8 +207,8 @@ def bounded(tree: Source, masks: Sequence[Mask], bounds: Sequence[Bound]) -> Buf
 def _bound_in_place(path: str, x: Any, bound: Bound) -> Any:
     """A user's function runs in no job, so its result is brought to where `x` is."""
     if tracing():
-        return in_memory_of(_bound_leaf(path, in_device_memory(x), bound), x)
-    new = staying_on(x.sharding, _bound_leaf)(path, in_device_memory(x), bound)
+        return to_memory_of(_bound_leaf(path, to_device_memory(x), bound), x)
+    new = keep_on(x.sharding, _bound_leaf)(path, to_device_memory(x), bound)
     return put(new, x.sharding) if x.committed else new
 
 
@@ -231,7 +221,7 @@ def _bound_leaf(path: str, x: Any, bound: Bound) -> Any:
     else:
         _check_ordered(path, x.dtype)
         if all(shape_of(limit) in ((), x.shape) for limit in bound):
-            return _clip(x, *on_host(bound, x.dtype))
+            return _clip(x, *fit_on_host(bound, x.dtype))
         got = f"its bounds have shapes {shape_of(bound[0])} and {shape_of(bound[1])}"
     raise StructureError(
         f"project: '{shorten(path)}' is {jax.typeof(x)}, but {got}. A rule keeps "
@@ -242,8 +232,8 @@ def _bound_leaf(path: str, x: Any, bound: Bound) -> Any:
 
 def _for_dtypes(bound: Any, dtypes: Iterable[Any]) -> list[Any]:
     """The two limits of `bound`. One from the host becomes a dict, with a value for each dtype."""
-    own = (canonical(dtype) for dtype in dtypes if dtype is not None and _is_ordered(dtype))
-    fitted = {dtype.name: on_host(bound, dtype) for dtype in own}
+    ordered = (canonical(dtype) for dtype in dtypes if dtype is not None and _is_ordered(dtype))
+    fitted = {dtype.name: fit_on_host(bound, dtype) for dtype in ordered}
     return [
         limit
         if limit is None or isinstance(limit, jax.Array)
@@ -268,8 +258,8 @@ def _check_ordered(path: str, dtype: Any) -> None:
 def _clip(x: Any, low: Any, high: Any) -> Any:
     for limit, side, outside in zip((low, high), _SIDES, (jnp.less, jnp.greater), strict=True):
         if limit is not None:
-            own = limit[x.dtype.name] if isinstance(limit, dict) else limit
-            edge = fit_limit(own, x.dtype, side)
+            value = limit[x.dtype.name] if isinstance(limit, dict) else limit
+            edge = fit_limit(value, x.dtype, side)
             edge = split_like(edge, x) if shape_of(edge) else edge
             x = jnp.where(outside(x, edge), edge, x)
     return x

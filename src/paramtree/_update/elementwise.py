@@ -9,17 +9,8 @@ from paramtree._base.axes import split_like
 from paramtree._exec.job import Job
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import (
-    CACHE_SIZE,
-    Buffers,
-    Cover,
-    Layout,
-    Mask,
-    partners,
-    subset,
-    union,
-)
-from paramtree._layout.pairing import LEAVE_OUT, check_pair, described, described_within
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Cover, Layout, Mask, union
+from paramtree._layout.pairing import LEAVE_OUT, check_pair, types_by_path, types_within
 
 
 @dataclass(frozen=True)
@@ -55,11 +46,11 @@ def update_job(
     allow_extra: bool = False,
 ) -> Job:
     """`update` on the disjoint `masks`. With `allow_extra`, `source` may have other paths too."""
-    work = subset(target, *masks)
+    work = target.subset(*masks)
     firsts = [target.index[work.paths[group[0]]] for group in work.groups]
     modes = [next(n for n, mask in enumerate(masks) if mask[i]) for i in firsts]
     ours = Cover(target, union(masks), update.sides[0])
-    theirs = [] if source is None else [Cover(source, partners(source, work), update.sides[1])]
+    theirs = [] if source is None else [Cover(source, source.paths_in(work), update.sides[1])]
 
     def body(written: Columns, read: Columns, scalars: Any, _: None) -> tuple[Columns, Any]:
         old = (ours.layout, written[0])
@@ -82,8 +73,8 @@ def _check_partners(
 ) -> None:
     check_pair(
         update.what,
-        (update.sides[0], described(*old, partners(old[0], work))),
-        (update.sides[1], described_within(source, *given)),
+        (update.sides[0], types_by_path(*old, old[0].paths_in(work))),
+        (update.sides[1], types_within(source, *given)),
         update.remedy,
         unfit_remedy=update.unfit_remedy,
         allow_extra=allow_extra,

@@ -10,9 +10,9 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from paramtree._base.arrays import cast, typed_key
-from paramtree._base.dtypes import floating_dtype, is_complex, is_floating, is_narrow, wide, widest
+from paramtree._base.dtypes import floating_dtype, is_complex, is_floating, is_narrow, widen, widest
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._base.messages import Row, listing, shorten
+from paramtree._base.messages import listing, shorten
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.job import Job, copy_buffers
 from paramtree._layout.layout import Buffers, Layout, both, complement
@@ -128,7 +128,7 @@ def polyak(
     flat, given, allow_narrow = flatten(target), flatten(source), key is not None
     phase = None if step is None and every == 1 else _phase(step, every, "polyak")
     if type(tau) is not float or not 0 < tau < 1:
-        tau = _checked_tau(tau)
+        tau = _check_tau(tau)
         # Nothing is rounded at 0 or 1. Other trees keep their one program for every `tau`.
         if type(tau) is float and tau in (0, 1) and any(is_narrow(x.dtype) for x in flat.buffers):
             allow_narrow = True
@@ -184,7 +184,7 @@ class _Polyak(_Copy):
     allow_narrow: bool
 
     def check(self, layout: Layout, modes: list[int], old: Buffers) -> None:
-        rows: list[Row] = [
+        rows = [
             (layout.paths[i], str(x.dtype))
             for group, mode, x in zip(layout.groups, modes, old, strict=True)
             for i in group
@@ -237,7 +237,7 @@ def _plan_polyak(
     return update_job(update, masks, target, source, where is not None)
 
 
-def _checked_tau(tau: Any) -> Any:
+def _check_tau(tau: Any) -> Any:
     """A tracer or a Python float: every concrete `tau` then runs the same program."""
     if type(tau) is not float:
         dtype = getattr(tau, "dtype", None) or np.asarray(tau).dtype
@@ -278,7 +278,7 @@ def _phase(step: Any, every: int, what: str) -> Any:
 
 def blend(old: Any, new: Any, weight: Any) -> Any:
     """`old + weight * (new - old)`, in float32 or wider. A weight of 0 or 1 is exact."""
-    dtype = widest([wide(old.dtype), wide(new.dtype)])
+    dtype = widest([widen(old.dtype), widen(new.dtype)])
     return _blend(old.astype(dtype), new.astype(dtype), jnp.asarray(weight).astype(dtype))
 
 

@@ -9,11 +9,11 @@ from typing import Any, Generic, Self, TypeVar
 import jax
 from jax import lax
 
-from paramtree._base.axes import counter
+from paramtree._base.axes import make_counter
 from paramtree._base.errors import ArgumentError, Unpicklable, WaitTimeoutError
 from paramtree._base.tracing import is_tracer, tracing
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import Holder, exportable
+from paramtree._tree.node import Holder, register_export
 from paramtree._update.targets import clone, overwrite
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Delayed(Holder, Generic[T]):
                 f"Delayed: buffer_size must be a Python int of 1 or more, not {buffer_size!r}."
             )
         slots = tuple(clone(tree) for _ in range(buffer_size))
-        return cls(slots, counter(0, flatten(slots[0]).buffers))
+        return cls(slots, make_counter(0, flatten(slots[0]).buffers))
 
     @property
     def value(self) -> T:
@@ -70,7 +70,7 @@ class Delayed(Holder, Generic[T]):
         if not is_tracer(self.cursor):
             i = int(self.cursor)
             slots[i] = overwrite(slots[i], tree, "Delayed.push", donate)
-            return type(self)(tuple(slots), counter((i + 1) % len(slots), [self.cursor]))
+            return type(self)(tuple(slots), make_counter((i + 1) % len(slots), [self.cursor]))
         new = flatten(overwrite(slots[0], tree, "Delayed.push")).buffers
         for i, flat in enumerate(map(flatten, self.slots)):
             # A `where` would rewrite every slot. XLA leaves one that `cond` passes on in place.
@@ -87,7 +87,7 @@ class Delayed(Holder, Generic[T]):
         return type(self)(tuple(map(on_parameters, self.slots)), on_rest(self.cursor))
 
 
-exportable(Delayed)
+register_export(Delayed)
 
 
 def _pick(i: int, options: Any) -> Any:

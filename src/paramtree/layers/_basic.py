@@ -18,7 +18,7 @@ from paramtree._base.axes import (
     split_like,
     without_axes,
 )
-from paramtree._base.dtypes import is_floating, wide
+from paramtree._base.dtypes import is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import shorten
 from paramtree._base.paths import join
@@ -69,10 +69,10 @@ def variable(s: Scope, name: str, shape: Shape, init: Initializer, dtype: Any) -
     value = s.param(
         name, shape, init, dtype=dtype, tags="regularizable" if name in ("w", "scale") else ()
     )
-    return unstacked(s, value, shape)
+    return check_unstacked(s, value, shape)
 
 
-def unstacked(s: Scope, value: jax.Array, shape: Shape) -> jax.Array:
+def check_unstacked(s: Scope, value: jax.Array, shape: Shape) -> jax.Array:
     if value.ndim != len(shape):
         raise misuse(
             s, "A layer", "this scope is stacked. Map over it with jax.vmap or lax.scan first."
@@ -188,4 +188,4 @@ def dropout(key: jax.Array | None, x: ArrayLike, rate: ArrayLike) -> jax.Array:
     keep = split_like(jax.random.bernoulli(typed_key(key, "dropout"), share, x.shape), x)
     scale = 1 / jnp.where(share > 0, share, 1)
     dtype = x.dtype if is_floating(x.dtype) else share.dtype
-    return jnp.where(keep, (x.astype(wide(dtype)) * scale.astype(wide(dtype))).astype(dtype), 0)
+    return jnp.where(keep, (x.astype(widen(dtype)) * scale.astype(widen(dtype))).astype(dtype), 0)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -58,7 +59,9 @@ def conv(
         An array `(batch, *space, features)`, in the dtype that JAX promotes `x` and the variables
             to. Under `"SAME"`, an axis of space of length `n` becomes `ceil(n / stride)`.
     """
-    layer = _Convolution(s, "conv", x, kernel_size, strides, padding, dilation, channels_first)
+    layer = _Convolution(
+        s, "conv", x, kernel_size, strides, padding, dilation, channels_first=channels_first
+    )
     w = layer.weights(features, groups, w_init, dtype)
     pads = (
         lax.padtype_to_pads(layer.space, layer.reach, layer.strides, layer.padding)
@@ -66,8 +69,8 @@ def conv(
         else layer.padding
     )
     if any(n + sum(p) < k for n, p, k in zip(layer.space, pads, layer.reach, strict=True)):
-        raise misuse(
-            s, "conv", f"a window of {layer.reach} does not fit into {layer.space}. Pad the input."
+        raise layer.misuse(
+            f"a window of {layer.reach} does not fit into {layer.space}. Pad the input."
         )
     b = variable(s, "b", (features,), b_init, dtype) if use_bias else None
     return layer.apply(w, b, groups, layer.strides, pads, None)
@@ -117,7 +120,14 @@ def conv_transpose(
             becomes `(n - 1) * stride + (kernel_size - 1) * dilation + 1 + output_padding`.
     """
     layer = _Convolution(
-        s, "conv_transpose", x, kernel_size, strides, padding, dilation, channels_first
+        s,
+        "conv_transpose",
+        x,
+        kernel_size,
+        strides,
+        padding,
+        dilation,
+        channels_first=channels_first,
     )
     w = layer.weights(features, groups, w_init, dtype)
     cuts: Any = layer.padding
@@ -150,18 +160,18 @@ class _Convolution:
         strides: Sizes,
         padding: Padding,
         dilation: Sizes,
-        first: bool,
+        *,
+        channels_first: bool,
     ) -> None:
-        self.s, self.name, self.first, x = s, name, first, input_of(s, name, x)
+        self.s, self.first, x = s, channels_first, input_of(s, name, x)
+        self.misuse = partial(misuse, s, name)
         self.ndim = n = len(window) if isinstance(window, Sequence) else x.ndim - 2
         if not 1 <= n <= 3 or x.ndim <= n:
-            raise misuse(
-                s,
-                name,
+            raise self.misuse(
                 f"x has shape {x.shape}, but needs a batch axis, 1 to 3 axes of space, and "
-                "channels.",
+                "channels."
             )
-        self.x = jnp.moveaxis(x, -n - 1, -1) if first else x
+        self.x = jnp.moveaxis(x, -n - 1, -1) if channels_first else x
         self.space = self.x.shape[-n - 1 : -1]
         self.window = self.per_axis("kernel_size", window, 1)
         self.strides = self.per_axis("strides", strides, 1)
@@ -172,10 +182,8 @@ class _Convolution:
             sides: Any = padding if isinstance(padding, Sequence) else [padding] * n
             self.padding = [tuple(p) if isinstance(p, Sequence) else (p, p) for p in sides]
             if len(sides) != n or any(len(p) != 2 for p in self.padding):
-                raise misuse(
-                    s,
-                    name,
-                    f"padding is 'SAME', 'VALID', an int, or {n} ints or pairs, not {padding!r}.",
+                raise self.misuse(
+                    f"padding is 'SAME', 'VALID', an int, or {n} ints or pairs, not {padding!r}."
                 )
 
     def per_axis(self, name: str, value: Sizes, least: int) -> tuple[int, ...]:
@@ -183,10 +191,8 @@ class _Convolution:
         if len(sizes) != self.ndim or not all(
             isinstance(v, (int, np.integer)) and v >= least for v in sizes
         ):
-            raise misuse(
-                self.s,
-                self.name,
-                f"{name} is an int of {least} or more, or {self.ndim} of them, not {value!r}.",
+            raise self.misuse(
+                f"{name} is an int of {least} or more, or {self.ndim} of them, not {value!r}."
             )
         return sizes
 
@@ -197,7 +203,7 @@ class _Convolution:
                 f"groups={groups} must divide both the {channels} channels of x and the {features} "
                 "features."
             )
-            raise misuse(self.s, self.name, problem)
+            raise self.misuse(problem)
         return variable(self.s, "w", (*self.window, channels // groups, features), init, dtype)
 
     def apply(self, w: Any, b: Any, groups: int, strides: Any, pads: Any, spread: Any) -> jax.Array:

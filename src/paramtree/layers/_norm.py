@@ -15,7 +15,7 @@ from paramtree._base.dtypes import (
     is_float0,
     is_floating,
     standard_promotion,
-    wide,
+    widen,
     widest,
 )
 from paramtree._base.messages import shorten
@@ -24,11 +24,11 @@ from paramtree._model.scope import Scope
 from paramtree.layers._basic import (
     ONES,
     ZEROS,
+    check_unstacked,
     count_over,
     input_of,
     mean_over,
     misuse,
-    unstacked,
     variable,
 )
 
@@ -110,13 +110,11 @@ def instance_norm(
     norm = _Norm(s, "instance_norm", x, [axis], dtype)
     over = tuple(i for i in range(1, norm.x.ndim) if i not in norm.axes)
     if not over or norm.axes == (0,):
-        raise misuse(
-            s,
-            "instance_norm",
-            f"x has shape {norm.x.shape}, but needs axes for batch, space and channels.",
+        raise norm.misuse(
+            f"x has shape {norm.x.shape}, but needs axes for batch, space and channels."
         )
     if mode is None:
-        return norm.affine(standardized(norm.x, eps, over, None).y, scale, offset)
+        return norm.affine(standardize(norm.x, eps, over, None).y, scale, offset)
     return norm.affine(norm.running(mode, decay, eps, over, None), scale, offset)
 
 
@@ -145,19 +143,19 @@ def layer_norm(
         `(x - mean) / sqrt(var + eps) * scale + offset`, in the shape and dtype of `x`.
     """
     norm = _Norm(s, "layer_norm", x, axis if isinstance(axis, Sequence) else [axis], dtype)
-    return norm.affine(standardized(norm.x, eps, norm.axes, None).y, scale, offset)
+    return norm.affine(standardize(norm.x, eps, norm.axes, None).y, scale, offset)
 
 
 class _Norm:
     """One call, with `axes` the axes of `x` that the variables have."""
 
     def __init__(self, s: Scope, name: str, x: Any, axes: Sequence[int], dtype: Any) -> None:
-        x = input_of(s, name, x)
+        x, self.misuse = input_of(s, name, x), partial(misuse, s, name)
         if not all(-x.ndim <= axis < x.ndim for axis in axes):
-            raise misuse(s, name, f"x has shape {x.shape}, so it has no axis {list(axes)}.")
-        self.s, self.name, self.dtype = s, name, dtype
+            raise self.misuse(f"x has shape {x.shape}, so it has no axis {list(axes)}.")
+        self.s, self.dtype = s, dtype
         self.out_dtype = x.dtype if is_floating(x.dtype) else jnp.dtype(jnp.float32)
-        self.x = x.astype(wide(self.out_dtype))
+        self.x = x.astype(widen(self.out_dtype))
         self.axes = tuple(sorted({axis % x.ndim for axis in axes}))
         self.shape = tuple(x.shape[axis] for axis in self.axes)
 
@@ -170,22 +168,20 @@ class _Norm:
         """`x`, standardized as `mode` says. It also writes the running values."""
         s = self.s
         if mode not in ("train", "finetune", "eval"):
-            raise misuse(s, self.name, f"mode is 'train', 'finetune' or 'eval', not {mode!r}.")
+            raise self.misuse(f"mode is 'train', 'finetune' or 'eval', not {mode!r}.")
         if not is_tracer(decay) and not 0 <= decay <= 1:
-            raise misuse(s, self.name, f"decay must be from 0 to 1, not {decay}.")
-        dtype = wide(jnp.dtype(self.dtype))
+            raise self.misuse(f"decay must be from 0 to 1, not {decay}.")
+        dtype = widen(jnp.dtype(self.dtype))
         old_mean = s.state("mean", self.shape, ZEROS, dtype=dtype)
         old_var = s.state("var", self.shape, ONES, dtype=dtype)
         count = s.state("count", (), ZEROS, dtype=jnp.int32)
         if mode == "eval":
-            var = self.spread(old_var.astype(wide(old_var.dtype)))
-            return standardized_by(self.x, self.spread(old_mean), var, eps)
+            var = self.spread(old_var.astype(widen(old_var.dtype)))
+            return standardize_by(self.x, self.spread(old_mean), var, eps)
         m = count_over(self.x, over, axis_name)
         if not m or not self.x.size:
-            raise misuse(
-                s, self.name, f"x has shape {self.x.shape}, and an empty batch has no statistics."
-            )
-        y, mean, var = standardized(self.x, eps, over, axis_name)
+            raise self.misuse(f"x has shape {self.x.shape}, and an empty batch has no statistics.")
+        y, mean, var = standardize(self.x, eps, over, axis_name)
         if mode == "finetune":
             s.assign("count", increment(count))
             decay = 1 - 1 / (count.astype(float) + 1)
@@ -195,7 +191,7 @@ class _Norm:
             ("var", old_var, var * (m / jax.core.max_dim(m - 1, 1))),
         ):
             # Select at decay 0, so that fine-tuning can replace a NaN.
-            dtype = widest([wide(old.dtype), new.dtype])
+            dtype = widest([widen(old.dtype), new.dtype])
             kept, taken = (jnp.asarray(share).astype(dtype) for share in (decay, 1 - decay))
             past = jnp.where(decay == 0, 0, kept * old.astype(dtype))
             s.assign(name, past + taken * jnp.mean(new, others).astype(dtype))
@@ -211,11 +207,7 @@ class _Norm:
             if given is not False:
                 given = as_array(name, given)
                 if given.shape != self.shape:
-                    raise misuse(
-                        self.s,
-                        self.name,
-                        f"{name} has shape {given.shape}, but needs {self.shape}.",
-                    )
+                    raise self.misuse(f"{name} has shape {given.shape}, but needs {self.shape}.")
                 with standard_promotion():
                     y = combine(y, self.spread(given))
         return y.astype(self.out_dtype)
@@ -230,26 +222,26 @@ class Standardized(NamedTuple):
     var: Any
 
 
-def standardized_by(x: Any, mean: Any, var: Any, eps: Any) -> Any:
+def standardize_by(x: Any, mean: Any, var: Any, eps: Any) -> Any:
     with standard_promotion():
         return (x - mean) * lax.rsqrt(var + eps)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def standardized(x: Any, eps: Any, over: tuple[int, ...], axis_name: Any) -> Standardized:
+def standardize(x: Any, eps: Any, over: tuple[int, ...], axis_name: Any) -> Standardized:
     """`x` by its own mean and biased variance over the axes `over` and `axis_name`."""
     # Two passes: E[x^2] - E[x]^2 loses the variance under a large mean.
     mean = mean_over(x, over, axis_name)
     centered = x - mean
     var = mean_over((centered * centered.conj()).real, over, axis_name)
-    return Standardized(standardized_by(x, mean, var, eps), mean, var)
+    return Standardized(standardize_by(x, mean, var, eps), mean, var)
 
 
-@standardized.defjvp
-def _standardized_jvp(over: tuple[int, ...], axis_name: Any, primals: Any, tangents: Any) -> Any:
+@standardize.defjvp
+def _standardize_jvp(over: tuple[int, ...], axis_name: Any, primals: Any, tangents: Any) -> Any:
     """It takes fewer reductions than differentiating through both passes."""
     (x, eps), (dx, d_eps) = primals, tangents
-    y, mean, var = result = standardized(x, eps, over, axis_name)
+    y, mean, var = result = standardize(x, eps, over, axis_name)
     d_mean = mean_over(dx, over, axis_name)
     # Centering `dx` first changes only the rounding, which a large mean would magnify.
     d_centered = dx - d_mean
@@ -325,17 +317,17 @@ def running_norm(
     stored = _Rows(
         _declare(s, "count", ()), _declare(s, "mean", features), _declare(s, "var", features)
     )
-    dtype = widest(wide(own) for own in (out_dtype, stored.mean.value.dtype))
-    x, seen = x.astype(dtype), _Rows._make(_widened(own, dtype) for own in stored)
+    dtype = widest(widen(part) for part in (out_dtype, stored.mean.value.dtype))
+    x, seen = x.astype(dtype), _Rows._make(_widen(part, dtype) for part in stored)
     if (is_tracer(update) or update) and x.size != 0:
-        joined = _joined(seen, _of_batch(lax.stop_gradient(x), axis_name))
+        joined = _join(seen, _of_batch(lax.stop_gradient(x), axis_name))
         seen = _where(update, joined, seen)
         for name, new, old in zip(_Rows._fields, seen, stored, strict=True):
-            value, residual = _rounded(new, old.value.dtype)
+            value, residual = _round(new, old.value.dtype)
             s.assign(name, value)
             s.assign(f"{name}_residual", residual)
     mean, rest, var = (
-        jnp.expand_dims(own, range(x.ndim - 1)) for own in (*seen.mean, sum(seen.var))
+        jnp.expand_dims(part, range(x.ndim - 1)) for part in (*seen.mean, sum(seen.var))
     )
     y: jax.Array = (x - mean - rest) / jnp.sqrt(var + eps)
     return (y if clip is None else y.clip(-clip, clip)).astype(out_dtype)
@@ -356,18 +348,18 @@ def _check_running(s: Scope, x: jax.Array, update: Any, clip: Any) -> None:
 
 
 def _declare(s: Scope, name: str, shape: Any) -> _Precise:
-    value = unstacked(s, s.state(name, shape, ONES if name == "var" else ZEROS), shape)
+    value = check_unstacked(s, s.state(name, shape, ONES if name == "var" else ZEROS), shape)
     return _Precise(value, s.state(f"{name}_residual", shape, ZEROS))
 
 
-def _widened(stored: _Precise, dtype: Any) -> _Precise:
-    value, residual = (lax.stop_gradient(own).astype(dtype) for own in stored)
+def _widen(stored: _Precise, dtype: Any) -> _Precise:
+    value, residual = (lax.stop_gradient(part).astype(dtype) for part in stored)
     # More than rounding could have left means that the value has been replaced since.
     is_current = jnp.abs(residual) <= jnp.abs(value) * float(jnp.finfo(stored.value.dtype).eps)
     return _Precise(value, jnp.where(is_current, residual, 0))
 
 
-def _rounded(x: _Precise, dtype: Any) -> _Precise:
+def _round(x: _Precise, dtype: Any) -> _Precise:
     """The same number, with the nearest value that `dtype` holds."""
     info = jnp.finfo(dtype)
     # XLA may remove a cast down and up again, and the residual would then be zero.
@@ -387,7 +379,7 @@ def _of_batch(x: jax.Array, axis_name: Any) -> _Rows:
     )
 
 
-def _joined(old: _Rows, new: _Rows) -> _Rows:
+def _join(old: _Rows, new: _Rows) -> _Rows:
     """The statistics of both together: those of the larger part, with a small correction."""
     large, small = _where(new.count.value > old.count.value, (new, old), (old, new))
     count = large.count.plus(sum(small.count))

@@ -90,7 +90,7 @@ def lstm(
     x = input_of(s, "lstm", x)
     if not isinstance(state, (tuple, list)) or len(state) != 2:
         raise misuse(s, "lstm", "its state is a tuple (h, c) of two arrays. Start both at zero.")
-    h, c = (_state(s, "lstm", name, own, x) for name, own in zip("hc", state, strict=True))
+    h, c = (_state(s, "lstm", name, part, x) for name, part in zip("hc", state, strict=True))
     if h.shape[-1] != c.shape[-1]:
         raise misuse(s, "lstm", f"h has shape {h.shape} and c {c.shape}, but they need one size.")
     i, f, g, o = map(jnp.add, *_gates(s, x, h, 4, w_init=w_init, b_init=b_init, dtype=dtype))
@@ -119,8 +119,8 @@ def _state(s: Scope, layer: str, name: str, value: Any, x: jax.Array) -> jax.Arr
 def _gates(s: Scope, x: jax.Array, h: jax.Array, n: int, **options: Any) -> list[list[jax.Array]]:
     """The `n` parts of the dense layer of `x`, and those of the dense layer of `h`."""
     return [
-        jnp.split(unsplit(dense(s / name, own, n * h.shape[-1], **options), 1), n, axis=-1)
-        for name, own in (("input", x), ("hidden", h))
+        jnp.split(unsplit(dense(s / name, value, n * h.shape[-1], **options), 1), n, axis=-1)
+        for name, value in (("input", x), ("hidden", h))
     ]
 
 

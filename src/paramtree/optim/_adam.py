@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 from paramtree._base.arrays import increment
-from paramtree._base.dtypes import canonical, is_floating, wide
+from paramtree._base.dtypes import canonical, is_floating, widen
 from paramtree._base.errors import ArgumentError
 from paramtree._base.tracing import is_tracer
 
@@ -43,13 +43,13 @@ def scale_by_adam(
         t = optax.tree.zeros_like(params, jnp.int32) if resettable else jnp.zeros((), jnp.int32)
         return kind(t, optax.tree.zeros_like(params, mu_dtype), optax.tree.zeros_like(params))
 
-    def debiased(moments: Any, decay: Any, t: Any) -> Any:
+    def debias(moments: Any, decay: Any, t: Any) -> Any:
         if not corrected:
             return moments
         if resettable:
-            return jax.tree.map(lambda moment, age: _debiased(moment, decay, age), moments, t)
+            return jax.tree.map(lambda moment, age: _debias_by_age(moment, decay, age), moments, t)
         factor = 1 / (1 - decay**t)  # This spares each element a division.
-        return jax.tree.map(lambda x: (x * factor.astype(wide(x.dtype))).astype(x.dtype), moments)
+        return jax.tree.map(lambda x: (x * factor.astype(widen(x.dtype))).astype(x.dtype), moments)
 
     def update(grads: Any, state: Any, params: Any = None) -> Any:
         _check_normal(state.nu, eps=eps, eps_root=eps_root)
@@ -57,11 +57,11 @@ def scale_by_adam(
         mu = optax.tree.update_moment(grads, state.mu, b1, 1)
         nu = optax.tree.update_moment_per_elem_norm(grads, state.nu, b2, 2)
         if nesterov:
-            ahead = debiased(mu, b1, jax.tree.map(increment, t))
-            mean = optax.tree.update_moment(debiased(grads, b1, t), ahead, b1, 1)
+            ahead = debias(mu, b1, jax.tree.map(increment, t))
+            mean = optax.tree.update_moment(debias(grads, b1, t), ahead, b1, 1)
         else:
-            mean = debiased(mu, b1, t)
-        square = debiased(nu, b2, t)
+            mean = debias(mu, b1, t)
+        square = debias(nu, b2, t)
         steps = jax.tree.map(lambda m, v: m / (jnp.sqrt(v + eps_root) + eps), mean, square)
         return steps, kind(t, optax.tree.cast(mu, mu_dtype), optax.tree.cast_like(nu, state.nu))
 
@@ -81,9 +81,9 @@ def _check_normal(nu: Any, **guards: Any) -> None:
                 )
 
 
-def _debiased(moment: Any, decay: Any, age: Any) -> Any:
+def _debias_by_age(moment: Any, decay: Any, age: Any) -> Any:
     """`moment / (1 - decay**age)`."""
-    real = jnp.finfo(wide(moment.dtype))
+    real = jnp.finfo(widen(moment.dtype))
     rate = -jnp.log(jnp.maximum(jnp.asarray(decay, real.dtype), real.tiny))
     excess = _excess(age.astype(real.dtype) * (rate / 4))
     return (moment + moment * excess).astype(moment.dtype)

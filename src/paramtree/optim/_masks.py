@@ -11,9 +11,8 @@ from paramtree._base.arrays import increment
 from paramtree._base.errors import ArgumentError, SelectorError
 from paramtree._base.messages import shorten, some
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import subset
-from paramtree._layout.pairing import check_pair, described
-from paramtree._layout.selectors import ask, is_optional, is_selector, match
+from paramtree._layout.pairing import check_pair
+from paramtree._layout.selectors import is_optional, is_selector, match, resolve_and_log
 from paramtree._tree.flatten import flatten
 from paramtree._tree.params import tree_of
 
@@ -76,7 +75,7 @@ def _masked(inner: Any, mask: Any) -> Any:
     def part_of(tree: Any) -> Any:
         flat = flatten(tree)
         if selector is not None:
-            chosen = ask(flat.layout, selector, "adamw: mask=")
+            chosen = resolve_and_log(flat.layout, selector, "adamw: mask=")
             if 1 not in chosen and not is_optional(selector):
                 raise SelectorError(
                     f"adamw: mask={shorten(repr(mask))} selects none of its rule's leaves "
@@ -87,11 +86,11 @@ def _masked(inner: Any, mask: Any) -> Any:
                 )
         else:
             flags = flatten(mask, numbers=True)
-            sides = ("params", described(*flat.source)), ("mask", described(*flags.source))
+            sides = ("params", flat.types_by_path()), ("mask", flags.types_by_path())
             remedy = "A mask tree needs a bool for each parameter. A selector is simpler."
             check_pair("adamw", *sides, remedy, fits=lambda a, b: b[0] == (), allow_extra=True)
             chosen = bytes(bool(flags.buffers[flags.layout.index[p]]) for p in flat.layout.paths)
-        layout = subset(flat.layout, chosen)
+        layout = flat.layout.subset(chosen)
         return tree_of(layout, regroup(layout, flat.source))
 
     def update(updates: Any, state: Any, params: Any = None) -> Any:
@@ -101,8 +100,8 @@ def _masked(inner: Any, mask: Any) -> Any:
             )
         flat, decayed = flatten(updates), part_of(params)
         part = flatten(decayed)
-        own = part.rebuild(regroup(part.layout, flat.source))
-        own, state = inner.update(own, state, decayed)
-        return flat.rebuild(regroup(flat.layout, flatten(own).source, flat.source)), state
+        selected = part.rebuild(regroup(part.layout, flat.source))
+        selected, state = inner.update(selected, state, decayed)
+        return flat.rebuild(regroup(flat.layout, flatten(selected).source, flat.source)), state
 
     return optax.GradientTransformation(lambda params: inner.init(part_of(params)), update)

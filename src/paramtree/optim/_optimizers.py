@@ -10,16 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from paramtree._base.dtypes import is_floating, wide
+from paramtree._base.dtypes import is_floating, widen
 from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import shorten
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import grouped
 from paramtree._tree.flatten import flatten
 from paramtree._tree.params import packed_of
 from paramtree.optim._adam import scale_by_adam
 from paramtree.optim._masks import is_function, weight_decay_within
-from paramtree.optim._transforms import Marks, marked
+from paramtree.optim._transforms import TransformInfo, with_info
 
 
 def sgd(
@@ -217,14 +216,14 @@ def _optimizer(
     build: Callable[..., Any], tunable: bool, elementwise: bool = True, **numbers: Any
 ) -> optax.GradientTransformationExtraArgs:
     settings = {name: value for name, value in numbers.items() if value is not None}
-    tx = injected(build, numbers) if tunable else build(**numbers)
-    return marked(tx, Marks(elementwise, settings, tunable))
+    tx = _inject(build, numbers) if tunable else build(**numbers)
+    return with_info(tx, TransformInfo(elementwise, settings, tunable))
 
 
 # `optax.inject_hyperparams`, with all the values in one buffer.
 
 
-def injected(build: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
+def _inject(build: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
     """`build(**settings)`, which reads the settings from its state.
 
     JAX pays for each leaf on each call, and loose scalars would slow a small step by a third. For
@@ -240,7 +239,7 @@ def injected(build: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
         dtype = jnp.float64 if found & {"float64", "complex128"} else jnp.float32
         state = with_dtype(dtype).init(params)
         flat = flatten(jax.tree.map(lambda x: jnp.asarray(x, dtype), state.hyperparams))
-        layout = grouped(flat.layout, [0] * len(flat.buffers), [()] * len(flat.buffers))
+        layout = flat.layout.group_by([0] * len(flat.buffers), [()] * len(flat.buffers))
         values = packed_of(layout, regroup(layout, flat.source))
         return state._replace(count=None, hyperparams=values)
 
@@ -308,5 +307,5 @@ class _PiecewiseConstant:
             info = jnp.iinfo(step.dtype)
             passed = sum(edge < info.min for edge in edges)
             edges = [math.floor(edge) for edge in edges if info.min <= edge < info.max]
-        own = np.array(edges, wide(step.dtype)).reshape(-1, *[1] * step.ndim)
-        return levels[passed + jnp.sum(step.astype(own.dtype)[None] > own, 0)]
+        column = np.array(edges, widen(step.dtype)).reshape(-1, *[1] * step.ndim)
+        return levels[passed + jnp.sum(step.astype(column.dtype)[None] > column, 0)]

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,13 @@ from paramtree._tree.flatten import flatten
 from paramtree._tree.optax_state import HYPERPARAMS
 from paramtree._tree.params import params_of
 
-# What `Optimizer` can know of a transformation that this package made.
+Transform: TypeAlias = Any  # Anything with optax's `init` and `update`.
 
 
 @dataclass(frozen=True)
-class Marks:
+class TransformInfo:
+    """What `Optimizer` can know of a transformation that this package made."""
+
     elementwise: bool = False  # It gives the same values however elements are grouped into leaves.
     settings: Mapping[str, Any] = field(default_factory=dict)  # Its numbers and schedules.
     tunable: bool = False
@@ -37,19 +39,19 @@ class Marks:
         return any(map(callable, self.settings.values()))
 
 
-class _Marked(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
-    _marks = Marks()
+class _WithInfo(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    _info = TransformInfo()
 
 
-def marked(tx: Any, marks: Marks) -> optax.GradientTransformationExtraArgs:
-    """`tx`, whose `update` takes any keyword, with `marks`."""
-    result = _Marked(tx.init, tx.update)
-    result._marks = marks
+def with_info(tx: Any, info: TransformInfo) -> optax.GradientTransformationExtraArgs:
+    """`tx`, whose `update` takes any keyword, with `info`."""
+    result = _WithInfo(tx.init, tx.update)
+    result._info = info
     return result
 
 
-def marks_of(tx: Any) -> Marks:
-    return tx._marks if isinstance(tx, _Marked) else _Marked._marks
+def info_of(tx: Any) -> TransformInfo:
+    return tx._info if isinstance(tx, _WithInfo) else _WithInfo._info
 
 
 # Calling any transformation, with those of a step's keyword arguments that it takes.
@@ -70,7 +72,7 @@ def check_transformation(tx: Any, what: str) -> None:
         )
 
 
-def stand_ins(grads: Any) -> dict[str, Any]:
+def dummy_keywords(grads: Any) -> dict[str, Any]:
     """The keywords of a line search, for a step that is traced and whose result does not count."""
     return {"value": jnp.zeros(()), "grad": grads, "value_fn": lambda params, **_: jnp.zeros(())}
 
@@ -123,7 +125,7 @@ def elementwise(tx: optax.GradientTransformation) -> optax.GradientTransformatio
         [(), (9,)]
     """
     check_transformation(tx, "elementwise")
-    if marks_of(tx).elementwise:
+    if info_of(tx).elementwise:
         return tx
     with suppress(TypeError):  # It needs keywords, so it is checked when a step brings them.
         _check(tx, {})
@@ -133,7 +135,9 @@ def elementwise(tx: optax.GradientTransformation) -> optax.GradientTransformatio
             _check(tx, extra)
         return call_update(tx, grads, state, params, extra)
 
-    return marked(optax.GradientTransformationExtraArgs(tx.init, update), Marks(elementwise=True))
+    return with_info(
+        optax.GradientTransformationExtraArgs(tx.init, update), TransformInfo(elementwise=True)
+    )
 
 
 def _check(tx: Any, extra: Mapping[str, Any]) -> None:
@@ -142,7 +146,7 @@ def _check(tx: Any, extra: Mapping[str, Any]) -> None:
 
     def step(params: Any) -> Any:
         state = _unmasked_state(tx, params)
-        return call_update(tx, params, state, params, {**extra, **stand_ins(params)})
+        return call_update(tx, params, state, params, {**extra, **dummy_keywords(params)})
 
     with standard_promotion():
         jaxpr = jax.make_jaxpr(step)(probe).jaxpr
@@ -183,8 +187,8 @@ def _combinations(jaxpr: Any) -> Iterator[str]:
         if taken and name.startswith(_MIXING):
             yield name
         elif inner and name != "reduce":
-            for own in inner:
-                yield from _combinations(own)
+            for body in inner:
+                yield from _combinations(body)
         elif taken and _shapes(equation.outvars) - taken:
             yield name
 

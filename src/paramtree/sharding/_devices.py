@@ -32,7 +32,7 @@ def devices(kind: str | None = None, spec: str | Sequence[str] | None = None) ->
     by_process: dict[int, list[Any]] = {}
     for device in found:
         by_process.setdefault(device.process_index, []).append(device)
-    ranges = ", ".join(f"'{process}:0-{len(own) - 1}'" for process, own in by_process.items())
+    ranges = ", ".join(f"'{process}:0-{len(local) - 1}'" for process, local in by_process.items())
     available = f"Available {found[0].platform} devices: {shorten(ranges, 300)}."
     chosen = []
     for text in spec if isinstance(spec, (list, tuple)) and spec else [spec]:
@@ -42,14 +42,14 @@ def devices(kind: str | None = None, spec: str | Sequence[str] | None = None) ->
                 f"devices: '{shorten(text)}' is malformed. Write 'process:device', or "
                 f"'process:first-last' with first <= last. {available}"
             )
-        own, first, last = (
+        local, first, last = (
             by_process.get(int(parts[1]), []),
             int(parts[2]),
             int(parts[3] or parts[2]),
         )
-        if last >= len(own):
+        if last >= len(local):
             raise PlacementError(
                 f"devices: '{shorten(text)}' names a device that is not there. {available}"
             )
-        chosen += own[first : last + 1]
+        chosen += local[first : last + 1]
     return list(dict.fromkeys(chosen))

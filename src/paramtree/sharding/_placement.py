@@ -13,7 +13,7 @@ from paramtree._base.axes import constrain, explicit_axes
 from paramtree._base.devices import put, replicated, to_device, with_leading
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentTypeError, PlacementError
-from paramtree._base.messages import Row, count, listing, shorten
+from paramtree._base.messages import count, listing, shorten
 from paramtree._base.paths import first_in
 from paramtree._base.tracing import tracing
 from paramtree._exec.guards import check_alive
@@ -23,7 +23,7 @@ from paramtree._layout.selectors import first_matches, rule_table
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Holder, is_holder, parameters_of
 from paramtree._tree.optax_state import is_field, parts_of
-from paramtree._tree.structure import Mold, mold_of
+from paramtree._tree.structure import Structure, structure_of
 from paramtree.sharding._rules import (
     Over,
     Rule,
@@ -39,38 +39,46 @@ T = TypeVar("T")
 
 # State goes where its parameter goes.
 
-Leaders = dict[str, tuple[Shape, Sharding]]
+ShardingTable = dict[str, tuple[Shape, Sharding]]
 
 
-def leaders(layout: Layout, buffers: Sequence[Any], shardings: Sequence[Sharding]) -> Leaders:
+def sharding_table(
+    layout: Layout, buffers: Sequence[Any], shardings: Sequence[Sharding]
+) -> ShardingTable:
     """The shape and the sharding of each buffer, under the path of its first member."""
     rows = zip(layout.groups, buffers, shardings, strict=True)
     return {layout.paths[group[0]]: (shape_of(x), sharding) for group, x, sharding in rows}
 
 
-def follow(state: Any, mold: Mold | None, table: Leaders, anywhere: Sharding) -> Any:
+def shard_like_params(
+    state: Any, structure: Structure | None, table: ShardingTable, anywhere: Sharding
+) -> Any:
     """Shardings for `state`: its parameter's for an array of that path and shape, else whole."""
     whole = replicated(anywhere)
 
     def shardings_of(keys: Any, node: Any) -> Any:
-        if not is_field(mold, keys, node):
+        if not is_field(structure, keys, node):
             return jax.tree.map(lambda _: whole, node)
         flat, children = flatten(node), []
         for group, child in zip(flat.layout.groups, flat.buffers, strict=True):
             shape, sharding = table.get(first_in(table, flat.layout.paths[group[0]]), ((), whole))
             leaves, treedef = jax.tree.flatten(child)
-            own = [_like(shape_of(x), shape, sharding) for x in leaves]
-            children.append(jax.tree.unflatten(treedef, own))
+            found = [_like(shape_of(x), shape, sharding) for x in leaves]
+            children.append(jax.tree.unflatten(treedef, found))
         return flat.rebuild(children)
 
-    parts, treedef = parts_of(state, mold)
+    parts, treedef = parts_of(state, structure)
     return treedef.unflatten(shardings_of(*part) for part in parts)
 
 
-def _like(own: Shape, shape: Shape, sharding: Sharding) -> Sharding:
+def _like(state_shape: Shape, shape: Shape, sharding: Sharding) -> Sharding:
     """An array may have more leading axes than its parameter, as the history of L-BFGS does."""
-    lead = len(own) - len(shape)
-    return with_leading(sharding, lead) if own[max(lead, 0) :] == shape else replicated(sharding)
+    lead = len(state_shape) - len(shape)
+    return (
+        with_leading(sharding, lead)
+        if state_shape[max(lead, 0) :] == shape
+        else replicated(sharding)
+    )
 
 
 # `Placement`: a mesh, and a rule table that shards a tree over it.
@@ -127,12 +135,12 @@ class Placement:
         """
         whole = NamedSharding(self.mesh, PartitionSpec())
 
-        def of_rest(parameters: Any, own: Any, rest: Any) -> Any:
+        def of_rest(parameters: Any, twin: Any, rest: Any) -> Any:
             flat = flatten(parameters)
-            table = leaders(*flat.source, flat.buffers_of(own))
-            return follow(rest, mold_of(parameters, flat), table, whole)
+            table = sharding_table(*flat.source, flat.buffers_of(twin))
+            return shard_like_params(rest, structure_of(parameters, flat), table, whole)
 
-        return _twin(tree, self._of_buffers, of_rest)
+        return _map_buffers(tree, self._of_buffers, of_rest)
 
     def batch(self, tree: T, *, over: Over = None) -> T:
         """This process's rows as one global batch, split on its first axis.
@@ -176,7 +184,7 @@ class Placement:
     def _of_buffers(self, flat: Flat[Any]) -> list[NamedSharding]:
         layout = flat.layout
         found = self._of_paths(layout, [shape for shape, _ in flat.describe()])
-        rows: list[Row] = [
+        rows = [
             (layout.paths[i], f"needs {found[i].spec}")
             for i in layout.packed_shapes
             if is_split(found[i])
@@ -196,30 +204,30 @@ def place(tree: T, placement: Placement) -> T:
     each must pass the same values. Inside `jit` this is a sharding constraint.
     """
     flat = flatten(tree)
-    shardings = flat.buffers_of(checked_placement(placement, "place").shardings(tree))
+    shardings = flat.buffers_of(check_placement(placement, "place").shardings(tree))
     return flat.rebuild(move(flat.layout.buffer_names, flat.buffers, shardings))
 
 
-def left_whole(tree: Any, placement: Placement) -> Mask:
+def find_unsplit(tree: Any, placement: Placement) -> Mask:
     """The parameters in `tree` that are large enough for their `fsdp` rule, and are not split."""
 
     def of_buffers(flat: Flat[Any]) -> list[set[int]]:
         shapes, rules = [shape for shape, _ in flat.describe()], placement._rules_for(flat.layout)
         found = placement._of_paths(flat.layout, shapes)
         is_left = [
-            asks_fsdp(r, own) and not is_split(s)
-            for r, own, s in zip(rules, shapes, found, strict=True)
+            asks_fsdp(r, item) and not is_split(s)
+            for r, item, s in zip(rules, shapes, found, strict=True)
         ]
         return [{n for n, i in enumerate(group) if is_left[i]} for group in flat.layout.groups]
 
     flat = flatten(tree)
-    twin = _twin(tree, of_buffers, lambda _, own, rest: jax.tree.map(lambda _: set(), rest))
+    twin = _map_buffers(tree, of_buffers, lambda _, item, rest: jax.tree.map(lambda _: set(), rest))
     members = zip(flat.layout.groups, flat.buffers_of(twin), strict=True)
-    marked = {group[n] for group, own in members for n in own}
+    marked = {group[n] for group, item in members for n in item}
     return bytes(i in marked for i in range(len(flat.layout.paths)))
 
 
-def _twin(
+def _map_buffers(
     tree: T, of_buffers: Callable[[Flat[Any]], Any], of_rest: Callable[[Any, Any, Any], Any]
 ) -> T:
     """`tree` with something else in the place of each buffer.
@@ -231,10 +239,10 @@ def _twin(
     """
     parameters = flatten(parameters_of(tree))
 
-    def spread(node: Any, own: Any) -> Any:
+    def spread(node: Any, twin: Any) -> Any:
         if not isinstance(node, Holder):
-            return own
-        return node._map(lambda _: own, partial(of_rest, node._parameters(), own))
+            return twin
+        return node._map(lambda _: twin, partial(of_rest, node._parameters(), twin))
 
     result: T = jax.tree.map(
         spread, tree, parameters.rebuild(of_buffers(parameters)), is_leaf=is_holder
@@ -242,7 +250,7 @@ def _twin(
     return result
 
 
-def checked_placement(placement: Placement, what: str) -> Placement:
+def check_placement(placement: Placement, what: str) -> Placement:
     if not isinstance(placement, Placement):
         raise ArgumentTypeError(
             f"{what}: placement is a {type(placement).__name__}. "
@@ -284,9 +292,7 @@ def _specs(
     remedy: str,
 ) -> list[Any]:
     specs = [partition_spec(rule, shape, mesh) for rule, shape in zip(rules, shapes, strict=True)]
-    rows: list[Row] = [
-        (p, spec) for p, spec in zip(paths, specs, strict=True) if isinstance(spec, str)
-    ]
+    rows = [(p, spec) for p, spec in zip(paths, specs, strict=True) if isinstance(spec, str)]
     if rows:
         headline = (
             f"{what}: {count(len(rows), 'leaf', 'leaves')} cannot be split on the mesh "
@@ -320,7 +326,7 @@ def parallel_cast(
     Raises:
         PlacementError: For `gradient_distribute` on a mesh with Explicit axes.
     """
-    mesh, flat = checked_placement(placement, "parallel_cast").mesh, flatten(x).on_device()
+    mesh, flat = check_placement(placement, "parallel_cast").mesh, flatten(x).on_device()
     if gradient_distribute is not None and explicit_axes(mesh):
         raise PlacementError(
             f"parallel_cast: gradient_distribute needs Auto mesh axes, but "

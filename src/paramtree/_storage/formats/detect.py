@@ -20,7 +20,7 @@ from paramtree._base.errors import (
 )
 from paramtree._base.messages import printable, shorten, some, suggest
 from paramtree._storage import atomic, step_folder
-from paramtree._storage.archive import Archive, no_access, refusal, refusing_damage
+from paramtree._storage.archive import Archive, no_access, refusal, refuse_damage
 from paramtree._storage.formats import huggingface, msgpack, npz, orbax_read, safetensors
 
 T = TypeVar("T")
@@ -57,17 +57,17 @@ def full_path(path: PathLike, what: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()
 
 
-def reading(path: PathLike, use: Callable[[Archive], T]) -> T:
+def read_with(path: PathLike, use: Callable[[Archive], T]) -> T:
     """`use` of the open file, or of the newest step in a directory of steps."""
-    return reading_chosen(chooser(path), use)
+    return read_chosen(make_chooser(path), use)
 
 
-def chooser(path: PathLike, what: str = "load") -> Callable[[], Path]:
+def make_chooser(path: PathLike, what: str = "load") -> Callable[[], Path]:
     """A function that says which file or directory `path` stands for at the moment."""
     target = full_path(path, what)
 
     def choose() -> Path:
-        with refusing_damage(target):
+        with refuse_damage(target):
             if not target.is_dir() or orbax_read.is_checkpoint(target):
                 return target
             steps = step_folder.list_steps(target)
@@ -88,15 +88,15 @@ def _ambiguous(folder: Path, step: str, model: str) -> FileFormatError:
     )
 
 
-def reading_chosen(choose: Callable[[], Path], use: Callable[[Archive], T]) -> T:
+def read_chosen(choose: Callable[[], Path], use: Callable[[Archive], T]) -> T:
     """`use` of what `choose` names. It starts again if a save replaces or removes that under it."""
     for attempt in itertools.count():
         target = choose()
         with ExitStack() as held:
             if attempt >= _PATIENCE:
-                with refusing_damage(target):
-                    held.enter_context(atomic.turn(target.resolve()))
-            file = atomic.standing(target)
+                with refuse_damage(target):
+                    held.enter_context(atomic.take_turn(target.resolve()))
+            file = atomic.current_path(target)
             version, is_file = atomic.version(file), os.path.isfile(file)
             try:
                 result = use(_open(file, held))
@@ -120,11 +120,11 @@ def reading_chosen(choose: Callable[[], Path], use: Callable[[Archive], T]) -> T
 
 
 def _still_stands(target: Path, file: Path, version: object) -> bool:
-    return atomic.standing(target) == file and atomic.version(file) == version
+    return atomic.current_path(target) == file and atomic.version(file) == version
 
 
 def _open(file: Path, streams: ExitStack) -> Archive:
-    with refusing_damage(file):
+    with refuse_damage(file):
         if file.is_dir():
             return _open_folder(file, streams)
         if file.exists():

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from paramtree._base.errors import MissingFileError
 from paramtree._base.messages import notice, printable, shorten, some
-from paramtree._storage.archive import Archive, joined, refusal
+from paramtree._storage.archive import Archive, join_archives, refusal
 
 # A variant, such as fp16, stands before the last suffix. Older diffusers put it before "index".
 _INDEX = re.compile(r"(.+)(\.safetensors|\.msgpack)(\.[^.]+)?\.index(\.[^.]+)?\.json", re.I)
@@ -40,7 +40,7 @@ def weights_file(folder: Path, names: Sequence[str], suffix: str) -> Path | None
     if not found:
         return None
     name = _named_in_config(folder, found) or _usual_choice(folder, found)
-    adapters = [own for own in names if own.startswith(_ADAPTER)]
+    adapters = [file for file in names if file.startswith(_ADAPTER)]
     if adapters and not name.startswith(_ADAPTER):
         notice(
             f"'{printable(folder)}' holds a PEFT adapter beside its model, and only "
@@ -82,7 +82,7 @@ def _parse(name: str, suffix: str) -> _Weights | None:
 
 
 def _named_in_config(folder: Path, found: Sequence[_Weights]) -> str:
-    config, choices = folder / "config.json", [own.name for own in found if not own.is_shard]
+    config, choices = folder / "config.json", [file.name for file in found if not file.is_shard]
     try:
         named = str(json.loads(config.read_bytes())["transformers_weights"] or "")
     except (FileNotFoundError, KeyError, TypeError):
@@ -135,4 +135,4 @@ def read_index(index: Path, open_shard: Callable[[Path], Archive]) -> Archive:
         raise refusal(
             index, f"its shards lack tensors that it lists: {some(absent)}. Download them again."
         )
-    return joined(index, parts)
+    return join_archives(index, parts)

@@ -12,7 +12,7 @@ from paramtree._base.arrays import NUMBERS
 from paramtree._base.dtypes import is_numeric
 from paramtree._base.errors import import_extra
 from paramtree._base.paths import join
-from paramtree._storage.archive import Archive, Outline, foreign_entry, refusal, unreadable
+from paramtree._storage.archive import Archive, Extras, foreign_entry, refusal, unreadable
 from paramtree._tree.flatten import ROOT
 
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
@@ -56,8 +56,8 @@ def read(file: Path, stream: BufferedReader) -> Archive:
         if not isinstance(leaf, (str, bytes))
     ]
     found = dict(leaves)
-    outline = Outline({path: x for path, x in leaves if isinstance(x, (str, bytes))})
-    return Archive(file, entries, lambda wanted: map(found.__getitem__, wanted), outline=outline)
+    extras = Extras({path: x for path, x in leaves if isinstance(x, (str, bytes))})
+    return Archive(file, entries, lambda wanted: map(found.__getitem__, wanted), extras=extras)
 
 
 class _Unknown:

@@ -15,9 +15,9 @@ from paramtree._storage.archive import (
     NATIVE,
     Archive,
     Entry,
+    dots_to_path,
     foreign_entry,
     refusal,
-    undotted,
     unreadable,
 )
 
@@ -38,7 +38,7 @@ def read(file: Path, stream: BufferedReader) -> Archive:
     if any(name.endswith(".pkl") for name in bundle.namelist()):
         raise refusal(file, PICKLE)
     found = [(_entry(bundle, member), member) for member in bundle.infolist()]
-    by_path = {undotted(entry.name): (entry, member) for entry, member in found}
+    by_path = {dots_to_path(entry.name): (entry, member) for entry, member in found}
 
     def arrays(wanted: Mapping[str, Any]) -> Iterator[Any]:
         for entry, member in map(by_path.__getitem__, wanted):
@@ -49,7 +49,7 @@ def read(file: Path, stream: BufferedReader) -> Archive:
                     raise refusal(file, f"'{shorten(entry.name)}' is damaged. Get it again.")
             yield array.view(entry.dtype) if array.dtype.kind == "V" else array
 
-    return Archive(file, [(undotted(entry.name), entry) for entry, _ in found], arrays)
+    return Archive(file, [(dots_to_path(entry.name), entry) for entry, _ in found], arrays)
 
 
 def _entry(bundle: zipfile.ZipFile, member: zipfile.ZipInfo) -> Entry:

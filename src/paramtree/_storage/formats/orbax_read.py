@@ -25,18 +25,18 @@ from paramtree._storage.archive import (
     Archive,
     Contents,
     Entry,
+    Extras,
     Manifest,
-    Outline,
     as_text,
     crc32,
     foreign_entry,
     foreign_key_entry,
-    joined,
+    join_archives,
     mismatch,
     refusal,
-    refusing_damage,
-    sealed,
-    unsealed,
+    refuse_damage,
+    seal,
+    unseal,
 )
 from paramtree._tree.flatten import ROOT, key_names
 
@@ -89,7 +89,7 @@ def read(folder: Path, key_impls: Mapping[str, str] | None = None) -> Archive:
             raise refusal(folder, f"it is incomplete: its {STEP_METADATA} is gone. Copy it again.")
         impls = _key_impls(folder) if key_impls is None else key_impls
         entries = [(name, _foreign(name, leaf, impls)) for name, leaf in stored]
-        manifest = Manifest(entries, outline=Outline(_strings(folder, leaves)))
+        manifest = Manifest(entries, extras=Extras(_strings(folder, leaves)))
     else:
         listed = {
             entry.name: entry.stored() for _, entry in manifest.entries if 0 not in entry.shape
@@ -112,7 +112,7 @@ def read(folder: Path, key_impls: Mapping[str, str] | None = None) -> Archive:
             else:
                 how[entry.name] = orbax.RestoreArgs(restore_type=np.ndarray)
         if sums is not None:
-            with plainly_named(folder) as place:
+            with plain_path(folder) as place:
                 parts = [(by_name[name], getattr(how[name], "sharding", None)) for name in how]
                 verify(folder, place, sums, parts)
         found |= _restore(opened, tree, how) if how else {}
@@ -134,13 +134,13 @@ def read_manifest(folder: Path) -> Manifest | None:
     notes = dict(step_metadata(folder).get("custom_metadata") or {})
     if MANIFEST in notes:
         notes[MANIFEST] = as_text(notes[MANIFEST])
-    return unsealed(folder, notes)
+    return unseal(folder, notes)
 
 
 def add_manifest(folder: Path, contents: Contents, checksum: bool) -> None:
     """Orbax has finished, and only now are the checksums known."""
-    with plainly_named(folder) as place:
-        notes = sealed(contents, compute(place) if checksum else None)
+    with plain_path(folder) as place:
+        notes = seal(contents, compute(place) if checksum else None)
     custom = {"custom_metadata": notes | {MANIFEST: json.loads(notes[MANIFEST])}}
     (folder / STEP_METADATA).write_text(json.dumps(step_metadata(folder) | custom))
 
@@ -189,15 +189,15 @@ def _checkpointer(folder: Path, is_ours: bool) -> Iterator[tuple[Any, Any]]:
     is_new = is_ours or (folder / "checkpoint").is_dir()
     options = {"aggregate_filename": "%"} if is_new else {}
     with (
-        plainly_named(folder) as place,
-        refusing_damage(folder),
+        plain_path(folder) as place,
+        refuse_damage(folder),
         orbax.Checkpointer(orbax.PyTreeCheckpointHandler(**options)) as checkpointer,
     ):
         yield checkpointer, place
 
 
 @contextmanager
-def plainly_named(folder: Path) -> Iterator[Path]:
+def plain_path(folder: Path) -> Iterator[Path]:
     """`folder`, or a link to it. Orbax reads a path as a glob and a URL, and then misses files."""
     if _PLAIN_PATH.fullmatch(folder.as_posix()):
         yield folder
@@ -220,7 +220,9 @@ def newest_step(folder: Path, names: Sequence[str]) -> Path | None:
     runs: dict[str, dict[float, Path]] = {}
     for name in map(atomic.target_name, names):
         if found := _STEP.fullmatch(name):
-            runs.setdefault(found[1] or "", {})[float(found[2])] = atomic.standing(folder / name)
+            runs.setdefault(found[1] or "", {})[float(found[2])] = atomic.current_path(
+                folder / name
+            )
     last = [
         _newest_committed(folder, [steps[n] for n in sorted(steps, reverse=True)])
         for prefix, steps in runs.items()
@@ -284,8 +286,8 @@ def read_step(folder: Path, names: Sequence[str]) -> Archive:
     parts += [(f"{name}/{path}", item, path) for name, item in items for path in item.entries]
     if not parts:
         raise refusal(folder, f"none of its items holds arrays. It holds: {some(names)}.")
-    values = {f"{name}/{p}": x for name, item in items for p, x in item.outline.values.items()}
-    return joined(folder, parts, metadata, Outline(values))
+    values = {f"{name}/{p}": x for name, item in items for p, x in item.extras.values.items()}
+    return join_archives(folder, parts, metadata, Extras(values))
 
 
 def _read_json(item: Path) -> Any:
@@ -334,7 +336,7 @@ def _chunks(array: Any, sharding: Sharding | None) -> Iterator[str]:
     shape, whole = tuple(array.shape), {None: (slice(None),) * len(array.shape)}
     regions = whole if sharding is None else sharding.addressable_devices_indices_map(shape)
     for region in regions.values():
-        ends = [own.indices(size)[:2] for own, size in zip(region or (), shape, strict=True)]
+        ends = [axis.indices(size)[:2] for axis, size in zip(region or (), shape, strict=True)]
         axes = [
             range(start // size, -(-stop // size))
             for (start, stop), size in zip(ends, array.storage.chunk_shape, strict=True)

@@ -23,7 +23,7 @@ from paramtree._storage.formats.orbax_read import (
     UNFINISHED,
     add_manifest,
     import_orbax,
-    plainly_named,
+    plain_path,
     read,
 )
 from paramtree._storage.processes import by_lead, check_agreement, is_local
@@ -40,11 +40,11 @@ def write(target: Path, contents: Contents, checksum: bool) -> None:
     arguments = _arguments(contents, together)
 
     def share(new: Path) -> None:
-        with plainly_named(new.parent) as parent, orbax.PyTreeCheckpointer() as checkpointer:
+        with plain_path(new.parent) as parent, orbax.PyTreeCheckpointer() as checkpointer:
             checkpointer.save(parent / new.name, args=arguments)
 
     finish = partial(_finish, contents, checksum)
-    atomic.replace(target, finish, together=together, share=share, own=OWN_FILES)
+    atomic.replace(target, finish, together=together, share=share, ours=OWN_FILES)
 
 
 def start(target: Path, contents: Contents, spawn: Callable[[Callable[[], None]], None]) -> None:
@@ -67,7 +67,7 @@ def start(target: Path, contents: Contents, spawn: Callable[[Callable[[], None]]
         try:
             # A step may have lost its marker, or be the user's files from a removed one.
             atomic.replace(
-                target, finish, together=False, share=share, own=OWN_FILES, any_folder=True
+                target, finish, together=False, share=share, ours=OWN_FILES, any_folder=True
             )
         except FileAccessError as error:
             if not room.done():
@@ -107,7 +107,7 @@ def _begin(folder: Path, name: str, arguments: Any) -> ExitStack:
         ),
     )
     with ExitStack() as stack:
-        parent = stack.enter_context(plainly_named(new.parent))
+        parent = stack.enter_context(plain_path(new.parent))
         stack.enter_context(checkpointer).save(parent / new.name, args=arguments)
         return stack.pop_all()
 

@@ -28,14 +28,14 @@ from paramtree._storage.archive import (
     as_bytes,
     as_text,
     crc32,
+    dots_to_path,
     foreign_entry,
     mismatch,
     no_access,
     refusal,
-    sealed,
-    undotted,
+    seal,
     unreadable,
-    unsealed,
+    unseal,
     write_manifest,
 )
 from paramtree._storage.processes import check_agreement, is_local
@@ -48,11 +48,11 @@ _ALIGNMENT = 64
 
 def write(target: Path, contents: Contents, sep: str, checksum: bool) -> None:
     together = not all(map(is_local, contents.leaves))
-    finish = partial(write_new, gathered(contents, together), sep, checksum)
+    finish = partial(write_new, gather_bytes(contents, together), sep, checksum)
     atomic.replace(target, finish, together=together)
 
 
-def gathered(contents: Contents, together: bool) -> Contents:
+def gather_bytes(contents: Contents, together: bool) -> Contents:
     """`contents` with the stored bytes for leaves, in the process that will write them."""
     if together:
         check_agreement(contents)
@@ -85,7 +85,7 @@ def check_header_size(contents: Contents) -> None:
 
 
 def write_new(contents: Contents, sep: str, checksum: bool, new: Path) -> None:
-    """Write what `gathered` gave, and raise unless it opens."""
+    """Write what `gather_bytes` gave, and raise unless it opens."""
     tensors = {}
     for entry, raw in zip(contents.entries.values(), contents.leaves, strict=True):
         shape, dtype = entry.stored()
@@ -93,7 +93,7 @@ def write_new(contents: Contents, sep: str, checksum: bool, new: Path) -> None:
             dtype=dtype.name, shape=shape, data_ptr=raw.ctypes.data, data_len=raw.nbytes
         )
     sums = dict(zip(tensors, map(crc32, contents.leaves), strict=True)) if checksum else None
-    notes = sealed(contents, sums)
+    notes = seal(contents, sums)
     if sep == ".":
         notes["format"] = "pt"  # Accelerate refuses a file that has metadata, but not this.
     safetensors.serialize_file(tensors, new, notes)
@@ -117,13 +117,13 @@ def read(file: Path, stream: BufferedReader) -> Archive:
     if manifest is None:
         manifest = Manifest(
             [
-                (undotted(name), foreign_entry(name, *stored[name]))
+                (dots_to_path(name), foreign_entry(name, *stored[name]))
                 if name in stored
                 else (
-                    undotted(name),
-                    unreadable(name, f"has the unsupported dtype {own['dtype']}."),
+                    dots_to_path(name),
+                    unreadable(name, f"has the unsupported dtype {tensor['dtype']}."),
                 )
-                for name, own in header.items()
+                for name, tensor in header.items()
             ]
         )
     elif {e.name: e.stored() for _, e in manifest.entries} != stored or len(header) > len(stored):
@@ -175,7 +175,7 @@ def read_header(file: Path, stream: BufferedReader) -> tuple[dict[str, Any], Man
             f"it is truncated or damaged, for its header does not describe its {size:,} bytes "
             f"({shorten(error, 200)}). Get it again.",
         ) from None
-    return header, unsealed(file, header.pop(RESERVED, None) or {})
+    return header, unseal(file, header.pop(RESERVED, None) or {})
 
 
 def _identity(stream: BufferedReader) -> tuple[int, int]:

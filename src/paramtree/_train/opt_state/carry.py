@@ -10,24 +10,24 @@ import jax.numpy as jnp
 
 from paramtree._base.arrays import cast
 from paramtree._base.axes import split_like
-from paramtree._base.devices import in_device_memory
+from paramtree._base.devices import to_device_memory
 from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentError, StructureError
 from paramtree._base.messages import listing, notice, shorten, some
 from paramtree._base.paths import segments
 from paramtree._base.tracing import is_tracer
-from paramtree._layout.pairing import described, takes_any_integers
+from paramtree._layout.pairing import takes_any_integers
 from paramtree._layout.selectors import IS_TRAINABLE, match, resolve
 from paramtree._train.opt_state.paths import (
     RESIDUAL,
     RULES,
     WHAT,
-    Chart,
     Stage,
-    chart_of,
+    StateIndex,
+    index_state,
     read_carry,
 )
-from paramtree._train.rules import EXACT_WAYS, Recipe
+from paramtree._train.rules import EXACT_WAYS, ResolvedRules
 from paramtree._train.state import TrainState
 from paramtree._tree.optax_state import AGE, COUNT, HYPERPARAMS, NO_SCALES, OLD_COUNT
 from paramtree._tree.params import same_leaf
@@ -42,27 +42,29 @@ _KEEP_APART = (
 )
 
 
-def carried(recipe: Recipe, first: TrainState[T], carry: Any, keep_count: bool) -> TrainState[T]:
-    """`first`, which is used up, with the step and the optimizer state of `carry`."""
-    new = chart_of(first)
-    handover = _Handover(new, read_carry(carry), keep_count)
-    for n in range(len(recipe.transforms)):
-        handover.take_rule(n, recipe.part(n).paths)
-    handover.take_residual()
-    values, rest = handover.values, {"opt_state": first.opt_state, "step": first.step}
+def carry_over(
+    resolved: ResolvedRules, first: TrainState[T], carry: Any, keep_count: bool
+) -> TrainState[T]:
+    """Copy the step and the optimizer state from `carry`. Donates `first`."""
+    new = index_state(first)
+    carrier = _Carrier(new, read_carry(carry), keep_count)
+    for rule in resolved.rules:
+        carrier.take_rule(rule.index, rule.layout.paths)
+    carrier.take_residual()
+    values, rest = carrier.values, {"opt_state": first.opt_state, "step": first.step}
     rest = copy(rest, source=values, where=match(values.__contains__), donate=True)
-    if text := handover.report():
+    if text := carrier.report():
         notice(text)
     return first.replace(**rest)
 
 
-class _Handover:
+class _Carrier:
     """Collects `values`: for paths of the new state, arrays that are made from the old."""
 
-    def __init__(self, new: Chart, old: Chart, keep_count: bool) -> None:
+    def __init__(self, new: StateIndex, old: StateIndex, keep_count: bool) -> None:
         self._new, self._old, self._keep_count = new, old, keep_count
         self._arrays = old.rest.on_device().by_path()
-        self._shapes = described(*new.params.source), described(*old.params.source)
+        self._shapes = new.params.types_by_path(), old.params.types_by_path()
         self._unused = set(self._arrays)
         self._afresh: dict[str, str] = {}
         self.values: dict[str, Any] = {}
@@ -73,7 +75,7 @@ class _Handover:
         stages = [stage for stage in self._new.stages if stage.rule == n]
         origins: set[int] = set()
         for stage in stages:
-            if stage.own:
+            if stage.by_parameter:
                 origins |= self._take_moments(stage)
             elif stage.is_opaque:
                 self._afresh[stage.prefix] = "is not kept by the paths of parameters"
@@ -103,7 +105,9 @@ class _Handover:
         """Whether any of them surely was. Plain SGD leaves no trace of its leaves in a state."""
         layout = self._old.params.layout
         trainable = compress(layout.paths, resolve(layout, IS_TRAINABLE, WHAT))
-        has_state = any(path in stage.own for stage in self._old.stages for path in parameters)
+        has_state = any(
+            path in stage.by_parameter for stage in self._old.stages for path in parameters
+        )
         return has_state or set(parameters).issuperset(trainable)
 
     def _take_moments(self, stage: Stage) -> set[int]:
@@ -111,7 +115,7 @@ class _Handover:
         partners = partners_of(stage, self._new, self._old)
         origins: dict[Stage, list[str]] = {}
         fresh: dict[str, str] = {}
-        for parameter in stage.own:
+        for parameter in stage.by_parameter:
             origin = None if self._is_new(parameter) else partners.get(parameter)
             if origin is not None and self._take_fields(stage, origin, parameter):
                 origins.setdefault(origin, []).append(parameter)
@@ -125,13 +129,15 @@ class _Handover:
             )
             raise ArgumentError(listing(headline, list(fresh.items()), EXACT_WAYS))
         for name, path in stage.shared.items() if origins else ():
-            values = [x for origin, own in origins.items() for x in self._shared(origin, name, own)]
+            values = [
+                x for origin, taken in origins.items() for x in self._shared(origin, name, taken)
+            ]
             self._put(path, self._common(values, stage, name))
         return {origin.rule for origin in origins}
 
     def _take_fields(self, stage: Stage, origin: Stage, parameter: str) -> bool:
         """Take all the state of one parameter, if all of it fits."""
-        ours, theirs = stage.own[parameter], origin.own[parameter]
+        ours, theirs = stage.by_parameter[parameter], origin.by_parameter[parameter]
         pairs = [(path, theirs.get(name)) for name, path in ours.items() if name != AGE]
         pairs += [(stage.shared[n], path) for n, path in origin.shared.items() if n in stage.shared]
         if not all(old and self._fits(new, old) for new, old in pairs):
@@ -148,7 +154,7 @@ class _Handover:
         """A shared array of `origin`. For a count that it keeps as ages, their extremes."""
         if name in origin.shared:
             return [self._take(origin.shared[name])]
-        ages = [self._take(origin.own[parameter][AGE]) for parameter in parameters]
+        ages = [self._take(origin.by_parameter[parameter][AGE]) for parameter in parameters]
         ends = [end for age in ages if age.size for end in (age.min(), age.max())]
         return ends or [self._take("step")]
 
@@ -160,8 +166,8 @@ class _Handover:
             place = ours.index(schedule) if len(ours) == len(theirs) else 0
             return self._take(theirs[place].shared[COUNT])
         for stage in stages:
-            if stage.own and (COUNT in stage.shared or AGE in stage.fields):
-                return reduce(jnp.maximum, self._shared(stage, COUNT, stage.own))
+            if stage.by_parameter and (COUNT in stage.shared or AGE in stage.fields):
+                return reduce(jnp.maximum, self._shared(stage, COUNT, stage.by_parameter))
         return self._take("step")
 
     def _take_scalars(self, stage: Stage, rules: set[int]) -> None:
@@ -218,9 +224,9 @@ class _Handover:
         """What started afresh and what was dropped, or no text."""
         lost: dict[str, list[str]] = {}
         for stage in self._old.stages:
-            for parameter, own in stage.own.items():
-                lost.setdefault(parameter, []).extend(n for n in own if own[n] in self._unused)
-            if not stage.own and not stage.is_schedule:
+            for parameter, paths in stage.by_parameter.items():
+                lost.setdefault(parameter, []).extend(n for n in paths if paths[n] in self._unused)
+            if not stage.by_parameter and not stage.is_schedule:
                 lost[stage.prefix] = [n for n, path in stage.shared.items() if path in self._unused]
         for path in self._shapes[1]:
             if f"{RESIDUAL}/{path}" in self._unused:
@@ -249,7 +255,7 @@ class _Handover:
     def _take(self, path: str) -> Any:
         """An old array, which then no longer counts as dropped."""
         self._unused.discard(path)
-        return in_device_memory(self._arrays[path])
+        return to_device_memory(self._arrays[path])
 
     def _put(self, path: str, value: Any) -> None:
         dtype = self._new.described[path][1]
@@ -261,21 +267,21 @@ def _where_equal(a: Any, b: Any, values: Any) -> Any:
     def one(a: Any, b: Any, value: Any) -> Any:
         return jnp.where(split_like(a == b, value), value, 0)
 
-    return jax.tree.map(one, *in_device_memory((a, b)), values)
+    return jax.tree.map(one, *to_device_memory((a, b)), values)
 
 
 # Which stages of an old optimizer state hold the same kind of thing as one of a new state.
 
 
-def partners_of(stage: Stage, new: Chart, old: Chart) -> dict[str, Stage]:
+def partners_of(stage: Stage, new: StateIndex, old: StateIndex) -> dict[str, Stage]:
     """For the parameters of `stage` in `new`, their stages in `old`. Repeats pair in order."""
     alike = [
-        [other for other in chart.stages if _is_alike(stage, new, other, chart)]
-        for chart in (new, old)
+        [other for other in index.stages if _is_alike(stage, new, other, index)]
+        for index in (new, old)
     ]
     found = {}
-    for parameter in stage.own:
-        ours, theirs = ([s for s in stages if parameter in s.own] for stages in alike)
+    for parameter in stage.by_parameter:
+        ours, theirs = ([s for s in stages if parameter in s.by_parameter] for stages in alike)
         if len(ours) == len(theirs):
             found[parameter] = theirs[ours.index(stage)]
         elif theirs:
@@ -287,38 +293,38 @@ def partners_of(stage: Stage, new: Chart, old: Chart) -> dict[str, Stage]:
     return found
 
 
-def _is_alike(stage: Stage, new: Chart, other: Stage, chart: Chart) -> bool:
+def _is_alike(stage: Stage, new: StateIndex, other: Stage, index: StateIndex) -> bool:
     if other.is_opaque or stage.kind != other.kind:
         return False
     if stage.fields != {"trace"}:
         return True
     # A trace sums whatever reaches it: gradients, or steps that have the rate and its sign.
-    if _fields_before(stage, new) != _fields_before(other, chart):
+    if _fields_before(stage, new) != _fields_before(other, index):
         return False
-    if (includes_rate := _includes_rate(other, chart)) is None:
+    if (includes_rate := _includes_rate(other, index)) is None:
         return _position(stage) == _position(other)
     return includes_rate == _includes_rate(stage, new)
 
 
-def _includes_rate(stage: Stage, chart: Chart) -> bool | None:
+def _includes_rate(stage: Stage, index: StateIndex) -> bool | None:
     """Whether `stage` ends a chain, so that the rate came before it. `None` is unknown."""
     for chain, place in _chains(stage):
-        others = (path.rpartition("/") for path in chart.places)
+        others = (path.rpartition("/") for path in index.places)
         if any(a == chain and n.isdigit() and int(n) > place for a, _, n in others):
             return False
-        if not chart.shows_empty_states:
+        if not index.shows_empty_states:
             return None if place else False
         if place:
             return True
     return False
 
 
-def _fields_before(stage: Stage, chart: Chart) -> set[str]:
+def _fields_before(stage: Stage, index: StateIndex) -> set[str]:
     """The fields of the stages that have rescaled what `stage` gets."""
     earlier = [
         other
-        for other in chart.stages[: chart.stages.index(stage)]
-        if not other.own.keys().isdisjoint(stage.own)
+        for other in index.stages[: index.stages.index(stage)]
+        if not other.by_parameter.keys().isdisjoint(stage.by_parameter)
         and not stage.prefix.startswith(f"{other.prefix}/")  # That one only wraps it.
     ]
     return {name for other in earlier for name in other.fields} - NO_SCALES

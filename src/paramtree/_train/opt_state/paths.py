@@ -12,7 +12,7 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureEr
 from paramtree._base.messages import shorten, some
 from paramtree._base.paths import first_in, join, scopes, segments
 from paramtree._exec.job import Flat
-from paramtree._layout.pairing import Described, described
+from paramtree._layout.pairing import TypesByPath
 from paramtree._train.state import TrainState
 from paramtree._tree.flatten import ROOT, flatten, key_path
 from paramtree._tree.node import is_node
@@ -26,7 +26,7 @@ from paramtree._tree.optax_state import (
     fields_of,
 )
 from paramtree._tree.params import assemble
-from paramtree._tree.structure import Mold, mold_of
+from paramtree._tree.structure import Structure, structure_of
 
 # An optimizer's state, read by path: what belongs to each parameter, and what they share.
 #
@@ -41,7 +41,9 @@ class Stage:
     """The paths of one transformation's arrays, each under its name within the stage."""
 
     prefix: str
-    own: dict[str, dict[str, str]] = field(default_factory=dict)  # Those of each parameter.
+    by_parameter: dict[str, dict[str, str]] = field(
+        default_factory=dict
+    )  # Those of each parameter.
     fields: set[str] = field(default_factory=set)
     shared: dict[str, str] = field(default_factory=dict)
     # It has arrays that no path ties to a parameter, as after `optax.flatten`.
@@ -58,14 +60,16 @@ class Stage:
 
     @property
     def has_moments(self) -> bool:
-        return bool(self.own) or self.is_opaque
+        return bool(self.by_parameter) or self.is_opaque
 
     @property
     def is_schedule(self) -> bool:
         return not self.has_moments and self.shared.keys() == {COUNT}
 
 
-def stages_of(state: Described, fields: Collection[str], parameters: Container[str]) -> list[Stage]:
+def stages_of(
+    state: TypesByPath, fields: Collection[str], parameters: Container[str]
+) -> list[Stage]:
     """The stages among the paths of `state`, in the order of the rules and of their chains.
 
     Args:
@@ -93,11 +97,11 @@ def stages_of(state: Described, fields: Collection[str], parameters: Container[s
             within = path[len(prefix) + 1 :] or ROOT
             parameter = first_in(parameters, within) or within
             stage.fields.add(name)
-            stage.own.setdefault(parameter, {})[name + within[len(parameter) :]] = path
+            stage.by_parameter.setdefault(parameter, {})[name + within[len(parameter) :]] = path
     for path in shared:
         stage, name = stage_of(path, path in arrays)
         stage.shared[name] = path
-        stage.is_opaque |= path in arrays and not stage.own
+        stage.is_opaque |= path in arrays and not stage.by_parameter
     return sorted(stages.values(), key=lambda s: [(len(n), n) for n in segments(s.prefix)])
 
 
@@ -117,8 +121,8 @@ def _enclosing(prefix: str) -> Iterator[str]:
         yield (prefix := _parent(prefix))
 
 
-def fields_in_memory(rules: Any, mold: Mold | None) -> set[str]:
-    return {join(RULES, key_path(keys)) for keys, _ in fields_of(rules, mold)}
+def fields_in_memory(rules: Any, structure: Structure | None) -> set[str]:
+    return {join(RULES, key_path(keys)) for keys, _ in fields_of(rules, structure)}
 
 
 def places_in_memory(rules: Any) -> set[str]:
@@ -131,7 +135,7 @@ def places_in_memory(rules: Any) -> set[str]:
     return found | scopes(found)
 
 
-def fields_in_file(state: Described, parameters: Container[str]) -> set[str]:
+def fields_in_file(state: TypesByPath, parameters: Container[str]) -> set[str]:
     """The outermost named scopes below which every path is a parameter's."""
 
     def search(prefix: str, paths: list[str]) -> list[str]:
@@ -146,7 +150,7 @@ def fields_in_file(state: Described, parameters: Container[str]) -> set[str]:
         below: dict[str, list[str]] = {}
         for head, _, rest in (path.partition("/") for path in paths if "/" in path):
             below.setdefault(f"{prefix}/{head}", []).append(rest)
-        found = [own for child in below.items() for own in search(*child)]
+        found = [scope for child in below.items() for scope in search(*child)]
         is_unnamed_field = not found and prefix != RULES and all(p in parameters for p in paths)
         return [prefix] if is_unnamed_field else found
 
@@ -159,51 +163,51 @@ WHAT = "Optimizer.init"
 
 
 @dataclass(frozen=True)
-class Chart:
+class StateIndex:
     """The arrays of a `TrainState` by path, and their stages."""
 
     params: Flat[Any]
     rest: Flat[Any]  # Its paths start at `opt_state` and `step`.
-    described: Described  # Of `rest`.
+    described: TypesByPath  # Of `rest`.
     stages: list[Stage]
     places: set[str]  # The paths of the states in its rules.
     shows_empty_states: bool
 
 
-def chart_of(state: TrainState[Any]) -> Chart:
+def index_state(state: TrainState[Any]) -> StateIndex:
     params = flatten(state.params)
     rest = flatten({"opt_state": state.opt_state, "step": state.step}, numbers=True)
-    rules, found = state.opt_state.rules, described(*rest.source)
-    fields = fields_in_memory(rules, mold_of(state.params, params))
+    rules, found = state.opt_state.rules, rest.types_by_path()
+    fields = fields_in_memory(rules, structure_of(state.params, params))
     stages = stages_of(found, fields, params.layout.index)
-    return Chart(params, rest, found, stages, places_in_memory(rules), True)
+    return StateIndex(params, rest, found, stages, places_in_memory(rules), True)
 
 
-def read_carry(carry: Any) -> Chart:
+def read_carry(carry: Any) -> StateIndex:
     if isinstance(carry, TrainState) and isinstance(carry.opt_state, OptState):
-        chart = chart_of(carry)
+        index = index_state(carry)
     elif is_node(carry) or isinstance(carry, dict):
-        chart = _chart_of_file(flatten(carry, numbers=True))
+        index = _index_file(flatten(carry, numbers=True))
     else:
         raise ArgumentTypeError(
             f"{WHAT}: carry= takes a TrainState that an Optimizer made, or what pt.load gives for "
             f"a saved one, not this {type(carry).__name__}. For a bare opt_state, pass "
             "pt.TrainState(params, opt_state, step)."
         )
-    step = chart.described.get("step")
+    step = index.described.get("step")
     if step is None or step[0]:
         raise ArgumentError(
             f"{WHAT}: the step of carry= must be one number. For a population, use jax.vmap."
         )
-    return chart
+    return index
 
 
-def _chart_of_file(flat: Flat[Any]) -> Chart:
+def _index_file(flat: Flat[Any]) -> StateIndex:
     paths, leaves = flat.layout.paths, flat.by_path()
-    own = [i for i, path in enumerate(paths) if segments(path)[0] == "params"]
-    names = [paths[i].partition("/")[2] or ROOT for i in own]
+    rows = [i for i, path in enumerate(paths) if segments(path)[0] == "params"]
+    names = [paths[i].partition("/")[2] or ROOT for i in rows]
     params = assemble(
-        names, [flat.layout.tags[i] for i in own], [leaves[paths[i]] for i in own], WHAT
+        names, [flat.layout.tags[i] for i in rows], [leaves[paths[i]] for i in rows], WHAT
     )
     rest = {p: x for p, x in leaves.items() if f"{p}/".startswith((f"{RULES}/", f"{RESIDUAL}/"))}
     if not params or "step" not in leaves or len(params) + len(rest) + 1 != len(leaves):
@@ -212,9 +216,9 @@ def _chart_of_file(flat: Flat[Any]) -> Chart:
             f"and step.\nIt has: {some(paths)}.\n{_where_to_find_one(paths)}"
         )
     state = flatten(rest | {"step": leaves["step"]}, numbers=True)
-    found = described(*state.source)
+    found = state.types_by_path()
     stages = stages_of(found, fields_in_file(found, params), params)
-    return Chart(flatten(params), state, found, stages, scopes(rest), False)
+    return StateIndex(flatten(params), state, found, stages, scopes(rest), False)
 
 
 def _where_to_find_one(paths: tuple[str, ...]) -> str:

@@ -15,12 +15,12 @@ from paramtree._base.messages import listing, shorten, some
 from paramtree._exec.job import Flat, Job
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import Buffers, Cover, Layout, Mask, partners, subset, union
-from paramtree._layout.pairing import check_pair, described, described_within
-from paramtree._train.init import first_state
+from paramtree._layout.layout import Buffers, Cover, Layout, Mask, union
+from paramtree._layout.pairing import check_pair, types_by_path, types_within
+from paramtree._train.init import init_opt_state
 from paramtree._train.opt_state.paths import RESIDUAL, Stage, fields_in_memory, stages_of
-from paramtree._train.rules import EXACT_WAYS, START_OVER, Recipe, check_opt_state
-from paramtree._train.state import layout_of_rest
+from paramtree._train.rules import EXACT_WAYS, START_OVER, ResolvedRules, check_opt_state
+from paramtree._train.state import state_layout_of
 from paramtree._tree.flatten import flatten
 from paramtree._tree.optax_state import OLD_COUNT
 
@@ -44,7 +44,7 @@ def read_mask(mask: Any) -> tuple[Any, Flat[Any] | None]:
 
 
 def reset_job(
-    recipe: Recipe,
+    resolved: ResolvedRules,
     treedef: Any,
     selection: Mask,
     values: Layout | None,
@@ -52,19 +52,21 @@ def reset_job(
     keep_count: bool,
 ) -> Job:
     """It writes the parameters and `(opt_state, step)`, and reads the trees that are given."""
-    params = Cover(recipe.layout, union([recipe.mask, selection]), "params")
-    chosen = subset(recipe.layout, selection)
-    selected = partners(params.layout, chosen)
+    params = Cover(resolved.layout, union([resolved.mask, selection]), "params")
+    chosen = resolved.layout.subset(selection)
+    selected = params.layout.paths_in(chosen)
     given = {
-        side: Cover(layout, partners(layout, chosen), side)
+        side: Cover(layout, layout.paths_in(chosen), side)
         for side, layout in (("params=", values), ("mask=", masks))
         if layout is not None
     }
 
     def body(written: Columns, read: Columns, flag: Any, _: None) -> tuple[Columns, None]:
         old, (opt_state, step) = (params.layout, written[0]), treedef.unflatten(written[1])
-        sources = {side: (given[side].layout, own) for side, own in zip(given, read, strict=True)}
-        ours = described(*old, selected)
+        sources = {
+            side: (given[side].layout, column) for side, column in zip(given, read, strict=True)
+        }
+        ours = types_by_path(*old, selected)
         if masks is None:
             # On Auto axes, a new value takes the sharding of the old only if XLA sees both used.
             mask_of = dict.fromkeys(ours, lax.optimization_barrier(flag)).__getitem__
@@ -73,13 +75,13 @@ def reset_job(
         new = written[0]
         if values is not None:
             _check_values(ours, sources["params="], values)
-            new = _replaced(old, selected, sources["params="], mask_of)
-        check_opt_state(recipe, opt_state, WHAT)
-        first = first_state(recipe, (params.layout, new))
-        opt_state = _reset(recipe, opt_state, first, ours, mask_of, masks is None, keep_count)
+            new = _replace(old, selected, sources["params="], mask_of)
+        check_opt_state(resolved, opt_state, WHAT)
+        first = init_opt_state(resolved, (params.layout, new))
+        opt_state = _reset(resolved, opt_state, first, ours, mask_of, masks is None, keep_count)
         return [new, tuple(jax.tree.leaves((opt_state, step)))], None
 
-    rest = Cover(layout_of_rest(treedef))
+    rest = Cover(state_layout_of(treedef))
     return Job(WHAT, body, [params, rest], list(given.values()), has_user_code=True)
 
 
@@ -87,7 +89,7 @@ def _check_values(ours: Any, given: Source, whole: Layout) -> None:
     check_pair(
         WHAT,
         ("the state", ours),
-        ("params=", described_within(whole, *given)),
+        ("params=", types_within(whole, *given)),
         _NARROW_DOWN,
         unfit_remedy="A reset keeps each shape. To change one, use opt.init(params, carry=state).",
         allow_extra=True,
@@ -96,7 +98,7 @@ def _check_values(ours: Any, given: Source, whole: Layout) -> None:
 
 def _masks(ours: Any, given: Source, whole: Layout) -> dict[str, Any]:
     """The mask of each selected leaf, checked."""
-    theirs = described_within(whole, *given)
+    theirs = types_within(whole, *given)
     if rows := [(p, str(theirs[p][1])) for p in ours if p in theirs and theirs[p][1] != np.bool_]:
         remedy = "Make them with a comparison, or with .astype(bool)."
         raise ArgumentTypeError(listing(f"{WHAT}: mask= must hold bools.", rows, remedy))
@@ -112,9 +114,9 @@ def _masks(ours: Any, given: Source, whole: Layout) -> dict[str, Any]:
     return dict(zip(given[0].paths, regroup(given[0].unpacked(), given), strict=True))
 
 
-def _replaced(old: Source, chosen: Mask, new: Source, mask_of: Masks) -> Buffers:
+def _replace(old: Source, chosen: Mask, new: Source, mask_of: Masks) -> Buffers:
     """The buffers of `old`, with the values of `new` at the `chosen` paths, within their masks."""
-    part = subset(old[0], chosen)
+    part = old[0].subset(chosen)
     before = regroup(part, old)
     after = tuple(map(split_like, regroup(part, new, dtypes=[x.dtype for x in before]), before))
     flags = _in_buffers(part, before, list(map(mask_of, part.paths)))
@@ -132,7 +134,7 @@ def _in_buffers(layout: Layout, like: Buffers, masks: list[Any]) -> list[Any]:
 
 
 def _reset(
-    recipe: Recipe,
+    resolved: ResolvedRules,
     opt_state: Any,
     first: Any,
     selected: Any,
@@ -142,22 +144,25 @@ def _reset(
 ) -> Any:
     """`opt_state`, with the values of `first` in what belongs to the `selected` parameters."""
     old, new = flatten({"opt_state": opt_state}), flatten({"opt_state": first})
-    found = described(*old.source)
-    check_pair(WHAT, ("the state it needs", described(*new.source)), ("state", found), START_OVER)
+    found = old.types_by_path()
+    check_pair(WHAT, ("the state it needs", new.types_by_path()), ("state", found), START_OVER)
     owners = {f"{RESIDUAL}/{path}": path for path in selected}
-    fields = fields_in_memory(opt_state.rules, recipe.mold)
-    for stage in stages_of(found, fields, recipe.layout.index):
-        sharing = recipe.part(stage.rule).paths if stage.is_opaque else stage.own
+    fields = fields_in_memory(opt_state.rules, resolved.structure)
+    for stage in stages_of(found, fields, resolved.layout.index):
+        rule = resolved.rules[stage.rule]
+        sharing = rule.layout.paths if stage.is_opaque else stage.by_parameter
         if not (touched := [path for path in sharing if path in selected]):
             continue
-        own = {path: p for p in touched for path in stage.own.get(p, {}).values()}
+        per_parameter = {
+            path: p for p in touched for path in stage.by_parameter.get(p, {}).values()
+        }
         if not whole_leaves:
-            _check_elementwise(own, found, selected)
-        owners |= own
+            _check_elementwise(per_parameter, found, selected)
+        owners |= per_parameter
         is_whole = whole_leaves and len(touched) == len(sharing)
         owners |= dict.fromkeys(_shared(stage, found, touched, is_whole, keep_count), touched[0])
     chosen = bytes(path in owners for path in old.layout.paths)
-    buffers = _replaced(old.source, chosen, new.source, lambda path: mask_of(owners[path]))
+    buffers = _replace(old.source, chosen, new.source, lambda path: mask_of(owners[path]))
     return old.rebuild(buffers)["opt_state"]
 
 
@@ -184,9 +189,10 @@ def _shared(
 def _check_elementwise(owners: dict[str, str], found: Any, selected: Any) -> None:
     """A field may have more leading axes than its parameter, as the history of L-BFGS does."""
     rows = [
-        (path, f"has shape {shape}, and its parameter {own}")
+        (path, f"has shape {shape}, and its parameter {leaf_shape}")
         for path, parameter in owners.items()
-        if (own := selected[parameter][0]) and (shape := found[path][0])[-len(own) :] != own
+        if (leaf_shape := selected[parameter][0])
+        and (shape := found[path][0])[-len(leaf_shape) :] != leaf_shape
     ]
     if rows:
         headline = f"{WHAT}: mask= picks elements, but this state is not kept for each element."
