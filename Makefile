@@ -23,12 +23,16 @@ test-programs: WHICH := $(PROGRAMS)
 # Compiling frees and takes memory all the time. With this, glibc keeps it and spares the page faults.
 test test-programs: export MALLOC_TRIM_THRESHOLD_ = 268435456
 test test-programs: export MALLOC_MMAP_THRESHOLD_ = 33554432
+# A second run then compiles nothing. Most of these programs are below both of JAX's thresholds.
+test test-programs: export JAX_COMPILATION_CACHE_DIR = $(abspath $(VENV))/compiled
+test test-programs: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0
+test test-programs: export JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES = -1
 test test-programs: $(VENV)/.has-test
 ifdef ARGS
 	$(PYTEST) $(ARGS)
 else
-	XLA_FLAGS="$(OLDER_GENERATOR) $$XLA_FLAGS" $(PYTEST) $(WHICH) -m unoptimized
-	$(PYTEST) $(WHICH) -m "not unoptimized"
+	XLA_FLAGS="$(OLDER_GENERATOR) $$XLA_FLAGS" $(PYTEST) $(WHICH) -m "not optimized"
+	$(PYTEST) $(WHICH) -m optimized
 endif
 
 lint: $(VENV)/.has-dev

@@ -1,4 +1,4 @@
-"""Copy, Polyak and Adam on whole trees: on one device, on a mesh, and in chunks."""
+"""Copy, Polyak and Adam on whole trees: on one device, and on a mesh."""
 
 from functools import partial
 
@@ -102,13 +102,9 @@ def stochastic(table):
 
 
 def goals(op, tree):
+    yield Goal("1", "Params", 0.85 if (op, tree) == ("adam", "many") else 0.95)
     if tree in FEW_LEAVES:
-        yield Goal("1", "Params", 0.95)
         yield Goal("1", "nested dict", 0.8)
-    else:
-        yield Goal("1", "Params", 0.85)
-        if op != "adam":
-            yield Goal("5", "Params", 2, "first ratio")
     if op == "copy":
         return
     yield Goal("2", "Packed", CPU_GOALS[tree], backend="cpu")
@@ -130,9 +126,7 @@ def cases(args):
                 f"mesh/{op}/{tree}", op, trees.shapes(tree, args.quick), 0.9, trees.on_mesh
             )
     for op in ("copy", "polyak"):
-        yield beside_peer(
-            f"chunks/{op}/deep", op, trees.shapes("deep", args.quick), 0.85, trees.on_device
-        )
+        yield beside_peer(f"{op}/deep", op, trees.shapes("deep", args.quick), 0.95, trees.on_device)
     for tree in (*FEW_LEAVES, "deep"):
         packed = partial(ours, "adam", trees.shapes(tree, args.quick), pt.pack)
         options = {"tunable": 0.9, "resettable": 0.6}

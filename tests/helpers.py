@@ -34,6 +34,10 @@ MESHES = {
 }
 both_axis_types = pytest.mark.parametrize("mesh", ["auto4x2", "explicit4x2"], indirect=True)
 both_forms = pytest.mark.parametrize("form", [pt.Params, pt.pack], ids=["params", "packed"])
+needs_offloading, needs_no_mesh = (
+    pytest.mark.skipif(jax.__version_info__ < (0, 10), reason=f"before JAX 0.10, {reason}")
+    for reason in ("a compiled program on the CPU cannot offload", "set_mesh does not take None")
+)
 
 
 def named(mesh, *spec):

@@ -14,6 +14,8 @@ from numpy.testing import assert_allclose
 import paramtree as pt
 from tests.helpers import both_forms, make_mesh
 
+pytestmark = pytest.mark.optimized
+
 KEY = jax.random.key(0)
 
 

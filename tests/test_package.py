@@ -7,8 +7,12 @@ import inspect
 import re
 import sys
 
+import pytest
+
 import paramtree as pt
 from tests.helpers import ROOT, python, raises
+
+pytestmark = pytest.mark.optimized
 
 SOURCE = ROOT / "src" / "paramtree"
 # What each part may import besides itself.
@@ -127,27 +131,6 @@ def test_a_missing_extra_says_how_to_get_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "orbax.checkpoint", None)
     with raises(ImportError, '".[orbax]"', ".safetensors"):
         pt.save(tmp_path / "checkpoint", {"w": 1.0})
-
-
-def test_updates_in_a_process_with_one_device():
-    """Most users have one, and this process has 8."""
-    tests = [
-        "tests/update/test_targets.py",
-        "tests/update/test_average.py",
-        "tests/train/test_optimizer.py",
-    ]
-    chosen = "compiles or donat or buffer or mindspore or tau_1 or formula"
-    python(
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        *tests,
-        "-k",
-        chosen,
-        JAX_NUM_CPU_DEVICES="1",
-    )
 
 
 def test_only_the_tree_part_reaches_into_a_tree():

@@ -15,7 +15,7 @@ from jax.nn import initializers as nn
 from jax.typing import ArrayLike, DTypeLike
 
 from paramtree._base.arrays import Shape
-from paramtree._base.dtypes import canonical, is_complex, is_floating, widen
+from paramtree._base.dtypes import DType, canonical, is_complex, is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import shorten
 from paramtree._base.tracing import is_tracer
@@ -201,7 +201,7 @@ def identity(scale: float = 1.0) -> Initializer:
     return _make(_identity, scale)
 
 
-def _check_fits(dtype: Any, *values: Any) -> None:
+def _check_fits(dtype: DType, *values: Any) -> None:
     for value in values:
         if is_floating(dtype):
             fits = is_complex(dtype) or not jnp.iscomplexobj(value)
@@ -223,7 +223,7 @@ def _check_matrix(name: str, shape: Shape) -> None:
         )
 
 
-def _constant(key: Any, shape: Shape, dtype: Any, value: Any) -> Any:
+def _constant(key: Any, shape: Shape, dtype: DType, value: Any) -> Any:
     if np.shape(value) not in ((), shape):
         raise StructureError(
             f"constant: the array has shape {np.shape(value)}, and the variable {shape}. "
@@ -233,7 +233,7 @@ def _constant(key: Any, shape: Shape, dtype: Any, value: Any) -> Any:
     return jnp.broadcast_to(jnp.asarray(value, dtype), shape)
 
 
-def _uniform(key: Any, shape: Shape, dtype: Any, minval: Any, maxval: Any) -> Any:
+def _uniform(key: Any, shape: Shape, dtype: DType, minval: Any, maxval: Any) -> Any:
     if jnp.issubdtype(dtype, jnp.integer):
         _check_fits(dtype, minval, maxval - 1)
         return _integers(key, shape, dtype, int(minval), int(maxval))
@@ -242,7 +242,7 @@ def _uniform(key: Any, shape: Shape, dtype: Any, minval: Any, maxval: Any) -> An
     return jnp.where(x < jnp.asarray(maxval, dtype), x, jnp.asarray(minval, dtype))
 
 
-def _integers(key: Any, shape: Shape, dtype: Any, low: int, high: int) -> Any:
+def _integers(key: Any, shape: Shape, dtype: DType, low: int, high: int) -> Any:
     if high <= jnp.iinfo(canonical(int)).max:
         return jax.random.randint(key, shape, low, high, dtype)
     # JAX would have to hold `high` in a signed integer. The distance from `low` needs no sign.
@@ -256,29 +256,29 @@ def _integers(key: Any, shape: Shape, dtype: Any, low: int, high: int) -> Any:
     return (steps + np.array(low % 2**bits, unsigned)).view(dtype)
 
 
-def _normal(key: Any, shape: Shape, dtype: Any, stddev: Any, mean: Any) -> Any:
+def _normal(key: Any, shape: Shape, dtype: DType, stddev: Any, mean: Any) -> Any:
     return nn.normal(stddev)(key, shape, widen(dtype)) + mean
 
 
-def _truncated_normal(key: Any, shape: Shape, dtype: Any, stddev: Any, mean: Any, *cut: Any) -> Any:
+def _truncated_normal(
+    key: Any, shape: Shape, dtype: DType, stddev: Any, mean: Any, *cut: Any
+) -> Any:
     return nn.truncated_normal(stddev, lower=cut[0], upper=cut[1])(key, shape, widen(dtype)) + mean
 
 
-def _variance_scaling(key: Any, shape: Shape, dtype: Any, *args: Any) -> Any:
+def _variance_scaling(key: Any, shape: Shape, dtype: DType, *args: Any) -> Any:
     _check_matrix("variance_scaling", shape)
     return jnp.zeros(shape) if 0 in shape else nn.variance_scaling(*args)(key, shape, widen(dtype))
 
 
-def _orthogonal(key: Any, shape: Shape, dtype: Any, scale: Any, column_axis: int) -> Any:
+def _orthogonal(key: Any, shape: Shape, dtype: DType, scale: Any, column_axis: int) -> Any:
     _check_matrix("orthogonal", shape)
-    return (
-        jnp.zeros(shape)
-        if 0 in shape
-        else nn.orthogonal(scale, column_axis)(key, shape, widen(dtype))
-    )
+    if 0 in shape:
+        return jnp.zeros(shape)
+    return nn.orthogonal(scale, column_axis)(key, shape, widen(dtype))
 
 
-def _identity(key: Any, shape: Shape, dtype: Any, scale: Any) -> Any:
+def _identity(key: Any, shape: Shape, dtype: DType, scale: Any) -> Any:
     _check_matrix("identity", shape)
     _check_fits(dtype, scale)
     return jnp.broadcast_to(

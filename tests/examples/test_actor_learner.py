@@ -9,6 +9,8 @@ from actor_learner import GAMMA, Rollout
 
 import paramtree as pt
 
+pytestmark = pytest.mark.optimized
+
 
 def actor_threads():
     return [t for t in threading.enumerate() if t.name.startswith("actor")]

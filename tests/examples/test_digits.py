@@ -3,8 +3,11 @@ import re
 import digits
 import jax
 import numpy as np
+import pytest
 
 import paramtree as pt
+
+pytestmark = pytest.mark.optimized
 
 
 def test_a_short_run_reads_most_digits_and_probes_every_layer(capsys):

@@ -4,9 +4,12 @@ import dqn_cartpole
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from envs import Transition
 
 from tests.helpers import python
+
+pytestmark = pytest.mark.optimized
 
 
 def test_the_demo_solves_cartpole():

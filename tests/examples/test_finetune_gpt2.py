@@ -12,6 +12,8 @@ from tokenizers import Tokenizer
 import paramtree as pt
 from tests.helpers import assert_close, assert_same, compilations, hub_file, python, reference
 
+pytestmark = pytest.mark.optimized
+
 WORDS = ["?", *sorted(set(example.TEXT.split()))]
 CONFIG = example.Config(len(WORDS), n_positions=24, n_embd=32, n_head=2, n_layer=2)
 SMALL = "--length", "8", "--new-tokens", "4", "--prompt", "the keeper"

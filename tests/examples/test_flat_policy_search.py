@@ -8,6 +8,8 @@ import pytest
 
 import paramtree as pt
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.fixture(scope="module")
 def params():

@@ -2,9 +2,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pbt_cartpole as pbt
+import pytest
 
 import paramtree as pt
 from tests.helpers import assert_same
+
+pytestmark = pytest.mark.optimized
 
 
 def test_a_short_run_learns_and_prints_its_rates(capsys):

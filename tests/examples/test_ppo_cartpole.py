@@ -6,6 +6,8 @@ from envs import Transition
 
 import paramtree as pt
 
+pytestmark = pytest.mark.optimized
+
 
 def test_each_seed_learns_and_the_mean_comes_last(capsys):
     ppo.main(["--seed", "4", "--seeds", "2", "--updates", "4", "--value-clip", "10"])

@@ -6,6 +6,8 @@ import recurrent_ppo as ppo
 
 import paramtree as pt
 
+pytestmark = pytest.mark.optimized
+
 
 def test_it_learns_what_takes_memory_and_shows_the_gradient_norm(capsys):
     ppo.main(["--seed", "1", "--updates", "30"])

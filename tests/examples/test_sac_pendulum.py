@@ -13,6 +13,8 @@ from envs import Transition
 import paramtree as pt
 from tests.helpers import ROOT, assert_close, assert_same
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.fixture(scope="module")
 def agent():

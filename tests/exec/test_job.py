@@ -119,6 +119,14 @@ def test_a_kept_plan_still_refuses_a_wrong_shape_before_it_donates():
 
 
 @pytest.mark.parametrize("n", [4, 200])
+def test_a_selected_integer_is_copied_by_unravel_like_the_floats(n):
+    like = pt.merge(wide(0, n), {"count": 7})
+    result = pt.unravel(pt.ravel(like, None), like, None)
+    assert_same(result, like)
+    assert not addresses(result) & addresses(like)
+
+
+@pytest.mark.parametrize("n", [4, 200])
 def test_a_result_never_shares_the_buffer_that_it_equals(n):
     packed = pt.pack(wide(0, n), max_size=None)
     for _ in range(2):

@@ -6,7 +6,7 @@ from jax.sharding import AbstractMesh
 
 import paramtree as pt
 from paramtree.sharding import Placement, fsdp, place, split
-from tests.helpers import both_axis_types, raises, random_tree
+from tests.helpers import both_axis_types, needs_offloading, raises, random_tree
 from tests.inspect.pages import alerts, in_view
 
 SPECS = pt.Params(
@@ -64,6 +64,7 @@ def test_a_packed_leaf_is_marked_by_itself():
     assert in_view(summary) == ["a", "b not split", "c"]
 
 
+@needs_offloading
 def test_each_device_counts_its_own_leaves_and_none_that_are_offloaded():
     first, second = jax.devices()[:2]
     tree = jax.device_put([np.ones(n, np.float32) for n in (10, 20, 5)], [first, second, first])

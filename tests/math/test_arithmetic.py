@@ -19,6 +19,7 @@ from tests.helpers import (
     both_forms,
     compilations,
     named,
+    needs_offloading,
     raises,
     random_tree,
 )
@@ -170,6 +171,7 @@ def test_a_device_that_holds_only_integers_adds_nothing():
     assert pt.norm(tree, depth=1) == {"0": 3, "2": 4}
 
 
+@needs_offloading
 def test_leaves_may_be_on_different_devices_and_offloaded():
     a = pt.Params({path: jax.device_put(x, CPUS[i]) for i, (path, x) in enumerate(A.items())})
     check_all(a, jax.device_put(B, CPUS[5]))

@@ -3,9 +3,12 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 
 import paramtree as pt
+
+pytestmark = pytest.mark.optimized
 
 SIZES = np.float32([0, 1e-37, 1e-25, 1e-11, 1, 1e17, 1e19, 1e29, 5e37])
 

@@ -8,7 +8,16 @@ import pytest
 from jax.sharding import AxisType
 
 import paramtree as pt
-from tests.helpers import assert_close, compilations, make_mesh, named, random_tree
+from tests.helpers import (
+    assert_close,
+    compilations,
+    make_mesh,
+    named,
+    needs_offloading,
+    random_tree,
+)
+
+pytestmark = needs_offloading
 
 HOST, DEVICE = "pinned_host", "device"
 PLACES = {

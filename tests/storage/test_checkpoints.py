@@ -28,6 +28,7 @@ from tests.helpers import (
     assert_same,
     both_axis_types,
     named,
+    needs_offloading,
     notices,
     python,
     raises,
@@ -181,6 +182,7 @@ def test_orbax_gets_no_memory_that_the_caller_can_change(tmp_path, monkeypatch):
 
 
 @both_formats
+@needs_offloading
 def test_offloaded_arrays_are_copied_beside_an_accelerator_too(tmp_path, monkeypatch, sharded):
     """There the host's view of such an array is no copy, and donating it would change the step."""
     monkeypatch.setattr(saving, "_platform", lambda x: "gpu")

@@ -20,6 +20,8 @@ from tests.helpers import (
     random_tree,
 )
 
+pytestmark = pytest.mark.optimized
+
 SGD, ADAM = pt.optim.sgd(1.0), pt.optim.adam(1e-3)
 
 

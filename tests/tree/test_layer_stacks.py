@@ -5,7 +5,13 @@ import pytest
 
 import paramtree as pt
 from paramtree.sharding import Placement, fsdp, place, split
-from tests.helpers import assert_laid_out_alike, both_axis_types, raises, random_tree
+from tests.helpers import (
+    assert_laid_out_alike,
+    both_axis_types,
+    needs_offloading,
+    raises,
+    random_tree,
+)
 
 LAYERS = random_tree(
     **{f"net/h/{i}/{name}": shape for i in range(12) for name, shape in (("w", (8, 8)), ("b", 8))},
@@ -90,7 +96,7 @@ def test_a_scope_that_is_no_stack_raises():
         pt.unstack_layers(LAYERS, "x")
 
 
-@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("first", [0, pytest.param(1, marks=needs_offloading)])
 def test_a_stack_lies_where_its_first_row_does(first):
     places = [jnp.zeros((), device=device).sharding for device in jax.devices("cpu")[1:3]]
     places[1] = places[1].with_memory_kind("pinned_host")

@@ -20,6 +20,8 @@ from tests.helpers import (
     random_tree,
 )
 
+pytestmark = pytest.mark.optimized
+
 VALUES = np.float32(np.random.default_rng(0).normal(size=40))
 
 

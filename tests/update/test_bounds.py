@@ -6,6 +6,8 @@ import pytest
 import paramtree as pt
 from tests.helpers import assert_close, assert_same, both_forms, raises
 
+pytestmark = pytest.mark.optimized
+
 TREE = {
     "leak_rate": np.array([-0.5, 0.5, 1.25]),
     "tc": np.array([0.0, 3.0]),

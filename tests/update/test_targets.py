@@ -16,6 +16,8 @@ from tests.helpers import (
     random_tree,
 )
 
+pytestmark = pytest.mark.optimized
+
 
 def blended(target, source, tau):
     return {k: (1 - tau) * np.float64(target[k]) + tau * np.float64(source[k]) for k in target}

@@ -100,3 +100,11 @@ def test_a_repeated_call_compiles_nothing(form):
     with compilations() as seen:
         pt.unravel(np.float64(pt.ravel(like)), like)
     assert seen == []
+
+
+@pytest.mark.filterwarnings("error")
+def test_host_leaves_ravel_in_the_dtype_that_jax_gives_them():
+    for x64, dtype in [(False, np.float32), (True, np.float64), (False, np.float32)]:
+        with jax.enable_x64(x64):
+            vector = pt.ravel(tree := {"a": np.ones(2), "b": np.ones(1)})
+            assert vector.dtype == pt.unravel(vector, tree)["a"].dtype == dtype

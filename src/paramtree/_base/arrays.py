@@ -15,6 +15,7 @@ from paramtree._base.messages import shorten
 Shape = tuple[int, ...]
 PyTree: TypeAlias = Any
 Array: TypeAlias = Any  # Of JAX or of NumPy, or a tracer.
+Scalar: TypeAlias = Any  # A Python number, or an array of one.
 ArrayType = tuple[Shape, DType]
 HOST_ARRAYS = (np.ndarray, np.number, np.bool_, jnp.dtype(jnp.bfloat16).type)
 ARRAYS = (jax.Array, *HOST_ARRAYS)
@@ -24,19 +25,19 @@ MAX_ELEMENTS = 2**31 - 1
 _BLOCK = 2**18
 
 
-def cast(x: Any, dtype: Any) -> Any:
-    """`x` as `dtype`, no longer weakly typed. Keys pass through."""
+def cast(x: Array, dtype: DType) -> Array:
+    """Cast `x` to `dtype`, no longer weakly typed. Keys pass through."""
     return x if is_key(dtype) else x.astype(dtype)
 
 
-def to_strong(x: Any) -> Any:
-    """`x` as an array that is not weakly typed. A weak one makes the next call compile anew."""
+def to_strong(x: Array) -> Array:
+    """Make `x` an array that is not weakly typed. A weak one makes the next call compile anew."""
     x = jnp.asarray(x)
     return cast(x, x.dtype)
 
 
 def weak(x: jax.Array) -> jax.Array:
-    """`x`, weakly typed, if it has the dtype that JAX gives a Python number."""
+    """Make `x` weakly typed, if it has the dtype that JAX gives a Python number."""
     zero = jnp.asarray(np.zeros((), x.dtype).item())
     if zero.dtype != x.dtype:
         return x
@@ -76,8 +77,8 @@ def broadcasts(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and all(n in (1, size) for n, size in pairs)
 
 
-def to_host(path: str, value: Any, dtype: Any = None, *, copy: bool = True) -> Any:
-    """`value` as a NumPy array of `dtype`, by default JAX's for it. No value may overflow."""
+def to_host(path: str, value: Any, dtype: DType = None, *, copy: bool = True) -> Any:
+    """Convert to a NumPy array of `dtype`, by default JAX's for it. Raise if a value overflows."""
     host = np.asarray(value)
     if type(value) is int and host.dtype == object:
         raise ArgumentError(f"'{shorten(path)}' is an integer of more than 64 bits. Use a float.")
@@ -107,7 +108,7 @@ def to_host(path: str, value: Any, dtype: Any = None, *, copy: bool = True) -> A
 
 
 def check_fits_int32(name: str, value: Any) -> Any:
-    """`value`, checked: JAX would wrap a host integer that does not fit into its 32 bits."""
+    """Return `value`, or raise for a host integer that JAX would wrap into 32 bits."""
     is_wide = isinstance(value, HOST_ARRAYS) and value.dtype.kind in "iu" and value.itemsize == 8
     if is_wide or (type(value) is int and not -(2**31) <= value < 2**31):
         to_host(name, value, copy=False)
@@ -119,12 +120,12 @@ def as_array(name: str, value: Any) -> jax.Array:
     return jnp.asarray(check_fits_int32(name, value))
 
 
-def increment(count: Any) -> Any:
-    """`count + 1`, which stops at the largest value of its dtype and does not wrap."""
+def increment(count: Array) -> Array:
+    """Add 1, but stop at the largest value of the dtype."""
     return count + (count < jnp.iinfo(count.dtype).max).astype(count.dtype)
 
 
-def blocks(x: Any) -> Iterator[Any]:
+def blocks(x: Array) -> Iterator[Any]:
     """The elements of a NumPy array in pieces, whose copies in a wider dtype stay small."""
     flat = x.reshape(-1)
     return (flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK))

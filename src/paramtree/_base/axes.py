@@ -21,7 +21,7 @@ from paramtree._base.devices import (
     to_device_memory,
     to_memory_of,
 )
-from paramtree._base.dtypes import canonical, is_floating
+from paramtree._base.dtypes import DType, canonical, is_floating
 from paramtree._base.tracing import is_concrete, is_tracer, tracing
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ def count_parts(entry: Any, mesh: Any) -> int:
     return int(math.prod(mesh.shape[name] for name in axis_names(entry)))
 
 
-def explicit_spec(x: Any) -> tuple[Any, ...]:
+def explicit_spec(x: Array) -> tuple[Any, ...]:
     """How `x` is split over Explicit axes: an entry for each of its axes."""
     spec = jax.typeof(x).sharding.spec
     return (*spec, *[None] * (x.ndim - len(spec)))
@@ -53,19 +53,19 @@ def explicit_sharding(spec: Iterable[Any], *arrays: Any) -> NamedSharding | None
     return NamedSharding(jax.typeof(split).sharding.mesh, PartitionSpec(*spec))
 
 
-def _respec(x: Any, spec: tuple[Any, ...], *others: Any) -> Any:
+def _respec(x: Array, spec: tuple[Any, ...], *others: Any) -> Array:
     if spec == explicit_spec(x):
         return x
     return jax.sharding.reshard(x, explicit_sharding(spec, x, *others))
 
 
-def split_like(x: Any, model: Any) -> Any:
-    """`x`, split over Explicit axes as `model` is, so that the two combine."""
+def split_like(x: Array, model: Array) -> Array:
+    """Split `x` over Explicit axes as `model` is, so that the two combine."""
     return _respec(x, (None,) * (x.ndim - model.ndim) + explicit_spec(model), model)
 
 
-def align_leading(x: Any, model: Any) -> Any:
-    """`x`, whose axes are the leading ones of `model`, ready to broadcast against it."""
+def align_leading(x: Array, model: Array) -> Array:
+    """Make `x`, whose axes are the leading ones of `model`, broadcast against it."""
     if not x.ndim:
         return x
     x = _respec(x, explicit_spec(model)[: x.ndim], model)
@@ -100,8 +100,8 @@ def stack_rows(rows: Sequence[Array]) -> Array:
     return to_memory_of(jax.numpy.concatenate(parts) if len(parts) > 1 else parts[0], model)
 
 
-def follow_sharding(x: Any, model: Any) -> Any:
-    """`x`, which was not computed from `model`, on its mesh and split as it is.
+def follow_sharding(x: Array, model: Array) -> Array:
+    """Give `x`, which was not computed from `model`, the mesh and the split of `model`.
 
     `jit` drops an argument whose values are not read, and its devices with it. This reads `model`
     in a selection, which the compiler removes once it has passed the sharding on.
@@ -111,17 +111,17 @@ def follow_sharding(x: Any, model: Any) -> Any:
     return jax.numpy.where(True, split_like(x, model), jax.lax.stop_gradient(model))
 
 
-def on_mesh(x: Any) -> bool:
+def on_mesh(x: Array) -> bool:
     return not jax.typeof(x).sharding.mesh.empty
 
 
-def on_auto_axes(x: Any) -> bool:
+def on_auto_axes(x: Array) -> bool:
     """Whether `x` is traced on a mesh where the compiler decides how it is split."""
     return is_tracer(x) and AxisType.Auto in jax.typeof(x).sharding.mesh.axis_types
 
 
-def unsplit(x: Any, ndim: int) -> Any:
-    """`x`, whole along its last `ndim` axes, so that they can be reshaped, cut or joined."""
+def unsplit(x: Array, ndim: int) -> Array:
+    """Gather `x` along its last `ndim` axes, so that they can be reshaped, cut or joined."""
     return _respec(x, explicit_spec(x)[: x.ndim - ndim] + (None,) * ndim)
 
 
@@ -130,8 +130,8 @@ def without_axes(spec: Iterable[Any], axes: Collection[Any]) -> tuple[Any, ...]:
     return tuple(names[0] if len(names) == 1 else names or None for names in kept)
 
 
-def gather_along(x: Any, axes: Collection[Any]) -> Any:
-    """`x`, no longer split over the Explicit mesh axes `axes`."""
+def gather_along(x: Array, axes: Collection[Any]) -> Array:
+    """Gather `x` over the Explicit mesh axes `axes`."""
     return _respec(x, without_axes(explicit_spec(x), axes)) if axes else x
 
 
@@ -140,8 +140,8 @@ def explicit_axes(mesh: Any) -> set[Any]:
     return {name for name, kind in kinds if kind == AxisType.Explicit}
 
 
-def constrain(x: Any, sharding: NamedSharding) -> Any:
-    """`x` in `sharding`, inside or outside a trace, on either kind of mesh axis."""
+def constrain(x: Array, sharding: NamedSharding) -> Array:
+    """Put `x` into `sharding`, inside or outside a trace, on either kind of mesh axis."""
     if not tracing():
         return put(x, sharding)
     explicit = explicit_axes(sharding.mesh)
@@ -157,7 +157,7 @@ def constrain(x: Any, sharding: NamedSharding) -> Any:
 
 
 def create_in(fn: Callable[..., Any], sharding: NamedSharding) -> Callable[..., Any]:
-    """`fn`, traced so that each device computes only its own part of the result."""
+    """Wrap `fn`, so that each device computes only its own part of the result."""
 
     def create(*args: Any) -> Any:
         if explicit_axes(sharding.mesh) != set(sharding.mesh.axis_names):
@@ -169,7 +169,7 @@ def create_in(fn: Callable[..., Any], sharding: NamedSharding) -> Callable[..., 
     return create
 
 
-def make_counter(value: int, buffers: Sequence[Any], dtype: Any = np.int32) -> jax.Array:
+def make_counter(value: int, buffers: Sequence[Array], dtype: DType = np.int32) -> jax.Array:
     """A scalar, sharded as a program over `buffers` would return it."""
     result: jax.Array
     scalar = np.asarray(value, canonical(dtype))

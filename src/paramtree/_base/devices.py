@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, to_host
+from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, Array, PyTree, to_host
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentTypeError, PlacementError
 from paramtree._base.messages import shorten
@@ -31,7 +31,7 @@ def not_offloaded(sharding: Sharding) -> Sharding:
     return sharding.with_memory_kind(_OWN_MEMORY) if is_offloaded(sharding) else sharding
 
 
-def to_device_memory(tree: Any) -> Any:
+def to_device_memory(tree: PyTree) -> Any:
     """The arrays of `tree` where arithmetic can combine them."""
     return jax.tree.map(_to_device_memory, tree)
 
@@ -47,12 +47,12 @@ def _to_device_memory(x: Any) -> Any:
 
 
 @jax.jit
-def _bring_back(x: Any) -> Any:
+def _bring_back(x: Array) -> Array:
     return _to_space(x, jax.memory.Space.Device)
 
 
-def to_memory_of(x: Any, model: Any) -> Any:
-    """`x`, offloaded if `model` is."""
+def to_memory_of(x: Array, model: Array) -> Array:
+    """Offload `x` if `model` is offloaded."""
     if is_tracer(x):
         return _to_space(x, jax.typeof(model).memory_space)
     if is_concrete(model) and is_offloaded(model.sharding):
@@ -60,7 +60,7 @@ def to_memory_of(x: Any, model: Any) -> Any:
     return x
 
 
-def _to_space(x: Any, space: Any) -> Any:
+def _to_space(x: Array, space: Any) -> Array:
     return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
 
 
@@ -77,7 +77,7 @@ def sharding_of(x: Any) -> Any:
     return getattr(x, "sharding", None)
 
 
-def shardings_of(arrays: Sequence[Any]) -> Shardings:
+def shardings_of(arrays: Sequence[Array]) -> Shardings:
     try:
         return tuple(map(_SHARDING, arrays))
     except AttributeError:
@@ -115,7 +115,7 @@ def replicated(sharding: Sharding) -> Sharding:
 
 
 def with_leading(sharding: Sharding, ndim: int) -> Sharding:
-    """`sharding` for an array with `ndim` more leading axes, which are not split."""
+    """Extend `sharding` by `ndim` leading axes, which are not split."""
     if not ndim or not isinstance(sharding, NamedSharding):
         return sharding
     return sharding.update(spec=PartitionSpec(*[None] * ndim, *sharding.spec))
@@ -134,7 +134,7 @@ def out_shardings(shardings: Sequence[Any]) -> tuple[Sharding, ...] | None:
 
 
 def keep_on(sharding: Sharding | None, program: Callable[..., Any]) -> Callable[..., Any]:
-    """`program`, kept from moving uncommitted arrays off `sharding` to the default device."""
+    """Keep `program` from moving uncommitted arrays off `sharding` to the default device."""
     if sharding is None or isinstance(sharding, NamedSharding) or sharding.num_devices > 1:
         return program
     (device,) = sharding.device_set
@@ -157,7 +157,7 @@ def make_resident(sharding: Any, value: Any) -> jax.Array:
 
 
 def on_real_devices(shardings: Sequence[Any]) -> list[Any]:
-    """`shardings`, with devices for the abstract meshes that `jax.eval_shape` gives.
+    """Find devices for the abstract meshes that `jax.eval_shape` gives.
 
     They are those of an equal mesh beside it or of `jax.set_mesh`, and else `jax.make_mesh`'s.
     """
@@ -181,7 +181,7 @@ def on_real_devices(shardings: Sequence[Any]) -> list[Any]:
     ]
 
 
-def put(x: Any, sharding: Sharding) -> Any:
+def put(x: Array, sharding: Sharding) -> Array:
     """`jax.device_put`, also from a device of this process to a mesh that spans processes."""
     if is_concrete(x) and x.sharding != sharding:
         x = to_device_memory(x)
@@ -196,7 +196,7 @@ def put(x: Any, sharding: Sharding) -> Any:
 
 
 def to_device(path: str, value: Any, sharding: Sharding | None = None) -> Any:
-    """`value` as a JAX array. On the CPU `device_put` shares NumPy's memory, hence the copy."""
+    """Make `value` a JAX array. On the CPU `device_put` shares NumPy's memory, hence the copy."""
     if isinstance(value, jax.Array):
         return value
     if isinstance(value, (*HOST_ARRAYS, *NUMBERS)):
@@ -207,7 +207,7 @@ def to_device(path: str, value: Any, sharding: Sharding | None = None) -> Any:
     )
 
 
-def from_host(x: Any, sharding: Sharding | None) -> jax.Array:
+def from_host(x: Array, sharding: Sharding | None) -> jax.Array:
     """The NumPy array `x` on devices. Each process gives its own part, and asks no other.
 
     `device_put` would gather every process's copy and compare them with `==`, which a NaN fails.
@@ -218,7 +218,7 @@ def from_host(x: Any, sharding: Sharding | None) -> jax.Array:
     return result
 
 
-def _from_equal_copies(x: Any, sharding: Sharding | None) -> jax.Array:
+def _from_equal_copies(x: Array, sharding: Sharding | None) -> jax.Array:
     """`from_host`, for a value that the processes may not agree on."""
     spans = sharding is not None and not sharding.is_fully_addressable
     if spans and _is_everywhere(sharding) and not processes_agree(x.tobytes()):
@@ -253,13 +253,13 @@ def distinct_shards(x: jax.Array) -> dict[str, Any]:
 
 
 def move_beside(x: Any, sharding: Any) -> Any:
-    """`x`, copied to the devices of `sharding` if it is committed to others."""
+    """Copy `x` to the devices of `sharding`, if it is committed to others."""
     if is_concrete(x) and x.committed and home_of(x.sharding) != home_of(sharding):
         return put(x, replicated(sharding))
     return x
 
 
-def move_each(arrays: Sequence[Any], shardings: Sequence[Sharding | None]) -> tuple[Any, ...]:
+def move_each(arrays: Sequence[Array], shardings: Sequence[Sharding | None]) -> tuple[Any, ...]:
     """Put each array into its sharding. One whose sharding is `None` stays as it is."""
     if not jax.sharding.get_mesh().empty:
         # Every program runs on the mesh of the context, and refuses arrays committed elsewhere.
@@ -267,7 +267,7 @@ def move_each(arrays: Sequence[Any], shardings: Sequence[Sharding | None]) -> tu
     return tuple(x if s is None else put(x, s) for x, s in zip(arrays, shardings, strict=True))
 
 
-def gather(arrays: Sequence[Any]) -> tuple[Any, ...]:
+def gather(arrays: Sequence[Array]) -> tuple[Any, ...]:
     """Bring `arrays` to the devices of the first that is committed to some."""
     placed = sorted(filter(is_concrete, arrays), key=lambda x: not x.committed)
     whole = replicated(placed[0].sharding)
@@ -275,7 +275,7 @@ def gather(arrays: Sequence[Any]) -> tuple[Any, ...]:
     return move_each(arrays, [whole if away else None for away in is_away])
 
 
-def to_numpy(x: Any) -> Any:
+def to_numpy(x: Array) -> Array:
     """All of `x` on the host. Where it spans processes, each of them must call this."""
     if isinstance(x, jax.Array) and not x.is_fully_addressable:
         x = jax.device_put(x, replicated(x.sharding))

@@ -15,16 +15,16 @@ DType: TypeAlias = Any  # Of NumPy, or that of a random key.
 
 
 @cache
-def is_floating(dtype: Any) -> bool:
+def is_floating(dtype: DType) -> bool:
     """Complex types count as floating: they are trained, blended and raveled."""
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
-def is_complex(dtype: Any) -> bool:
+def is_complex(dtype: DType) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.complexfloating))
 
 
-def is_key(dtype: Any) -> bool:
+def is_key(dtype: DType) -> bool:
     return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
 
 
@@ -33,12 +33,12 @@ def is_float0(x: Any) -> bool:
     return bool(getattr(x, "dtype", None) == jax.dtypes.float0)
 
 
-def is_narrow(dtype: Any) -> bool:
+def is_narrow(dtype: DType) -> bool:
     """Whether `dtype` is a float of 16 bits or fewer, in which small steps are lost."""
     return is_floating(dtype) and jnp.dtype(dtype).itemsize < 4
 
 
-def widen(dtype: Any) -> Any:
+def widen(dtype: DType) -> DType:
     """The dtype to compute in: float32 for narrow floats, otherwise `dtype` itself."""
     return jnp.dtype(jnp.float32) if is_narrow(dtype) else dtype
 
@@ -55,12 +55,12 @@ def standard_promotion() -> AbstractContextManager[Any]:
     return context
 
 
-def canonical(dtype: Any) -> Any:
+def canonical(dtype: DType) -> DType:
     """The dtype that JAX gives an array of `dtype`: 32 bits for 64 unless x64 mode is on."""
     return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
 
 
-def floating_dtype(dtype: Any, what: str) -> Any:
+def floating_dtype(dtype: DType, what: str) -> DType:
     """The `dtype=` argument of `what`, checked."""
     if not is_floating(dtype):
         raise ArgumentTypeError(f"{what}: dtype must be floating, like jnp.float32, not {dtype}.")
@@ -74,7 +74,7 @@ def castable(source: Any, target: Any) -> bool:
     return bool(canonical(source) == canonical(target))
 
 
-def holds(dtype: Any, number: complex) -> bool:
+def holds(dtype: DType, number: complex) -> bool:
     """Whether a Python number can take `dtype`: rounded if that is floating, otherwise exactly."""
     if isinstance(number, bool):
         return bool(dtype == np.bool_)
@@ -84,6 +84,6 @@ def holds(dtype: Any, number: complex) -> bool:
     return bool(is_integer and jnp.iinfo(dtype).min <= number.real <= jnp.iinfo(dtype).max)
 
 
-def is_numeric(dtype: Any) -> bool:
+def is_numeric(dtype: DType) -> bool:
     """Whether a NumPy dtype is one of numbers or bools."""
     return dtype.kind not in "OUSMm" and dtype.type is not np.void

@@ -4,7 +4,7 @@ import difflib
 import logging
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 MAX_ROWS = 12
 _MAX_NAME = 100
@@ -17,7 +17,7 @@ def notice(text: str) -> None:
 
 
 def printable(text: object) -> str:
-    """`text` with its control characters escaped, so that it stays text in a terminal."""
+    """Escape control characters, so that `text` stays text in a terminal."""
     text = str(text)
     if text.isprintable():
         return text
@@ -25,14 +25,14 @@ def printable(text: object) -> str:
 
 
 def shorten(text: object, limit: int = _MAX_NAME) -> str:
-    """`text`, printable, with its middle cut out where it is longer than `limit`."""
+    """Make `text` printable, and cut its middle out where it is longer than `limit`."""
     text = printable(text)
     keep = (limit - 3) // 2
     return text if len(text) <= limit else f"{text[:keep]}...{text[-keep:]}"
 
 
 def shorten_all(names: Sequence[str], limit: int = _MAX_NAME) -> list[str]:
-    """`shorten` of each, but whole where that would make two names look alike."""
+    """Shorten each name, unless that would make two look alike."""
     short = {name: shorten(name, limit) for name in names}
     uses = Counter(short.values())
     return [short[name] if uses[short[name]] == 1 else printable(name) for name in names]
@@ -42,18 +42,24 @@ def count(n: int, noun: str, plural: str = "") -> str:
     return f"{n:,} {noun if n == 1 else plural or noun + 's'}"
 
 
-Row = tuple[str, str | Callable[[], str]]
+Row = str | tuple[str, str | Callable[[], str]]  # A path, alone or with a remark.
 
 
 def listing(headline: str, rows: Sequence[Row], remedy: str, limit: int = MAX_ROWS) -> str:
-    """A message of at most one screen. A row's text is a function where it is costly to make."""
-    texts = (text() if callable(text) else text for _, text in rows[:limit])
-    shown = list(zip(shorten_all([path for path, _ in rows[:limit]]), texts, strict=True))
+    """A message of at most one screen. A remark is a function where it is costly to make."""
+    pairs = [(row, "") if isinstance(row, str) else row for row in rows[:limit]]
+    texts = (text() if callable(text) else text for _, text in pairs)
+    shown = list(zip(shorten_all([path for path, _ in pairs]), texts, strict=True))
     width = max((len(path) for path, _ in shown), default=0)
     lines = [f"  {path:<{width}}  {text}".rstrip() for path, text in shown]
     if len(rows) > limit:
         lines.append(f"  ... and {len(rows) - limit:,} more")
     return "\n".join(filter(None, [headline, *lines, remedy]))
+
+
+def listings(sections: Mapping[str, Sequence[Row]]) -> list[str]:
+    """The `listing` of each headline that has rows."""
+    return [listing(headline, rows, "") for headline, rows in sections.items() if rows]
 
 
 def suggest(name: str, candidates: Iterable[str]) -> str:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from paramtree._base.arrays import Array
 from paramtree._base.axes import align_leading, on_mesh, split_like
 from paramtree._base.dtypes import is_complex, widen, widest
 
@@ -18,7 +19,7 @@ from paramtree._base.dtypes import is_complex, widen, widest
 _MAX_JOINED = 2**14
 
 
-def sum_all(batch_ndim: int, arrays: Sequence[Any]) -> Any:
+def sum_all(batch_ndim: int, arrays: Sequence[Array]) -> Any:
     dtype = widest(x.dtype for x in arrays)
     first, *rest = (jnp.sum(x, range(batch_ndim, x.ndim)).astype(dtype) for x in arrays)
     return sum((split_like(x, first) for x in rest), first)
@@ -48,7 +49,7 @@ def coalesce(batch_ndim: int, *columns: Sequence[Any]) -> list[list[Any]]:
 Groups = Sequence[Sequence[Any]]
 
 
-def norm(arrays: Sequence[Any]) -> Any:
+def norm(arrays: Sequence[Array]) -> Any:
     """The norm of all elements of `arrays`, in float32 or wider. Its gradient at zero is zero."""
     return norms(0, [arrays])[0]
 
@@ -59,8 +60,8 @@ def norms(batch_ndim: int, groups: Groups) -> list[Any]:
     return [scaled / lax.stop_gradient(scale) for scaled, scale in found]
 
 
-def clip_by_norm(arrays: Sequence[Any], limit: Any) -> tuple[Any, ...]:
-    """`arrays`, scaled down together where their norm exceeds `limit`, even an infinite norm."""
+def clip_by_norm(arrays: Sequence[Array], limit: Any) -> tuple[Any, ...]:
+    """Scale `arrays` down together where their norm exceeds `limit`, even an infinite norm."""
     ((scaled, scale),) = _scaled_norms(0, coalesce(0, arrays))
     limit = jnp.asarray(limit, scaled.dtype)
     within = (scaled < limit * scale) | (scaled == 0)
@@ -72,17 +73,17 @@ def clip_by_norm(arrays: Sequence[Any], limit: Any) -> tuple[Any, ...]:
     )
 
 
-def _real_parts(arrays: Sequence[Any]) -> list[Any]:
+def _real_parts(arrays: Sequence[Array]) -> list[Any]:
     parts = [part for x in arrays for part in ((x.real, x.imag) if is_complex(x.dtype) else (x,))]
     dtype = widest(widen(part.dtype) for part in parts)
     return [part.astype(dtype) for part in parts]
 
 
-def _scaled_parts(arrays: Sequence[Any], scale: Any) -> Iterator[Any]:
+def _scaled_parts(arrays: Sequence[Array], scale: Array) -> Iterator[Any]:
     return (x * align_leading(scale, x) for x in _real_parts(arrays))
 
 
-def _scale_for(plain: Any, arrays: Sequence[Any]) -> Any:
+def _scale_for(plain: Array, arrays: Sequence[Array]) -> Array:
     """A power of two, and nearly always 1, that brings the sum of squares `plain` into range."""
     info = jnp.finfo(plain.dtype)
     # Below `low`, the squares that underflowed could add up to more than a rounding error. Above

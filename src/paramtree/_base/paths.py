@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
-from paramtree._base.messages import Row, listing, shorten, some, suggest
+from paramtree._base.messages import listing, shorten, some, suggest
 
 MAX_DEPTH = 128
 
@@ -88,7 +88,7 @@ def path_order(paths: Sequence[str], what: str) -> list[int]:
     return order
 
 
-def collisions(ordered: Sequence[str]) -> list[Row]:
+def collisions(ordered: Sequence[str]) -> list[tuple[str, str]]:
     """The paths, of some in path order, that cannot stand in one tree with the next."""
     return [
         (a, "occurs more than once" if a == b else f"is a leaf, and the scope of '{shorten(b)}'")

@@ -19,21 +19,17 @@ from paramtree._layout.layout import Buffers, Cover
 # Why JAX refuses a call: a buffer is deleted, donated twice, or on other devices.
 
 
-def on_device(names: Sequence[str], buffers: Sequence[Any]) -> Buffers:
-    """`buffers` as JAX arrays that are alive."""
+def on_device(names: Sequence[str], buffers: Sequence[Array]) -> Buffers:
+    """Make `buffers` JAX arrays. Raise if one is deleted."""
     check_alive(names, buffers)
     return tuple(map(to_device, names, buffers))
 
 
-def check_alive(names: Iterable[str], buffers: Sequence[Any]) -> None:
+def check_alive(names: Iterable[str], buffers: Sequence[Array]) -> None:
     with suppress(AttributeError, TypeError):  # The quick way takes concrete JAX arrays alone.
         if True not in [x.is_deleted() for x in buffers]:
             return
-    gone: list[Row] = [
-        (name, "")
-        for name, x in zip(names, buffers, strict=True)
-        if is_concrete(x) and x.is_deleted()
-    ]
+    gone = [n for n, x in zip(names, buffers, strict=True) if is_concrete(x) and x.is_deleted()]
     if gone:
         headline = "These leaves were deleted, most likely by a call that donates."
         remedy = "Go on with the tree that that call returned, or pt.clone a tree before donating."
@@ -85,7 +81,7 @@ def check_usable(call: Call) -> None:
         raise DonationError(listing(headline, rows, remedy)) from None
 
 
-def _address(x: Any) -> Any:
+def _address(x: Array) -> Any:
     if x.size == 0 or x.is_deleted() or is_key(x.dtype):
         return id(x)
     return x.addressable_data(0).unsafe_buffer_pointer()

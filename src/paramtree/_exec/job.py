@@ -8,9 +8,10 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from paramtree._base.arrays import ArrayType, PyTree, Shape, cast
+from paramtree._base.arrays import NUMBERS, Array, ArrayType, PyTree, Shape, cast
 from paramtree._base.devices import (
     Shardings,
     ambient_settings,
@@ -19,18 +20,12 @@ from paramtree._base.devices import (
     shardings_of,
     with_leading,
 )
-from paramtree._base.dtypes import DType
+from paramtree._base.dtypes import DType, canonical
 from paramtree._base.errors import ParamtreeError
 from paramtree._base.tracing import tracing
+from paramtree._exec import program
 from paramtree._exec.guards import Call, Guard, explain, guard_for, on_device
-from paramtree._exec.program import (
-    Body,
-    Columns,
-    Merge,
-    Program,
-    ProgramPerDeviceSet,
-    keep_placement,
-)
+from paramtree._exec.program import Body, Columns, Merge, Program, ProgramPerDeviceSet
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import (
     CACHE_SIZE,
@@ -49,21 +44,28 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class Rebuild(Protocol[T_co]):
-    def __call__(self, buffers: Iterable[Any], like: "Flat[Any] | None" = None, /) -> T_co:
+    def __call__(self, buffers: Iterable[Array], like: "Flat[Any] | None" = None, /) -> T_co:
         """Make a tree around other buffers, with the shardings, shapes and dtypes of `like`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Types:
-    """The shape and dtype of each buffer, as a key that hashes in constant time."""
+    """The shape and dtype of each buffer on a device, as a key that hashes in constant time."""
 
-    each: tuple[ArrayType, ...]
-
-
-_interned = lru_cache(CACHE_SIZE)(Types)
+    each: list[ArrayType]
 
 
-def _as_tuple(buffers: Iterable[Any], like: object = None) -> Any:
+@lru_cache(CACHE_SIZE)
+def _interned(each: tuple[ArrayType, ...], x64: bool) -> Types:
+    return Types([(shape, canonical(dtype)) for shape, dtype in each])
+
+
+def _stand_in(leaf: object) -> Array:
+    """What is no number counts as a float, so that a job takes it and says what it is."""
+    return np.asarray(leaf if type(leaf) in NUMBERS else 0.0)
+
+
+def _as_tuple(buffers: Iterable[Array], like: object = None) -> Any:
     return tuple(buffers)
 
 
@@ -99,7 +101,8 @@ class Flat(Generic[T_co]):
         return self.shardings
 
     def read_types(self) -> Types:
-        self.types = _interned(tuple([(x.shape, x.dtype) for x in self.buffers]))
+        arrays = [x if hasattr(x, "dtype") else _stand_in(x) for x in self.buffers]
+        self.types = _interned(tuple([(x.shape, x.dtype) for x in arrays]), jax.enable_x64.value)
         return self.types
 
     @property
@@ -113,7 +116,7 @@ class Flat(Generic[T_co]):
     def by_path(self) -> dict[str, Any]:
         return dict(zip(self.layout.paths, self.leaves(), strict=True))
 
-    def buffers_of(self, twin: Any) -> Buffers:
+    def buffers_of(self, twin: PyTree) -> Buffers:
         """What stands in the place of each buffer in `twin`, a tree of the same structure."""
         return self._pick(jax.tree.leaves(twin))
 
@@ -185,7 +188,7 @@ class Job:
     ) -> None:
         self._what, self._covers, self._n_written = what, [*written, *read], len(written)
         self._partial = [(i, cover) for i, cover in enumerate(self._covers) if not cover.whole]
-        body = keep_placement(body, has_user_code=has_user_code)
+        body = program.keep_placement(body, has_user_code=has_user_code)
         self._inline = _Plan(jax.jit(body, static_argnums=3))
         self._last: tuple[Any, _Plan] = (None, self._inline)
         layouts = [cover.layout for cover in self._covers]
@@ -253,12 +256,11 @@ class Job:
         return results
 
     def _on_device(self, trees: Sequence[Flat[Any]]) -> list[Flat[Any]]:
-        return [
-            tree.with_buffers(
-                cover.put(tree.buffers, on_device(cover.names, cover.pick(tree.buffers)))
-            )
-            for cover, tree in zip(self._covers, trees, strict=True)
-        ]
+        def bring(cover: Cover, tree: Flat[Any]) -> Flat[Any]:
+            picked = on_device(cover.names, cover.pick(tree.buffers))
+            return tree.with_buffers(cover.put(tree.buffers, picked))
+
+        return list(map(bring, self._covers, trees))
 
 
 def _situation(trees: Sequence[Flat[Any]], donate: bool) -> tuple[Any, ...]:

@@ -10,22 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
+from paramtree._base import devices
 from paramtree._base.arrays import PyTree
 from paramtree._base.axes import split_like
-from paramtree._base.devices import (
-    Shardings,
-    gather,
-    home_of,
-    keep_on,
-    make_resident,
-    move_beside,
-    move_each,
-    not_offloaded,
-    out_shardings,
-    replicated,
-    to_device_memory,
-    to_memory_of,
-)
+from paramtree._base.devices import Shardings
 from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, Mask, Picks
 
 Columns = Sequence[Buffers]  # The buffers of each of several trees.
@@ -43,11 +31,13 @@ def keep_placement(body: Body, *, has_user_code: bool = False) -> Body:
     """Wrap `body`, so that its new buffers have the Explicit axes and the memory of the old."""
 
     def like(x: jax.Array, old: jax.Array) -> Any:
-        return to_memory_of(split_like(x, old), old)
+        return devices.to_memory_of(split_like(x, old), old)
 
     def run(written: Columns, read: Columns, traced: PyTree, static: Any) -> tuple[Columns, PyTree]:
-        traced = traced if has_user_code else to_device_memory(traced)
-        new, result = body(to_device_memory(written), to_device_memory(read), traced, static)
+        traced = traced if has_user_code else devices.to_device_memory(traced)
+        new, result = body(
+            devices.to_device_memory(written), devices.to_device_memory(read), traced, static
+        )
         return [tuple(map(like, *pair)) for pair in zip(new, written, strict=True)], result
 
     return run
@@ -66,7 +56,7 @@ class Program:
     def __init__(
         self, body: Body, wanted: Sequence[Shardings], anchor: Sharding | None, *, donate: bool
     ) -> None:
-        out = iter(out_shardings([*chain(*wanted)]) or ())
+        out = iter(devices.out_shardings([*chain(*wanted)]) or ())
         grouped = [tuple(s for _, s in zip(tree, out, strict=False)) for tree in wanted]
         program = jax.jit(
             body,
@@ -77,7 +67,7 @@ class Program:
             # Not for users' code: with this, JAX 0.12 holds on to what a function closes over.
             keep_unused=anchor is not None,
         )
-        self._program, self._anchor = keep_on(anchor, program), anchor
+        self._program, self._anchor = devices.keep_on(anchor, program), anchor
         self._resident: dict[Any, jax.Array | None] = {}
 
     def __call__(self, written: Columns, read: Columns, traced: PyTree, static: Any) -> Any:
@@ -88,7 +78,7 @@ class Program:
     def _bring(self, scalar: Any) -> Any:
         """Give `scalar` the form that the program takes best."""
         if type(scalar) is not float and type(scalar) is not np.int32:
-            return move_beside(scalar, self._anchor)
+            return devices.move_beside(scalar, self._anchor)
         key = (type(scalar), scalar)
         resident = self._resident.get(key)
         if resident is not None:
@@ -97,7 +87,7 @@ class Program:
         # one is kept on the device from its second call on, which a schedule's value never sees.
         # On a mesh it is kept at once, or a program would be compiled for each of the two ways.
         on_mesh, is_repeated = isinstance(self._anchor, NamedSharding), key in self._resident
-        resident = make_resident(self._anchor, scalar) if on_mesh or is_repeated else None
+        resident = devices.make_resident(self._anchor, scalar) if on_mesh or is_repeated else None
         if resident is not None and resident.committed and not on_mesh:
             resident = None  # A mesh in the context has taken it, and may be gone at the next call.
         if len(self._resident) >= CACHE_SIZE:
@@ -132,7 +122,7 @@ class ProgramPerDeviceSet:
     ) -> None:
         by_home: dict[Any, list[int]] = {}
         for i, sharding in enumerate(wanted):
-            by_home.setdefault(home_of(sharding), []).append(i)
+            by_home.setdefault(devices.home_of(sharding), []).append(i)
         self._merge, self._sets = merge, []
         for members in by_home.values():
             partners = [{i: i for i in members}]
@@ -161,7 +151,9 @@ class ProgramPerDeviceSet:
         parts = {
             key: [r[key] for r in results if key in r] for key in sorted(set().union(*results))
         }
-        return written, {key: reduce(self._merge, gather(same)) for key, same in parts.items()}
+        return written, {
+            key: reduce(self._merge, devices.gather(same)) for key, same in parts.items()
+        }
 
 
 def _find_partners(layout: Layout, first: Layout, members: Sequence[int]) -> dict[int, int]:
@@ -172,11 +164,13 @@ def _find_partners(layout: Layout, first: Layout, members: Sequence[int]) -> dic
 
 def _move_beside(arrays: Sequence[jax.Array], partners: Sequence[jax.Array]) -> Buffers:
     def destination(x: jax.Array, partner: jax.Array) -> Sharding | None:
-        if home_of(x.sharding) == home_of(partner.sharding):
+        if devices.home_of(x.sharding) == devices.home_of(partner.sharding):
             return None
-        return (not_offloaded if x.shape == partner.shape else replicated)(partner.sharding)
+        return (devices.not_offloaded if x.shape == partner.shape else devices.replicated)(
+            partner.sharding
+        )
 
-    return move_each(arrays, list(map(destination, arrays, partners)))
+    return devices.move_each(arrays, list(map(destination, arrays, partners)))
 
 
 def present(layout: Layout, buffers: Buffers) -> Mask:

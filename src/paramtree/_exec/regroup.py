@@ -16,18 +16,9 @@ import numpy as np
 from jax import lax
 from jax.sharding import Sharding
 
+from paramtree._base import devices
 from paramtree._base.arrays import Array, PyTree, Shape, cast
 from paramtree._base.axes import in_windows, split_like, unsplit
-from paramtree._base.devices import (
-    ambient_settings,
-    are_together,
-    distinct,
-    gather,
-    is_offloaded,
-    sharding_of,
-    shardings_of,
-    to_memory_of,
-)
 from paramtree._base.dtypes import DType, is_complex, widest
 from paramtree._base.tracing import tracing
 from paramtree._exec.guards import check_alive
@@ -198,13 +189,15 @@ def _call(
     """`fn(static, arrays, *indices)`. Outside a trace it is one compiled call."""
     if tracing():
         return fn(static, arrays, *indices)
-    shardings = shardings_of(arrays) if place is None else [place]
-    found = distinct(shardings)
-    program = _program(found[0] if found else None, ambient_settings())
-    column = tuple(arrays) if are_together(found) else gather(arrays)
+    shardings = devices.shardings_of(arrays) if place is None else [place]
+    found = devices.distinct(shardings)
+    program = _program(found[0] if found else None, devices.ambient_settings())
+    column = tuple(arrays) if devices.are_together(found) else devices.gather(arrays)
     _, result = program([], [column], indices, (fn, static))
-    if offloaded := next(filter(is_offloaded, found), None):
-        return jax.tree.map(lambda x: to_memory_of(x, arrays[shardings.index(offloaded)]), result)
+    if offloaded := next(filter(devices.is_offloaded, found), None):
+        return jax.tree.map(
+            lambda x: devices.to_memory_of(x, arrays[shardings.index(offloaded)]), result
+        )
     return result
 
 
@@ -224,7 +217,7 @@ def _convert(x: Array, dtype: DType) -> Array:
 def _in_dtypes(buffers: Buffers, dtypes: Sequence[DType]) -> Buffers:
     by_sharding, results = dict[Sharding | None, list[int]](), list(buffers)
     for i in [i for i, x in enumerate(buffers) if x.dtype != dtypes[i]]:
-        by_sharding.setdefault(None if tracing() else sharding_of(buffers[i]), []).append(i)
+        by_sharding.setdefault(None if tracing() else devices.sharding_of(buffers[i]), []).append(i)
     for window in (window for same in by_sharding.values() for window in in_windows(same)):
         pick = getter(window)
         for i, x in zip(
@@ -270,11 +263,8 @@ def _join(call: _Call, pool: Sequence[Array], join: _Join, dtype: DType) -> Arra
     ndims: Sequence[int] = join.ndims
     if len(join.sizes) > 1 and not tracing():
         batch = math.prod(parts[0].shape[: parts[0].ndim - ndims[0]])
-        windows, parts, ndims = (
-            zip(in_windows(parts), in_windows(ndims), join.sizes, strict=True),
-            [],
-            [],
-        )
+        windows = zip(in_windows(parts), in_windows(ndims), join.sizes, strict=True)
+        parts, ndims = [], []
         for window, window_ndims, size in windows:
             if batch * size <= _MAX_JOINED_TWICE:
                 window, window_ndims = [call(_concatenate, (window_ndims, dtype), window)], [1]
@@ -283,7 +273,7 @@ def _join(call: _Call, pool: Sequence[Array], join: _Join, dtype: DType) -> Arra
     return call(_concatenate, (tuple(ndims), dtype), parts)
 
 
-def _concatenate(static: tuple[Sequence[int], Any], parts: Sequence[Any]) -> Any:
+def _concatenate(static: tuple[Sequence[int], Any], parts: Sequence[Array]) -> Any:
     (ndims, dtype), flat = static, list[Any]()
     for x, ndim in zip(parts, ndims, strict=True):
         lead, trailing = x.shape[: x.ndim - ndim], x.shape[x.ndim - ndim :]
@@ -317,7 +307,7 @@ def _move_rows(
 ) -> Array:
     block, dtype = static
 
-    def take(buffer: Any, index: Any) -> Any:
+    def take(buffer: Array, index: Any) -> Array:
         rows = _rows(unsplit(jnp.asarray(buffer), 1), block)
         return _convert(rows.at[..., index, :].get(mode="promise_in_bounds"), dtype)
 
@@ -329,6 +319,6 @@ def _move_rows(
     return result.reshape((*sources[0].shape[:-1], len(index) * block))
 
 
-def _rows(buffer: Any, block: int) -> Any:
+def _rows(buffer: Array, block: int) -> Array:
     n = buffer.shape[-1] // block
     return buffer[..., : n * block].reshape((*buffer.shape[:-1], n, block))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from paramtree._base.errors import ParamtreeError
-from paramtree._base.messages import Row, listing, printable, shorten
+from paramtree._base.messages import listings, printable, shorten
 from paramtree._inspect.difference import Side, compare
 from paramtree._inspect.statistics import count_here, values_of
 from paramtree._inspect.summary import Summary
@@ -98,9 +98,9 @@ def _show(depth: int | None, with_values: bool, archive: Archive) -> str:
     summary = Summary(layout, [described[path] for path in layout.paths], None, depth)
     table = summary._with_values(*_values(archive, layout)) if with_values else str(summary)
     values = archive.extras.values
-    texts: list[Row] = [(path, shorten(repr(x))) for path, x in values.items() if x is not None]
-    lists = ("Values that are no arrays:", texts), ("Not counted:", problems)
-    return "\n".join([table, *(listing(headline, rows, "") for headline, rows in lists if rows)])
+    texts = [(path, shorten(repr(x))) for path, x in values.items() if x is not None]
+    lists = listings({"Values that are no arrays:": texts, "Not counted:": problems})
+    return "\n".join([table, *lists])
 
 
 def _values(archive: Archive, layout: Layout) -> tuple[dict[int, Any], dict[str, tuple[int, int]]]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from paramtree._base.arrays import ARRAYS, NUMBERS, Shape, blocks
+from paramtree._base.arrays import ARRAYS, NUMBERS, ArrayType, PyTree, Shape, blocks
 from paramtree._base.devices import to_numpy
 from paramtree._base.dtypes import canonical, holds, is_complex, is_float0, is_floating, is_key
 from paramtree._base.errors import ArgumentError
@@ -322,13 +322,15 @@ class Side(NamedTuple):
     read: Callable[[list[str]], Iterable[Any]]  # From some paths of `layout` to their arrays.
     check: Callable[[list[str]], None] = lambda paths: None  # Raises where it cannot give them.
 
-    def kinds(self) -> dict[str, tuple[Shape, Any]]:
+    def kinds(self) -> dict[str, ArrayType]:
         """`described`, with the name of a type in the place of a dtype for each of `values`."""
         names = {path: _TYPES[type(x)] for path, x in self.values.items() if x is not None}
         return {path: ((), name) for path, name in names.items()} | dict(self.described)
 
 
-def diff(a: Any, b: Any, *, where: "Where | None" = None, rtol: float = 0, atol: float = 0) -> Diff:
+def diff(
+    a: PyTree, b: PyTree, *, where: "Where | None" = None, rtol: float = 0, atol: float = 0
+) -> Diff:
     """What changed from `a` to `b`, by path. Tags, packing and devices do not count.
 
     A float has moved if any element differs by more than `atol + rtol * abs(a)`, or becomes or

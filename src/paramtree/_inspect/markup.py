@@ -63,7 +63,7 @@ def name_cell(name: str, warning: str = "", level: int = 0) -> str:
     return f"<span{indent}>{name}{badge}</span>"
 
 
-def row(cells: Iterable[str], kind: str = "", inside: str = "", is_open: bool = False) -> str:
+def row(cells: Iterable[str], kind: str = "", inside: str = "", *, is_open: bool = False) -> str:
     """One row, which opens to the rows `inside` if there are any."""
     tag = "summary" if inside else "div"
     head = f'<{tag} class="{f"pt-row {kind}".strip()}">{"".join(cells)}</{tag}>'

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jax.sharding import AbstractMesh
 
-from paramtree._base.arrays import HOST_ARRAYS, Shape
+from paramtree._base.arrays import HOST_ARRAYS, ArrayType
 from paramtree._base.devices import is_offloaded
 from paramtree._base.messages import count
 from paramtree._base.paths import MAX_DEPTH, nest
@@ -130,7 +130,7 @@ def nonfinite_text(nan: int, inf: int) -> str:
 
 
 def outline(
-    layout: Layout, described: Sequence[tuple[Shape, Any]], footprints: Sequence[Footprint]
+    layout: Layout, described: Sequence[ArrayType], footprints: Sequence[Footprint]
 ) -> Line:
     """The root of the tree. There is a footprint for each buffer."""
 
@@ -150,7 +150,7 @@ def outline(
 
 
 def with_warnings(line: Line, of_leaf: Callable[[int], dict[str, int]]) -> Line:
-    """`line` with the counts that `of_leaf` gives for each leaf, summed in the scopes above."""
+    """Add the counts that `of_leaf` gives for each leaf, and sum them in the scopes above."""
     if line.index is None:
         return _scope(line.name, [with_warnings(child, of_leaf) for child in line.children])
     counts: Any = of_leaf(line.index)
@@ -184,7 +184,7 @@ def _scope(name: str, children: list[Line]) -> Line:
 
 
 def fold(root: Line, depth: int | None, budget: int) -> Line:
-    """`root` down to `depth`. Without one, the most of it that fits into `budget` rows."""
+    """Cut `root` at `depth`. Without one, keep the most that fits into `budget` rows."""
     if depth is not None or _fits(root, budget):
         return _cut(root, depth or MAX_DEPTH, None)
     shown = _cut(root, 1, budget // 2)
@@ -207,12 +207,12 @@ def _cut(line: Line, depth: int, width: int | None) -> Line:
 
 
 def fewer(lines: list[Line], width: int) -> list[Line]:
-    """`lines`, folded only if there are more than `width`."""
+    """Fold `lines`, if there are more than `width`."""
     return lines if len(lines) <= width else narrow(_alike_runs(lines), width)
 
 
 def _alike_runs(lines: list[Line]) -> list[list[Line]]:
-    """`lines` in groups: each run of equal layers is its first, and then all the others."""
+    """Group `lines`: each run of equal layers is its first, and then all the others."""
     runs = [
         list(run) for _, run in groupby(lines, lambda c: (_DIGITS.sub("", c.name), c.signature))
     ]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paramtree._base.arrays import HOST_ARRAYS, blocks
+from paramtree._base.arrays import HOST_ARRAYS, Array, PyTree, blocks
 from paramtree._base.devices import distinct_shards, to_device_memory
 from paramtree._base.dtypes import is_complex, is_float0, is_floating, is_key, widen
 from paramtree._base.errors import ArgumentError, NonFiniteError
@@ -41,7 +41,7 @@ class Stats(NamedTuple):
 jax.export.register_namedtuple_serialization(Stats, serialized_name="paramtree.Stats")
 
 
-def stats(tree: Any) -> dict[str, Stats]:
+def stats(tree: PyTree) -> dict[str, Stats]:
     """The `Stats` of each leaf but the random keys, by path. It works inside `jit`.
 
     Examples:
@@ -49,11 +49,7 @@ def stats(tree: Any) -> dict[str, Stats]:
         5.0
     """
     flat = flatten(tree).on_device()
-    return {
-        path: _stats(x)
-        for path, x in zip(flat.layout.paths, flat.leaves(), strict=True)
-        if not is_key(x.dtype)
-    }
+    return {path: _stats(x) for path, x in flat.by_path().items() if not is_key(x.dtype)}
 
 
 @jax.jit
@@ -67,7 +63,7 @@ def _stats(x: jax.Array) -> Stats:
     return Stats(norm([x]), mean, *extremes, jnp.sum(~jnp.isfinite(x)))
 
 
-def check_finite(tree: Any) -> None:
+def check_finite(tree: PyTree) -> None:
     """Raise `NonFiniteError`, with the paths, if `tree` holds NaN or infinity. This blocks."""
     if tracing():
         raise ArgumentError(
@@ -89,7 +85,7 @@ def check_finite(tree: Any) -> None:
 
 
 def nonfinite_leaves(
-    layout: Layout, buffers: Sequence[Any], tally: Callable[[Any], tuple[Any, Any]]
+    layout: Layout, buffers: Sequence[Array], tally: Callable[[Any], tuple[Any, Any]]
 ) -> dict[str, tuple[int, int]]:
     """The NaNs and infinities of each leaf that has any. `tally` counts those of one array."""
     # Whole buffers first: a `Packed` is taken apart only where something is wrong.
@@ -136,14 +132,14 @@ class Values(NamedTuple):
         return f"{self.low:,.0f}" if is_count else f"{self.low:.3g}"
 
 
-def _finite(x: Any) -> Iterator[Any]:
+def _finite(x: Array) -> Iterator[Any]:
     for block in blocks(x):
         block = (np.abs(block) if is_complex(x.dtype) else block).astype(np.float64)
         if (block := block[np.isfinite(block)]).size:
             yield block
 
 
-def values_of(x: Any, ends: Any = None) -> Values | None:
+def values_of(x: Array, ends: Any = None) -> Values | None:
     """`None` where the NumPy array `x` has no finite value. A sample needs its leaf's `ends`."""
     is_sample, ends = ends is not None, _ends(x) if ends is None else ends
     if not ends.size:
@@ -166,7 +162,7 @@ def values_of(x: Any, ends: Any = None) -> Values | None:
     return Values(mean, 2 * math.sqrt(variance) * half, low, high, counts.tolist(), is_sample)
 
 
-def _ends(x: Any) -> Any:
+def _ends(x: Array) -> Array:
     """Some finite values of `x`, with the least and the greatest that this process holds."""
     if isinstance(x, HOST_ARRAYS):
         return np.ravel([(block.min(), block.max()) for block in _finite(x)])
@@ -184,7 +180,7 @@ def _finite_ends(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return x.min(initial=jnp.inf, where=is_finite), x.max(initial=-jnp.inf, where=is_finite)
 
 
-def count_here(x: Any) -> tuple[Any, Any]:
+def count_here(x: Array) -> tuple[Any, Any]:
     """How many NaNs and infinities this process holds of `x`."""
     rows: list[Any]
     if not isinstance(x, HOST_ARRAYS) and not x.is_fully_addressable:
@@ -197,7 +193,7 @@ def count_here(x: Any) -> tuple[Any, Any]:
     return nan, inf
 
 
-def nonfinite(layout: Layout, buffers: Sequence[Any]) -> dict[str, tuple[int, int]]:
+def nonfinite(layout: Layout, buffers: Sequence[Array]) -> dict[str, tuple[int, int]]:
     """`count_here` by path, for the leaves that have any."""
     with jax.core.eval_context():
         readable = layout.subset(_readable(layout, buffers))
@@ -205,7 +201,7 @@ def nonfinite(layout: Layout, buffers: Sequence[Any]) -> dict[str, tuple[int, in
 
 
 def sample_values(
-    layout: Layout, buffers: Sequence[Any], wanted: Collection[Any]
+    layout: Layout, buffers: Sequence[Array], wanted: Collection[Any]
 ) -> dict[int, Values]:
     """The `Values` of the leaves at the positions `wanted`. A large leaf gives a sample."""
     mask = bytes(i in wanted and has for i, has in enumerate(_readable(layout, buffers)))
@@ -216,7 +212,7 @@ def sample_values(
     return {i: values for i, values in zip(positions, found, strict=True) if values}
 
 
-def _values_of_leaf(x: Any) -> Values | None:
+def _values_of_leaf(x: Array) -> Values | None:
     sample = _sample(x)
     if sample.size == x.size:
         return values_of(sample)
@@ -226,7 +222,7 @@ def _values_of_leaf(x: Any) -> Values | None:
     return values and values._replace(is_local_part=here < x.size)
 
 
-def _readable(layout: Layout, buffers: Sequence[Any]) -> Mask:
+def _readable(layout: Layout, buffers: Sequence[Array]) -> Mask:
     has_numbers = [
         (isinstance(x, HOST_ARRAYS) or (is_concrete(x) and not x.is_deleted()))
         and not (is_key(x.dtype) or is_float0(x))
@@ -235,7 +231,7 @@ def _readable(layout: Layout, buffers: Sequence[Any]) -> Mask:
     return bytes(has_numbers[place[0]] for place in layout.places)
 
 
-def _sample(x: Any) -> Any:
+def _sample(x: Array) -> Array:
     """The values of `x` on the host: all of them, or some at random from one shard."""
     if not isinstance(x, HOST_ARRAYS) and (x.size > _TRANSFER or not x.is_fully_addressable):
         x = to_device_memory(x.addressable_data(0))

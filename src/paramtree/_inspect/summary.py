@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from paramtree._base.arrays import Shape
+from paramtree._base.arrays import ArrayType, PyTree
 from paramtree._base.dtypes import canonical
 from paramtree._base.errors import import_extra
 from paramtree._base.messages import count, shorten, shorten_all, some
@@ -54,7 +54,7 @@ class Summary:
     def __init__(
         self,
         layout: Layout,
-        described: Sequence[tuple[Shape, Any]],
+        described: Sequence[ArrayType],
         buffers: Sequence[Any] | None,
         depth: int | None,
         planned: tuple[Sequence[Any], Mask] | None = None,
@@ -113,7 +113,7 @@ class Summary:
         return render_html(self._root, self._depth, self._headings, self._total, self._advice, tree)
 
 
-def _trainable(layout: Layout, described: Sequence[tuple[Shape, Any]]) -> int:
+def _trainable(layout: Layout, described: Sequence[ArrayType]) -> int:
     rows = zip(described, layout.tags, strict=True)
     return sum(math.prod(shape) for (shape, _), tags in rows if TRAINABLE in tags)
 
@@ -131,7 +131,9 @@ def _advice(paths: Sequence[str]) -> str:
     )
 
 
-def summary(tree: Any, *, depth: int | None = None, placement: Placement | None = None) -> Summary:
+def summary(
+    tree: PyTree, *, depth: int | None = None, placement: Placement | None = None
+) -> Summary:
     """The shapes, dtypes, tags, devices and sizes in `tree`, by scope.
 
     Args:
@@ -159,11 +161,8 @@ def summary(tree: Any, *, depth: int | None = None, placement: Placement | None 
         planned = flat.buffers_of(shardings), find_unsplit(tree, placement)
         described = [(shape, canonical(dtype)) for shape, dtype in described]
     # An optimizer's moments carry the tags of their parameters, and are not trained themselves.
-    params = (
-        flatten(parameters_of(tree))
-        if any(map(is_holder, jax.tree.leaves(tree, is_holder)))
-        else flat
-    )
+    has_holder = any(map(is_holder, jax.tree.leaves(tree, is_holder)))
+    params = flatten(parameters_of(tree)) if has_holder else flat
     trainable = _trainable(params.layout, params.describe())
     return Summary(flat.layout, described, flat.buffers, depth, planned, trainable)
 
@@ -323,7 +322,7 @@ def _row(
     cells += [_cell(key, columns[key]) for key in shown]
     inside = _rows(branch, level + 1, shown, values)
     kind = "pt-bad" if line.nan or line.inf else "pt-warn" * bool(line.unsplit)
-    return markup.row(cells, kind, inside, branch.is_open)
+    return markup.row(cells, kind, inside, is_open=branch.is_open)
 
 
 def _picture(values: Values) -> str:

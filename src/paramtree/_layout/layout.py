@@ -13,8 +13,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 import numpy.typing as npt
 
-from paramtree._base.arrays import MAX_ELEMENTS, ArrayType, Shape, shape_of
-from paramtree._base.dtypes import is_floating
+from paramtree._base.arrays import MAX_ELEMENTS, Array, ArrayType, Shape, shape_of
+from paramtree._base.dtypes import DType, is_floating
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import shorten
 from paramtree._base.paths import segments
@@ -41,7 +41,7 @@ class Picks:
         self._merge = getter([newer.get(i, i) for i in range(total)])
 
     def put(self, items: Sequence[Any], new: Sequence[Any]) -> Items:
-        """`items` with `new` in the place of the picked ones."""
+        """Replace the picked `items` with `new`."""
         return tuple(new) if self.whole else self._merge((*items, *new))
 
 
@@ -51,7 +51,7 @@ class Picks:
 CACHE_SIZE = 128
 
 Tags = frozenset[str]
-Buffers = tuple[Any, ...]
+Buffers = tuple[Array, ...]
 # One byte per path, 0 or 1. Bytes remember their hash, so a mask is a cheap cache key.
 Mask = bytes
 
@@ -59,7 +59,7 @@ TRAINABLE, STATE = "trainable", "state"
 _DEFAULT_TAGS = {True: frozenset([TRAINABLE]), False: frozenset[str]()}
 
 
-def default_tags(dtype: Any) -> Tags:
+def default_tags(dtype: DType) -> Tags:
     return _DEFAULT_TAGS[is_floating(dtype)]
 
 
@@ -199,7 +199,7 @@ class Layout:
         start, stop = segments(prefix + "/"), segments(prefix + "\0")
         return range(*(bisect_left(self.paths, key, key=segments) for key in (start, stop)))
 
-    def describe(self, buffers: Sequence[Any]) -> list[tuple[Shape, Any]]:
+    def describe(self, buffers: Sequence[Array]) -> list[ArrayType]:
         """The shape and dtype of each parameter, leading axes included."""
         if not self.shared:
             return [(shape_of(x), getattr(x, "dtype", None)) for x in buffers]
@@ -210,7 +210,7 @@ class Layout:
             described.append((shape_of(x) if shape is None else x.shape[:-1] + shape, x.dtype))
         return described
 
-    def check_buffers(self, buffers: Sequence[Any]) -> None:
+    def check_buffers(self, buffers: Sequence[Array]) -> None:
         for members, _ in self.shared:
             buffer, _, size = self.places[members[-1]]
             if shape_of(buffers[buffer])[-1:] != (size,):

@@ -6,14 +6,14 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from paramtree._base.arrays import Shape
+from paramtree._base.arrays import ArrayType, Shape
 from paramtree._base.dtypes import castable
 from paramtree._base.errors import ArgumentError, StructureError
 from paramtree._base.messages import Row, count, listing, suggest
 from paramtree._layout.layout import Layout, Mask
 
-TypesByPath = dict[str, tuple[Shape, Any]]
-Fits = Callable[[tuple[Shape, Any], tuple[Shape, Any]], bool]
+TypesByPath = dict[str, ArrayType]
+Fits = Callable[[ArrayType, ArrayType], bool]
 
 _CAST = (
     "Real floats pair with each other, and other dtypes only with their own kind. Convert one "
@@ -33,11 +33,11 @@ def types_within(whole: Layout, layout: Layout, buffers: Any) -> TypesByPath:
     return dict.fromkeys(whole.paths, ((), None)) | types_by_path(layout, buffers)
 
 
-def takes_values(ours: tuple[Shape, Any], theirs: tuple[Shape, Any]) -> bool:
+def takes_values(ours: ArrayType, theirs: ArrayType) -> bool:
     return ours[0] == theirs[0] and castable(theirs[1], ours[1])
 
 
-def takes_any_integers(ours: tuple[Shape, Any], theirs: tuple[Shape, Any]) -> bool:
+def takes_any_integers(ours: ArrayType, theirs: ArrayType) -> bool:
     """`takes_values`, but integers of all widths pair, as stored counts must."""
     integers = all(jnp.issubdtype(side[1], jnp.integer) for side in (ours, theirs))
     return ours[0] == theirs[0] and (integers or castable(theirs[1], ours[1]))

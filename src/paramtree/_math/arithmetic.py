@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from paramtree._base.arrays import ARRAYS, cast
+from paramtree._base.arrays import ARRAYS, Array, PyTree, cast
 from paramtree._base.axes import split_like, unsplit
 from paramtree._base.dtypes import is_complex, is_float0, is_floating, is_key, widen, widest
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
@@ -36,8 +36,8 @@ T = TypeVar("T")
 # The selected floating leaves of a tree, and their partners in other trees.
 
 
-def operand(tree: T) -> Flat[T]:
-    """`tree` by path. No device holds `float0`, so bools stand in for such leaves during a job."""
+def _flatten_term(tree: T) -> Flat[T]:
+    """Flatten `tree`. No device holds `float0`, so bools stand in for such leaves during a job."""
     flat = flatten(tree)
     if flat.shardings and all(flat.shardings):  # An earlier job has found them all on devices.
         return flat
@@ -46,13 +46,13 @@ def operand(tree: T) -> Flat[T]:
     voids = Picks([i for i, x in enumerate(flat.buffers) if is_float0(x)], len(flat.buffers))
     originals = voids.pick(flat.buffers)
 
-    def rebuild(buffers: Iterable[Any], like: Any = None) -> T:
+    def rebuild(buffers: Iterable[Array], like: object = None) -> T:
         return flat.rebuild(voids.put(tuple(buffers), originals))
 
     return Flat(flat.layout, voids.put(flat.buffers, [np.False_] * len(originals)), rebuild)
 
 
-def selection(layout: Layout, where: "Where | None", what: str) -> Mask | None:
+def _select(layout: Layout, where: "Where | None", what: str) -> Mask | None:
     return None if where is None else resolve(layout, where, what)
 
 
@@ -147,11 +147,11 @@ def combine(
             f"combine takes a list of trees, not a {type(trees).__name__}. "
             "Write pt.combine([a, b], [0.5, 0.5])."
         )
-    flats = list(map(operand, trees))
+    flats = list(map(_flatten_term, trees))
     if not flats:
         raise ArgumentError("combine needs at least one tree.")
     layouts = tuple([flat.layout for flat in flats])
-    job = _combine_job(layouts, selection(layouts[0], where, "combine"))
+    job = _combine_job(layouts, _select(layouts[0], where, "combine"))
     new: T = job(flats, _scalars(weights, len(flats)))[0]
     return new
 
@@ -189,7 +189,7 @@ def _number(weight: Any) -> Any:
 def _combine_job(layouts: tuple[Layout, ...], mask: Mask | None) -> Job:
     terms = Terms("combine", [f"tree {n}" for n in range(len(layouts))], layouts, mask)
 
-    def body(written: Columns, read: Columns, weights: Any, _: None) -> tuple[Columns, None]:
+    def body(written: Columns, read: Columns, weights: PyTree, _: None) -> tuple[Columns, None]:
         layout = terms.layout(columns := [*written, *read])
         first, *others = terms.aligned(layout, columns)
         real = [layout.buffer_names[i] for i, x in enumerate(first) if not is_complex(x.dtype)]
@@ -206,7 +206,7 @@ def _combine_job(layouts: tuple[Layout, ...], mask: Mask | None) -> Job:
 
 
 @jax.jit  # Traced once for each shape, and not for each buffer.
-def _sum_of_products(arrays: Sequence[Any], weights: Sequence[Any]) -> Any:
+def _sum_of_products(arrays: Sequence[Array], weights: Sequence[Any]) -> Any:
     dtype = widest(widen(x.dtype) for x in arrays)
     pairs = zip(arrays, unsplit(weights[0], 1) if weights[0].ndim else weights, strict=True)
     first, *rest = (x.astype(dtype) * weight.astype(dtype) for x, weight in pairs)
@@ -216,7 +216,7 @@ def _sum_of_products(arrays: Sequence[Any], weights: Sequence[Any]) -> Any:
 # `dot` and `norm`: numbers from whole trees.
 
 
-def dot(a: Any, b: Any, *, where: "Where | None" = None, batch_ndim: int = 0) -> jax.Array:
+def dot(a: PyTree, b: PyTree, *, where: "Where | None" = None, batch_ndim: int = 0) -> jax.Array:
     """The sum of `conj(a) * b` over all elements of the floating leaves.
 
     Args:
@@ -234,8 +234,8 @@ def dot(a: Any, b: Any, *, where: "Where | None" = None, batch_ndim: int = 0) ->
         8.0
     """
     check_batch_ndim(batch_ndim, "dot")
-    first, second = operand(a), operand(b)
-    job = _dot_job((first.layout, second.layout), selection(first.layout, where, "dot"))
+    first, second = _flatten_term(a), _flatten_term(b)
+    job = _dot_job((first.layout, second.layout), _select(first.layout, where, "dot"))
     result: jax.Array = job((first, second), (), batch_ndim)[0][""]
     return result
 
@@ -258,18 +258,18 @@ def _dot_job(layouts: tuple[Layout, Layout], mask: Mask | None) -> Job:
 
 @overload
 def norm(
-    tree: Any, *, where: "Where | None" = None, depth: None = None, batch_ndim: int = 0
+    tree: PyTree, *, where: "Where | None" = None, depth: None = None, batch_ndim: int = 0
 ) -> jax.Array: ...
 
 
 @overload
 def norm(
-    tree: Any, *, where: "Where | None" = None, depth: int, batch_ndim: int = 0
+    tree: PyTree, *, where: "Where | None" = None, depth: int, batch_ndim: int = 0
 ) -> dict[str, jax.Array]: ...
 
 
 def norm(
-    tree: Any, *, where: "Where | None" = None, depth: int | None = None, batch_ndim: int = 0
+    tree: PyTree, *, where: "Where | None" = None, depth: int | None = None, batch_ndim: int = 0
 ) -> jax.Array | dict[str, jax.Array]:
     """The Euclidean norm of all elements of the floating leaves.
 
@@ -292,8 +292,8 @@ def norm(
     """
     check_batch_ndim(batch_ndim, "norm")
     check_depth(depth, "norm")
-    flat = operand(tree)
-    job = _norm_job(flat.layout, selection(flat.layout, where, "norm"), depth or 0)
+    flat = _flatten_term(tree)
+    job = _norm_job(flat.layout, _select(flat.layout, where, "norm"), depth or 0)
     by_scope: dict[str, jax.Array] = job((flat,), (), batch_ndim)[0]
     return by_scope if depth else by_scope[""]
 

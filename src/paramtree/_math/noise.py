@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from paramtree._base.arrays import Shape, typed_key
+from paramtree._base.arrays import Array, Shape, typed_key
 from paramtree._base.axes import explicit_sharding, explicit_spec, follow_sharding, on_auto_axes
 from paramtree._base.devices import not_offloaded, replicated, with_leading
 from paramtree._base.dtypes import is_floating
@@ -80,7 +80,7 @@ def random_like(
     return new
 
 
-def _sharding(buffer: Any, is_shared: bool, lead: int) -> Any:
+def _sharding(buffer: Array, is_shared: bool, lead: int) -> Any:
     """Where to draw a leaf of `buffer`, so that no device computes more than its own part."""
     sharding = explicit_sharding(explicit_spec(buffer), buffer) if tracing() else buffer.sharding
     if not isinstance(sharding, NamedSharding):

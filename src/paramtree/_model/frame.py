@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.tree_util import GetAttrKey
 
 from paramtree._base.arrays import Shape
-from paramtree._base.dtypes import is_key
+from paramtree._base.dtypes import DType, is_key
 from paramtree._base.errors import ScopeError, StructureError
 from paramtree._base.messages import shorten
 from paramtree._base.paths import scopes
@@ -130,7 +130,7 @@ class Recorder:
                 "'name'."
             )
 
-    def placeholder(self, shape: Shape, dtype: Any) -> jax.Array:
+    def placeholder(self, shape: Shape, dtype: DType) -> jax.Array:
         if self.zero is None or is_key(dtype):
             return jnp.zeros(shape, dtype)
         return jnp.broadcast_to(self.zero.astype(dtype), shape)

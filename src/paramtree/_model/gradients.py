@@ -7,6 +7,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 import jax
 import jax.numpy as jnp
 
+from paramtree._base.arrays import PyTree
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout
@@ -84,7 +85,7 @@ def value_and_grad(
         (9.0, 6.0)
     """
 
-    def evaluate(params: Any, /, *args: Any, **kw: Any) -> tuple[Result, Any]:
+    def evaluate(params: PyTree, /, *args: Any, **kw: Any) -> tuple[Result, Any]:
         if isinstance(params, Scope):
             raise ArgumentTypeError(
                 "value_and_grad takes a tree. Inside a model, use jax.grad on the scope."
@@ -127,7 +128,7 @@ def differentiate(
 
 
 def probe(
-    fn: Model[P, Any], params: Any, /, *args: P.args, **kw: P.kwargs
+    fn: Model[P, Any], params: PyTree, /, *args: P.args, **kw: P.kwargs
 ) -> tuple[dict[str, jax.Array], dict[str, jax.Array] | None]:
     """The value at every `s.watch` of `fn(scope, *args, **kw)`, and the loss's gradient there.
 

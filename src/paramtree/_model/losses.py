@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Literal
 
-from paramtree._base.arrays import ARRAYS, NUMBERS, as_array, cast, shape_of
+from paramtree._base.arrays import ARRAYS, NUMBERS, PyTree, as_array, cast, shape_of
 from paramtree._base.dtypes import holds
 from paramtree._base.errors import ArgumentTypeError, ScopeError, StructureError
-from paramtree._base.messages import listing, shorten
+from paramtree._base.messages import Row, listing, shorten
 from paramtree._base.paths import first_in
 from paramtree._base.tracing import jaxprs_in_params
 from paramtree._exec.regroup import Source, regroup
@@ -55,7 +55,7 @@ class Loss:
         watched.check_nothing_is_lost(flatten(state).layout)
         return replace(result, state=state)
 
-    def _on_tree(self, tree: Any, args: Any, kw: Any) -> Result:
+    def _on_tree(self, tree: PyTree, args: Any, kw: Any) -> Result:
         try:
             return _as_result(self.fn(tree, *args, **kw), self.has_aux)
         except TypeError as error:
@@ -115,7 +115,7 @@ def _is_scalar(x: Any) -> bool:
 
 
 def _with_scalar(result: Result, has_aux: bool) -> Result:
-    """`result` with its `aux` set apart, and its `out` checked."""
+    """Set the `aux` of `result` apart, and check its `out`."""
     if isinstance(result.out, Result):
         raise StructureError(f"A function of a Scope returns its loss, not a Result. {_NO_SCOPE}")
     if has_aux:
@@ -146,7 +146,7 @@ _FROM_THE_ROOT = (
 
 
 def check_state(state: Any, leaves: TypesByPath, given: Mapping[str, Any], trained: Layout) -> Any:
-    """`state` as arrays in the dtypes of their `leaves`, with `None` for all else.
+    """Convert `state` to arrays in the dtypes of their `leaves`, with `None` for all else.
 
     Of the Python numbers that the function was `given`, it may hand back any as it was.
     """
@@ -175,11 +175,8 @@ def check_state(state: Any, leaves: TypesByPath, given: Mapping[str, Any], train
 
 def _check_untrained(returned: Layout, trained: Layout) -> None:
     # `value_and_grad(where=None)` also differentiates by what a `Scope` calls state.
-    rows = [
-        (path, "")
-        for path, tags in zip(trained.paths, trained.tags, strict=True)
-        if path in returned.index and STATE not in tags
-    ]
+    pairs = zip(trained.paths, trained.tags, strict=True)
+    rows = [path for path, tags in pairs if path in returned.index and STATE not in tags]
     if rows:
         headline = "The loss returns these leaves as state, but they are trained too."
         remedy = (
@@ -202,12 +199,8 @@ class WatchedCall:
     """One call of `fn` on a new tree around `buffers`."""
 
     def __init__(self, fn: Callable[[Any], Any], structure: Structure, buffers: Buffers) -> None:
-        self._fn, self._structure, self._buffers, tree = (
-            fn,
-            structure,
-            buffers,
-            structure.fill(buffers),
-        )
+        self._fn, self._structure, self._buffers = fn, structure, buffers
+        tree = structure.fill(buffers)
         self.before = _ends(tree)
         self.returned = fn(tree)
         self._replaced = {p: x for p, x in _ends(tree).items() if x is not self.before.get(p)}
@@ -220,7 +213,7 @@ class WatchedCall:
         same = self._only_rewritten(
             [p for p in lost if isinstance(self._replaced.get(p), jax.Array)]
         )
-        rows = [(path, "") for path in lost if path not in same]
+        rows: list[Row] = [path for path in lost if path not in same]
         rows += [
             (path, "is a Python number, which is never written: make it an array")
             for path, x in self._replaced.items()
@@ -252,7 +245,7 @@ class WatchedCall:
         }
 
 
-def _ends(tree: Any) -> dict[str, Any]:
+def _ends(tree: PyTree) -> dict[str, Any]:
     """What stands at each end of `tree`, to be compared by identity."""
     ends = jax.tree.leaves_with_path(tree, lambda x: is_node(x) or is_used_up(x))
     return {"/".join(key_names(keys)): x for keys, x in ends}

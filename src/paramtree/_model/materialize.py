@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from paramtree._base.arrays import NUMBERS, Shape, as_array, cast, typed_key
 from paramtree._base.axes import constrain, create_in
 from paramtree._base.devices import put, replicated
-from paramtree._base.dtypes import castable
+from paramtree._base.dtypes import DType, castable
 from paramtree._base.errors import ArgumentTypeError, StructureError
 from paramtree._base.messages import printable, shorten
 from paramtree._base.tracing import is_tracer, tracing
@@ -74,7 +74,7 @@ class Stacked:
     init: Initializer
     ndim: int
 
-    def __call__(self, key: jax.Array, shape: Shape, dtype: Any) -> Any:
+    def __call__(self, key: jax.Array, shape: Shape, dtype: DType) -> Any:
         inner = Stacked(self.init, self.ndim - 1) if self.ndim > 1 else self.init
 
         def draw(index: jax.Array) -> jax.Array:
@@ -255,7 +255,7 @@ class Deferred:
 
 
 def _detach(init: Any) -> Any:
-    """`init` with the values that it closes over now, such as the variable of a loop."""
+    """Copy `init` with the values that it closes over now, such as the variable of a loop."""
     if not isinstance(init, FunctionType) or not init.__closure__:
         return init
     cells = tuple(c if c == CellType() else CellType(c.cell_contents) for c in init.__closure__)

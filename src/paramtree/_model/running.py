@@ -8,7 +8,7 @@ from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
 import jax
 import numpy as np
 
-from paramtree._base.arrays import typed_key
+from paramtree._base.arrays import PyTree, typed_key
 from paramtree._base.axes import axis_names, explicit_spec
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.paths import path_order
@@ -90,7 +90,7 @@ def init(fn: Model[P, Any], key: jax.Array, /, *args: P.args, **kw: P.kwargs) ->
     return materialize(specs(fn, *args, **kw), key)
 
 
-def apply(fn: Model[P, T], params: Any, /, *args: P.args, **kw: P.kwargs) -> T:
+def apply(fn: Model[P, T], params: PyTree, /, *args: P.args, **kw: P.kwargs) -> T:
     """The output of `fn(scope, *args, **kw)`, for a model that writes no state.
 
     Args:
@@ -113,7 +113,7 @@ def apply(fn: Model[P, T], params: Any, /, *args: P.args, **kw: P.kwargs) -> T:
     return out
 
 
-def run(fn: Model[P, T], params: Any, /, *args: P.args, **kw: P.kwargs) -> Result[T, None]:
+def run(fn: Model[P, T], params: PyTree, /, *args: P.args, **kw: P.kwargs) -> Result[T, None]:
     """The output of `fn(scope, *args, **kw)`, with its state and losses.
 
     Args:
@@ -141,7 +141,7 @@ def root_scope(params: Params, mode: Mode, taps: Mapping[Tap, Any] | None = None
     return Scope(Frame(mode, params, taps or {}, live=True, clock=Outside()))
 
 
-def enter(params: Any, args: Any, kw: Any) -> Scope:
+def enter(params: PyTree, args: Any, kw: Any) -> Scope:
     """A scope with a new frame, over a tree or over what an outer scope sees now."""
     if not isinstance(params, Scope):
         flat = flatten(params).on_device()
@@ -170,8 +170,8 @@ def call(fn: Callable[..., Any], scope: Scope, args: Any, kw: Any) -> Result:
     return Result(out, state, frame.losses, frame.watched, _started=frame.started)
 
 
-def pack_like(params: Any, result: Result) -> Result:
-    """`result` with its state in the buffers that `params` has it in."""
+def pack_like(params: PyTree, result: Result) -> Result:
+    """Regroup the state of `result` into the buffers that `params` has it in."""
     if not isinstance(params, Packed):
         return result
     everything = flatten(params).layout

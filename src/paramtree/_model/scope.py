@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from paramtree._base.arrays import NUMBERS, Shape, as_array, cast, shape_of
 from paramtree._base.axes import gather_along, split_like
-from paramtree._base.dtypes import canonical, castable, holds, is_floating, is_key
+from paramtree._base.dtypes import DType, canonical, castable, holds, is_floating, is_key
 from paramtree._base.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -183,11 +183,8 @@ class Scope:
             return x
         frame.check_writable("watch", path)
         flat = flatten(x).on_device()
-        names = (
-            [path]
-            if flat.layout.paths == (ROOT,)
-            else [join(path, n) for n in flat.layout.buffer_names]
-        )
+        is_bare = flat.layout.paths == (ROOT,)
+        names = [path] if is_bare else [join(path, name) for name in flat.layout.buffer_names]
         return flat.rebuild(map(self._tap, names, flat.buffers))
 
     def current_state(self) -> Params:
@@ -274,7 +271,7 @@ class Scope:
         return check_path(join(self._prefix, check_path(name)))
 
     def _variable(
-        self, name: str, shape: Any, init: Initializer, dtype: Any, tags: Tags
+        self, name: str, shape: Any, init: Initializer, dtype: DType, tags: Tags
     ) -> jax.Array:
         path, frame = self._path(name), self._frame
         shape, recorder = as_shape(shape, path), frame.mode.init
@@ -289,14 +286,13 @@ class Scope:
         self._require(path, frame.params)
         value: jax.Array = gather_along(frame.read(path), frame.mode.batch_axes)
         if value.shape != visible:
+            remedy = transpose_hint(value.shape, visible) or (
+                "Check the input's shape, or call pt.init again. Map over stacked trees with "
+                "jax.vmap."
+            )
             raise StructureError(
                 f"'{shorten(path)}' has shape {value.shape} in the tree, but the model asks for "
-                f"{visible}.\n"
-                + (
-                    transpose_hint(value.shape, visible)
-                    or "Check the input's shape, or call pt.init again. Map over stacked trees "
-                    "with jax.vmap."
-                )
+                f"{visible}.\n{remedy}"
             )
         return lax.stop_gradient(value) if self._frozen else value
 
@@ -339,7 +335,7 @@ class Scope:
             frame.write(path, split_like(value, old))
 
     def _tap(self, path: str, x: Any) -> Any:
-        """`x` plus a zero that `probe` differentiates by."""
+        """Add a zero to `x` that `probe` differentiates by."""
         frame, depth = self._frame, len(self._stack) - len(shape_of(self._marker))
         frame.add_watched(path, x)
         if not is_floating(x.dtype):

@@ -16,11 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from paramtree._base.arrays import Shape
+from paramtree._base.arrays import ArrayType, Shape
 from paramtree._base.devices import to_numpy
-from paramtree._base.dtypes import is_key, is_numeric
+from paramtree._base.dtypes import DType, is_key, is_numeric
 from paramtree._base.errors import FileAccessError, FileFormatError, ParamtreeError
-from paramtree._base.messages import Row, listing, printable, shorten
+from paramtree._base.messages import listing, printable, shorten
 from paramtree._base.paths import MAX_DEPTH, collisions, segments
 from paramtree._layout.layout import Layout, Tags, default_tags, tag_set
 from paramtree._tree.flatten import ROOT
@@ -67,7 +67,7 @@ class Entry(NamedTuple):
     def is_native(self) -> bool:
         return self.key_impl is None and self.dtype.name in NATIVE.values()
 
-    def stored(self) -> tuple[Shape, Any]:
+    def stored(self) -> ArrayType:
         """The shape and dtype in the file: a key's data, or bytes for a rare dtype."""
         if self.key_impl is not None:
             data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(self.shape, self.dtype))
@@ -134,10 +134,10 @@ class Archive:
             self.entries[path] = unreadable(entry.name, problem) if problem else entry
         self.layout = Layout(self.entries, (entry.tags for entry in self.entries.values()))
 
-    def describe(self) -> dict[str, tuple[Shape, Any]]:
+    def describe(self) -> dict[str, ArrayType]:
         return {path: (entry.shape, entry.dtype) for path, entry in self.entries.items()}
 
-    def problems(self, paths: Sequence[str]) -> list[Row]:
+    def problems(self, paths: Sequence[str]) -> list[tuple[str, str]]:
         """Those of `paths`, in path order, that cannot be read or cannot stand beside the rest."""
         rows = [(p, self.entries[p].problem) for p in paths if self.entries[p].problem]
         return rows + collisions([path for path in paths if not self.entries[path].problem])
@@ -198,7 +198,7 @@ def entry_of(name: str, leaf: Any, tags: Tags) -> Entry:
     return Entry(name, leaf.shape, jnp.dtype(leaf.dtype.name), tags)
 
 
-def foreign_entry(name: str, shape: Any, dtype: Any) -> Entry:
+def foreign_entry(name: str, shape: Any, dtype: DType) -> Entry:
     return Entry(name, tuple(shape), dtype, default_tags(dtype))
 
 

@@ -64,12 +64,12 @@ def replace(
                     _flush(target.parent)
             return ""
 
-        workroom = by_lead(prepare, together)
+        workroom = by_lead(prepare, together=together)
         new = _stage(target) / workroom / "new"
         if share is not None:
             with unchanged_on_error(target):
                 share(new)
-        by_lead(swap, together)
+        by_lead(swap, together=together)
 
 
 def remove(target: Path, ours: str) -> None:

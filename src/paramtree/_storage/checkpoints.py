@@ -13,6 +13,7 @@ from typing import Any, Self, SupportsIndex, TypeVar, overload
 
 import jax
 
+from paramtree._base.arrays import PyTree
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, FileAccessError
 from paramtree._base.messages import notice, printable, shorten, some
 from paramtree._base.tracing import is_tracer
@@ -117,7 +118,7 @@ class Checkpoints:
         return steps[wanted]
 
     def save(
-        self, step: SupportsIndex, tree: Any, *, metadata: Mapping[str, Any] | None = None
+        self, step: SupportsIndex, tree: PyTree, *, metadata: Mapping[str, Any] | None = None
     ) -> None:
         """Wait for the last write, take a snapshot of `tree`, and write that in the background.
 
@@ -150,8 +151,11 @@ class Checkpoints:
             finally:
                 self._is_starting = False
 
-    def _start(self, step: int, tree: Any, metadata: Any, sharded: bool) -> None:
-        target, is_lead = step_folder.path_of(self._folder, step, sharded), jax.process_index() == 0
+    def _start(self, step: int, tree: PyTree, metadata: Any, sharded: bool) -> None:
+        target, is_lead = (
+            step_folder.path_of(self._folder, step, sharded=sharded),
+            jax.process_index() == 0,
+        )
         inventory = Inventory(tree, "save")
         contents = contents_of(inventory, metadata, single=not sharded)
         self._agree("save", printable(target))
@@ -173,12 +177,12 @@ class Checkpoints:
         if sharded:
             orbax_write.start(target, contents, spawn)
             return
-        data = safetensors.gather_bytes(contents, jax.process_count() > 1)
-        finish = partial(safetensors.write_new, data, "/", True)
+        data = safetensors.gather_bytes(contents, together=jax.process_count() > 1)
+        finish = partial(safetensors.write_new, data, sep="/", checksum=True)
         spawn(partial(atomic.replace, target, finish, together=False) if is_lead else lambda: None)
 
     def _agree(self, what: str, subject: str) -> None:
-        subjects = by_each(lambda: subject, jax.process_count() > 1)
+        subjects = by_each(lambda: subject, together=jax.process_count() > 1)
         if len(set(subjects)) > 1:
             raise ArgumentError(
                 f"Checkpoints.{what}: the processes name different steps or directories: "
@@ -197,7 +201,7 @@ class Checkpoints:
             higher = (n for n in steps if n > step and not self._retention.is_passed_over(steps[n]))
             return str(max(higher, default=""))
 
-        if newest := by_lead(find_newest, jax.process_count() > 1):
+        if newest := by_lead(find_newest, together=jax.process_count() > 1):
             raise ArgumentError(
                 f"Checkpoints.save: step {step} is below step {newest} of "
                 f"'{printable(self._folder)}', which is the one that a restart would load. Nothing "
@@ -224,7 +228,7 @@ class Checkpoints:
                 step_folder.remove(self._folder, doomed)
                 return ""
 
-            if absent := by_lead(work, jax.process_count() > 1):
+            if absent := by_lead(work, together=jax.process_count() > 1):
                 raise no_such_step(self._folder, int(absent), self.steps)
 
     def wait(self) -> None:
@@ -240,7 +244,7 @@ class Checkpoints:
                     "handler. Let the handler set a flag, and save where the loop sees it."
                 )
             if self._write is not None:
-                by_each(self._outcome, jax.process_count() > 1)
+                by_each(self._outcome, together=jax.process_count() > 1)
 
     def _outcome(self) -> str:
         while write := self._write:  # A signal handler may start another while this one waits.
@@ -277,7 +281,7 @@ class Checkpoints:
     ) -> tuple[int, T]: ...
     def load(
         self,
-        like: Any = None,
+        like: PyTree = None,
         *,
         step: SupportsIndex | None = None,
         min_step: SupportsIndex = 0,

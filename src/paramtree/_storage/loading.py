@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from paramtree._base.arrays import ARRAYS, HOST_ARRAYS, NUMBERS, cast, to_host, weak
+from paramtree._base.arrays import ARRAYS, HOST_ARRAYS, NUMBERS, Array, PyTree, cast, to_host, weak
 from paramtree._base.devices import from_host, on_real_devices, put, replicated, to_device, to_numpy
-from paramtree._base.dtypes import canonical, castable
+from paramtree._base.dtypes import DType, canonical, castable
 from paramtree._base.errors import ArgumentError, PathError, PlacementError, StructureError
-from paramtree._base.messages import Row, listing, notice, printable, shorten, some
+from paramtree._base.messages import Row, listing, listings, notice, printable, shorten, some
 from paramtree._base.paths import check_path, first_in, no_scope, scopes
 from paramtree._exec.job import Flat
 from paramtree._exec.regroup import regroup
@@ -69,7 +69,7 @@ def load(
 ) -> T: ...
 def load(
     path: PathLike,
-    like: Any = None,
+    like: PyTree = None,
     *,
     where: "Where | None" = None,
     placement: Placement | None = None,
@@ -112,7 +112,7 @@ def load(
 
 def load_chosen(
     choose: Callable[[], Path],
-    like: Any,
+    like: PyTree,
     *,
     where: "Where | None" = None,
     placement: Placement | None = None,
@@ -145,7 +145,7 @@ def _under(archive: Archive, scope: str | None) -> Archive:
 
 
 def _load(
-    archive: Archive, like: Any, where: Any, placement: Placement | None, strict: bool
+    archive: Archive, like: PyTree, where: "Where | None", placement: Placement | None, strict: bool
 ) -> tuple[Any, str]:
     """The tree, and the text of a notice."""
     if like is None:
@@ -185,12 +185,8 @@ def _shardings(inventory: Inventory, placement: Placement | None) -> list[Any]:
             s if isinstance(s, Sharding) and name not in inventory.settings else None
             for name, s in zip(flat.layout.buffer_names, found, strict=True)
         ]
-    return on_real_devices(
-        [
-            getattr(x, "sharding", None) if getattr(x, "committed", True) else None
-            for x in flat.buffers
-        ]
-    )
+    fixed = (x if getattr(x, "committed", True) else None for x in flat.buffers)
+    return on_real_devices([getattr(x, "sharding", None) for x in fixed])
 
 
 def _fill(archive: Archive, flat: Flat[Any], ours: TypesByPath, shardings: list[Any]) -> list[Any]:
@@ -229,7 +225,7 @@ def _fill(archive: Archive, flat: Flat[Any], ours: TypesByPath, shardings: list[
     return list(map(_finish, buffers, flat.buffers, shardings))
 
 
-def _convert(path: str, value: Any, dtype: Any, sharding: Any, on_host: bool) -> Any:
+def _convert(path: str, value: Any, dtype: DType, sharding: Any, on_host: bool) -> Any:
     if isinstance(value, jax.Array) and castable(value.dtype, dtype):
         result = cast(value, dtype)
         if value.dtype == dtype or jnp.array_equal(jnp.isfinite(value), jnp.isfinite(result)):
@@ -243,11 +239,9 @@ def _convert(path: str, value: Any, dtype: Any, sharding: Any, on_host: bool) ->
 def _finish(buffer: Any, template: Any, sharding: Any) -> Any:
     if sharding is None:
         return buffer.item() if type(template) in NUMBERS else buffer
-    return (
-        put(buffer, sharding)
-        if isinstance(buffer, jax.Array)
-        else to_device("like", buffer, sharding)
-    )
+    if isinstance(buffer, jax.Array):
+        return put(buffer, sharding)
+    return to_device("like", buffer, sharding)
 
 
 def metadata(path: PathLike) -> dict[str, Any]:
@@ -291,7 +285,7 @@ class Fit(NamedTuple):
     notice: str
 
 
-def as_arrays(buffers: Sequence[Any]) -> Buffers:
+def as_arrays(buffers: Sequence[Array]) -> Buffers:
     return tuple(np.asarray(x) if type(x) in NUMBERS else x for x in buffers)
 
 
@@ -377,7 +371,7 @@ def _takes(old: Any, entry: Entry) -> bool:
 
 
 def _in_type_of(old: Any, new: Plain) -> Any:
-    """`new` for the place of `old`, or else a `KeyError` or a `ValueError`."""
+    """Convert `new` for the place of `old`, or raise a `KeyError` or a `ValueError`."""
     if isinstance(new, Member) and isinstance(old, enum.Enum):
         return type(old)[new.name] if isinstance(new.name, str) else type(old)(new.name)
     if new is None or type(new) is type(old) or (old is None and not isinstance(new, Member)):
@@ -428,14 +422,8 @@ def _carry_advice(paths: Sequence[str]) -> str:
 
 def _report_skipped(archive: Archive, kept: Sequence[str], dropped: Sequence[str]) -> str:
     """The notice of what `strict=False` let pass, or no text."""
-    parts = [
-        listing(headline, [(path, "") for path in paths], "")
-        for headline, paths in (
-            ("Kept from like, since the file lacks them:", kept),
-            ("Dropped, since like lacks them:", dropped),
-        )
-        if paths
-    ]
+    sections = {"Kept from like, since the file lacks them:": kept}
+    parts = listings(sections | {"Dropped, since like lacks them:": dropped})
     lines = [f"{load_headline(archive)} with strict=False.", *parts, _carry_advice(kept)]
     return "\n".join(lines).rstrip() if parts else ""
 

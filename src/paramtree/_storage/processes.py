@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from paramtree._base.arrays import PyTree
 from paramtree._base.devices import from_each_process, processes_agree
 from paramtree._base.errors import FileAccessError, StructureError
 from paramtree._base.messages import listing, some
@@ -16,12 +17,12 @@ from paramtree._storage.archive import Contents, as_bytes, write_manifest
 _MESSAGE_BYTES = 4096
 
 
-def by_lead(work: Callable[[], str], together: bool) -> str:
+def by_lead(work: Callable[[], str], *, together: bool) -> str:
     """Run `work` once. Where processes save together, each gets its text or its error."""
-    return by_each(work if not together or jax.process_index() == 0 else str, together)[0]
+    return by_each(work if not together or jax.process_index() == 0 else str, together=together)[0]
 
 
-def by_each(work: Callable[[], str], together: bool) -> list[str]:
+def by_each(work: Callable[[], str], *, together: bool) -> list[str]:
     """The text of `work` in each process. Where it fails in one, it fails in all."""
     if not together:
         return [work()]
@@ -72,16 +73,16 @@ def check_agreement(contents: Contents) -> None:
         raise StructureError(listing(headline, rows, remedy))
 
 
-def check_same_file(tree: Any, identity: str) -> None:
+def check_same_file(tree: PyTree, identity: str) -> None:
     """Raise if `tree` spans processes that have read it from different files."""
-    if spans_processes(tree) and len(found := set(by_each(lambda: identity, True))) > 1:
+    if spans_processes(tree) and len(found := set(by_each(lambda: identity, together=True))) > 1:
         raise FileAccessError(
             f"load: the processes have read different files: {some(sorted(found))}.\nName one on "
             "a file system that all of them see. If it was saved just now, load it again."
         )
 
 
-def spans_processes(tree: Any) -> bool:
+def spans_processes(tree: PyTree) -> bool:
     return jax.process_count() > 1 and not all(map(is_local, jax.tree.leaves(tree)))
 
 

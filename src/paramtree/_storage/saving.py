@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, blocks
+from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, Array, PyTree, blocks
 from paramtree._base.devices import distinct_shards, is_offloaded, to_device_memory
 from paramtree._base.dtypes import is_floating, is_key, is_numeric
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
@@ -29,7 +29,7 @@ _OTHER_FORMATS = (".safetensor", ".npz", ".npy", ".pt", ".pth", ".bin", ".pkl", 
 
 def save(
     path: PathLike,
-    tree: Any,
+    tree: PyTree,
     *,
     sep: str = "/",
     metadata: Mapping[str, Any] | None = None,
@@ -64,23 +64,20 @@ def save(
         raise ArgumentError(
             f"save: sep={sep!r} must be a non-empty string, and needs a .safetensors path."
         )
-    contents = contents_of(Inventory(tree, "save"), metadata, single, sep)
+    contents = contents_of(Inventory(tree, "save"), metadata, single=single, sep=sep)
     if single:
         safetensors.write(target, contents, sep, checksum)
     else:
         orbax_write.write(target, contents, checksum)
 
 
-def contents_of(inventory: Inventory, metadata: Any, single: bool, sep: str = "/") -> Contents:
+def contents_of(inventory: Inventory, metadata: Any, *, single: bool, sep: str = "/") -> Contents:
     """What to write to a `single` file or to a directory. Raises if any of it cannot be saved."""
     metadata = _copy_metadata(metadata)
     _check_objects(inventory)
     flat = inventory.flat
-    rows = [
-        (n, why)
-        for n, x in zip(flat.layout.buffer_names, flat.buffers, strict=True)
-        if (why := _unfit(x))
-    ]
+    named = zip(flat.layout.buffer_names, flat.buffers, strict=True)
+    rows = [(name, why) for name, x in named if (why := _unfit(x))]
     if rows:
         remedy = "Save plain arrays of numbers, outside jit and before a call donates them."
         raise ArgumentTypeError(listing("save: these leaves cannot be saved.", rows, remedy))
@@ -94,11 +91,8 @@ def contents_of(inventory: Inventory, metadata: Any, single: bool, sep: str = "/
         if taken[name] > 1
     ]
     if rows:
-        raise ArgumentError(
-            listing(
-                "save: names collide in the file.", rows, "Rename the leaves, or use another sep=."
-            )
-        )
+        remedy = "Rename the leaves, or use another sep=."
+        raise ArgumentError(listing("save: names collide in the file.", rows, remedy))
     entries = dict(zip(paths, map(entry_of, names, leaves, flat.layout.tags), strict=True))
     values = {path: as_plain(value) for path, value in inventory.values.items()}
     rules = {path: label for path, label in inventory.rules.items() if label}
@@ -198,7 +192,7 @@ def _naming(keys: tuple[str | int, ...]) -> str:
 def snapshot(
     contents: Contents, layout: Layout, sharded: bool
 ) -> tuple[Contents, Callable[[], int]]:
-    """`contents`, such that bringing it to the host gives one copy that nothing else holds.
+    """Copy `contents`, so that bringing it to the host gives one copy that nothing else holds.
 
     `layout` is that of the saved tree. A leaf that was cut out of a buffer is a copy already.
     The second result counts the leaves that hold a NaN. Any thread may call it.
@@ -225,7 +219,7 @@ def snapshot(
     return contents._replace(entries=entries, leaves=leaves), count_nan
 
 
-def _stays_split(x: Any, sharded: bool) -> bool:
+def _stays_split(x: Array, sharded: bool) -> bool:
     return not is_local(x) or (sharded and is_by_shard(x))
 
 
@@ -234,11 +228,11 @@ def _nan_or_zero(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(x).any(), jnp.nan, 0)
 
 
-def _platform(x: Any) -> str:
+def _platform(x: Array) -> str:
     return str(next(iter(x.devices())).platform)
 
 
-def _copy_leaf(x: Any, sharded: bool) -> Any:
+def _copy_leaf(x: Array, sharded: bool) -> Array:
     if isinstance(x, np.ndarray):
         return x.copy()
     if _platform(x) != "cpu" and not is_offloaded(x.sharding):

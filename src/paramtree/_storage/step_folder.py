@@ -34,7 +34,7 @@ _STEP = re.compile(rf"step-([0-9]{{8}}|[1-9][0-9]{{8,}})({re.escape(SUFFIX)})?")
 _SCANS = 3
 
 
-def path_of(folder: Path, step: int, sharded: bool) -> Path:
+def path_of(folder: Path, step: int, *, sharded: bool) -> Path:
     return folder / f"step-{step:08d}{'' if sharded else SUFFIX}"
 
 
@@ -226,7 +226,7 @@ class Search:
         # Each process reads only its own shards of a directory, so one alone may meet damage.
         has_directory = any(not path.suffix for _, path in self._tried)
         together = spans_processes(tree) or (jax.process_count() > 1 and has_directory)
-        steps = set(map(int, by_each(lambda: str(step), together)))
+        steps = set(map(int, by_each(lambda: str(step), together=together)))
         if len(steps) == 1:
             return step, tree
         del tree

@@ -86,11 +86,8 @@ def init_opt_state(
     """The state of the paths in `apart` shares no buffer."""
     trained = resolved.trained
     old = regroup(trained, params)
-    rows = [
-        (path, str(dtype))
-        for path, (_, dtype) in types_by_path(trained, old).items()
-        if not is_floating(dtype)
-    ]
+    types = types_by_path(trained, old)
+    rows = [(path, str(dtype)) for path, (_, dtype) in types.items() if not is_floating(dtype)]
     if rows:
         headline = (
             "Optimizer: only floating leaves can be trained, but these are tagged 'trainable'."
@@ -135,11 +132,8 @@ def _on_one_mesh(flat: Flat[Any], placement: Placement | None) -> Buffers:
         buffers = tuple(
             x if isinstance(x.sharding, NamedSharding) else put(x, whole) for x in buffers
         )
-    fixed = [
-        (n, x.sharding)
-        for n, x in zip(flat.layout.buffer_names, buffers, strict=True)
-        if x.committed
-    ]
+    named = zip(flat.layout.buffer_names, buffers, strict=True)
+    fixed = [(name, x.sharding) for name, x in named if x.committed]
     home = meshes[0] if meshes else home_of(fixed[0][1]) if fixed else None
     rows = [(n, f"is on {shorten(home_of(s))}") for n, s in fixed if home_of(s) != home]
     if rows:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from paramtree._base.arrays import ARRAYS, is_raw_key
+from paramtree._base.arrays import ARRAYS, Array, PyTree, is_raw_key
 from paramtree._base.axes import count_parts, explicit_sharding, explicit_spec, split_like
 from paramtree._base.dtypes import is_floating, is_key, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, ScopeError, StructureError
@@ -120,7 +120,7 @@ class LossStep:
 
 def _tagged_state(resolved: ResolvedRules) -> Mask:
     is_state = resolve(resolved.layout, IS_STATE, "minimize")
-    if rows := [(path, "") for path in resolved.layout.subset(both(is_state, resolved.mask)).paths]:
+    if rows := resolved.layout.subset(both(is_state, resolved.mask)).paths:
         headline = (
             "minimize: these leaves are both 'state' and 'trainable', so two writes would compete."
         )
@@ -153,7 +153,7 @@ def _plan(step: LossStep, is_state: Mask) -> StepJob:
         batch, extra = static.fill(traced)
         sources = (params.layout, written[0]), (frozen.layout, read[0])
 
-        def gradient(buffers: Buffers, batch: Any, extra: Any) -> tuple[Result, Buffers]:
+        def gradient(buffers: Buffers, batch: PyTree, extra: Any) -> tuple[Result, Buffers]:
             args, kw = (batch, *extra[0]), extra[1]
             result, grads = differentiate(evaluate, (layout, buffers), trained, args, kw)
             # For a complex parameter, the direction of descent is the conjugate of JAX's gradient.
@@ -185,7 +185,7 @@ class Microbatches:
     trained: Layout
     state: Layout  # The leaves that pass from one to the next.
 
-    def mean(self, batch: Any, extra: Any, n: int, weight: Weight) -> tuple[Result, Buffers]:
+    def mean(self, batch: PyTree, extra: Any, n: int, weight: Weight) -> tuple[Result, Buffers]:
         """The mean result and gradient of `n` of them, with the last state and every `aux`."""
         first = regroup(self.state, self.params)
         if n == 1:
@@ -216,7 +216,9 @@ class Microbatches:
         state = results.state.fill(regroup(results.state.layout, (self.state, last)))
         return replace(results, out=out, losses=losses, state=state), mean
 
-    def _one(self, state: Buffers, batch: Any, extra: Any, share: Any) -> tuple[Result, Buffers]:
+    def _one(
+        self, state: Buffers, batch: PyTree, extra: Any, share: Array
+    ) -> tuple[Result, Buffers]:
         """Run one microbatch, and give with a `share` its part of the weighted means."""
         inputs = regroup(self.params[0], (self.state, state), self.params), batch, extra
         if share is None:
@@ -229,7 +231,7 @@ class Microbatches:
             is_float = is_tracer(x) and is_floating(x.dtype)
             return jnp.where(is_empty, lax.stop_gradient(x), x) if is_float else x
 
-        def part(x: Any) -> Any:
+        def part(x: Array) -> Array:
             x = jnp.asarray(x)
             dtype = widen(x.dtype) if is_floating(x.dtype) else share.dtype
             return jnp.where(is_empty, 0, x.astype(dtype)) * share.astype(dtype)
@@ -254,13 +256,13 @@ def _weight_of(weight: Callable[[Any], Any], microbatch: Any) -> Any:
     return jnp.asarray(value, float)
 
 
-def _shares(weights: Any) -> Any:
-    """`weights`, scaled to a sum of 1, or all 0. A negative one has no meaning, and gives NaN."""
+def _shares(weights: Array) -> Array:
+    """Scale `weights` to a sum of 1, or leave all 0. A negative one gives NaN."""
     total = jnp.sum(weights)
     return jnp.where(weights < 0, jnp.nan, weights / jnp.where(total == 0, 1, total))
 
 
-def _check_rows(batch: Any, n: int) -> None:
+def _check_rows(batch: PyTree, n: int) -> None:
     shapes = {
         key_path(keys) or "batch": x.shape
         for keys, x in jax.tree.leaves_with_path(batch)
@@ -276,7 +278,7 @@ def _check_rows(batch: Any, n: int) -> None:
         raise StructureError(listing(headline, rows, remedy))
 
 
-def _split_batch(x: Any, n: int) -> Any:
+def _split_batch(x: Array, n: int) -> Array:
     # Each microbatch is split over the devices as the batch is.
     sharding = explicit_sharding((None, *explicit_spec(x)), x)
     if sharding is not None:

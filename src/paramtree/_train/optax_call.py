@@ -23,7 +23,7 @@ from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import OptaxState, fields_of
 from paramtree._tree.params import tree_of
 from paramtree._tree.structure import Structure
-from paramtree.optim._transforms import OBJECTIVES, call_update, info_of
+from paramtree.optim._transforms import OBJECTIVES, Transform, call_update, info_of
 
 EVERY_LEAF = "Every trained leaf needs a gradient. To train fewer, pass where= to the Optimizer."
 
@@ -78,7 +78,7 @@ def _find_leader(rule: ResolvedRule, fields: list[Flat[Any]]) -> Source | None:
     return leader.source
 
 
-def _split_like_state(x: Any, state: Any) -> Any:
+def _split_like_state(x: Any, state: OptaxState) -> Any:
     return split_like(x, state) if getattr(state, "shape", None) == x.shape else x
 
 
@@ -87,7 +87,7 @@ def _check_grad(params: Source, grad: Source) -> None:
     check_pair("Optimizer", *sides, EVERY_LEAF, allow_extra=True)
 
 
-def _check_belongs(tx: Any, params: Any, state: Any) -> None:
+def _check_belongs(tx: Transform, params: PyTree, state: OptaxState) -> None:
     """Raise if `state` is not one that `tx` would make for `params`."""
     needed, found = (
         flatten(tree).types_by_path() for tree in (jax.eval_shape(tx.init, params), state)
@@ -95,7 +95,7 @@ def _check_belongs(tx: Any, params: Any, state: Any) -> None:
     check_pair("Optimizer", ("the state it needs", needed), ("opt_state", found), START_OVER)
 
 
-def _check_node_types(tx: Any, params: Any, state: Any) -> None:
+def _check_node_types(tx: Transform, params: PyTree, state: OptaxState) -> None:
     """Raise if `state` has the right paths, but in other nodes than `tx` would make."""
     needed: Any = jax.tree.structure(jax.eval_shape(tx.init, params), is_node)
     if needed != jax.tree.structure(state, is_node):
@@ -127,7 +127,7 @@ def as_optax_tree(structure: Structure | None, layout: Layout, buffers: Sequence
     return structure.without_settings().fill_leaves(leaves)
 
 
-def from_optax_tree(tree: Any) -> Source:
+def from_optax_tree(tree: PyTree) -> Source:
     """The arrays in what `as_optax_tree` gave, or in a tree like it."""
     layout, buffers = flatten(tree).source
     kept = bytes(not isinstance(x, optax.MaskedNode) for x in buffers)

@@ -8,7 +8,7 @@ import jax
 import optax
 from jax.typing import ArrayLike
 
-from paramtree._base.arrays import ARRAYS, shape_of
+from paramtree._base.arrays import ARRAYS, PyTree, shape_of
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, Unpicklable
 from paramtree._base.messages import notice
 from paramtree._base.tracing import is_tracer
@@ -171,9 +171,9 @@ class Optimizer(Unpicklable):
         if text := self._view_notice(resolved, structure, tuple(flat.describe()), self._view):
             notice(text)
         first: TrainState[T] = self._initializer(resolved)(flat, placement)
-        return first if carry is None else carry_over(resolved, first, carry, keep_count)
+        return first if carry is None else carry_over(resolved, first, carry, keep_count=keep_count)
 
-    def update(self, params: T, opt_state: Any, grads: Any, **extra: Any) -> tuple[T, Any]:
+    def update(self, params: T, opt_state: Any, grads: PyTree, **extra: Any) -> tuple[T, Any]:
         """One update outside a `TrainState`. With this, several optimizers can share one tree.
 
         Args:
@@ -191,11 +191,11 @@ class Optimizer(Unpicklable):
                 "Optimizer.update takes opt.init(params).opt_state, not the whole TrainState."
             )
         uncounted: Any = None
-        state = self._apply(TrainState(params, opt_state, uncounted), grads, extra, False)
+        state = self._apply(TrainState(params, opt_state, uncounted), grads, extra, donate=False)
         return state.params, state.opt_state
 
     def step(
-        self, state: TrainState[T], grads: Any, *, donate: bool = False, **extra: Any
+        self, state: TrainState[T], grads: PyTree, *, donate: bool = False, **extra: Any
     ) -> TrainState[T]:
         """One update from your own gradients.
 
@@ -215,7 +215,7 @@ class Optimizer(Unpicklable):
                 was made for other leaves or rules.
         """
         _check_state(state, "Optimizer.step")
-        return self._apply(state, grads, extra, donate)
+        return self._apply(state, grads, extra, donate=donate)
 
     @overload
     def minimize(
@@ -302,7 +302,7 @@ class Optimizer(Unpicklable):
         steps = lru_cache(TREES)(partial(LossStep, objective))
 
         def train_step(
-            state: TrainState[T], batch: Any, *extra: Any, **named: Any
+            state: TrainState[T], batch: PyTree, *extra: Any, **named: Any
         ) -> tuple[TrainState[T], Result]:
             _check_state(state, "The step from minimize")
             flat, rest = flatten(state.params), flatten_state(state)
@@ -321,7 +321,7 @@ class Optimizer(Unpicklable):
         state: TrainState[T],
         where: "Where | None" = None,
         *,
-        params: Any = None,
+        params: PyTree = None,
         mask: Any = None,
         keep_count: bool = False,
     ) -> TrainState[T]:
@@ -424,12 +424,12 @@ class Optimizer(Unpicklable):
         require_some(flat.layout, selection, what)
         return self._resolve(state.params, flat), selection
 
-    def _resolve(self, params: Any, flat: Flat[Any]) -> ResolvedRules:
+    def _resolve(self, params: PyTree, flat: Flat[Any]) -> ResolvedRules:
         structure = structure_of(params, flat) if self._view == "tree" else None
         return self._resolver(flat.layout, structure)
 
     def _apply(
-        self, state: TrainState[T], grads: Any, extra: dict[str, Any], donate: bool
+        self, state: TrainState[T], grads: PyTree, extra: dict[str, Any], *, donate: bool
     ) -> TrainState[T]:
         flat, rest, given = flatten(state.params), flatten_state(state), flatten(grads)
         resolved = self._resolve(state.params, flat)

@@ -16,7 +16,7 @@ from paramtree._layout.selectors import (
     require_some,
     resolve,
 )
-from paramtree._tree.optax_state import OptState, labels_of
+from paramtree._tree.optax_state import OptaxState, OptState, labels_of
 from paramtree._tree.structure import Structure
 from paramtree._update.bounds import Bound, apply_bounds
 from paramtree.optim._transforms import Transform, info_of
@@ -90,7 +90,7 @@ class ResolvedRules:
         return apply_bounds((self.trained, buffers), masks, [bounds[n] for n in chosen])
 
 
-def check_opt_state(resolved: ResolvedRules, state: Any, what: str) -> None:
+def check_opt_state(resolved: ResolvedRules, state: OptaxState, what: str) -> None:
     if not isinstance(state, OptState) or len(state.rules) != len(resolved.rules):
         raise StructureError(f"{what}: opt_state does not fit the rules.\n{START_OVER}")
     for rule, label in zip(resolved.rules, labels_of(state.rules), strict=True):
@@ -130,10 +130,9 @@ class RuleTable:
         require_some(layout, within, "Optimizer", "trainable leaf")
         *masks, left = (both(mask, within) for mask in matches)
         if 1 in left:
-            rows = [(path, "") for path in layout.subset(left).paths]
             remedy = "End the table with '**': a transformation, or None to freeze the rest."
             headline = "Optimizer: these trainable leaves have no rule."
-            raise SelectorError(listing(headline, rows, remedy))
+            raise SelectorError(listing(headline, layout.subset(left).paths, remedy))
         rules = list[ResolvedRule]()
         for selector, tx, mask in zip(self.selectors, self.transforms, masks, strict=True):
             if 1 not in mask and not is_optional(selector):

@@ -7,6 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import jax
 
+from paramtree._base.arrays import Array
 from paramtree._exec.job import Flat
 from paramtree._layout.layout import CACHE_SIZE, Layout, layout_of_names
 from paramtree._tree.flatten import key_path
@@ -53,7 +54,7 @@ class StateLeaves(Flat["StateLeaves"]):
     __slots__ = ("treedef",)
 
     def __init__(
-        self, treedef: Any, layout: Layout, leaves: Iterable[Any], like: Flat[Any] | None = None
+        self, treedef: Any, layout: Layout, leaves: Iterable[Array], like: Flat[Any] | None = None
     ) -> None:
         Flat.__init__(self, layout, tuple(leaves), partial(StateLeaves, treedef, layout), like)
         self.treedef = treedef

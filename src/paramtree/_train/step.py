@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from paramtree._base.arrays import cast, increment, to_strong
+from paramtree._base.arrays import Array, cast, increment, to_strong
 from paramtree._base.axes import explicit_spec, split_like
 from paramtree._base.dtypes import is_floating, is_narrow, widen
 from paramtree._base.errors import ArgumentTypeError, StructureError
@@ -95,7 +95,7 @@ def _guard_gradient(table: RuleTable, gradient: Buffers) -> Buffers:
 
 
 def _cast_like(new: Any, old: Any) -> Any:
-    """`new` in the type of `old`, so that the next step runs the same program."""
+    """Give `new` the type of `old`, so that the next step runs the same program."""
     new = to_strong(new)
     if new.shape != old.shape:
         raise StructureError(
@@ -189,26 +189,25 @@ def narrow_part(layout: Layout, buffers: Buffers) -> Cover:
 def _check_residual(narrow: Cover, residual: Any) -> None:
     if changed := set(narrow.layout.paths).symmetric_difference(residual or ()):
         headline = "Optimizer: the 16-bit leaves that are trained are not those of opt_state."
-        rows = [(path, "") for path in sorted(changed)]
-        raise StructureError(listing(headline, rows, START_OVER))
+        raise StructureError(listing(headline, sorted(changed), START_OVER))
 
 
 def _add_residual(narrow: Cover, buffers: Buffers, residual: Any) -> Buffers:
-    """`buffers`, with the float32 value behind each narrow one."""
+    """Restore the float32 value behind each narrow buffer."""
     if residual is None:
         return buffers
     lost = regroup(narrow.layout, flatten(residual).source)
     return narrow.put(buffers, tuple(map(_restore, narrow.pick(buffers), lost)))
 
 
-def _restore(rounded: Any, lost: Any) -> Any:
+def _restore(rounded: Array, lost: Array) -> Array:
     value, lost = rounded.astype(jnp.float32), split_like(lost, rounded)
     # More than rounding could have left means that the parameter has been replaced since.
     return value + jnp.where(jnp.abs(lost) <= spacing(value, rounded.dtype) / 2, lost, 0)
 
 
 def _round_like(exact: Buffers, old: Buffers) -> Buffers:
-    """`exact` in the dtypes of `old`."""
+    """Round `exact` to the dtypes of `old`."""
     return tuple(
         cast(round_to(x, like.dtype) if is_narrow(like.dtype) else x, like.dtype)
         for x, like in zip(exact, old, strict=True)

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from paramtree._base import dtypes
 from paramtree._base.arrays import ARRAYS, Array, Shape, broadcasts, shape_of, to_host
 from paramtree._base.axes import split_like
 from paramtree._base.devices import keep_on, to_device, to_device_memory, to_memory_of, to_numpy
-from paramtree._base.dtypes import canonical, is_complex, is_floating, standard_promotion, widen
+from paramtree._base.dtypes import DType
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, SelectorError, StructureError
 from paramtree._base.messages import listing, shorten, some, suggest
 from paramtree._base.paths import first_in
@@ -26,6 +27,7 @@ from paramtree._train.rules import START_OVER, ResolvedRule, ResolvedRules, chec
 from paramtree._train.state import TrainState
 from paramtree._tree.flatten import flatten
 from paramtree._tree.optax_state import (
+    OptaxState,
     ends_search,
     fields_of,
     find_injected,
@@ -37,7 +39,7 @@ from paramtree._tree.optax_state import (
     with_labels,
 )
 from paramtree._tree.params import tree_of
-from paramtree.optim._transforms import dummy_keywords, info_of
+from paramtree.optim._transforms import Transform, dummy_keywords, info_of
 
 T = TypeVar("T")
 
@@ -66,7 +68,7 @@ def pick_rules(
     return picked
 
 
-def _belongs(rule: ResolvedRule, state: Any) -> bool:
+def _belongs(rule: ResolvedRule, state: OptaxState) -> bool:
     info = info_of(rule.tx)
     if info.settings and info.tunable != is_injected(state):
         return False
@@ -126,14 +128,14 @@ def _tables(rule: ResolvedRule, state: TrainState[Any], read: Reader) -> list[di
         return read(flatten(state.params).buffers if takes_a_step else (), whole)
     # Constants stay on the host, where they can be compared inside `jit` too.
     constants = {
-        name: x if isinstance(x, jax.Array) else np.asarray(x, canonical(float))
+        name: x if isinstance(x, jax.Array) else np.asarray(x, dtypes.canonical(float))
         for name, x in info.settings.items()
         if not callable(x)
     }
     return [constants | (read((), whole)[0] if info.has_schedule else {})]
 
 
-def _unwrap(tx: Any, state: Any) -> tuple[Any, Any]:
+def _unwrap(tx: Transform, state: OptaxState) -> tuple[Any, Any]:
     """`MultiSteps` throws most steps of its inner optimizer away, so that one is asked."""
     if isinstance(tx, optax.MultiSteps):
         return tx.inner_opt, state.inner_opt_state
@@ -148,19 +150,19 @@ def make_reader(rule: ResolvedRule, ndim: int) -> Reader:
     return jax.jit(read)
 
 
-def _read(rule: ResolvedRule, params: Buffers, state: Any) -> list[dict[str, Any]]:
+def _read(rule: ResolvedRule, params: Buffers, state: OptaxState) -> list[dict[str, Any]]:
     tx, state = _unwrap(rule.tx, to_device_memory(state))
     if params:
         # optax stores a schedule's last value and hides the schedule. A step brings the next one,
         # and XLA drops all the rest of it.
         buffers = regroup(rule.layout, (rule.tree, to_device_memory(params)))
-        ones = rule.layout, [jnp.ones_like(x, widen(x.dtype)) for x in buffers]
+        ones = rule.layout, [jnp.ones_like(x, dtypes.widen(x.dtype)) for x in buffers]
         keywords = dummy_keywords(tree_of(*ones))
         _, state = call_transform(replace(rule, tx=tx), state, ones, ones, keywords)
     tables = [dict(node.hyperparams.items()) for node in find_injected(state)] or [{}]
     for name, schedule in info_of(tx).settings.items():
         if callable(schedule):  # All schedules of one of our optimizers stand at one count.
-            with standard_promotion():
+            with dtypes.standard_promotion():
                 tables[0][name] = jnp.asarray(schedule(schedule_counts(state)[0]), float)
     copies: list[dict[str, Any]] = jax.tree.map(jnp.copy, tables)  # The state may be donated.
     return copies
@@ -176,7 +178,7 @@ def _agree(name: str, found: list[tuple[str, Any]], members: Shape) -> jax.Array
             headline = (
                 f"{_HYPERPARAMS}: inside a JAX transform, the rules' {name} cannot be compared."
             )
-            raise ArgumentError(listing(headline, [(rule, "") for rule, _ in found], remedy))
+            raise ArgumentError(listing(headline, [rule for rule, _ in found], remedy))
         values = [(rule, to_numpy(x).astype(np.float32)) for rule, x in found]
         if any(np.any(x != values[0][1]) for _, x in values):
             rows = [(rule, f"has {shorten(x)}") for rule, x in values]
@@ -214,8 +216,7 @@ def _check_whole(rule: ResolvedRule, selection: Mask) -> None:
             "Select the whole rule. Or give the selected leaves a rule of their own, and go over "
             "to it with opt.init(state.params, carry=state)."
         )
-        rows = [(path, "") for path in rule.tree.subset(left).paths]
-        raise SelectorError(listing(headline, rows, remedy))
+        raise SelectorError(listing(headline, rule.tree.subset(left).paths, remedy))
 
 
 def _check_name(rule: ResolvedRule, injected: list[Any], name: str) -> None:
@@ -238,7 +239,7 @@ def _check_name(rule: ResolvedRule, injected: list[Any], name: str) -> None:
         )
 
 
-def _with_values(state: Any, values: Mapping[str, Any]) -> Any:
+def _with_values(state: OptaxState, values: Mapping[str, Any]) -> Any:
     def one(node: Any) -> Any:
         if not is_injected(node):
             return node
@@ -249,7 +250,7 @@ def _with_values(state: Any, values: Mapping[str, Any]) -> Any:
 
 
 def _set(hyperparams: Any, values: Mapping[str, Any]) -> Any:
-    """`hyperparams`, a dict or a `Packed`, with those of `values` that it has."""
+    """Write into `hyperparams`, a dict or a `Packed`, those of `values` that it has."""
     flat = flatten(hyperparams).on_device()
     layout, buffers, held = flat.layout, list(flat.buffers), flat.types_by_path()
     for name in values.keys() & held.keys():
@@ -260,7 +261,7 @@ def _set(hyperparams: Any, values: Mapping[str, Any]) -> Any:
     return flat.rebuild(buffers)
 
 
-def _check_value(name: str, value: Any, shape: Shape, dtype: Any) -> Any:
+def _check_value(name: str, value: Any, shape: Shape, dtype: DType) -> Any:
     if isinstance(value, (int, float, list, tuple)):
         is_traced = any(map(is_tracer, jax.tree.leaves(value)))
         value = jnp.asarray(value) if is_traced else np.asarray(value)
@@ -269,7 +270,7 @@ def _check_value(name: str, value: Any, shape: Shape, dtype: Any) -> Any:
             f"{_TUNE}: {name} must be a real number, or one for each member of a population, not "
             f"{shorten(repr(value))}."
         )
-    if is_floating(value.dtype) and not is_floating(dtype):
+    if dtypes.is_floating(value.dtype) and not dtypes.is_floating(dtype):
         raise ArgumentTypeError(
             f"{_TUNE}: {name} was injected as an integer, and cannot take a float. Build the "
             "optimizer with a float, as in 1.0."
@@ -287,8 +288,8 @@ def _check_value(name: str, value: Any, shape: Shape, dtype: Any) -> Any:
     return value
 
 
-def _is_real(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.number)) and not is_complex(dtype)
+def _is_real(dtype: DType) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.number)) and not dtypes.is_complex(dtype)
 
 
 def _write_traced(old: Any, column: int | None, value: Any) -> Any:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
-from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, Shape
+from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, Array, PyTree, Shape
 from paramtree._base.dtypes import canonical
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.paths import check_path, join, path_order
@@ -57,11 +57,11 @@ class Rebuilder:
     treedef: Any
     leaves: list[Any]
 
-    def __call__(self, buffers: Iterable[Any], like: Any = None) -> Any:
+    def __call__(self, buffers: Iterable[Array], like: object = None) -> PyTree:
         return self.treedef.unflatten(self.info.picks.put(self.leaves, tuple(buffers)))
 
 
-def settings(tree: Any) -> set[str]:
+def settings(tree: PyTree) -> set[str]:
     """The paths of the Python numbers that count as no arrays."""
     return flatten(tree, numbers=True).layout.index.keys() - flatten(tree).layout.paths
 
@@ -85,7 +85,7 @@ class _Entry(NamedTuple):
     odd_keys: bool = False  # Whether a key on the way to it is neither a string nor a position.
 
 
-def _walk(tree: Any, prefix: str = "") -> Iterator[_Entry]:
+def _walk(tree: PyTree, prefix: str = "") -> Iterator[_Entry]:
     for keys, leaf in jax.tree.flatten_with_path(tree, is_leaf=is_node)[0]:
         path = join(prefix, key_path(keys))
         odd = any(isinstance(key, DictKey) and type(key.key) is not str for key in keys)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from paramtree._base.arrays import NUMBERS
+from paramtree._base.arrays import NUMBERS, PyTree
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import listing, shorten
 from paramtree._base.paths import MAX_DEPTH, first_in, join, path_order
@@ -53,7 +53,7 @@ class Inventory:
         objects: The leaves that are none of all that.
     """
 
-    def __init__(self, tree: Any, what: str, known: Container[str] | None = None) -> None:
+    def __init__(self, tree: PyTree, what: str, known: Container[str] | None = None) -> None:
         """Given `known`, only the dataclasses at those paths are opened."""
         self.values: dict[str, str | bytes | enum.Enum | None] = {}
         self.lengths: dict[str, int] = {}
@@ -100,7 +100,7 @@ class Inventory:
             remedy = "Make them methods of the class, or save a dict of the other fields."
             raise ArgumentTypeError(listing(headline, rows, remedy))
 
-    def _open(self, tree: Any, above: list[str]) -> tuple[Any, _Rebuild]:
+    def _open(self, tree: PyTree, above: list[str]) -> tuple[Any, _Rebuild]:
         treedef: Any
         rows, treedef = jax.tree.flatten_with_path(
             tree, partial(self._visit, above), is_leaf_takes_path=True

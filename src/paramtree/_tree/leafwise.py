@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from paramtree._base.arrays import ARRAYS, check_fits_int32
+from paramtree._base.arrays import ARRAYS, PyTree, check_fits_int32
 from paramtree._base.errors import ArgumentTypeError, StructureError
 from paramtree._base.messages import Row, listing, notice, printable, shorten
 from paramtree._exec.guards import check_alive
@@ -100,7 +100,7 @@ def map(
 # `find`: selecting leaves by what they are, where other selectors see only their paths.
 
 
-def find(tree: Any, test: Callable[[str, Any], object] | type | tuple[type, ...]) -> Selector:
+def find(tree: PyTree, test: Callable[[str, Any], object] | type | tuple[type, ...]) -> Selector:
     """A selector of the paths in `tree` whose leaves pass `test`.
 
     It holds only paths, so it also serves the tree's packed form, its gradients and its files. Like
@@ -133,7 +133,7 @@ def find(tree: Any, test: Callable[[str, Any], object] | type | tuple[type, ...]
     return of_paths(path for path, x in flatten(tree).by_path().items() if _passes(test, path, x))
 
 
-def _inside(tree: Any, classes: Any) -> list[str]:
+def _inside(tree: PyTree, classes: Any) -> list[str]:
     flat, nodes = flatten(tree), jax.tree.leaves(tree, lambda x: isinstance(x, classes))
     boxes = [x for x in nodes if isinstance(x, classes) and not isinstance(x, (dict, list, float))]
     if any([type(leaf) for leaf in jax.tree.leaves(x)] == [float] for x in boxes):

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import jax
 
+from paramtree._base.arrays import Array, PyTree
 from paramtree._exec.job import Flat
 from paramtree._layout.layout import Buffers, Layout, Shared
 
@@ -34,7 +35,7 @@ class Node:
     _flat: "Flat[Self]"
 
     @classmethod
-    def _of(cls, layout: Layout, buffers: Iterable[Any], like: Flat[Any] | None = None) -> Self:
+    def _of(cls, layout: Layout, buffers: Iterable[Array], like: Flat[Any] | None = None) -> Self:
         # JAX rebuilds trees around placeholders, so nothing may be checked here.
         node = object.__new__(cls)
         node._layout, node._buffers = layout, tuple(buffers)
@@ -78,8 +79,8 @@ def is_holder(x: object) -> bool:
     return isinstance(x, Holder)
 
 
-def parameters_of(tree: Any) -> Any:
-    """`tree` with each `Holder` in it replaced by its parameters."""
+def parameters_of(tree: PyTree) -> Any:
+    """Replace each `Holder` in `tree` with its parameters."""
     return jax.tree.map(lambda x: x._parameters() if is_holder(x) else x, tree, is_leaf=is_holder)
 
 

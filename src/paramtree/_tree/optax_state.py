@@ -35,7 +35,7 @@ OTHER_DICTS = (HYPERPARAMS, SCHEDULES, "inner_states")
 OLD_COUNT = "New moments under an old count can make Adam's steps over 6 times too large."
 
 
-def is_injected(state: Any) -> bool:
+def is_injected(state: OptaxState) -> bool:
     """Whether `state` is one of `optax.inject_hyperparams`, as a tunable rule's is."""
     return isinstance(state, tuple) and hasattr(state, SCHEDULES)
 
@@ -64,14 +64,14 @@ def is_field(structure: Structure | None, keys: Keys, x: Any) -> bool:
     return all(first_in(structure.layout.index, path) for path in paths)
 
 
-def parts_of(state: Any, structure: Structure | None) -> tuple[list[tuple[Keys, Any]], Any]:
-    """`state`, flattened with its keys as far as its fields and nodes."""
+def parts_of(state: OptaxState, structure: Structure | None) -> tuple[list[tuple[Keys, Any]], Any]:
+    """Flatten `state` with its keys, as far as its fields and nodes."""
     return jax.tree.flatten_with_path(
         state, lambda keys, x: is_node(x) or is_field(structure, keys, x), is_leaf_takes_path=True
     )
 
 
-def fields_of(state: Any, structure: Structure | None) -> list[tuple[Keys, Any]]:
+def fields_of(state: OptaxState, structure: Structure | None) -> list[tuple[Keys, Any]]:
     """The keys and the tree of each field in `state`."""
     return [row for row in parts_of(state, structure)[0] if is_field(structure, *row)]
 
@@ -125,7 +125,7 @@ jax.export.register_namedtuple_serialization(OptState, serialized_name="paramtre
 # Finding schedules and injected values in a state.
 
 
-def schedule_counts(state: Any) -> list[Any]:
+def schedule_counts(state: OptaxState) -> list[Any]:
     def is_schedule(x: Any) -> bool:
         return isinstance(x, tuple) and getattr(x, "_fields", None) == (COUNT,)
 
@@ -133,19 +133,19 @@ def schedule_counts(state: Any) -> list[Any]:
     return [node.count for node in found if is_schedule(node)]
 
 
-def ends_search(state: Any) -> bool:
+def ends_search(state: OptaxState) -> bool:
     return is_node(state) or is_injected(state)
 
 
-def find_injected(state: Any) -> Iterator[Any]:
+def find_injected(state: OptaxState) -> Iterator[Any]:
     for node in filter(is_injected, jax.tree.leaves(state, is_leaf=ends_search)):
         yield node
         yield from find_injected(node.inner_state)
 
 
-def injects_schedule(state: Any) -> bool:
+def injects_schedule(state: OptaxState) -> bool:
     return any(node.hyperparams_states for node in find_injected(state))
 
 
-def is_accumulating(state: Any) -> bool:
+def is_accumulating(state: OptaxState) -> bool:
     return isinstance(state, optax.MultiStepsState)

@@ -1,13 +1,14 @@
 """`Params` and `Packed`: immutable mappings from path to array."""
 
 import math
-from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from itertools import compress
 from typing import Any, NoReturn, Self, TypeVar
 
 import jax
 
-from paramtree._base.arrays import ARRAYS, HOST_ARRAYS, NUMBERS, cast, shape_of, to_host
+from paramtree._base import arrays
+from paramtree._base.arrays import ARRAYS, HOST_ARRAYS, NUMBERS, Array, PyTree
 from paramtree._base.devices import to_device, to_numpy
 from paramtree._base.dtypes import canonical, castable, holds, is_floating, is_key
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, PathError
@@ -122,14 +123,11 @@ class PathMapping(Node, Mapping[str, jax.Array]):
         old = self._buffers[self._layout.places[i][0]]
         # A Python number has no dtype of its own, so it takes the leaf's where it fits.
         if type(value) in NUMBERS and holds(old.dtype, value):
-            value = to_host(
-                path,
-                float(value) if type(value) is int and is_floating(old.dtype) else value,
-                old.dtype,
-            )
+            value = float(value) if type(value) is int and is_floating(old.dtype) else value
+            value = arrays.to_host(path, value, old.dtype)
         elif isinstance(value, HOST_ARRAYS) and castable(value.dtype, old.dtype):
-            value = to_host(path, value, canonical(old.dtype), copy=False)
-        same = is_concrete(old) and old.committed and old.shape == shape_of(value)
+            value = arrays.to_host(path, value, canonical(old.dtype), copy=False)
+        same = is_concrete(old) and old.committed and old.shape == arrays.shape_of(value)
         return to_device(path, value, old.sharding if same else None)
 
     def to_nested(self) -> dict[str, Any]:
@@ -168,15 +166,10 @@ class PathMapping(Node, Mapping[str, jax.Array]):
             return head + ")"
         if rows and all(dtype is not None for _, dtype in rows):
             head += f", {count(sum(math.prod(shape) for shape, _ in rows), 'element')}"
-        lines = [
-            f"  {shorten(path, 60)}: "
-            + (
-                f"{dtype}{list(shape)}"
-                if dtype is not None
-                else shorten(repr(self._buffers[i]), 40)
-            )
-            for i, (path, (shape, dtype)) in enumerate(zip(self, rows[:8], strict=False))
-        ]
+        lines = []
+        for i, (path, (shape, dtype)) in enumerate(zip(self, rows[:8], strict=False)):
+            text = shorten(repr(self._buffers[i]), 40) if dtype is None else f"{dtype}{list(shape)}"
+            lines.append(f"  {shorten(path, 60)}: {text}")
         lines += [f"  ... and {len(self) - 8:,} more"] * (len(self) > 8)
         return "\n".join([head + ":", *lines]) + ")" if lines else head + ")"
 
@@ -252,7 +245,7 @@ class Params(PathMapping):
         return _to_params(*read_mapping({} if mapping is None else mapping, "Params"))
 
     @staticmethod
-    def from_tree(tree: Any) -> "Params":
+    def from_tree(tree: PyTree) -> "Params":
         """The arrays of any pytree, by path. `to_tree` is the way back."""
         return _to_params(*flatten(tree).source)
 
@@ -312,7 +305,7 @@ class Params(PathMapping):
                     hint = suggest(str(old), known)
                     raise PathError(f"rename: no leaf or scope '{shorten(old)}'{hint}.")
             paths = [_rename_path(path, mapping_or_fn) for path in self]
-        return assemble(paths, self._layout.tags, self._buffers, "rename")
+        return assemble(zip(paths, self._layout.tags, self._buffers, strict=True), "rename")
 
     def tag(self, where: Where, *tags: str) -> "Params":
         """This tree with `tags` added to the selected leaves."""
@@ -345,12 +338,8 @@ class Params(PathMapping):
 def merge(*parts: Mapping[str, Any]) -> Params:
     """The union of `parts`, with their tags. A path that occurs twice raises."""
     trees = [as_params(part, "merge") for part in parts]
-    return assemble(
-        [path for tree in trees for path in tree],
-        [tags for tree in trees for tags in tree._layout.tags],
-        [leaf for tree in trees for leaf in tree._buffers],
-        "merge",
-    )
+    rows = [row for t in trees for row in zip(t, t._layout.tags, t._buffers, strict=True)]
+    return assemble(rows, "merge")
 
 
 def as_params(tree: Mapping[str, Any], what: str) -> Params:
@@ -361,16 +350,15 @@ def as_params(tree: Mapping[str, Any], what: str) -> Params:
     return Params(tree)
 
 
-def assemble(
-    paths: Sequence[str], tags: Sequence[Tags], leaves: Sequence[Any], what: str
-) -> Params:
-    """`Params` from paths in any order."""
-    order = path_order(paths, what)
-    layout = Layout((paths[i] for i in order), (tags[i] for i in order))
-    return Params._of(layout, (leaves[i] for i in order))
+def assemble(rows: Iterable[tuple[str, Tags, Array]], what: str) -> Params:
+    """Make `Params` from the path, the tags and the array of each leaf, in any order."""
+    rows = list(rows)
+    rows = [rows[i] for i in path_order([path for path, _, _ in rows], what)]
+    layout = Layout((path for path, _, _ in rows), (tags for _, tags, _ in rows))
+    return Params._of(layout, (leaf for _, _, leaf in rows))
 
 
-def _to_params(layout: Layout, buffers: Iterable[Any]) -> Params:
+def _to_params(layout: Layout, buffers: Iterable[Array]) -> Params:
     leaves = []
     for path, leaf in zip(
         layout.paths, regroup(layout.unpacked(), (layout, tuple(buffers))), strict=True
@@ -378,7 +366,7 @@ def _to_params(layout: Layout, buffers: Iterable[Any]) -> Params:
         if not isinstance(leaf, (Spec, jax.ShapeDtypeStruct)):
             leaf = to_device(path, leaf)
             # A weakly typed leaf comes back strong from its first update, which compiles again.
-            leaf = cast(leaf, leaf.dtype) if getattr(leaf, "weak_type", False) else leaf
+            leaf = arrays.cast(leaf, leaf.dtype) if getattr(leaf, "weak_type", False) else leaf
         leaves.append(leaf)
     return Params._of(layout.unpacked(), leaves)
 
@@ -413,14 +401,14 @@ register_export(Params, write_layout, read_layout)
 register_export(Packed, write_layout, read_layout)
 
 
-def params_of(layout: Layout, leaves: Iterable[Any]) -> Params:
+def params_of(layout: Layout, leaves: Iterable[Array]) -> Params:
     """`Params` around `leaves` as they are, with nothing checked or copied."""
     return Params._of(layout, leaves)
 
 
-def packed_of(layout: Layout, buffers: Iterable[Any]) -> Packed:
+def packed_of(layout: Layout, buffers: Iterable[Array]) -> Packed:
     return Packed._of(layout, buffers)
 
 
-def tree_of(layout: Layout, buffers: Iterable[Any], packed: bool = False) -> Params | Packed:
+def tree_of(layout: Layout, buffers: Iterable[Array], packed: bool = False) -> Params | Packed:
     return (Packed if packed or layout.shared else Params)._of(layout, buffers)

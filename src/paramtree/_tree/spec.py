@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from paramtree._base.arrays import Shape
-from paramtree._base.dtypes import canonical
+from paramtree._base.dtypes import DType, canonical
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import shorten
 from paramtree._layout.layout import Tags, default_tags, tag_set
@@ -49,7 +49,7 @@ class Spec:
     def __init__(
         self,
         shape: int | Iterable[int],
-        dtype: Any = jnp.float32,
+        dtype: DType = jnp.float32,
         init: Initializer | None = None,
         tags: str | Iterable[str] | None = None,
     ) -> None:

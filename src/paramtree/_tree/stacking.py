@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from paramtree._base.arrays import shape_of
+from paramtree._base.arrays import Shape, shape_of
 from paramtree._base.axes import rows_of, stack_rows
 from paramtree._base.errors import ArgumentError, PathError, StructureError
 from paramtree._base.messages import listing, shorten, some
@@ -42,14 +42,9 @@ def stack_layers(params: Mapping[str, Any], scope: str) -> Params:
     layers = _in_order(children, scope)
     for n in range(1, len(layers)):
         _check_alike(params, scope, layers[0], layers[n], n)
-    stacks = [[inside[layer[name]] for layer in layers] for name in layers[0]]
-    joined = assemble(
-        [join(scope, name) for name in layers[0]],
-        [params.tags(path) for path in layers[0].values()],
-        list(map(stack_rows, stacks)),
-        "stack_layers",
-    )
-    return merge(rest, joined)
+    stacks = {name: stack_rows([inside[layer[name]] for layer in layers]) for name in layers[0]}
+    rows = ((join(scope, name), params.tags(layers[0][name]), x) for name, x in stacks.items())
+    return merge(rest, assemble(rows, "stack_layers"))
 
 
 def unstack_layers(params: Mapping[str, Any], scope: str) -> Params:
@@ -62,25 +57,24 @@ def unstack_layers(params: Mapping[str, Any], scope: str) -> Params:
     if not span:
         raise PathError(f"unstack_layers: {no_scope(scope, layout.paths)}")
     inside, rest = _split_off(params, span)
-    first = next(iter(inside.values())).shape
-    rows = [
-        (path, f"has shape {x.shape}")
-        for path, x in inside.items()
-        if x.shape[:1] in ((), (0,)) or x.shape[0] != first[0]
-    ]
-    if rows:
-        headline = (
-            f"unstack_layers: the leaves of '{shorten(scope)}' need one leading axis over the "
-            f"layers. The first has shape {first}."
-        )
-        raise StructureError(listing(headline, rows, "Name the scope that s.stack made."))
+    shapes, remedy = {p: x.shape for p, x in inside.items()}, "Name the scope that s.stack made."
+    _check_first_axis(f"unstack_layers of '{shorten(scope)}'", shapes, remedy, least=1)
     found = [
         (f"{scope}/{n}{path[len(scope) :]}", params.tags(path), row)
         for path, x in inside.items()
         for n, row in enumerate(rows_of(x))
     ]
-    paths, tags, leaves = zip(*found, strict=True)
-    return merge(rest, assemble(paths, tags, leaves, "unstack_layers"))
+    return merge(rest, assemble(found, "unstack_layers"))
+
+
+def _check_first_axis(what: str, shapes: Mapping[str, Shape], remedy: str, *, least: int) -> None:
+    first = next(iter(shapes.values()))
+    odd = (
+        p for p, shape in shapes.items() if not shape or shape[:1] != first[:1] or shape[0] < least
+    )
+    if rows := [(path, f"has shape {shapes[path]}") for path in odd]:
+        headline = f"{what}: leaves need the leading axis of the first, whose shape is {first}."
+        raise StructureError(listing(headline, rows, remedy))
 
 
 def _split_off(params: Params, span: range) -> tuple[dict[str, Any], Params]:
@@ -157,19 +151,10 @@ def stack(trees: Iterable[T]) -> T:
 def unstack(tree: T) -> list[T]:
     """The trees along the leading axis of `tree`: the inverse of `stack`."""
     flat = flatten(tree).on_device()
-    layout, shapes = flat.layout, [shape for shape, _ in flat.describe()]
+    layout, shapes = flat.layout, {path: shape for path, (shape, _) in flat.types_by_path().items()}
     if not shapes:
         raise ArgumentError("unstack: the tree has no arrays, so it has no leading axis.")
-    rows = [
-        (path, f"has shape {shape}")
-        for path, shape in zip(layout.paths, shapes, strict=True)
-        if not shape or shape[0:1] != shapes[0][0:1]
-    ]
-    if rows:
-        headline = (
-            f"unstack: leaves need the leading axis of the first, whose shape is {shapes[0]}."
-        )
-        raise StructureError(listing(headline, rows, "Select the stacked leaves first."))
+    _check_first_axis("unstack", shapes, "Select the stacked leaves first.", least=0)
     if any(len(shape_of(flat.buffers[layout.places[m[0]][0]])) < 2 for m, _ in layout.shared):
         raise StructureError(
             "unstack: the leading axis lies inside the packed buffers. Call pt.unpack first, or "

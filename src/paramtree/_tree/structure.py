@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from paramtree._base.arrays import Shape, check_fits_int32, shape_of
+from paramtree._base.arrays import Array, PyTree, Shape, check_fits_int32, shape_of
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import listing, shorten
 from paramtree._exec.job import Flat
@@ -47,17 +47,17 @@ class Structure:
         return self.kind is not None and issubclass(self.kind, Node)
 
     def without_settings(self) -> "Structure":
-        """The mold with `None` for each setting, which JAX's transforms then pass over."""
+        """Put `None` in the place of each setting, which JAX's transforms then pass over."""
         return replace(self, settings=())
 
-    def fill(self, buffers: Sequence[Any]) -> Any:
+    def fill(self, buffers: Sequence[Array]) -> Any:
         """The tree around the `buffers` of `layout`."""
         leaves = [None] * self.treedef.num_leaves
         for position, _, value in self.settings:
             leaves[position] = value
         return self.treedef.unflatten(self.picks.put(leaves, buffers))
 
-    def fill_leaves(self, leaves: Sequence[Any]) -> Any:
+    def fill_leaves(self, leaves: Sequence[Array]) -> Any:
         """The tree around one leaf for each path, with `Params` in the place of any `Packed`."""
         return self._unpacked.rebuild(leaves)
 
@@ -80,7 +80,7 @@ class Structure:
         return ArgumentTypeError(listing(headline, rows, remedy))
 
 
-def structure_of(tree: Any, flat: Flat[Any] | None = None) -> Structure:
+def structure_of(tree: PyTree, flat: Flat[Any] | None = None) -> Structure:
     """`flat` is `flatten(tree)`, for a caller that has it."""
     flat = flatten(tree) if flat is None else flat
     if not isinstance(flat.rebuild, Rebuilder):
@@ -125,7 +125,7 @@ class StaticArgs(NamedTuple):
         return self.treedef.unflatten([next(values) if x is _TRACED else x for x in self.leaves])
 
 
-def check_integers(tree: Any, traced: Sequence[Any]) -> None:
+def check_integers(tree: PyTree, traced: Sequence[Any]) -> None:
     """Raise if one of `traced`, the leaves of `tree` that go to a program, would wrap there."""
     try:
         for x in traced:
@@ -140,7 +140,7 @@ def check_integers(tree: Any, traced: Sequence[Any]) -> None:
         raise
 
 
-def split_static(tree: Any, is_traced: Callable[[Any], bool]) -> tuple[list[Any], StaticArgs]:
+def split_static(tree: PyTree, is_traced: Callable[[Any], bool]) -> tuple[list[Any], StaticArgs]:
     leaves, treedef = jax.tree.flatten(tree)
     holes = tuple([_TRACED if is_traced(x) else x for x in leaves])
     traced = [x for x, hole in zip(leaves, holes, strict=True) if hole is _TRACED]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from paramtree._base.arrays import cast, increment
+from paramtree._base.arrays import Array, PyTree, cast, increment
 from paramtree._base.axes import make_counter
 from paramtree._base.devices import to_memory_of
 from paramtree._base.dtypes import is_complex, is_floating, widen
@@ -57,14 +57,14 @@ class _Average(Update):
         weight = (1 - self.decay) / -jnp.expm1(t * math.log(self.decay))
         return (jnp.where(count == 1, 1, weight),), count
 
-    def apply(self, mode: int, position: Any, old: Any, *operands: Any) -> Any:
+    def apply(self, mode: int, position: int, old: Array, *operands: Any) -> Array:
         new, weight = operands
         averaged = mode == BLEND and is_floating(old.dtype)
         return cast(blend(old, new, weight) if averaged else new.copy(), old.dtype)
 
 
 class _Zero(Update):
-    def apply(self, mode: int, position: Any, old: Any, *operands: Any) -> Any:
+    def apply(self, mode: int, position: int, old: Array, *operands: Any) -> Array:
         return jnp.where(True, 0, old) if is_floating(old.dtype) else old
 
 
@@ -125,19 +125,17 @@ class MovingAverage(Holder, Generic[T]):
                 [Flat(flat.layout, buffers)]
             )
         fields = flat.rebuild(buffers), make_counter(0, buffers), update, mask
-        average = (
-            ScheduledAverage(*fields, make_counter(1, buffers, float))
-            if callable(decay)
-            else cls(*fields)
-        )
+        average = cls(*fields)
+        if callable(decay):
+            average = ScheduledAverage(*fields, make_counter(1, buffers, float))
         return average if placement is None else place(average, placement)
 
-    def update(self, tree: Any, *, donate: bool = False) -> Self:
+    def update(self, tree: PyTree, *, donate: bool = False) -> Self:
         """The average with `tree` folded in. `donate` reuses, and uses up, this one's memory."""
         value, count = self._fold_in(tree, donate, self.count)
         return type(self)(value, to_memory_of(count, self.count), self._update, self._mask)
 
-    def _fold_in(self, tree: Any, donate: bool, *scalars: jax.Array) -> list[Any]:
+    def _fold_in(self, tree: PyTree, donate: bool, *scalars: jax.Array) -> list[Any]:
         flat, given = flatten(self.value), flatten(tree)
         job = update_job(self._update, _with_rest(self._mask), flat.layout, given.layout)
         return job((flat, given), scalars, donate=donate)
@@ -156,7 +154,7 @@ class ScheduledAverage(MovingAverage[T]):
 
     weight: jax.Array
 
-    def update(self, tree: Any, *, donate: bool = False) -> Self:
+    def update(self, tree: PyTree, *, donate: bool = False) -> Self:
         value, scalars = self._fold_in(tree, donate, self.count, self.weight)
         count, weight = map(to_memory_of, scalars, (self.count, self.weight))
         return replace(self, value=value, count=count, weight=weight)

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paramtree._base.arrays import ARRAYS, NUMBERS, as_array, cast, shape_of
+from paramtree._base.arrays import ARRAYS, NUMBERS, Array, PyTree, as_array, cast, shape_of
 from paramtree._base.axes import split_like
 from paramtree._base.devices import keep_on, put, to_device_memory, to_memory_of
-from paramtree._base.dtypes import canonical, castable, is_floating, is_narrow, widen
+from paramtree._base.dtypes import DType, canonical, castable, is_floating, is_narrow, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import shorten
 from paramtree._base.tracing import is_tracer, tracing
@@ -35,8 +35,8 @@ T = TypeVar("T")
 LOW, HIGH = "low", "high"
 
 
-def fit_on_host(bound: tuple[Any, Any], dtype: Any) -> tuple[Any, Any]:
-    """`bound` for leaves of `dtype`, its host limits fitted before JAX cuts them to 32 bits."""
+def fit_on_host(bound: tuple[Any, Any], dtype: DType) -> tuple[Any, Any]:
+    """Fit the host limits of `bound` to `dtype`, before JAX cuts them to 32 bits."""
     info = (jnp.finfo if is_floating(dtype) else jnp.iinfo)(dtype)
     least, most = (float(x) if is_floating(dtype) else x for x in (info.min, info.max))
     low, high = (None if x is None or isinstance(x, jax.Array) else _as_numpy(x) for x in bound)
@@ -56,7 +56,7 @@ def _as_numpy(limit: Any) -> Any:
     return given.astype(float) if given.dtype == object else given  # An int beyond 64 bits.
 
 
-def _fit_one(limit: Any, dtype: Any, side: str) -> Any:
+def _fit_one(limit: Any, dtype: DType, side: str) -> Any:
     if limit is None:
         return None
     if not is_floating(dtype):
@@ -65,8 +65,8 @@ def _fit_one(limit: Any, dtype: Any, side: str) -> Any:
     return np.where(np.isinf(limit), limit, np.clip(limit, -largest, largest)).astype(widen(dtype))
 
 
-def fit_limit(limit: Any, dtype: Any, side: str) -> Any:
-    """`limit`, which may be traced, as a value of `dtype`."""
+def fit_limit(limit: Any, dtype: DType, side: str) -> Any:
+    """Convert `limit`, which may be traced, to a value of `dtype`."""
     if not is_floating(dtype):
         return _integer_edge(jnp, jnp.asarray(limit), dtype, side)
     value = jnp.asarray(limit).astype(widen(dtype))
@@ -78,7 +78,7 @@ def fit_limit(limit: Any, dtype: Any, side: str) -> Any:
     return value.astype(dtype)
 
 
-def _integer_edge(xp: Any, limit: Any, dtype: Any, side: str) -> Any:
+def _integer_edge(xp: Any, limit: Any, dtype: DType, side: str) -> Any:
     """`xp` is NumPy or `jax.numpy`."""
     info = jnp.iinfo(dtype)
     least, most = np.asarray(info.min, dtype), np.asarray(info.max, dtype)
@@ -119,7 +119,7 @@ def project(tree: T, rules: Mapping[Any, Bound]) -> T:
     return flat.rebuild(apply_bounds(flat.source, masks, bounds))
 
 
-def violations(tree: Any, rules: Mapping[Any, Bound]) -> dict[str, jax.Array]:
+def violations(tree: PyTree, rules: Mapping[Any, Bound]) -> dict[str, jax.Array]:
     """For each leaf that has a rule, the most that `project` would move one of its elements.
 
     That is 0 for a leaf within its bounds, and NaN for one that holds NaN.
@@ -204,7 +204,7 @@ def apply_bounds(tree: Source, masks: Sequence[Mask], bounds: Sequence[Bound]) -
     return regroup(layout, *sources, (layout, buffers))
 
 
-def _bound_in_place(path: str, x: Any, bound: Bound) -> Any:
+def _bound_in_place(path: str, x: Array, bound: Bound) -> Any:
     """A user's function runs in no job, so its result is brought to where `x` is."""
     if tracing():
         return to_memory_of(_bound_leaf(path, to_device_memory(x), bound), x)
@@ -212,7 +212,7 @@ def _bound_in_place(path: str, x: Any, bound: Bound) -> Any:
     return put(new, x.sharding) if x.committed else new
 
 
-def _bound_leaf(path: str, x: Any, bound: Bound) -> Any:
+def _bound_leaf(path: str, x: Array, bound: Bound) -> Any:
     if callable(bound):
         new = as_array(path, bound(x))
         if new.shape == x.shape and castable(new.dtype, x.dtype):
@@ -242,11 +242,11 @@ def _for_dtypes(bound: Any, dtypes: Iterable[Any]) -> list[Any]:
     ]
 
 
-def _is_ordered(dtype: Any) -> bool:
+def _is_ordered(dtype: DType) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer))
 
 
-def _check_ordered(path: str, dtype: Any) -> None:
+def _check_ordered(path: str, dtype: DType) -> None:
     if not _is_ordered(dtype):
         raise ArgumentTypeError(
             f"project: '{shorten(path)}' is {dtype}, which has no order for (low, high). "
@@ -255,7 +255,7 @@ def _check_ordered(path: str, dtype: Any) -> None:
 
 
 @jax.jit
-def _clip(x: Any, low: Any, high: Any) -> Any:
+def _clip(x: Array, low: Any, high: Any) -> Array:
     for limit, side, outside in zip((low, high), _SIDES, (jnp.less, jnp.greater), strict=True):
         if limit is not None:
             value = limit[x.dtype.name] if isinstance(limit, dict) else limit
@@ -270,6 +270,6 @@ class _Clip(Update):
         for group, x in zip(layout.groups, old, strict=True):
             _check_ordered(layout.paths[group[0]], x.dtype)
 
-    def apply(self, mode: int, position: Any, old: Any, *operands: Any) -> Any:
+    def apply(self, mode: int, position: int, old: Array, *operands: Any) -> Array:
         low, high = operands[2 * mode : 2 * mode + 2]
         return _clip(old, low, high)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from paramtree._base.arrays import Array
 from paramtree._base.axes import split_like
 from paramtree._exec.job import Job
 from paramtree._exec.program import Columns
@@ -29,7 +30,7 @@ class Update:
         """From a call's scalars, the values for every buffer and a result for the caller."""
         return scalars, None
 
-    def apply(self, mode: int, position: Any, old: Any, *operands: Any) -> Any:
+    def apply(self, mode: int, position: int, old: Array, *operands: Any) -> Array:
         """One new buffer. `operands` are its partner, if there is a source, and then the values.
 
         `mode` is the number of the mask that selected it, and `position` its place in the work.
@@ -43,9 +44,10 @@ def update_job(
     masks: tuple[Mask, ...],
     target: Layout,
     source: Layout | None = None,
+    *,
     allow_extra: bool = False,
 ) -> Job:
-    """`update` on the disjoint `masks`. With `allow_extra`, `source` may have other paths too."""
+    """Plan `update` on the disjoint `masks`. With `allow_extra`, `source` may have more paths."""
     work = target.subset(*masks)
     firsts = [target.index[work.paths[group[0]]] for group in work.groups]
     modes = [next(n for n, mask in enumerate(masks) if mask[i]) for i in firsts]

@@ -10,18 +10,10 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from paramtree._base.arrays import ARRAYS, NUMBERS, Shape
+from paramtree._base.arrays import ARRAYS, NUMBERS, PyTree, Shape
 from paramtree._base.axes import unsplit
 from paramtree._base.devices import move_each, shardings_of, to_device, to_device_memory
-from paramtree._base.dtypes import (
-    DType,
-    canonical,
-    castable,
-    floating_dtype,
-    is_complex,
-    is_key,
-    widest,
-)
+from paramtree._base.dtypes import DType, castable, floating_dtype, is_complex, is_key, widest
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, ParamtreeError, StructureError
 from paramtree._base.messages import listing
 from paramtree._exec.job import Flat, Job, Types, copy_buffers, copy_passed_on
@@ -51,7 +43,7 @@ T = TypeVar("T")
 
 
 def pack(
-    params: Any,
+    params: PyTree,
     *,
     by: "Where | Sequence[Where]" = (),
     max_size: int | None = 2**18,
@@ -109,7 +101,7 @@ def pack(
     return place(packed_of(layout, regroup(layout, flat.source)), placement)
 
 
-def _is_dict_of_arrays(tree: Any) -> bool:
+def _is_dict_of_arrays(tree: PyTree) -> bool:
     """Whether every leaf is meant as one. A module in it may hold functions, names or `None`."""
     return isinstance(tree, dict) and not any(
         any(isinstance(key, jax.tree_util.GetAttrKey) for key in keys)
@@ -147,7 +139,7 @@ def _regroup_anew(layout: Layout, flat: Flat[Any]) -> Buffers:
 
 
 def ravel(
-    tree: Any,
+    tree: PyTree,
     where: "Where | None" = IS_TRAINABLE,
     *,
     dtype: DTypeLike | None = None,
@@ -212,7 +204,7 @@ def unravel(vector: Any, like: T, where: "Where | None" = IS_TRAINABLE) -> T:
     return tree
 
 
-def ravel_index(tree: Any, where: "Where | None" = IS_TRAINABLE) -> dict[str, slice]:
+def ravel_index(tree: PyTree, where: "Where | None" = IS_TRAINABLE) -> dict[str, slice]:
     """Where each leaf stands in `ravel(tree, where)`."""
     vector = _vector_of(flatten(tree), where, 0, "ravel_index")
     stops = list(accumulate(map(math.prod, vector.shapes)))
@@ -224,7 +216,9 @@ def _vector_of(flat: Flat[Any], where: "Where | None", batch_ndim: int, what: st
 
 
 @Planner
-def _plan(layout: Layout, types: Types, where: Any, batch_ndim: int, what: str) -> "_Vector":
+def _plan(
+    layout: Layout, types: Types, where: "Where | None", batch_ndim: int, what: str
+) -> "_Vector":
     return _vectors(layout, types, resolve(layout, where, what), batch_ndim, what)
 
 
@@ -235,7 +229,7 @@ class _Vector:
         self, layout: Layout, types: Types, mask: Mask, batch_ndim: int, what: str
     ) -> None:
         described = layout.describe([jax.ShapeDtypeStruct(*kind) for kind in types.each])
-        mask = require_floats(layout, described, mask, what)
+        cover, mask = Cover(layout, mask), require_floats(layout, described, mask, what)
         part, self._batch_ndim = layout.unpacked().subset(mask), batch_ndim
         shapes, dtypes = zip(*compress(described, mask), strict=True)
         check_leading(what, dict(zip(part.paths, shapes, strict=True)), batch_ndim)
@@ -243,9 +237,8 @@ class _Vector:
         self.size, self.dtype = sum(map(math.prod, self.shapes)), widest(dtypes)
         check_size(self.size, part.paths[0])
         self.layout = part.group_by([0] * len(shapes), self.shapes)
-        cover = Cover(layout, mask)
         self._covered = cover.layout
-        self._dtypes = [canonical(dtype) for _, dtype in cover.pick(types.each)]
+        self._dtypes = [dtype for _, dtype in cover.pick(types.each)]
         is_long = needs_windows(self.layout, cover.layout)
         self.join = Job(what, self._join, [], [cover], by_parts=self._join, is_long=is_long)
         is_long = needs_windows(cover.layout, self.layout, cover.layout)
@@ -268,8 +261,9 @@ class _Vector:
         self, written: Columns, read: Columns, place: Any, _: None
     ) -> tuple[Columns, None]:
         new = self._cut(written, read, place, None)[0][0]
+        if place is None or len(self.layout.paths) < len(self._covered.paths):
+            new = copy_passed_on(new, (*written[0], *read[0]))
         if place is None or place.num_devices > 1:
-            new = copy_passed_on(new, read[0])
             found, wanted = shardings_of(new), shardings_of(written[0])
             new = move_each(
                 new, [None if a == b else b for a, b in zip(found, wanted, strict=True)]

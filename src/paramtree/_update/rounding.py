@@ -13,12 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from paramtree._base.arrays import Array
 from paramtree._base.axes import split_like
+from paramtree._base.dtypes import DType
 
 _BIAS, _MANTISSA = 127, 23
 
 
-def spacing(x: Any, dtype: Any) -> Any:
+def spacing(x: Array, dtype: DType) -> Array:
     """The unit in the last place of `dtype` at the float32 values `x`."""
     info = jnp.finfo(dtype)
     exponent = (lax.bitcast_convert_type(lax.stop_gradient(x), jnp.int32) >> _MANTISSA) & 0xFF
@@ -27,30 +29,30 @@ def spacing(x: Any, dtype: Any) -> Any:
     return lax.bitcast_convert_type(exponent << _MANTISSA, jnp.float32)
 
 
-def round_to(x: Any, dtype: Any, direction: Callable[[Any], Any] = jnp.round) -> Any:
+def round_to(x: Array, dtype: DType, direction: Callable[[Any], Any] = jnp.round) -> Array:
     unit = spacing(x, dtype)
     return with_gradient_of(x, direction(x * _reciprocal(unit)) * unit)
 
 
 @partial(jax.jit, static_argnums=1)  # Traced once for each shape, and not for each buffer.
-def round_stochastic(x: Any, dtype: Any, seed: Any, position: Any) -> Any:
+def round_stochastic(x: Array, dtype: DType, seed: Array, position: int) -> Array:
     """One of the two neighbours of `x` in `dtype`, chosen so that the mean is `x`."""
     unit = spacing(x, dtype)
-    steps = x * _reciprocal(unit)
-    below = jnp.floor(steps)
-    up = split_like(_uniform(x.shape, seed, position), x) < steps - below
+    units = x * _reciprocal(unit)
+    below = jnp.floor(units)
+    up = split_like(_uniform(x.shape, seed, position), x) < units - below
     return with_gradient_of(x, (below + up.astype(x.dtype)) * unit)
 
 
-def _reciprocal(power_of_two: Any) -> Any:
+def _reciprocal(power_of_two: Array) -> Array:
     """Exact, and unlike a division it is cheap enough for XLA to fuse into one pass."""
     word = (2 * _BIAS << _MANTISSA) - lax.bitcast_convert_type(power_of_two, jnp.int32)
     return lax.bitcast_convert_type(word, jnp.float32)
 
 
 @jax.custom_jvp
-def with_gradient_of(x: Any, rounded: Any) -> Any:
-    """`rounded`, bit for bit, which is differentiated as if it were `x`."""
+def with_gradient_of(x: Array, rounded: Array) -> Array:
+    """Return `rounded`, bit for bit, and differentiate it as if it were `x`."""
     return rounded
 
 
@@ -60,7 +62,7 @@ def _with_gradient_of_jvp(primals: Any, tangents: Any) -> Any:
     return with_gradient_of(*primals), tangents[0] * jnp.ones_like(primals[1])
 
 
-def _uniform(shape: tuple[int, ...], seed: Any, position: Any) -> Any:
+def _uniform(shape: tuple[int, ...], seed: Array, position: int) -> Any:
     """Noise in [0, 1) from two random words, by hashing each element's index.
 
     A draw for each leaf takes minutes to compile and a pass over memory to run; this fuses with
@@ -77,7 +79,7 @@ def _uniform(shape: tuple[int, ...], seed: Any, position: Any) -> Any:
     return (word >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
 
 
-def _mix(word: Any) -> Any:
+def _mix(word: Array) -> Array:
     """The 32-bit finalizer of MurmurHash3."""
     word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
     word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)

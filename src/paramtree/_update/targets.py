@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from paramtree._base.arrays import cast, typed_key
+from paramtree._base.arrays import Array, PyTree, cast, typed_key
 from paramtree._base.dtypes import floating_dtype, is_complex, is_floating, is_narrow, widen, widest
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import listing, shorten
@@ -47,7 +47,7 @@ def clone(tree: T, *, dtype: DTypeLike | None = None) -> T:
 def copy(
     target: T,
     *,
-    source: Any,
+    source: PyTree,
     where: "Where | None" = None,
     step: ArrayLike | None = None,
     every: int = 1,
@@ -88,7 +88,7 @@ def copy(
 def polyak(
     target: T,
     *,
-    source: Any,
+    source: PyTree,
     tau: ArrayLike,
     where: "Where | None" = None,
     hard: "Where | None" = None,
@@ -139,7 +139,7 @@ def polyak(
     return new
 
 
-def overwrite(held: T, tree: Any, what: str, donate: bool = False) -> T:
+def overwrite(held: T, tree: PyTree, what: str, *, donate: bool = False) -> T:
     """The next version of a tree that `Delayed` or `Store` holds: a copy of all of `tree`."""
     flat, source = flatten(held), flatten(tree)
     job = update_job(_Overwrite(what, 1), (flat.layout.everything,), flat.layout, source.layout)
@@ -169,7 +169,7 @@ class _Copy(Update):
     def prepare(self, *scalars: Any) -> tuple[tuple[Any, ...], Any]:
         return (_is_due(scalars[0], self.every),), None
 
-    def apply(self, mode: int, position: Any, old: Any, *operands: Any) -> Any:
+    def apply(self, mode: int, position: int, old: Array, *operands: Any) -> Array:
         new, due = cast(operands[0], old.dtype), operands[1]
         return new.copy() if due is None else jnp.where(due, new, old)
 
@@ -205,7 +205,7 @@ class _Polyak(_Copy):
         seed = None if key is None else jax.random.bits(typed_key(key, "polyak"), (2,), jnp.uint32)
         return (_is_due(step, self.every), tau, seed), None
 
-    def apply(self, mode: int, position: Any, old: Any, *operands: Any) -> Any:
+    def apply(self, mode: int, position: int, old: Array, *operands: Any) -> Array:
         new, due, tau, seed = operands
         if mode == BLEND and is_floating(old.dtype):
             mixed = blend(old, new, tau)
@@ -219,22 +219,29 @@ class _Polyak(_Copy):
 
 
 @Planner
-def _plan_copy(target: Layout, source: Layout, where: Any, every: int) -> Job:
+def _plan_copy(target: Layout, source: Layout, where: "Where | None", every: int) -> Job:
     mask = resolve(target, where, "copy")
     require_some(target, mask, "copy")
-    return update_job(_Copy("copy", int(every)), (mask,), target, source, where is not None)
+    return update_job(
+        _Copy("copy", int(every)), (mask,), target, source, allow_extra=where is not None
+    )
 
 
 @Planner
 def _plan_polyak(
-    target: Layout, source: Layout, where: Any, hard: Any, every: int, allow_narrow: bool
+    target: Layout,
+    source: Layout,
+    where: "Where | None",
+    hard: "Where | None",
+    every: int,
+    allow_narrow: bool,
 ) -> Job:
     mask = resolve(target, where, "polyak")
     require_some(target, mask, "polyak")
     is_hard = resolve(target, () if hard is None else hard, "polyak: hard=")
     masks = both(mask, complement(is_hard)), both(mask, is_hard)
     update = _Polyak("polyak", int(every), allow_narrow)
-    return update_job(update, masks, target, source, where is not None)
+    return update_job(update, masks, target, source, allow_extra=where is not None)
 
 
 def _check_tau(tau: Any) -> Any:
@@ -276,14 +283,14 @@ def _phase(step: Any, every: int, what: str) -> Any:
 # The weighted mean of two arrays, as Polyak updates and moving averages take it.
 
 
-def blend(old: Any, new: Any, weight: Any) -> Any:
+def blend(old: Array, new: Array, weight: Any) -> Array:
     """`old + weight * (new - old)`, in float32 or wider. A weight of 0 or 1 is exact."""
     dtype = widest([widen(old.dtype), widen(new.dtype)])
     return _blend(old.astype(dtype), new.astype(dtype), jnp.asarray(weight).astype(dtype))
 
 
 @jax.custom_jvp
-def _mix(old: Any, new: Any, weight: Any) -> Any:
+def _mix(old: Array, new: Array, weight: Any) -> Array:
     # Clamped, because inf - inf would make a NaN in an attention mask.
     limit = jnp.finfo(old.dtype).max
     finite = old if is_complex(old.dtype) else jax.lax.clamp(-limit, old, limit)

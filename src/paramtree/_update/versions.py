@@ -9,6 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 import jax
 from jax import lax
 
+from paramtree._base.arrays import PyTree
 from paramtree._base.axes import make_counter
 from paramtree._base.errors import ArgumentError, Unpicklable, WaitTimeoutError
 from paramtree._base.tracing import is_tracer, tracing
@@ -61,7 +62,7 @@ class Delayed(Holder, Generic[T]):
         branches = [partial(_pick, i) for i in range(len(flats))]
         return flats[0].rebuild(lax.switch(self.cursor, branches, [f.buffers for f in flats]))
 
-    def push(self, tree: Any, *, donate: bool = False) -> Self:
+    def push(self, tree: PyTree, *, donate: bool = False) -> Self:
         """The ring with a copy of `tree` in place of its oldest version.
 
         `donate` reuses the memory of that version, which is what `value` gave last.
@@ -69,7 +70,7 @@ class Delayed(Holder, Generic[T]):
         slots = list(self.slots)
         if not is_tracer(self.cursor):
             i = int(self.cursor)
-            slots[i] = overwrite(slots[i], tree, "Delayed.push", donate)
+            slots[i] = overwrite(slots[i], tree, "Delayed.push", donate=donate)
             return type(self)(tuple(slots), make_counter((i + 1) % len(slots), [self.cursor]))
         new = flatten(overwrite(slots[0], tree, "Delayed.push")).buffers
         for i, flat in enumerate(map(flatten, self.slots)):
@@ -129,7 +130,7 @@ class Store(Unpicklable, Generic[T]):
         """The number of the current version."""
         return self._current[0]
 
-    def write(self, tree: Any) -> int:
+    def write(self, tree: PyTree) -> int:
         """Publish a copy of `tree`, and return its version."""
         _check_outside_trace("Store.write")
         with self._writing:

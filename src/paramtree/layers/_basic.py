@@ -1,6 +1,7 @@
 """Dense layers, embeddings and dropout, and what all layers share."""
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from paramtree import initializers
-from paramtree._base.arrays import Shape, as_array, typed_key
+from paramtree._base.arrays import Array, Shape, as_array, typed_key
 from paramtree._base.axes import (
     axis_names,
     explicit_sharding,
@@ -18,7 +19,7 @@ from paramtree._base.axes import (
     split_like,
     without_axes,
 )
-from paramtree._base.dtypes import is_floating, widen
+from paramtree._base.dtypes import DType, is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import shorten
 from paramtree._base.paths import join
@@ -43,7 +44,7 @@ def misuse(s: Scope, layer: str, problem: str) -> ArgumentError:
     return ArgumentError(f"{layer} at '{shorten(s.path or '/')}': {problem}")
 
 
-def input_of(s: Scope, layer: str, x: Any) -> jax.Array:
+def input_of(s: Scope, layer: str, x: Array) -> jax.Array:
     """The first two arguments of a layer, checked."""
     check_scope(s, layer)
     return as_array(join(s.path, "x"), x)
@@ -53,19 +54,19 @@ def add_bias(y: jax.Array, b: jax.Array) -> jax.Array:
     return y + jnp.expand_dims(b, range(y.ndim - 1))
 
 
-def mean_over(x: Any, axes: tuple[int, ...], axis_name: Any) -> Any:
+def mean_over(x: Array, axes: tuple[int, ...], axis_name: Hashable) -> Array:
     """The mean over `axes`, which are kept, and over the mapped axis `axis_name`."""
     mean = jnp.mean(x, axes, keepdims=True)
     return mean if axis_name is None else lax.pmean(mean, axis_name)
 
 
-def count_over(x: Any, axes: tuple[int, ...], axis_name: Any) -> Any:
+def count_over(x: Array, axes: tuple[int, ...], axis_name: Hashable) -> Array:
     """Of how many elements `mean_over` takes each mean."""
     mapped = 1 if axis_name is None else lax.axis_size(axis_name)
     return math.prod(x.shape[i] for i in axes) * mapped
 
 
-def variable(s: Scope, name: str, shape: Shape, init: Initializer, dtype: Any) -> jax.Array:
+def variable(s: Scope, name: str, shape: Shape, init: Initializer, dtype: DType) -> jax.Array:
     value = s.param(
         name, shape, init, dtype=dtype, tags="regularizable" if name in ("w", "scale") else ()
     )
@@ -159,7 +160,7 @@ def embedding(
     return w.at[ids].get(mode="fill", wrap_negative_indices=False, out_sharding=sharding)
 
 
-def _rows_by_columns(x: Any, ndim: int, w: Any) -> Any:
+def _rows_by_columns(x: Array, ndim: int, w: Array) -> Any:
     """On Explicit axes, the sharding with the first `ndim` axes of `x` and the last axis of `w`."""
     rows = explicit_spec(x)[:ndim]
     used = {name for entry in rows for name in axis_names(entry)}

@@ -11,7 +11,9 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from paramtree._base.arrays import Array
 from paramtree._base.axes import unsplit
+from paramtree._base.dtypes import DType
 from paramtree._model.scope import Scope
 from paramtree._tree.spec import Initializer
 from paramtree.layers._basic import WEIGHTS, ZEROS, add_bias, input_of, misuse, variable
@@ -59,15 +61,12 @@ def conv(
         An array `(batch, *space, features)`, in the dtype that JAX promotes `x` and the variables
             to. Under `"SAME"`, an axis of space of length `n` becomes `ceil(n / stride)`.
     """
-    layer = _Convolution(
-        s, "conv", x, kernel_size, strides, padding, dilation, channels_first=channels_first
-    )
+    geometry = kernel_size, strides, padding, dilation
+    layer = _Convolution(s, "conv", x, *geometry, channels_first=channels_first)
     w = layer.weights(features, groups, w_init, dtype)
-    pads = (
-        lax.padtype_to_pads(layer.space, layer.reach, layer.strides, layer.padding)
-        if isinstance(layer.padding, str)
-        else layer.padding
-    )
+    pads = layer.padding
+    if isinstance(pads, str):
+        pads = lax.padtype_to_pads(layer.space, layer.reach, layer.strides, pads)
     if any(n + sum(p) < k for n, p, k in zip(layer.space, pads, layer.reach, strict=True)):
         raise layer.misuse(
             f"a window of {layer.reach} does not fit into {layer.space}. Pad the input."
@@ -119,16 +118,8 @@ def conv_transpose(
         An array `(batch, *space, features)`. Under `"VALID"`, an axis of space of length `n`
             becomes `(n - 1) * stride + (kernel_size - 1) * dilation + 1 + output_padding`.
     """
-    layer = _Convolution(
-        s,
-        "conv_transpose",
-        x,
-        kernel_size,
-        strides,
-        padding,
-        dilation,
-        channels_first=channels_first,
-    )
+    geometry = kernel_size, strides, padding, dilation
+    layer = _Convolution(s, "conv_transpose", x, *geometry, channels_first=channels_first)
     w = layer.weights(features, groups, w_init, dtype)
     cuts: Any = layer.padding
     if isinstance(cuts, str):
@@ -155,7 +146,7 @@ class _Convolution:
         self,
         s: Scope,
         name: str,
-        x: Any,
+        x: Array,
         window: Sizes,
         strides: Sizes,
         padding: Padding,
@@ -196,7 +187,7 @@ class _Convolution:
             )
         return sizes
 
-    def weights(self, features: int, groups: int, init: Initializer, dtype: Any) -> jax.Array:
+    def weights(self, features: int, groups: int, init: Initializer, dtype: DType) -> jax.Array:
         channels = self.x.shape[-1]
         if groups < 1 or channels % groups or features % groups:
             problem = (
@@ -206,7 +197,9 @@ class _Convolution:
             raise self.misuse(problem)
         return variable(self.s, "w", (*self.window, channels // groups, features), init, dtype)
 
-    def apply(self, w: Any, b: Any, groups: int, strides: Any, pads: Any, spread: Any) -> jax.Array:
+    def apply(
+        self, w: Array, b: Array, groups: int, strides: Any, pads: Any, spread: Any
+    ) -> jax.Array:
         n, dtype = self.ndim, jnp.result_type(self.x, w)
         batch, axes = self.x.shape[: -n - 1], "XYZ"[:n]
         x = self.x.reshape((math.prod(batch), *self.x.shape[-n - 1 :]))

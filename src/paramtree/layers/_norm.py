@@ -9,15 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from paramtree._base.arrays import as_array, increment, is_one_bool
-from paramtree._base.dtypes import (
-    is_complex,
-    is_float0,
-    is_floating,
-    standard_promotion,
-    widen,
-    widest,
-)
+from paramtree._base import dtypes
+from paramtree._base.arrays import Array, Scalar, as_array, increment, is_one_bool
+from paramtree._base.dtypes import DType
 from paramtree._base.messages import shorten
 from paramtree._base.tracing import is_tracer
 from paramtree._model.scope import Scope
@@ -149,13 +143,13 @@ def layer_norm(
 class _Norm:
     """One call, with `axes` the axes of `x` that the variables have."""
 
-    def __init__(self, s: Scope, name: str, x: Any, axes: Sequence[int], dtype: Any) -> None:
+    def __init__(self, s: Scope, name: str, x: Array, axes: Sequence[int], dtype: DType) -> None:
         x, self.misuse = input_of(s, name, x), partial(misuse, s, name)
         if not all(-x.ndim <= axis < x.ndim for axis in axes):
             raise self.misuse(f"x has shape {x.shape}, so it has no axis {list(axes)}.")
         self.s, self.dtype = s, dtype
-        self.out_dtype = x.dtype if is_floating(x.dtype) else jnp.dtype(jnp.float32)
-        self.x = x.astype(widen(self.out_dtype))
+        self.out_dtype = x.dtype if dtypes.is_floating(x.dtype) else jnp.dtype(jnp.float32)
+        self.x = x.astype(dtypes.widen(self.out_dtype))
         self.axes = tuple(sorted({axis % x.ndim for axis in axes}))
         self.shape = tuple(x.shape[axis] for axis in self.axes)
 
@@ -163,20 +157,20 @@ class _Norm:
         return jnp.expand_dims(value, [i for i in range(self.x.ndim) if i not in self.axes])
 
     def running(
-        self, mode: str, decay: Any, eps: Any, over: tuple[int, ...], axis_name: Any
+        self, mode: str, decay: Scalar, eps: Scalar, over: tuple[int, ...], axis_name: Hashable
     ) -> Any:
-        """`x`, standardized as `mode` says. It also writes the running values."""
+        """Standardize `x` as `mode` says, and write the running values."""
         s = self.s
         if mode not in ("train", "finetune", "eval"):
             raise self.misuse(f"mode is 'train', 'finetune' or 'eval', not {mode!r}.")
         if not is_tracer(decay) and not 0 <= decay <= 1:
             raise self.misuse(f"decay must be from 0 to 1, not {decay}.")
-        dtype = widen(jnp.dtype(self.dtype))
+        dtype = dtypes.widen(jnp.dtype(self.dtype))
         old_mean = s.state("mean", self.shape, ZEROS, dtype=dtype)
         old_var = s.state("var", self.shape, ONES, dtype=dtype)
         count = s.state("count", (), ZEROS, dtype=jnp.int32)
         if mode == "eval":
-            var = self.spread(old_var.astype(widen(old_var.dtype)))
+            var = self.spread(old_var.astype(dtypes.widen(old_var.dtype)))
             return standardize_by(self.x, self.spread(old_mean), var, eps)
         m = count_over(self.x, over, axis_name)
         if not m or not self.x.size:
@@ -191,7 +185,7 @@ class _Norm:
             ("var", old_var, var * (m / jax.core.max_dim(m - 1, 1))),
         ):
             # Select at decay 0, so that fine-tuning can replace a NaN.
-            dtype = widest([widen(old.dtype), new.dtype])
+            dtype = dtypes.widest([dtypes.widen(old.dtype), new.dtype])
             kept, taken = (jnp.asarray(share).astype(dtype) for share in (decay, 1 - decay))
             past = jnp.where(decay == 0, 0, kept * old.astype(dtype))
             s.assign(name, past + taken * jnp.mean(new, others).astype(dtype))
@@ -208,7 +202,7 @@ class _Norm:
                 given = as_array(name, given)
                 if given.shape != self.shape:
                     raise self.misuse(f"{name} has shape {given.shape}, but needs {self.shape}.")
-                with standard_promotion():
+                with dtypes.standard_promotion():
                     y = combine(y, self.spread(given))
         return y.astype(self.out_dtype)
 
@@ -222,14 +216,14 @@ class Standardized(NamedTuple):
     var: Any
 
 
-def standardize_by(x: Any, mean: Any, var: Any, eps: Any) -> Any:
-    with standard_promotion():
+def standardize_by(x: Array, mean: Array, var: Array, eps: Scalar) -> Array:
+    with dtypes.standard_promotion():
         return (x - mean) * lax.rsqrt(var + eps)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2, 3))
-def standardize(x: Any, eps: Any, over: tuple[int, ...], axis_name: Any) -> Standardized:
-    """`x` by its own mean and biased variance over the axes `over` and `axis_name`."""
+def standardize(x: Array, eps: Scalar, over: tuple[int, ...], axis_name: Hashable) -> Standardized:
+    """Standardize `x` by its mean and biased variance over the axes `over` and `axis_name`."""
     # Two passes: E[x^2] - E[x]^2 loses the variance under a large mean.
     mean = mean_over(x, over, axis_name)
     centered = x - mean
@@ -238,7 +232,9 @@ def standardize(x: Any, eps: Any, over: tuple[int, ...], axis_name: Any) -> Stan
 
 
 @standardize.defjvp
-def _standardize_jvp(over: tuple[int, ...], axis_name: Any, primals: Any, tangents: Any) -> Any:
+def _standardize_jvp(
+    over: tuple[int, ...], axis_name: Hashable, primals: Any, tangents: Any
+) -> Any:
     """It takes fewer reductions than differentiating through both passes."""
     (x, eps), (dx, d_eps) = primals, tangents
     y, mean, var = result = standardize(x, eps, over, axis_name)
@@ -246,9 +242,9 @@ def _standardize_jvp(over: tuple[int, ...], axis_name: Any, primals: Any, tangen
     # Centering `dx` first changes only the rounding, which a large mean would magnify.
     d_centered = dx - d_mean
     d_var = 2 * mean_over(((x - mean).conj() * d_centered).real, over, axis_name)
-    with standard_promotion():
+    with dtypes.standard_promotion():
         r = lax.rsqrt(var + eps)
-        d_spread = r * (d_var if is_float0(d_eps) else d_var + d_eps) / 2
+        d_spread = r * (d_var if dtypes.is_float0(d_eps) else d_var + d_eps) / 2
         return result, Standardized(r * (d_centered - y * d_spread), d_mean, d_var)
 
 
@@ -312,12 +308,12 @@ def running_norm(
     """
     x = input_of(s, "running_norm", x)
     _check_running(s, x, update, clip)
-    out_dtype = x.dtype if is_floating(x.dtype) else jnp.dtype(jnp.float32)
+    out_dtype = x.dtype if dtypes.is_floating(x.dtype) else jnp.dtype(jnp.float32)
     features = x.shape[-1:]
     stored = _Rows(
         _declare(s, "count", ()), _declare(s, "mean", features), _declare(s, "var", features)
     )
-    dtype = widest(widen(part) for part in (out_dtype, stored.mean.value.dtype))
+    dtype = dtypes.widest(dtypes.widen(part) for part in (out_dtype, stored.mean.value.dtype))
     x, seen = x.astype(dtype), _Rows._make(_widen(part, dtype) for part in stored)
     if (is_tracer(update) or update) and x.size != 0:
         joined = _join(seen, _of_batch(lax.stop_gradient(x), axis_name))
@@ -337,7 +333,7 @@ def _check_running(s: Scope, x: jax.Array, update: Any, clip: Any) -> None:
     problem = ""
     if not x.ndim:
         problem = "x is a scalar. Give it a feature axis, as in x[..., None]."
-    elif is_complex(x.dtype):
+    elif dtypes.is_complex(x.dtype):
         problem = "x is complex. Stack its real and imaginary parts as features."
     elif not is_one_bool(update):
         problem = f"update is one bool, not {shorten(repr(update))}."
@@ -352,14 +348,14 @@ def _declare(s: Scope, name: str, shape: Any) -> _Precise:
     return _Precise(value, s.state(f"{name}_residual", shape, ZEROS))
 
 
-def _widen(stored: _Precise, dtype: Any) -> _Precise:
+def _widen(stored: _Precise, dtype: DType) -> _Precise:
     value, residual = (lax.stop_gradient(part).astype(dtype) for part in stored)
     # More than rounding could have left means that the value has been replaced since.
     is_current = jnp.abs(residual) <= jnp.abs(value) * float(jnp.finfo(stored.value.dtype).eps)
     return _Precise(value, jnp.where(is_current, residual, 0))
 
 
-def _round(x: _Precise, dtype: Any) -> _Precise:
+def _round(x: _Precise, dtype: DType) -> _Precise:
     """The same number, with the nearest value that `dtype` holds."""
     info = jnp.finfo(dtype)
     # XLA may remove a cast down and up again, and the residual would then be zero.
@@ -367,7 +363,7 @@ def _round(x: _Precise, dtype: Any) -> _Precise:
     return _Precise(value, (x.value - value) + x.residual)
 
 
-def _of_batch(x: jax.Array, axis_name: Any) -> _Rows:
+def _of_batch(x: jax.Array, axis_name: Hashable) -> _Rows:
     rows = tuple(range(x.ndim - 1))
     # Under a large mean, the first pass is off by more than a small spread allows.
     rough = mean_over(x, rows, axis_name)

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from paramtree._base.arrays import increment
-from paramtree._base.dtypes import canonical, is_floating, widen
+from paramtree._base.arrays import Array, PyTree, Scalar, increment
+from paramtree._base.dtypes import DType, canonical, is_floating, widen
 from paramtree._base.errors import ArgumentError
 from paramtree._base.tracing import is_tracer
+from paramtree._tree.optax_state import OptaxState
 
 # expm1(y) / y as a polynomial, highest power first. The fit minimizes the largest relative error of
 # `1 + _excess(y)` over all positive y, which is 4e-7.
@@ -26,11 +27,12 @@ class ResettableAdamState(NamedTuple):
 
 
 def scale_by_adam(
-    b1: Any,
-    b2: Any,
-    eps: Any,
-    eps_root: Any,
-    mu_dtype: Any,
+    b1: Scalar,
+    b2: Scalar,
+    eps: Scalar,
+    eps_root: Scalar,
+    *,
+    mu_dtype: DType,
     nesterov: bool,
     corrected: bool,
     resettable: bool,
@@ -39,11 +41,11 @@ def scale_by_adam(
     mu_dtype = None if mu_dtype is None else canonical(mu_dtype)
     kind = ResettableAdamState if resettable else optax.ScaleByAdamState
 
-    def init(params: Any) -> Any:
+    def init(params: PyTree) -> Any:
         t = optax.tree.zeros_like(params, jnp.int32) if resettable else jnp.zeros((), jnp.int32)
         return kind(t, optax.tree.zeros_like(params, mu_dtype), optax.tree.zeros_like(params))
 
-    def debias(moments: Any, decay: Any, t: Any) -> Any:
+    def debias(moments: Any, decay: Scalar, t: Any) -> Any:
         if not corrected:
             return moments
         if resettable:
@@ -51,7 +53,7 @@ def scale_by_adam(
         factor = 1 / (1 - decay**t)  # This spares each element a division.
         return jax.tree.map(lambda x: (x * factor.astype(widen(x.dtype))).astype(x.dtype), moments)
 
-    def update(grads: Any, state: Any, params: Any = None) -> Any:
+    def update(grads: PyTree, state: OptaxState, params: PyTree = None) -> Any:
         _check_normal(state.nu, eps=eps, eps_root=eps_root)
         t = jax.tree.map(increment, state[0])
         mu = optax.tree.update_moment(grads, state.mu, b1, 1)
@@ -62,8 +64,8 @@ def scale_by_adam(
         else:
             mean = debias(mu, b1, t)
         square = debias(nu, b2, t)
-        steps = jax.tree.map(lambda m, v: m / (jnp.sqrt(v + eps_root) + eps), mean, square)
-        return steps, kind(t, optax.tree.cast(mu, mu_dtype), optax.tree.cast_like(nu, state.nu))
+        updates = jax.tree.map(lambda m, v: m / (jnp.sqrt(v + eps_root) + eps), mean, square)
+        return updates, kind(t, optax.tree.cast(mu, mu_dtype), optax.tree.cast_like(nu, state.nu))
 
     return optax.GradientTransformation(init, update)
 
@@ -81,7 +83,7 @@ def _check_normal(nu: Any, **guards: Any) -> None:
                 )
 
 
-def _debias_by_age(moment: Any, decay: Any, age: Any) -> Any:
+def _debias_by_age(moment: Array, decay: Scalar, age: Array) -> Array:
     """`moment / (1 - decay**age)`."""
     real = jnp.finfo(widen(moment.dtype))
     rate = -jnp.log(jnp.maximum(jnp.asarray(decay, real.dtype), real.tiny))
@@ -90,7 +92,7 @@ def _debias_by_age(moment: Any, decay: Any, age: Any) -> Any:
 
 
 @jax.custom_jvp
-def _excess(y: Any) -> Any:
+def _excess(y: Array) -> Array:
     """`1 / expm1(4 * y)`: by how much `1 / (1 - exp(-4 * y))` is above 1."""
     if y.dtype == jnp.float64:
         return 1 / jnp.expm1(4 * y)

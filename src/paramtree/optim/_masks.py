@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import optax
 
-from paramtree._base.arrays import increment
+from paramtree._base.arrays import PyTree, Scalar, increment
 from paramtree._base.errors import ArgumentError, SelectorError
 from paramtree._base.messages import shorten, some
 from paramtree._exec.regroup import regroup
 from paramtree._layout.pairing import check_pair
 from paramtree._layout.selectors import is_optional, is_selector, match, resolve_and_log
 from paramtree._tree.flatten import flatten
+from paramtree._tree.optax_state import OptaxState
 from paramtree._tree.params import tree_of
 
 
@@ -22,7 +23,7 @@ def is_function(mask: Any) -> bool:
     return callable(mask) and not isinstance(mask, type)
 
 
-def weight_decay_within(weight_decay: Any, mask: Any) -> Any:
+def weight_decay_within(weight_decay: Scalar, mask: Any) -> Any:
     """`optax.add_decayed_weights`, for any kind of mask."""
     decay = _decay(weight_decay)
     if mask is None:
@@ -32,10 +33,10 @@ def weight_decay_within(weight_decay: Any, mask: Any) -> Any:
     return optax.masked(decay, mask) if isinstance(mask, bool) else _masked(decay, mask)
 
 
-def _decay(weight_decay: Any) -> Any:
+def _decay(weight_decay: Scalar) -> Any:
     tx = optax.add_decayed_weights(weight_decay)
 
-    def scheduled(updates: Any, state: Any, params: Any = None) -> Any:
+    def scheduled(updates: PyTree, state: OptaxState, params: PyTree = None) -> Any:
         # optax 0.2.6 never advances this count, and its schedule stays at step 0.
         return tx.update(updates, state, params)[0], state._replace(count=increment(state.count))
 
@@ -49,7 +50,7 @@ def _of_the_tree(mask: Callable[[Any], Any]) -> Callable[[Any], Any]:
         "path, pass mask=pt.match(function)."
     )
 
-    def checked(tree: Any) -> Any:
+    def checked(tree: PyTree) -> Any:
         try:
             answer = mask(tree)
         except Exception as error:
@@ -69,10 +70,10 @@ def _of_the_tree(mask: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _masked(inner: Any, mask: Any) -> Any:
-    """`inner` on the leaves that `mask` selects, which in a `Packed` may be parts of buffers."""
+    """Run `inner` on the leaves of `mask`, which in a `Packed` may be parts of buffers."""
     selector = match(mask) if is_selector(mask) else None
 
-    def part_of(tree: Any) -> Any:
+    def part_of(tree: PyTree) -> Any:
         flat = flatten(tree)
         if selector is not None:
             chosen = resolve_and_log(flat.layout, selector, "adamw: mask=")
@@ -93,7 +94,7 @@ def _masked(inner: Any, mask: Any) -> Any:
         layout = flat.layout.subset(chosen)
         return tree_of(layout, regroup(layout, flat.source))
 
-    def update(updates: Any, state: Any, params: Any = None) -> Any:
+    def update(updates: PyTree, state: OptaxState, params: PyTree = None) -> Any:
         if params is None:
             raise ArgumentError(
                 "adamw decays the parameters, so pass them: tx.update(grads, state, params)."

@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from paramtree._base.dtypes import is_floating, widen
+from paramtree._base.arrays import PyTree, Scalar
+from paramtree._base.dtypes import DType, is_floating, widen
 from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import shorten
 from paramtree._exec.regroup import regroup
 from paramtree._tree.flatten import flatten
+from paramtree._tree.optax_state import OptaxState
 from paramtree._tree.params import packed_of
 from paramtree.optim._adam import scale_by_adam
 from paramtree.optim._masks import is_function, weight_decay_within
@@ -25,7 +27,7 @@ def sgd(
     learning_rate: optax.ScalarOrSchedule,
     momentum: float | None = None,
     nesterov: bool = False,
-    accumulator_dtype: Any = None,
+    accumulator_dtype: DType = None,
     *,
     lr_in_velocity: bool = False,
     tunable: bool = False,
@@ -45,13 +47,14 @@ def sgd(
         An optax transformation, which `Optimizer` runs on whole buffers.
     """
 
-    def build(learning_rate: Any, momentum: Any) -> Any:
+    def build(learning_rate: Scalar, momentum: Scalar) -> Any:
         if not lr_in_velocity or momentum is None:
             return optax.sgd(learning_rate, momentum, nesterov, accumulator_dtype)
         velocity = optax.trace(momentum, nesterov, accumulator_dtype)
         return optax.chain(optax.scale_by_learning_rate(learning_rate), velocity)
 
-    return _optimizer(build, tunable, learning_rate=learning_rate, momentum=momentum)
+    numbers = {"learning_rate": learning_rate, "momentum": momentum}
+    return _optimizer(build, numbers, tunable=tunable)
 
 
 def adam(
@@ -60,7 +63,7 @@ def adam(
     b2: float = 0.999,
     eps: float = 1e-8,
     eps_root: float = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DType = None,
     *,
     nesterov: bool = False,
     bias_correction: bool = True,
@@ -87,16 +90,14 @@ def adam(
     Returns:
         An optax transformation, which `Optimizer` runs on whole buffers.
     """
+    options = {"mu_dtype": mu_dtype, "nesterov": nesterov, "resettable": resettable}
 
-    def build(learning_rate: Any, b1: Any, b2: Any, eps: Any, eps_root: Any) -> Any:
-        return optax.chain(
-            scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov, bias_correction, resettable),
-            optax.scale_by_learning_rate(learning_rate),
-        )
+    def build(learning_rate: Scalar, b1: Scalar, b2: Scalar, eps: Scalar, eps_root: Scalar) -> Any:
+        direction = scale_by_adam(b1, b2, eps, eps_root, corrected=bias_correction, **options)
+        return optax.chain(direction, optax.scale_by_learning_rate(learning_rate))
 
-    return _optimizer(
-        build, tunable, learning_rate=learning_rate, b1=b1, b2=b2, eps=eps, eps_root=eps_root
-    )
+    numbers = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
+    return _optimizer(build, numbers, tunable=tunable)
 
 
 def adamw(
@@ -105,7 +106,7 @@ def adamw(
     b2: float = 0.999,
     eps: float = 1e-8,
     eps_root: float = 0.0,
-    mu_dtype: Any = None,
+    mu_dtype: DType = None,
     weight_decay: optax.ScalarOrSchedule = 1e-4,
     mask: Any = None,
     *,
@@ -134,27 +135,23 @@ def adamw(
         An optax transformation, which `Optimizer` runs on whole buffers unless `mask` is a
             bare function.
     """
+    options = {"mu_dtype": mu_dtype, "nesterov": nesterov, "resettable": resettable}
 
     def build(
-        learning_rate: Any, b1: Any, b2: Any, eps: Any, eps_root: Any, weight_decay: Any
+        learning_rate: Scalar,
+        b1: Scalar,
+        b2: Scalar,
+        eps: Scalar,
+        eps_root: Scalar,
+        weight_decay: Scalar,
     ) -> Any:
-        return optax.chain(
-            scale_by_adam(b1, b2, eps, eps_root, mu_dtype, nesterov, True, resettable),
-            weight_decay_within(weight_decay, mask),
-            optax.scale_by_learning_rate(learning_rate),
-        )
+        direction = scale_by_adam(b1, b2, eps, eps_root, corrected=True, **options)
+        decay = weight_decay_within(weight_decay, mask)
+        return optax.chain(direction, decay, optax.scale_by_learning_rate(learning_rate))
 
-    return _optimizer(
-        build,
-        tunable,
-        not is_function(mask),
-        learning_rate=learning_rate,
-        b1=b1,
-        b2=b2,
-        eps=eps,
-        eps_root=eps_root,
-        weight_decay=weight_decay,
-    )
+    numbers = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
+    numbers["weight_decay"] = weight_decay
+    return _optimizer(build, numbers, tunable=tunable, elementwise=not is_function(mask))
 
 
 def rmsprop(
@@ -187,33 +184,25 @@ def rmsprop(
     Returns:
         An optax transformation, which `Optimizer` runs on whole buffers.
     """
+    options = {"eps_in_sqrt": eps_in_sqrt, "centered": centered, "nesterov": nesterov}
+    options["bias_correction"] = bias_correction
 
-    def build(learning_rate: Any, decay: Any, eps: Any, initial_scale: Any, momentum: Any) -> Any:
-        return optax.rmsprop(
-            learning_rate,
-            decay,
-            eps,
-            initial_scale,
-            eps_in_sqrt,
-            centered,
-            momentum,
-            nesterov,
-            bias_correction,
-        )
+    def build(
+        learning_rate: Scalar, decay: Scalar, eps: Scalar, initial_scale: Scalar, momentum: Scalar
+    ) -> Any:
+        return optax.rmsprop(learning_rate, decay, eps, initial_scale, momentum=momentum, **options)
 
-    return _optimizer(
-        build,
-        tunable,
-        learning_rate=learning_rate,
-        decay=decay,
-        eps=eps,
-        initial_scale=initial_scale,
-        momentum=momentum,
-    )
+    numbers = {"learning_rate": learning_rate, "decay": decay, "eps": eps}
+    numbers |= {"initial_scale": initial_scale, "momentum": momentum}
+    return _optimizer(build, numbers, tunable=tunable)
 
 
 def _optimizer(
-    build: Callable[..., Any], tunable: bool, elementwise: bool = True, **numbers: Any
+    build: Callable[..., Any],
+    numbers: dict[str, Scalar],
+    *,
+    tunable: bool,
+    elementwise: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     settings = {name: value for name, value in numbers.items() if value is not None}
     tx = _inject(build, numbers) if tunable else build(**numbers)
@@ -224,17 +213,17 @@ def _optimizer(
 
 
 def _inject(build: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
-    """`build(**settings)`, which reads the settings from its state.
+    """Wrap `build(**settings)`, so that it reads the settings from its state.
 
     JAX pays for each leaf on each call, and loose scalars would slow a small step by a third. For
     the same reason the state lacks the `count` that optax keeps there and never reads.
     """
     settings = {name: _as_float(name, value) for name, value in settings.items()}
 
-    def with_dtype(dtype: Any) -> Any:
+    def with_dtype(dtype: DType) -> Any:
         return optax.inject_hyperparams(build, hyperparam_dtype=dtype)(**settings)
 
-    def init(params: Any) -> Any:
+    def init(params: PyTree) -> Any:
         found = {jnp.result_type(x).name for x in jax.tree.leaves(params)}
         dtype = jnp.float64 if found & {"float64", "complex128"} else jnp.float32
         state = with_dtype(dtype).init(params)
@@ -243,17 +232,19 @@ def _inject(build: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
         values = packed_of(layout, regroup(layout, flat.source))
         return state._replace(count=None, hyperparams=values)
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+    def update(grads: PyTree, state: OptaxState, params: PyTree = None, **extra: Any) -> Any:
         held = flatten(state.hyperparams)
         loose = state._replace(count=jnp.int32(0), hyperparams=dict(state.hyperparams.items()))
-        steps, new = with_dtype(held.buffers[0].dtype).update(grads, loose, params, **extra)
+        updates, new = with_dtype(held.buffers[0].dtype).update(grads, loose, params, **extra)
         values = held.buffers
         if state.hyperparams_states:  # A schedule has written its value.
             dtypes = [x.dtype for x in values]
             values = regroup(held.layout, flatten(new.hyperparams).source, dtypes=dtypes)
         # Float32 values would widen 16-bit moments, which no `scan` accepts.
         inner = optax.tree.cast_like(new.inner_state, state.inner_state)
-        return steps, new._replace(count=None, hyperparams=held.rebuild(values), inner_state=inner)
+        return updates, new._replace(
+            count=None, hyperparams=held.rebuild(values), inner_state=inner
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)
 

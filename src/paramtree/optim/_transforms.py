@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from paramtree._base.arrays import PyTree
 from paramtree._base.dtypes import standard_promotion
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import shorten, some
 from paramtree._base.tracing import jaxprs_in_params
 from paramtree._tree.flatten import flatten
-from paramtree._tree.optax_state import HYPERPARAMS
+from paramtree._tree.optax_state import HYPERPARAMS, OptaxState
 from paramtree._tree.params import params_of
 
 Transform: TypeAlias = Any  # Anything with optax's `init` and `update`.
@@ -43,14 +44,14 @@ class _WithInfo(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
     _info = TransformInfo()
 
 
-def with_info(tx: Any, info: TransformInfo) -> optax.GradientTransformationExtraArgs:
-    """`tx`, whose `update` takes any keyword, with `info`."""
+def with_info(tx: Transform, info: TransformInfo) -> optax.GradientTransformationExtraArgs:
+    """Attach `info` to `tx`, whose `update` takes any keyword."""
     result = _WithInfo(tx.init, tx.update)
     result._info = info
     return result
 
 
-def info_of(tx: Any) -> TransformInfo:
+def info_of(tx: Transform) -> TransformInfo:
     return tx._info if isinstance(tx, _WithInfo) else _WithInfo._info
 
 
@@ -72,12 +73,14 @@ def check_transformation(tx: Any, what: str) -> None:
         )
 
 
-def dummy_keywords(grads: Any) -> dict[str, Any]:
+def dummy_keywords(grads: PyTree) -> dict[str, Any]:
     """The keywords of a line search, for a step that is traced and whose result does not count."""
     return {"value": jnp.zeros(()), "grad": grads, "value_fn": lambda params, **_: jnp.zeros(())}
 
 
-def call_update(tx: Any, grads: Any, state: Any, params: Any, keywords: Mapping[str, Any]) -> Any:
+def call_update(
+    tx: Transform, grads: PyTree, state: OptaxState, params: PyTree, keywords: Mapping[str, Any]
+) -> Any:
     """`tx.update`. It goes by the signature, since `optax.MultiSteps` lacks the usual type."""
     if ignored := sorted(keywords.keys() & getattr(state, HYPERPARAMS, ())):
         raise ArgumentTypeError(
@@ -130,7 +133,7 @@ def elementwise(tx: optax.GradientTransformation) -> optax.GradientTransformatio
     with suppress(TypeError):  # It needs keywords, so it is checked when a step brings them.
         _check(tx, {})
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+    def update(grads: PyTree, state: OptaxState, params: PyTree = None, **extra: Any) -> Any:
         if extra:
             _check(tx, extra)
         return call_update(tx, grads, state, params, extra)
@@ -140,11 +143,11 @@ def elementwise(tx: optax.GradientTransformation) -> optax.GradientTransformatio
     )
 
 
-def _check(tx: Any, extra: Mapping[str, Any]) -> None:
+def _check(tx: Transform, extra: Mapping[str, Any]) -> None:
     flat = flatten({path: jax.ShapeDtypeStruct(s, jnp.float32) for path, s in _PROBE.items()})
     probe = params_of(*flat.source)
 
-    def step(params: Any) -> Any:
+    def step(params: PyTree) -> Any:
         state = _unmasked_state(tx, params)
         return call_update(tx, params, state, params, {**extra, **dummy_keywords(params)})
 
@@ -158,7 +161,7 @@ def _check(tx: Any, extra: Mapping[str, Any]) -> None:
         )
 
 
-def _unmasked_state(tx: Any, params: Any) -> Any:
+def _unmasked_state(tx: Transform, params: PyTree) -> Any:
     remedy = f"{_UNWRAPPED} Or give each part of the tree a rule of its own."
     try:
         state = tx.init(params)
@@ -175,7 +178,7 @@ def _unmasked_state(tx: Any, params: Any) -> Any:
     return state
 
 
-def _is_masked(state: Any) -> bool:
+def _is_masked(state: OptaxState) -> bool:
     return isinstance(state, optax.MaskedState)
 
 

@@ -42,11 +42,8 @@ def devices(kind: str | None = None, spec: str | Sequence[str] | None = None) ->
                 f"devices: '{shorten(text)}' is malformed. Write 'process:device', or "
                 f"'process:first-last' with first <= last. {available}"
             )
-        local, first, last = (
-            by_process.get(int(parts[1]), []),
-            int(parts[2]),
-            int(parts[3] or parts[2]),
-        )
+        process, first, last = int(parts[1]), int(parts[2]), int(parts[3] or parts[2])
+        local = by_process.get(process, [])
         if last >= len(local):
             raise PlacementError(
                 f"devices: '{shorten(text)}' names a device that is not there. {available}"

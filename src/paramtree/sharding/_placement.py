@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
 
-from paramtree._base.arrays import Shape, shape_of, to_host
+from paramtree._base.arrays import Array, PyTree, Shape, shape_of, to_host
 from paramtree._base.axes import constrain, explicit_axes
 from paramtree._base.devices import put, replicated, to_device, with_leading
 from paramtree._base.dtypes import is_key
@@ -43,7 +43,7 @@ ShardingTable = dict[str, tuple[Shape, Sharding]]
 
 
 def sharding_table(
-    layout: Layout, buffers: Sequence[Any], shardings: Sequence[Sharding]
+    layout: Layout, buffers: Sequence[Array], shardings: Sequence[Sharding]
 ) -> ShardingTable:
     """The shape and the sharding of each buffer, under the path of its first member."""
     rows = zip(layout.groups, buffers, shardings, strict=True)
@@ -74,11 +74,8 @@ def shard_like_params(
 def _like(state_shape: Shape, shape: Shape, sharding: Sharding) -> Sharding:
     """An array may have more leading axes than its parameter, as the history of L-BFGS does."""
     lead = len(state_shape) - len(shape)
-    return (
-        with_leading(sharding, lead)
-        if state_shape[max(lead, 0) :] == shape
-        else replicated(sharding)
-    )
+    fits = state_shape[max(lead, 0) :] == shape
+    return with_leading(sharding, lead) if fits else replicated(sharding)
 
 
 # `Placement`: a mesh, and a rule table that shards a tree over it.
@@ -109,10 +106,8 @@ class Placement:
         mesh = mesh_or_devices
         if not isinstance(mesh, (Mesh, AbstractMesh)):
             listed = list(np.ravel(np.array(mesh, dtype=object)))
-            distinct = all(isinstance(d, jax.Device) for d in listed) and len(set(listed)) == len(
-                listed
-            )
-            if not listed or not distinct:
+            are_devices = all(isinstance(d, jax.Device) for d in listed)
+            if not listed or not are_devices or len(set(listed)) < len(listed):
                 raise PlacementError(
                     f"Placement takes a Mesh or distinct devices, not {shorten(repr(mesh))}. "
                     "pt.sharding.devices() lists those that are available."
@@ -135,7 +130,7 @@ class Placement:
         """
         whole = NamedSharding(self.mesh, PartitionSpec())
 
-        def of_rest(parameters: Any, twin: Any, rest: Any) -> Any:
+        def of_rest(parameters: Any, twin: PyTree, rest: Any) -> Any:
             flat = flatten(parameters)
             table = sharding_table(*flat.source, flat.buffers_of(twin))
             return shard_like_params(rest, structure_of(parameters, flat), table, whole)
@@ -208,7 +203,7 @@ def place(tree: T, placement: Placement) -> T:
     return flat.rebuild(move(flat.layout.buffer_names, flat.buffers, shardings))
 
 
-def find_unsplit(tree: Any, placement: Placement) -> Mask:
+def find_unsplit(tree: PyTree, placement: Placement) -> Mask:
     """The parameters in `tree` that are large enough for their `fsdp` rule, and are not split."""
 
     def of_buffers(flat: Flat[Any]) -> list[set[int]]:
@@ -230,7 +225,7 @@ def find_unsplit(tree: Any, placement: Placement) -> Mask:
 def _map_buffers(
     tree: T, of_buffers: Callable[[Flat[Any]], Any], of_rest: Callable[[Any, Any, Any], Any]
 ) -> T:
-    """`tree` with something else in the place of each buffer.
+    """Put something else in the place of each buffer of `tree`.
 
     Args:
         tree: Any pytree.
@@ -239,7 +234,7 @@ def _map_buffers(
     """
     parameters = flatten(parameters_of(tree))
 
-    def spread(node: Any, twin: Any) -> Any:
+    def spread(node: Any, twin: PyTree) -> Any:
         if not isinstance(node, Holder):
             return twin
         return node._map(lambda _: twin, partial(of_rest, node._parameters(), twin))
@@ -263,7 +258,7 @@ def is_split(sharding: NamedSharding) -> bool:
     return any(sharding.spec)
 
 
-def move(names: Sequence[str], buffers: Sequence[Any], shardings: Sequence[Any]) -> Buffers:
+def move(names: Sequence[str], buffers: Sequence[Array], shardings: Sequence[Any]) -> Buffers:
     check_alive(names, buffers)
     if tracing():
         return tuple(map(constrain, map(to_device, names, buffers), shardings))
@@ -275,7 +270,7 @@ def move(names: Sequence[str], buffers: Sequence[Any], shardings: Sequence[Any])
     return copy_buffers(moved)
 
 
-def _from_local(name: str, x: Any, sharding: NamedSharding) -> Any:
+def _from_local(name: str, x: Array, sharding: NamedSharding) -> Any:
     check_alive([name], [x])
     if is_key(x.dtype):
         data = _from_local(name, jax.random.key_data(x), sharding)
@@ -341,7 +336,7 @@ def parallel_cast(
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _on_gradient(x: Any, sharding: Any) -> Any:
+def _on_gradient(x: Array, sharding: Any) -> Array:
     return x
 
 

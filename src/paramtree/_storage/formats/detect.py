@@ -58,7 +58,7 @@ def full_path(path: PathLike, what: str) -> Path:
 
 
 def read_with(path: PathLike, use: Callable[[Archive], T]) -> T:
-    """`use` of the open file, or of the newest step in a directory of steps."""
+    """Call `use` on the open file, or on the newest step in a directory of steps."""
     return read_chosen(make_chooser(path), use)
 
 
@@ -89,7 +89,7 @@ def _ambiguous(folder: Path, step: str, model: str) -> FileFormatError:
 
 
 def read_chosen(choose: Callable[[], Path], use: Callable[[Archive], T]) -> T:
-    """`use` of what `choose` names. It starts again if a save replaces or removes that under it."""
+    """Call `use` on what `choose` names. Start again if a save replaces or removes it meanwhile."""
     for attempt in itertools.count():
         target = choose()
         with ExitStack() as held:

@@ -16,6 +16,7 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
+from paramtree._base.arrays import PyTree
 from paramtree._base.dtypes import canonical
 from paramtree._base.errors import import_extra
 from paramtree._base.messages import notice, printable, shorten, some
@@ -137,7 +138,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     return unseal(folder, notes)
 
 
-def add_manifest(folder: Path, contents: Contents, checksum: bool) -> None:
+def add_manifest(folder: Path, contents: Contents, *, checksum: bool) -> None:
     """Orbax has finished, and only now are the checksums known."""
     with plain_path(folder) as place:
         notes = seal(contents, compute(place) if checksum else None)
@@ -167,7 +168,7 @@ def _foreign(name: str, leaf: Any, key_impls: Mapping[str, str]) -> Entry:
     return foreign_entry(name, leaf.shape, np.dtype(leaf.dtype))
 
 
-def _restore(opened: Callable[[], Any], tree: Any, how: Mapping[str, Any]) -> dict[str, Any]:
+def _restore(opened: Callable[[], Any], tree: PyTree, how: Mapping[str, Any]) -> dict[str, Any]:
     """The arrays that `how` names. The other leaves of `tree` are not read."""
     treedef: Any
     orbax, (rows, treedef) = import_orbax(), jax.tree.flatten_with_path(tree)

@@ -43,7 +43,7 @@ def write(target: Path, contents: Contents, checksum: bool) -> None:
         with plain_path(new.parent) as parent, orbax.PyTreeCheckpointer() as checkpointer:
             checkpointer.save(parent / new.name, args=arguments)
 
-    finish = partial(_finish, contents, checksum)
+    finish = partial(_finish, contents, checksum=checksum)
     atomic.replace(target, finish, together=together, share=share, ours=OWN_FILES)
 
 
@@ -55,7 +55,7 @@ def start(target: Path, contents: Contents, spawn: Callable[[Callable[[], None]]
     Whatever fails from then on fails in that thread.
     """
     target, together = Path(os.path.realpath(target)), jax.process_count() > 1
-    arguments, finish = _arguments(contents, together), partial(_finish, contents, True)
+    arguments, finish = _arguments(contents, together), partial(_finish, contents, checksum=True)
     room: Future[str] = Future()
     writing: Future[ExitStack] = Future()
 
@@ -82,7 +82,9 @@ def start(target: Path, contents: Contents, spawn: Callable[[Callable[[], None]]
     try:
         spawn(lead if jax.process_index() == 0 else follow)
         try:
-            writing.set_result(_begin(target.parent, by_lead(room.result, together), arguments))
+            writing.set_result(
+                _begin(target.parent, by_lead(room.result, together=together), arguments)
+            )
         except Exception as error:
             cause = str(error)
     finally:
@@ -130,7 +132,7 @@ def is_by_shard(x: Any) -> bool:
     return spread and not (jax.process_count() > 1 and is_local(x))
 
 
-def _finish(contents: Contents, checksum: bool, new: Path) -> None:
-    add_manifest(new, contents, checksum)
+def _finish(contents: Contents, new: Path, *, checksum: bool) -> None:
+    add_manifest(new, contents, checksum=checksum)
     if read(new).entries != contents.entries:
         raise OSError("what was written does not read back")

@@ -19,25 +19,8 @@ from paramtree._base.arrays import blocks
 from paramtree._base.devices import to_numpy
 from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import shorten
-from paramtree._storage import atomic
-from paramtree._storage.archive import (
-    NATIVE,
-    Archive,
-    Contents,
-    Manifest,
-    as_bytes,
-    as_text,
-    crc32,
-    dots_to_path,
-    foreign_entry,
-    mismatch,
-    no_access,
-    refusal,
-    seal,
-    unreadable,
-    unseal,
-    write_manifest,
-)
+from paramtree._storage import archive, atomic
+from paramtree._storage.archive import NATIVE, Archive, Contents, Manifest
 from paramtree._storage.processes import check_agreement, is_local
 
 SUFFIX, RESERVED = ".safetensors", "__metadata__"
@@ -48,17 +31,19 @@ _ALIGNMENT = 64
 
 def write(target: Path, contents: Contents, sep: str, checksum: bool) -> None:
     together = not all(map(is_local, contents.leaves))
-    finish = partial(write_new, gather_bytes(contents, together), sep, checksum)
+    finish = partial(
+        write_new, gather_bytes(contents, together=together), sep=sep, checksum=checksum
+    )
     atomic.replace(target, finish, together=together)
 
 
-def gather_bytes(contents: Contents, together: bool) -> Contents:
-    """`contents` with the stored bytes for leaves, in the process that will write them."""
+def gather_bytes(contents: Contents, *, together: bool) -> Contents:
+    """Turn the leaves into their stored bytes, in the process that will write them."""
     if together:
         check_agreement(contents)
     lead, data = not together or jax.process_index() == 0, []
     for entry, leaf in zip(contents.entries.values(), contents.leaves, strict=True):
-        raw = as_bytes(to_numpy(entry.encode(leaf)))
+        raw = archive.as_bytes(to_numpy(entry.encode(leaf)))
         if lead:
             data.append(raw)
     return contents._replace(leaves=data)
@@ -68,9 +53,9 @@ def check_header_size(contents: Contents) -> None:
     """Raise if the header would be larger than the format allows."""
 
     def size(value: Any) -> int:  # The manifest is JSON within JSON.
-        return len(json.dumps(as_text(value)))
+        return len(json.dumps(archive.as_text(value)))
 
-    manifest = write_manifest(contents)
+    manifest = archive.write_manifest(contents)
     names = [entry.name for entry in contents.entries.values()]
     # Each tensor's name and shape stand there again, with its place and its checksum.
     if size(manifest) + 2 * size(names) + 200 * (len(names) + 1) > MAX_HEADER:
@@ -84,7 +69,7 @@ def check_header_size(contents: Contents) -> None:
         )
 
 
-def write_new(contents: Contents, sep: str, checksum: bool, new: Path) -> None:
+def write_new(contents: Contents, new: Path, *, sep: str, checksum: bool) -> None:
     """Write what `gather_bytes` gave, and raise unless it opens."""
     tensors = {}
     for entry, raw in zip(contents.entries.values(), contents.leaves, strict=True):
@@ -92,8 +77,10 @@ def write_new(contents: Contents, sep: str, checksum: bool, new: Path) -> None:
         tensors[entry.name] = safetensors.TensorSpec(
             dtype=dtype.name, shape=shape, data_ptr=raw.ctypes.data, data_len=raw.nbytes
         )
-    sums = dict(zip(tensors, map(crc32, contents.leaves), strict=True)) if checksum else None
-    notes = seal(contents, sums)
+    sums = (
+        dict(zip(tensors, map(archive.crc32, contents.leaves), strict=True)) if checksum else None
+    )
+    notes = archive.seal(contents, sums)
     if sep == ".":
         notes["format"] = "pt"  # Accelerate refuses a file that has metadata, but not this.
     safetensors.serialize_file(tensors, new, notes)
@@ -114,20 +101,16 @@ def read(file: Path, stream: BufferedReader) -> Archive:
         for name, tensor in header.items()
         if tensor["dtype"] in NATIVE
     }
+
+    def foreign(name: str) -> archive.Entry:
+        if name in stored:
+            return archive.foreign_entry(name, *stored[name])
+        return archive.unreadable(name, f"has the unsupported dtype {header[name]['dtype']}.")
+
     if manifest is None:
-        manifest = Manifest(
-            [
-                (dots_to_path(name), foreign_entry(name, *stored[name]))
-                if name in stored
-                else (
-                    dots_to_path(name),
-                    unreadable(name, f"has the unsupported dtype {tensor['dtype']}."),
-                )
-                for name, tensor in header.items()
-            ]
-        )
+        manifest = Manifest([(archive.dots_to_path(name), foreign(name)) for name in header])
     elif {e.name: e.stored() for _, e in manifest.entries} != stored or len(header) > len(stored):
-        raise refusal(
+        raise archive.refusal(
             file,
             "its tensors are not those that its paramtree metadata lists, so another program "
             "has changed it. Write it again without the 'paramtree' keys in its metadata.",
@@ -140,14 +123,18 @@ def read(file: Path, stream: BufferedReader) -> Archive:
             raw, total = _aligned(math.prod(shape) * dtype.itemsize), 0
             with file.open("rb") if stream.closed else nullcontext(stream) as source:
                 if source is not stream and _identity(source) != identity:
-                    raise no_access(file, "it was replaced while it was read. Load it again")
+                    raise archive.no_access(
+                        file, "it was replaced while it was read. Load it again"
+                    )
                 source.seek(start + header[name]["data_offsets"][0])
                 for block in blocks(raw):  # Each is summed while it is in the cache.
                     if source.readinto(block) != block.size:
-                        raise refusal(file, f"it was truncated while '{shorten(name)}' was read.")
-                    total = 0 if sums is None else crc32(block, total)
+                        raise archive.refusal(
+                            file, f"it was truncated while '{shorten(name)}' was read."
+                        )
+                    total = 0 if sums is None else archive.crc32(block, total)
             if sums is not None and total != sums[name]:
-                raise mismatch(file, f"the tensor '{shorten(name)}'")
+                raise archive.mismatch(file, f"the tensor '{shorten(name)}'")
             yield raw.view(dtype).reshape(shape)
 
     return manifest.archive(file, tensors)
@@ -157,7 +144,7 @@ def read_header(file: Path, stream: BufferedReader) -> tuple[dict[str, Any], Man
     """What it says of each tensor, and our manifest if it has one. The data comes next."""
     size, length = stream.seek(0, 2), _header_length(stream)
     if 8 + length > size:
-        raise refusal(
+        raise archive.refusal(
             file,
             f"its header claims {length:,} bytes, but the file holds {size:,}. It is truncated or "
             "damaged: get it again.",
@@ -168,14 +155,14 @@ def read_header(file: Path, stream: BufferedReader) -> tuple[dict[str, Any], Man
     except OSError:
         # The library takes any failure to open it for a missing file, and `stream` is open.
         cause = "it cannot be opened twice, or mapped into memory. Check ulimit -n and ulimit -v"
-        raise no_access(file, cause) from None
+        raise archive.no_access(file, cause) from None
     except (safetensors.SafetensorError, ValueError) as error:
-        raise refusal(
+        raise archive.refusal(
             file,
             f"it is truncated or damaged, for its header does not describe its {size:,} bytes "
             f"({shorten(error, 200)}). Get it again.",
         ) from None
-    return header, unseal(file, header.pop(RESERVED, None) or {})
+    return header, archive.unseal(file, header.pop(RESERVED, None) or {})
 
 
 def _identity(stream: BufferedReader) -> tuple[int, int]:

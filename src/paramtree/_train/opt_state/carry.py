@@ -13,7 +13,7 @@ from paramtree._base.axes import split_like
 from paramtree._base.devices import to_device_memory
 from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentError, StructureError
-from paramtree._base.messages import listing, notice, shorten, some
+from paramtree._base.messages import listing, listings, notice, shorten, some
 from paramtree._base.paths import segments
 from paramtree._base.tracing import is_tracer
 from paramtree._layout.pairing import takes_any_integers
@@ -43,7 +43,7 @@ _KEEP_APART = (
 
 
 def carry_over(
-    resolved: ResolvedRules, first: TrainState[T], carry: Any, keep_count: bool
+    resolved: ResolvedRules, first: TrainState[T], carry: Any, *, keep_count: bool
 ) -> TrainState[T]:
     """Copy the step and the optimizer state from `carry`. Donates `first`."""
     new = index_state(first)
@@ -231,12 +231,8 @@ class _Carrier:
         for path in self._shapes[1]:
             if f"{RESIDUAL}/{path}" in self._unused:
                 lost.setdefault(path, []).append("residual")
-        dropped = {path: some(names) for path, names in lost.items() if names}
-        parts = [
-            listing(headline, list(rows.items()), "")
-            for headline, rows in (("Started afresh:", self._afresh), ("Dropped:", dropped))
-            if rows
-        ]
+        dropped = [(path, some(names)) for path, names in lost.items() if names]
+        parts = listings({"Started afresh:": list(self._afresh.items()), "Dropped:": dropped})
         return "\n".join([f"{WHAT} with carry=.", *parts]) if parts else ""
 
     def _fits(self, new: str, old: str) -> bool:

@@ -14,17 +14,10 @@ from paramtree._base.paths import first_in, join, scopes, segments
 from paramtree._exec.job import Flat
 from paramtree._layout.pairing import TypesByPath
 from paramtree._train.state import TrainState
+from paramtree._tree import optax_state
 from paramtree._tree.flatten import ROOT, flatten, key_path
 from paramtree._tree.node import is_node
-from paramtree._tree.optax_state import (
-    AGE,
-    COUNT,
-    HYPERPARAMS,
-    SETTINGS,
-    WRAPPED,
-    OptState,
-    fields_of,
-)
+from paramtree._tree.optax_state import AGE, COUNT, HYPERPARAMS, SETTINGS, WRAPPED, OptState
 from paramtree._tree.params import assemble
 from paramtree._tree.structure import Structure, structure_of
 
@@ -122,7 +115,7 @@ def _enclosing(prefix: str) -> Iterator[str]:
 
 
 def fields_in_memory(rules: Any, structure: Structure | None) -> set[str]:
-    return {join(RULES, key_path(keys)) for keys, _ in fields_of(rules, structure)}
+    return {join(RULES, key_path(keys)) for keys, _ in optax_state.fields_of(rules, structure)}
 
 
 def places_in_memory(rules: Any) -> set[str]:
@@ -204,11 +197,9 @@ def read_carry(carry: Any) -> StateIndex:
 
 def _index_file(flat: Flat[Any]) -> StateIndex:
     paths, leaves = flat.layout.paths, flat.by_path()
-    rows = [i for i, path in enumerate(paths) if segments(path)[0] == "params"]
-    names = [paths[i].partition("/")[2] or ROOT for i in rows]
-    params = assemble(
-        names, [flat.layout.tags[i] for i in rows], [leaves[paths[i]] for i in rows], WHAT
-    )
+    tagged = zip(paths, flat.layout.tags, strict=True)
+    inside = ((path, tags) for path, tags in tagged if segments(path)[0] == "params")
+    params = assemble(((p.partition("/")[2] or ROOT, t, leaves[p]) for p, t in inside), WHAT)
     rest = {p: x for p, x in leaves.items() if f"{p}/".startswith((f"{RULES}/", f"{RESIDUAL}/"))}
     if not params or "step" not in leaves or len(params) + len(rest) + 1 != len(leaves):
         raise StructureError(

@@ -22,7 +22,7 @@ from paramtree._train.opt_state.paths import RESIDUAL, Stage, fields_in_memory, 
 from paramtree._train.rules import EXACT_WAYS, START_OVER, ResolvedRules, check_opt_state
 from paramtree._train.state import state_layout_of
 from paramtree._tree.flatten import flatten
-from paramtree._tree.optax_state import OLD_COUNT
+from paramtree._tree.optax_state import OLD_COUNT, OptaxState
 
 WHAT = "Optimizer.reset"
 _NARROW_DOWN = "Cover every selected leaf, or select fewer with where=."
@@ -30,7 +30,7 @@ Masks = Callable[[str], Any]  # From the path of a leaf to its mask, which broad
 
 
 def read_mask(mask: Any) -> tuple[Any, Flat[Any] | None]:
-    """`mask=` as one bool, or else as a tree."""
+    """Read `mask=` as one bool, or else as a tree."""
     if mask is None:
         return True, None
     if is_one_bool(mask):
@@ -135,14 +135,14 @@ def _in_buffers(layout: Layout, like: Buffers, masks: list[Any]) -> list[Any]:
 
 def _reset(
     resolved: ResolvedRules,
-    opt_state: Any,
+    opt_state: OptaxState,
     first: Any,
     selected: Any,
     mask_of: Masks,
     whole_leaves: bool,
     keep_count: bool,
 ) -> Any:
-    """`opt_state`, with the values of `first` in what belongs to the `selected` parameters."""
+    """Copy from `first` all of `opt_state` that belongs to the `selected` parameters."""
     old, new = flatten({"opt_state": opt_state}), flatten({"opt_state": first})
     found = old.types_by_path()
     check_pair(WHAT, ("the state it needs", new.types_by_path()), ("state", found), START_OVER)
@@ -170,11 +170,10 @@ def _shared(
     stage: Stage, found: Any, touched: list[str], is_whole: bool, keep_count: bool
 ) -> list[str]:
     """The paths that the leaves of `stage` share, and that are reset with the `touched` ones."""
-    rows = [(path, "") for path in touched]
     if stage.is_opaque and not is_whole:
         headline = f"{WHAT}: '{shorten(stage.prefix)}' does not keep these leaves' state by path."
         remedy = "Give them a rule of their own, and reset all of it."
-        raise StructureError(listing(headline, rows, remedy))
+        raise StructureError(listing(headline, touched, remedy))
     if keep_count:
         return [path for path in stage.shared.values() if stage.is_opaque and found[path][0]]
     if stage.shared and not is_whole:
@@ -182,7 +181,7 @@ def _shared(
             f"{WHAT}: this resets only part of a rule, all of which shares "
             f"{some(list(stage.shared))} in '{shorten(stage.prefix)}'. {OLD_COUNT}"
         )
-        raise ArgumentError(listing(headline, rows, EXACT_WAYS))
+        raise ArgumentError(listing(headline, touched, EXACT_WAYS))
     return list(stage.shared.values())
 
 
