@@ -9,6 +9,10 @@ from tests.helpers import MESHES
 
 # The workers fill the cores already, so compiling one program in parallel only adds work.
 os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1 " + os.getenv("XLA_FLAGS", "")
+is_cached = jax.config.jax_compilation_cache_dir and jax.config.jax_enable_compilation_cache
+if is_cached and jax.__version_info__ < (0, 12):
+    # With the default scheduler, a cached program with several collectives can hang.
+    os.environ["XLA_FLAGS"] += " --xla_cpu_enable_concurrency_optimized_scheduler=false"
 jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 8)))
 # Each operation would note pytest's stack.
 jax.config.update("jax_traceback_in_locations_limit", 0)
