@@ -16,8 +16,6 @@ from paramtree._base.messages import Row, listing, shorten
 from paramtree._base.tracing import is_concrete
 from paramtree._layout.layout import Buffers, Cover
 
-# Why JAX refuses a call: a buffer is deleted, donated twice, or on other devices.
-
 
 def on_device(names: Sequence[str], buffers: Sequence[Array]) -> Buffers:
     """Make `buffers` JAX arrays. Raise if one is deleted."""

@@ -130,9 +130,8 @@ class ProgramPerDeviceSet:
             sizes = (len(layout.groups) for layout in layouts)
             picks = list(map(Picks, map(list, partners), sizes))
             out = [] if merge else [picks[0].pick(wanted)]
-            program = Program(
-                partial(_on_part, body, picks), out, wanted[members[0]], donate=donate
-            )
+            on_part = partial(_on_part, body, picks)
+            program = Program(on_part, out, wanted[members[0]], donate=donate)
             self._sets.append((program, partners, picks[0]))
 
     def __call__(self, written: Columns, read: Columns, traced: PyTree, static: Any) -> Any:
@@ -148,12 +147,9 @@ class ProgramPerDeviceSet:
             results.append(result)
         if self._merge is None:
             return written, results[0]
-        parts = {
-            key: [r[key] for r in results if key in r] for key in sorted(set().union(*results))
-        }
-        return written, {
-            key: reduce(self._merge, devices.gather(same)) for key, same in parts.items()
-        }
+        keys = sorted(set().union(*results))
+        parts = {key: devices.gather([r[key] for r in results if key in r]) for key in keys}
+        return written, {key: reduce(self._merge, same) for key, same in parts.items()}
 
 
 def _find_partners(layout: Layout, first: Layout, members: Sequence[int]) -> dict[int, int]:
@@ -166,9 +162,8 @@ def _move_beside(arrays: Sequence[jax.Array], partners: Sequence[jax.Array]) -> 
     def destination(x: jax.Array, partner: jax.Array) -> Sharding | None:
         if devices.home_of(x.sharding) == devices.home_of(partner.sharding):
             return None
-        return (devices.not_offloaded if x.shape == partner.shape else devices.replicated)(
-            partner.sharding
-        )
+        like = devices.not_offloaded if x.shape == partner.shape else devices.replicated
+        return like(partner.sharding)
 
     return devices.move_each(arrays, list(map(destination, arrays, partners)))
 

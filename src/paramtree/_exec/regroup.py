@@ -27,6 +27,8 @@ from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, getter
 
 Source = tuple[Layout, Sequence[Array]]
 _Spans = tuple[tuple[int, int, Shape | None], ...]  # The start, the stop and the shape of each cut.
+_Call = Callable[..., Any]
+_Getter = Callable[[Sequence[Array]], Buffers]
 
 # A gather's index costs memory, so one is used only up to this many entries.
 _MAX_INDEX = 2**22
@@ -53,7 +55,7 @@ def regroup(
     dtypes: Sequence[DType] | None = None,
     place: Sharding | None = None,
 ) -> Buffers:
-    """The buffers of `layout`, with each parameter taken from the first source that has it.
+    """Build the buffers of `layout`, with each parameter taken from the first source that has it.
 
     A buffer that a source already has is passed on as it is. Any other is cut and joined, in
     `dtypes` or else in the widest dtype of its members. A caller that knows all buffers to be in
@@ -87,10 +89,6 @@ def needs_windows(layout: Layout, *sources: Layout) -> bool:
     plan = _plan(layout, *sources)
     joined = (join.runs for join in plan.joins if not join.block)
     return any(len(in_windows(parts)) > 1 for parts in (*joined, *(cut.spans for cut in plan.cuts)))
-
-
-_Call = Callable[..., Any]
-_Getter = Callable[[Sequence[Array]], Buffers]
 
 
 class _Cut(NamedTuple):
@@ -195,9 +193,8 @@ def _call(
     column = tuple(arrays) if devices.are_together(found) else devices.gather(arrays)
     _, result = program([], [column], indices, (fn, static))
     if offloaded := next(filter(devices.is_offloaded, found), None):
-        return jax.tree.map(
-            lambda x: devices.to_memory_of(x, arrays[shardings.index(offloaded)]), result
-        )
+        model = arrays[shardings.index(offloaded)]
+        return jax.tree.map(lambda x: devices.to_memory_of(x, model), result)
     return result
 
 
@@ -220,9 +217,8 @@ def _in_dtypes(buffers: Buffers, dtypes: Sequence[DType]) -> Buffers:
         by_sharding.setdefault(None if tracing() else devices.sharding_of(buffers[i]), []).append(i)
     for window in (window for same in by_sharding.values() for window in in_windows(same)):
         pick = getter(window)
-        for i, x in zip(
-            window, _call(None, _convert_all, pick(dtypes), pick(buffers)), strict=True
-        ):
+        converted = _call(None, _convert_all, pick(dtypes), pick(buffers))
+        for i, x in zip(window, converted, strict=True):
             results[i] = x
     return tuple(results)
 

@@ -223,7 +223,10 @@ def _plan(
 
 
 class _Vector:
-    """The layout in which the selected floating leaves share one buffer, and the ways there."""
+    """The layout in which the selected floating leaves share one buffer, and the ways there.
+
+    In a compiled job, `place` is the empty tuple.
+    """
 
     def __init__(
         self, layout: Layout, types: Types, mask: Mask, batch_ndim: int, what: str
@@ -264,10 +267,8 @@ class _Vector:
         if place is None or len(self.layout.paths) < len(self._covered.paths):
             new = copy_passed_on(new, (*written[0], *read[0]))
         if place is None or place.num_devices > 1:
-            found, wanted = shardings_of(new), shardings_of(written[0])
-            new = move_each(
-                new, [None if a == b else b for a, b in zip(found, wanted, strict=True)]
-            )
+            pairs = zip(shardings_of(new), shardings_of(written[0]), strict=True)
+            new = move_each(new, [None if found == wanted else wanted for found, wanted in pairs])
         return [new], None
 
     def _reshape(self, x: jax.Array, shape: Shape) -> Any:
