@@ -20,9 +20,6 @@ PROGRAMS := tests/examples tests/test_benchmarks.py
 test: WHICH := $(addprefix --ignore=,$(PROGRAMS))
 test-programs: WHICH := $(PROGRAMS)
 
-# Compiling frees and takes memory all the time. With this, glibc keeps it and spares the page faults.
-test test-programs: export MALLOC_TRIM_THRESHOLD_ = 268435456
-test test-programs: export MALLOC_MMAP_THRESHOLD_ = 33554432
 # A second run then compiles nothing. Most of these programs are below both of JAX's thresholds.
 test test-programs: export JAX_COMPILATION_CACHE_DIR = $(abspath $(VENV))/compiled
 test test-programs: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0

@@ -117,6 +117,7 @@ def test_a_mismatch_among_100000_leaves_is_one_screen():
     assert len(str(caught.value).splitlines()) <= 16
 
 
+@pytest.mark.optimized
 def test_a_variable_of_more_than_2_to_the_28_elements():
     n = 2**28 + 1
     params = pt.init(
