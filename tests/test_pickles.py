@@ -113,6 +113,13 @@ def test_what_comes_back_goes_on_working(load):
     assert load("names").items() <= OTHERS["names"]().items()
 
 
+def test_the_one_private_error_loads_under_its_old_name():
+    with pytest.raises(pt.ArgumentTypeError) as caught:
+        pt.specs(lambda s, x: s.param("w", 2, pt.initializers.constant(x)), jnp.ones(2))
+    assert pickle.loads(b"cparamtree._model.deferred\nTracedInitializerError\n.") is caught.type
+    assert type(pickle.loads(pickle.dumps(caught.value))) is caught.type
+
+
 def test_a_process_that_has_not_imported_paramtree_loads_them():
     script = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')))"
     assert "tagged('regularizable')" in python("-c", script, FIXTURES / "selector.pickle").stdout

@@ -15,7 +15,7 @@ from paramtree._inspect.outline import Line
 from paramtree._inspect.summary import Summary
 from paramtree._layout.layout import Layout, Shared
 from paramtree._model.frame import Outside
-from paramtree._model.materialize import Stacked
+from paramtree._model.materialize import Stacked, TracedInitializerError
 from paramtree._tree.optax_state import LabelledRules, OptState
 from paramtree._update.average import ScheduledAverage, _Average
 from paramtree.optim._adam import ResettableAdamState
@@ -30,10 +30,12 @@ _PRIVATE = (
     ScheduledAverage,
     Shared,
     Stacked,
+    TracedInitializerError,
     _Average,
 )
-# Pickles of version 0.1.0 name these modules, for things that have moved since.
-_FIRST_MODULES = (
+# Pickles of earlier versions name these modules, for things that have moved since.
+_OLD_MODULES = (
+    "_model.deferred",
     "_model.result",
     "_train.state",
     "_tree.errors",
@@ -61,7 +63,7 @@ def settle_names(packages: Iterable[ModuleType]) -> None:
     for module, name, value in [*named, *((__name__, cls.__name__, cls) for cls in _PRIVATE)]:
         _rename(value, module)
         setattr(lasting, name, value)
-    for old in (f"paramtree.{name}" for name in _FIRST_MODULES):
+    for old in (f"paramtree.{name}" for name in _OLD_MODULES):
         stand_in = sys.modules.setdefault(old, ModuleType(old))
         vars(stand_in)["__getattr__"] = partial(getattr, lasting)
 

@@ -206,6 +206,20 @@ def test_a_mesh_in_the_context_takes_uncommitted_leaves_only_while_it_is_set(n, 
         assert_same(pt.copy(target, source=jax.device_put(source, CPUS[0])), source)
 
 
+def test_under_a_mesh_in_the_context_array_scalars_serve_every_set_of_devices(mesh):
+    def tree(value):
+        return {"a": jax.device_put(np.float32(value), named(mesh)).copy(), "b": jnp.float32(value)}
+
+    target, source, elsewhere = tree(0), tree(8), jax.device_put(1, CPUS[0])
+    average, step = pt.MovingAverage.of(target, 0.5), jax.device_put(np.int32(0), named(mesh))
+    with jax.set_mesh(mesh):
+        assert_same(average.update(source).value, source)
+        assert_same(pt.polyak(target, source=source, tau=0.5, key=jax.random.key(0)), tree(4))
+        assert_same(pt.combine([source, source], jnp.ones(2)), tree(16))
+        assert pt.norm({"a": source["a"], "count": elsewhere}) == 8
+        assert_same(pt.copy(target, source=source, step=step, every=2, donate=True), source)
+
+
 @pytest.mark.parametrize("on_mesh", [False, True])
 def test_a_warm_call_sends_nothing_from_the_host(on_mesh):
     whole = named(make_mesh((8,))) if on_mesh else None

@@ -108,3 +108,11 @@ def test_host_leaves_ravel_in_the_dtype_that_jax_gives_them():
         with jax.enable_x64(x64):
             vector = pt.ravel(tree := {"a": np.ones(2), "b": np.ones(1)})
             assert vector.dtype == pt.unravel(vector, tree)["a"].dtype == dtype
+
+
+def test_a_tree_keeps_its_64_bits_after_a_call_without_them():
+    with jax.enable_x64(True):
+        tree = pt.Params({"a": jnp.ones(2), "b": jnp.ones(2)})
+    pt.ravel_index(tree)
+    with jax.enable_x64(True):
+        assert pt.unravel(pt.ravel(tree), tree)["a"].dtype == pt.ravel(tree).dtype == np.float64

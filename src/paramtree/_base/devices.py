@@ -255,7 +255,7 @@ def distinct_shards(x: jax.Array) -> dict[str, Any]:
 def move_beside(x: Any, sharding: Any) -> Any:
     """Copy `x` to the devices of `sharding`, if it is committed to others."""
     if is_concrete(x) and x.committed and home_of(x.sharding) != home_of(sharding):
-        return put(x, replicated(sharding))
+        return move_each([x], [replicated(sharding)])[0]
     return x
 
 

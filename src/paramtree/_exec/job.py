@@ -20,7 +20,7 @@ from paramtree._base.devices import (
     shardings_of,
     with_leading,
 )
-from paramtree._base.dtypes import DType, canonical
+from paramtree._base.dtypes import DType
 from paramtree._base.errors import ParamtreeError
 from paramtree._base.tracing import tracing
 from paramtree._exec import program
@@ -45,19 +45,17 @@ T_co = TypeVar("T_co", covariant=True)
 
 class Rebuild(Protocol[T_co]):
     def __call__(self, buffers: Iterable[Array], like: "Flat[Any] | None" = None, /) -> T_co:
-        """Make a tree around other buffers, with the shardings, shapes and dtypes of `like`."""
+        """Make a tree around other buffers, which have the shardings of `like`."""
 
 
 @dataclass(frozen=True, eq=False)
 class Types:
-    """The shape and dtype of each buffer on a device, as a key that hashes in constant time."""
+    """The shape and dtype of each buffer, as a key that hashes in constant time."""
 
-    each: list[ArrayType]
+    each: tuple[ArrayType, ...]
 
 
-@lru_cache(CACHE_SIZE)
-def _interned(each: tuple[ArrayType, ...], x64: bool) -> Types:
-    return Types([(shape, canonical(dtype)) for shape, dtype in each])
+_interned = lru_cache(CACHE_SIZE)(Types)
 
 
 def _stand_in(leaf: object) -> Array:
@@ -78,7 +76,7 @@ class Flat(Generic[T_co]):
         layout: The tree's paths.
         buffers: One for each group of `layout`.
         rebuild: By default the result is a tuple of buffers.
-        like: A tree whose buffers have the same shardings, shapes and dtypes.
+        like: A tree whose buffers have the same shardings.
         pick: Finds the buffers among the tree's pytree leaves.
     """
 
@@ -94,7 +92,7 @@ class Flat(Generic[T_co]):
     ) -> None:
         self.layout, self.buffers, self.rebuild, self._pick = layout, buffers, rebuild, pick
         self.shardings: Shardings | None = None if like is None else like.shardings
-        self.types: Types | None = None if like is None else like.types
+        self.types: Types | None = None
 
     def read_shardings(self) -> Shardings:
         self.shardings = shardings_of(self.buffers)
@@ -102,7 +100,7 @@ class Flat(Generic[T_co]):
 
     def read_types(self) -> Types:
         arrays = [x if hasattr(x, "dtype") else _stand_in(x) for x in self.buffers]
-        self.types = _interned(tuple([(x.shape, x.dtype) for x in arrays]), jax.enable_x64.value)
+        self.types = _interned(tuple([(x.shape, x.dtype) for x in arrays]))
         return self.types
 
     @property

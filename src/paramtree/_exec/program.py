@@ -65,7 +65,7 @@ class Program:
             out_shardings=(grouped if any(grouped) else None, None),
             # `copy` never reads the buffers that it is donated, or that give it a device.
             # Not for users' code: with this, JAX 0.12 holds on to what a function closes over.
-            keep_unused=anchor is not None,
+            keep_unused=anchor is not None and bool(wanted),
         )
         self._program, self._anchor = devices.keep_on(anchor, program), anchor
         self._resident: dict[Any, jax.Array | None] = {}

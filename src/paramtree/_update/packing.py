@@ -13,7 +13,15 @@ from jax.typing import DTypeLike
 from paramtree._base.arrays import ARRAYS, NUMBERS, PyTree, Shape
 from paramtree._base.axes import unsplit
 from paramtree._base.devices import move_each, shardings_of, to_device, to_device_memory
-from paramtree._base.dtypes import DType, castable, floating_dtype, is_complex, is_key, widest
+from paramtree._base.dtypes import (
+    DType,
+    canonical,
+    castable,
+    floating_dtype,
+    is_complex,
+    is_key,
+    widest,
+)
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, ParamtreeError, StructureError
 from paramtree._base.messages import listing
 from paramtree._exec.job import Flat, Job, Types, copy_buffers, copy_passed_on
@@ -212,13 +220,15 @@ def ravel_index(tree: PyTree, where: "Where | None" = IS_TRAINABLE) -> dict[str,
 
 
 def _vector_of(flat: Flat[Any], where: "Where | None", batch_ndim: int, what: str) -> "_Vector":
-    return _plan.given(where)(flat.layout, flat.types or flat.read_types(), where, batch_ndim, what)
+    types = flat.types or flat.read_types(), jax.enable_x64.value
+    return _plan.given(where)(flat.layout, types, where, batch_ndim, what)
+
+
+_Types = tuple[Types, bool]  # With JAX's setting for 64 bits, which decides what they become.
 
 
 @Planner
-def _plan(
-    layout: Layout, types: Types, where: "Where | None", batch_ndim: int, what: str
-) -> "_Vector":
+def _plan(layout: Layout, types: _Types, where: Any, batch_ndim: int, what: str) -> "_Vector":
     return _vectors(layout, types, resolve(layout, where, what), batch_ndim, what)
 
 
@@ -229,9 +239,10 @@ class _Vector:
     """
 
     def __init__(
-        self, layout: Layout, types: Types, mask: Mask, batch_ndim: int, what: str
+        self, layout: Layout, types: _Types, mask: Mask, batch_ndim: int, what: str
     ) -> None:
-        described = layout.describe([jax.ShapeDtypeStruct(*kind) for kind in types.each])
+        buffers = [jax.ShapeDtypeStruct(shape, canonical(dtype)) for shape, dtype in types[0].each]
+        described = layout.describe(buffers)
         cover, mask = Cover(layout, mask), require_floats(layout, described, mask, what)
         part, self._batch_ndim = layout.unpacked().subset(mask), batch_ndim
         shapes, dtypes = zip(*compress(described, mask), strict=True)
@@ -241,7 +252,7 @@ class _Vector:
         check_size(self.size, part.paths[0])
         self.layout = part.group_by([0] * len(shapes), self.shapes)
         self._covered = cover.layout
-        self._dtypes = [dtype for _, dtype in cover.pick(types.each)]
+        self._dtypes = [x.dtype for x in cover.pick(buffers)]
         is_long = needs_windows(self.layout, cover.layout)
         self.join = Job(what, self._join, [], [cover], by_parts=self._join, is_long=is_long)
         is_long = needs_windows(cover.layout, self.layout, cover.layout)
