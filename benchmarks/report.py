@@ -133,6 +133,7 @@ def chart(run, file):
     from matplotlib.figure import Figure
 
     cases = [case for case in run["cases"] if case["name"].split("/")[0] in ("polyak", "adam")]
+    cases = [case for case in cases if "Packed" in case["rows"]]
     figure = Figure(figsize=(7, 1.2 + 0.42 * len(cases)), layout="constrained")
     axes = figure.subplots()
     for offset, (name, color) in zip(

@@ -15,7 +15,7 @@ def test_the_quick_mode_runs_every_kind_of_case(tmp_path, capsys, monkeypatch):
         [
             "--quick",
             "--filter",
-            "many|train|init|load",
+            "many|polyak/deep|train|init|load",
             "--json",
             str(file),
             "--chart",
