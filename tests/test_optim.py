@@ -109,7 +109,7 @@ def test_other_transformations_see_single_parameters(form):
 @pytest.mark.parametrize("mask", [None, True, "w", lambda tree: tree.mask("w")])
 def test_a_schedule_of_weight_decay_advances(mask):
     opt = pt.Optimizer(pt.optim.adamw(1.0, weight_decay=lambda step: step / 4, mask=mask))
-    state = opt.init({"w": 8.0})
+    state = opt.init(pt.Params({"w": 8.0}))
     for _ in range(3):
         state = opt.step(state, {"w": 0.0})
     assert state.params["w"] == 8 * (1 - 1 / 4) * (1 - 2 / 4)

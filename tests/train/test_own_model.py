@@ -14,17 +14,15 @@ import paramtree as pt
 from tests.helpers import (
     MESHES,
     addresses,
-    alive,
     assert_close,
     assert_laid_out_alike,
     assert_same,
     both_forms,
     compilations,
     named,
-    notices,
     raises,
 )
-from tests.train.frameworks import FRAMEWORKS, KEY, X, Y, equinox, error, flax_linen, flax_nnx
+from tests.train.frameworks import FRAMEWORKS, KEY, X, Y, equinox, flax_linen, flax_nnx
 
 BATCHES = list(zip(X, Y, strict=True))
 BATCH = BATCHES[0]
@@ -68,6 +66,18 @@ def test_ten_steps_are_those_of_the_frameworks_own_loop(make, case):
     assert jax.tree.structure(state.params) == jax.tree.structure(tree)
     assert_close(state.params, after_own_loop(make))
     assert_laid_out_alike(*(eqx.filter(own, eqx.is_array) for own in (state.params, tree)))
+
+
+@pytest.mark.parametrize("make", [flax_linen, equinox])
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_model_that_returns_its_state_needs_no_other_argument(make, packed):
+    model, opt = make(), pt.Optimizer(optax.adamw(0.01, weight_decay=0.1))
+    loss = (lambda p, batch: model.loss(p.to_tree(model.tree), batch)) if packed else model.loss
+    state = opt.init(pt.pack(model.tree) if packed else model.tree)
+    step = opt.minimize(loss, scope=False)
+    for batch in BATCHES:
+        state, _ = step(state, batch)
+    assert_close(state.params, after_own_loop(make))
 
 
 @pytest.mark.parametrize("make", FRAMEWORKS)
@@ -189,14 +199,10 @@ def test_dropout_in_an_nnx_module_goes_on_to_new_masks():
     np.testing.assert_array_equal(result.aux, [model(x) != 0 for x in np.split(X[0], 2)])
 
 
-def test_a_change_in_place_that_is_not_returned_raises_and_loses_nothing():
+def test_a_change_in_place_that_is_not_returned_raises_where_no_step_writes_it():
     model, where, *_ = flax_nnx()
-    opt = pt.Optimizer(pt.optim.sgd(1.0), where=where)
-    state = opt.init(model)
-    step = opt.minimize(lambda m, batch: error(m(batch[0]), batch), scope=False, donate=True)
     with raises(ValueError, "in place", "layers/1/mean/value", "layers/1/var/value", "nnx.state("):
-        step(state, BATCH)
-    assert alive(state)
+        pt.value_and_grad(lambda m: m(X[0]).sum(), where, scope=False)(model)
     on_a_copy = pt.value_and_grad(lambda m: jax.tree.map(lambda x: x, m)(X[0]).sum(), scope=False)
     assert jax.eval_shape(on_a_copy, model)[0].state is None
 
@@ -227,12 +233,9 @@ def test_a_python_number_that_changes_in_place_raises():
         pt.value_and_grad(loss, scope=False)({"w": 1.0, "calls": 0})
 
 
-def test_find_is_loud_about_what_it_cannot_see_in_nnx(caplog):
+def test_find_takes_no_filter_of_flax():
     with raises(TypeError, "~pt.find(model, nnx.Param)"):
         pt.find(flax_nnx().tree, nnx.Not(nnx.Param))
-    assert not notices(caplog)
-    pt.find({"temperature": nnx.Param(1.0)}, nnx.Param)
-    assert "Python float" in notices(caplog)[0]
 
 
 def test_a_state_of_equinox_that_was_used_up_must_be_returned():

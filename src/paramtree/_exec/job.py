@@ -235,6 +235,8 @@ class Job:
         buffers, n = [tree.buffers for tree in trees], self._n_written
         for i, cover in self._partial:
             buffers[i] = cover.pick(buffers[i])
+        if donate and hasattr(trees[0].rebuild, "check"):  # Afterwards the tree would be lost.
+            trees[0].rebuild.check()
         if plan.guard is not None:
             plan.guard.check(Call(self._what, self._covers, buffers, traced, n * donate))
         try:

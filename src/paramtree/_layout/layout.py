@@ -1,6 +1,7 @@
 """The static half of a tree: its paths, its tags, and which paths share a buffer."""
 
 import math
+import re
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -55,12 +56,17 @@ Buffers = tuple[Array, ...]
 # One byte per path, 0 or 1. Bytes remember their hash, so a mask is a cheap cache key.
 Mask = bytes
 
-TRAINABLE, STATE = "trainable", "state"
-_DEFAULT_TAGS = {True: frozenset([TRAINABLE]), False: frozenset[str]()}
+TRAINABLE, STATE, RNG = "trainable", "state", "rng"
+_TRAINED, _STATISTIC, _NO_TAGS = Tags([TRAINABLE]), Tags([STATE]), Tags()
+# Where Flax Linen and PyTorch keep the statistics of batch norm. NNX adds "/value" to a name.
+_STATISTICS = re.compile(r"(^|/)(batch_stats(/|$)|running_(mean|var)(/value)?$)")
 
 
-def default_tags(dtype: DType) -> Tags:
-    return _DEFAULT_TAGS[is_floating(dtype)]
+def default_tags(dtype: DType, path: str = "") -> Tags:
+    """The tags of a leaf that comes without any."""
+    if _STATISTICS.search(path):
+        return _STATISTIC
+    return _TRAINED if is_floating(dtype) else _NO_TAGS
 
 
 def tag_set(tags: str | Iterable[str]) -> Tags:
@@ -104,30 +110,37 @@ class Layout:
     paths: tuple[str, ...]
     tags: tuple[Tags, ...]
     shared: tuple[Shared, ...]
+    origin: str  # For a `Packed`, the kind of tree that it was made from.
     _interned: ClassVar["WeakValueDictionary[Any, Layout]"] = WeakValueDictionary()
     _lock = threading.Lock()
 
     def __new__(
-        cls, paths: Iterable[str], tags: Iterable[Tags], shared: Iterable[Shared] = ()
+        cls,
+        paths: Iterable[str],
+        tags: Iterable[Tags],
+        shared: Iterable[Shared] = (),
+        origin: str = "",
     ) -> "Layout":
-        key = (tuple(paths), tuple(tags), tuple(sorted(s for s in shared if len(s.members) > 1)))
-        for group in key[2]:
+        groups = tuple(sorted(group for group in shared if len(group.members) > 1))
+        key = (tuple(paths), tuple(tags), groups, origin)
+        for group in groups:
             check_size(sum(map(math.prod, group.shapes)), key[0][group.members[0]])
         new = super().__new__(cls)
-        new.paths, new.tags, new.shared = key
+        new.paths, new.tags, new.shared, new.origin = key
         with cls._lock:
             return cls._interned.setdefault(key, new)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Layout, (self.paths, self.tags, self.shared)
+        return Layout, (self.paths, self.tags, self.shared, self.origin)
 
     def __repr__(self) -> str:
-        # JAX prints this when two trees differ, and their tags may be the only difference.
+        # JAX prints this when two trees differ, and tags or origins may be the only difference.
         shown = [
             f"{shorten(path, 60)}[{shorten(','.join(sorted(tags)))}]"
             for path, tags in zip(self.paths[:12], self.tags, strict=False)
         ]
-        return f"({', '.join(shown)}{', ...' if len(self.paths) > 12 else ''})"
+        shown += ["..."] * (len(self.paths) > 12)
+        return f"({', '.join(shown)})" + (f" packed from {self.origin}" if self.origin else "")
 
     @cached_property
     def index(self) -> dict[str, int]:
@@ -167,7 +180,7 @@ class Layout:
         )
 
     def unpacked(self) -> "Layout":
-        return _unpacked(self) if self.shared else self
+        return _unpacked(self) if self.shared or self.origin else self
 
     def subset(self, *masks: Mask) -> "Layout":
         """Keep the paths of the disjoint `masks`, and cut the buffers wherever two masks meet."""
@@ -180,7 +193,7 @@ class Layout:
             if key is not None:
                 groups.setdefault(key, []).append(i)
         shared = [Shared(tuple(g), tuple(shapes[i] for i in g)) for g in groups.values()]
-        return Layout(self.paths, self.tags, shared)
+        return Layout(self.paths, self.tags, shared, self.origin)
 
     def cut_by(self, labels: Iterable[Hashable]) -> "Layout":
         """Cut the buffers between leaves of different labels. `None` stays alone."""
@@ -241,7 +254,9 @@ def _unpacked(layout: Layout) -> Layout:
 @lru_cache(CACHE_SIZE)
 def _subset(layout: Layout, *masks: Mask) -> Layout:
     kept = list(compress(range(len(layout.paths)), union(masks)))
-    part = Layout((layout.paths[i] for i in kept), (layout.tags[i] for i in kept))
+    part = Layout(
+        (layout.paths[i] for i in kept), (layout.tags[i] for i in kept), (), layout.origin
+    )
     if not layout.shared:
         return part
     keys = [(layout.places[i][0], *(mask[i] for mask in masks)) for i in kept]

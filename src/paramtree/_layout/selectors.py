@@ -16,6 +16,7 @@ from paramtree._base.messages import listing, shorten, some, suggest
 from paramtree._base.paths import scopes, segments
 from paramtree._layout.layout import (
     CACHE_SIZE,
+    RNG,
     STATE,
     TRAINABLE,
     Layout,
@@ -114,12 +115,20 @@ def tagged(tag: str, *more: str) -> Selector:
     return Selector("tags", tuple(sorted(tag_set([tag, *more]))))
 
 
-def of_paths(paths: Iterable[str]) -> Selector:
-    """Select these very paths, whatever characters they have."""
-    return Selector("paths", (frozenset(paths),))
+def of_paths(paths: Iterable[str], trained: Iterable[str] = ()) -> Selector:
+    """Select these very paths. An optimizer takes those in `trained` whatever their tags."""
+    return Selector("paths", (frozenset(paths), frozenset(trained)))
 
 
-IS_TRAINABLE, IS_STATE = tagged(TRAINABLE), tagged(STATE)
+def trained_by(selector: Selector) -> frozenset[str]:
+    """The `trained` of each `of_paths` that `selector` includes, and does not exclude."""
+    kind, args = selector._kind, selector._args
+    if kind == "paths":
+        return frozenset().union(*args[1:])
+    return frozenset().union(*map(trained_by, args if kind in ("&", "|", "optional") else ()))
+
+
+IS_TRAINABLE, IS_STATE, IS_RNG = tagged(TRAINABLE), tagged(STATE), tagged(RNG)
 
 
 def is_selector(x: object) -> bool:

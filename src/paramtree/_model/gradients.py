@@ -12,6 +12,7 @@ from paramtree._base.errors import ArgumentTypeError
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.selectors import IS_TRAINABLE, Where, require_floats, resolve
+from paramtree._model.changes import KEEP_IT_IN_THE_TREE
 from paramtree._model.frame import Recorder, Result
 from paramtree._model.losses import Loss, is_loss
 from paramtree._model.running import Model, call, enter, pack_like, root_scope
@@ -123,6 +124,8 @@ def differentiate(
                 "On Explicit mesh axes the parameters must be on the mesh too: see "
                 "pt.sharding.place. Your own contractions over a split axis need out_sharding=."
             )
+        if type(error).__name__ == "TraceContextError":  # Flax's.
+            error.add_note(f"If the loss uses a module from outside: {KEEP_IT_IN_THE_TREE}")
         raise
     return result, grads
 

@@ -199,7 +199,7 @@ def entry_of(name: str, leaf: Any, tags: Tags) -> Entry:
 
 
 def foreign_entry(name: str, shape: Any, dtype: DType) -> Entry:
-    return Entry(name, tuple(shape), dtype, default_tags(dtype))
+    return Entry(name, tuple(shape), dtype, default_tags(dtype, dots_to_path(name)))
 
 
 def foreign_key_entry(name: str, stored_shape: Any, impl: str) -> Entry:

@@ -96,7 +96,7 @@ def load(
 
     Returns:
         A tree in the type of `like`, or else `Params`. Without `like` they have the file's tags,
-            and where it has none, every floating leaf is `trainable`.
+            and where it has none, those that `Params` gives.
 
     Raises:
         MissingFileError: If there is nothing at `path`.
@@ -160,6 +160,7 @@ def _load(
     known = None if archive.extras.is_whole else scopes(archive.entries)
     inventory = Inventory(like, "load", known)
     inventory.check_functions()
+    flax.check_no_ties(flax.find_ties(inventory.variables.items()))
     flat, shardings = inventory.flat, _shardings(inventory, placement)
     fit = fit_to_like(archive, inventory, where, strict)
     if (
@@ -168,7 +169,7 @@ def _load(
         and all(isinstance(x, Spec) for x in flat.buffers)
     ):
         mask = bytes(path in fit.arrays for path in flat.layout.paths)
-        flat = flatten(params_of(flat.layout.subset(mask), compress(flat.buffers, mask)))
+        flat = flatten(params_of(flat.layout.unpacked().subset(mask), compress(flat.buffers, mask)))
         shardings = list(compress(shardings, mask))
         return flat.rebuild(_fill(archive, flat, fit.arrays, shardings)), fit.notice
     check_optimizers(archive, inventory, fit.arrays.keys() & archive.entries.keys())
@@ -268,7 +269,8 @@ _RENAME = (
 )
 CARRY = (
     "To resume a pt.TrainState with other leaves or rules, load it without like=, and call "
-    "opt.init(params, carry=saved). It takes each parameter's optimizer state by path."
+    "opt.init(params, carry=saved). It takes each parameter's optimizer state by path. "
+    "pt.load(path, like=params, scope='params') gives the parameters."
 )
 
 

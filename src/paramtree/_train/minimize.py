@@ -19,7 +19,7 @@ from paramtree._exec.job import Flat
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Cover, Layout, Mask, both, complement, union
-from paramtree._layout.selectors import IS_STATE, resolve
+from paramtree._layout.selectors import IS_STATE, IS_TRAINABLE, resolve
 from paramtree._model.frame import Result
 from paramtree._model.gradients import differentiate
 from paramtree._model.losses import Loss
@@ -95,7 +95,7 @@ class LossStep:
     """The step for one structure of the state.
 
     A program passes on all that it writes, which would copy a frozen model at each step. So it
-    writes the leaves that are tagged as state, and others only once the loss has returned them.
+    writes a scope's state, and a tree's leaves only once the loss has changed or returned them.
     """
 
     objective: Objective
@@ -105,7 +105,8 @@ class LossStep:
     packed: bool  # Whether the parameters are a `Packed`.
 
     def __post_init__(self) -> None:
-        self._job = _plan(self, _tagged_state(self.resolved))
+        is_state = _tagged_state(self.resolved)
+        self._job = _plan(self, bytes(len(is_state)) if self.structure else is_state)
 
     def __call__(
         self, trees: Sequence[Flat[Any]], traced: Any, static: StaticArgs, *, donate: bool
@@ -120,7 +121,8 @@ class LossStep:
 
 def _tagged_state(resolved: ResolvedRules) -> Mask:
     is_state = resolve(resolved.layout, IS_STATE, "minimize")
-    if rows := resolved.layout.subset(both(is_state, resolved.mask)).paths:
+    is_trainable = resolve(resolved.layout, IS_TRAINABLE, "minimize")
+    if rows := resolved.layout.subset(both(both(is_state, is_trainable), resolved.mask)).paths:
         headline = (
             "minimize: these leaves are both 'state' and 'trainable', so two writes would compete."
         )
@@ -133,7 +135,7 @@ def _plan(step: LossStep, is_state: Mask) -> StepJob:
     objective, resolved, structure = step.objective, step.resolved, step.structure
     treedef, packed = step.treedef, step.packed
     layout, trained = resolved.layout, resolved.trained
-    loss = Loss(objective.fn, objective.has_aux, structure)
+    loss = Loss(objective.fn, objective.has_aux, structure, writes=True)
     params = Cover(layout, union([resolved.mask, is_state]), "params")
     frozen = Cover(layout, complement(layout.paths_in(params.layout)), "params")
     state_layout = layout.unpacked().subset(is_state)

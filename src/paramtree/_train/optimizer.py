@@ -10,14 +10,12 @@ from jax.typing import ArrayLike
 
 from paramtree._base.arrays import ARRAYS, PyTree, shape_of
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, Unpicklable
-from paramtree._base.messages import notice
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.job import Flat
 from paramtree._layout.layout import CACHE_SIZE, TRAINABLE, Mask
 from paramtree._layout.selectors import (
     IS_TRAINABLE,
     Where,
-    match,
     require_floats,
     require_some,
     resolve,
@@ -25,20 +23,20 @@ from paramtree._layout.selectors import (
 )
 from paramtree._model.frame import Result
 from paramtree._model.running import Model
-from paramtree._train.init import StateInitializer
+from paramtree._train.init import StateInitializer, check_no_traced_settings, find_settings
 from paramtree._train.minimize import LossStep, Metrics, Objective, Weight
 from paramtree._train.opt_state.carry import carry_over
 from paramtree._train.opt_state.reset import read_mask, reset_job
-from paramtree._train.rules import TREES, ResolvedRules, RuleTable, make_resolver
+from paramtree._train.rules import TREES, ResolvedRules, RuleTable, make_resolver, trained_within
 from paramtree._train.state import TrainState, flatten_state, unflatten_state
 from paramtree._train.step import plan_step
 from paramtree._train.tune import make_reader, read_hyperparams, tune_state
-from paramtree._train.view_notice import view_notice
 from paramtree._tree.flatten import flatten
+from paramtree._tree.optax_state import settings_of
 from paramtree._tree.params import Packed
 from paramtree._tree.structure import check_integers, split_static, structure_of
 from paramtree._update.bounds import Bound, read_bounds
-from paramtree.optim._transforms import check_transformation
+from paramtree.optim._transforms import OBJECTIVES, check_transformation
 from paramtree.sharding._placement import Placement, check_placement
 
 P = ParamSpec("P")
@@ -70,10 +68,11 @@ class Optimizer(Unpicklable):
         skip_nonfinite: Where a gradient is NaN or infinite, or a parameter, its optimizer state or
             a state variable would become so, drop that step's update and state writes. `step`
             still advances.
-        view: What a transformation, its masks and its `value_fn` see. `"params"` is a `Params` of
-            its rule's leaves. `"tree"` is the whole tree in its own type, with `optax.MaskedNode`
-            outside the rule, for masks and labels that were written for plain optax. `None` is
-            `"params"`, with a notice from `init` where that makes a difference.
+        view: What a transformation, its masks and its `value_fn` see. `None` is what plain optax
+            would get: `nnx.state(model, nnx.Param)` for an NNX module, `variables["params"]` for
+            Linen's variables with state beside them, and else the tree itself. `"tree"` is always
+            the whole tree. Both have `optax.MaskedNode` outside the rule. `"params"` is a `Params`
+            of the rule's leaves, and so is `None` for `Params`.
 
     Examples:
         >>> opt = pt.Optimizer({"head": pt.optim.sgd(0.5), "**": None})
@@ -104,7 +103,7 @@ class Optimizer(Unpicklable):
     ) -> None:
         if view not in (None, "params", "tree"):
             raise ArgumentError(f'Optimizer: view is "params", "tree" or None, not {view!r}.')
-        rules = tx_or_rules if isinstance(tx_or_rules, Mapping) else {IS_TRAINABLE: tx_or_rules}
+        rules = tx_or_rules if isinstance(tx_or_rules, Mapping) else {"**": tx_or_rules}
         selectors, transforms = rule_table(rules, "Optimizer")
         for tx in transforms:
             if tx is not None:
@@ -114,12 +113,12 @@ class Optimizer(Unpicklable):
                 f"Optimizer: clip_norm must be above 0 and finite, or None, not {clip_norm}."
             )
         bounded, bounds = read_bounds({} if constraints is None else constraints, "Optimizer")
-        within = IS_TRAINABLE if where is None else match(where) & IS_TRAINABLE
+        within = trained_within(where, selectors)
         # These caches do not refer to `self`, so an optimizer made inside a trace dies with it.
-        self._resolver = make_resolver(
-            RuleTable(within, selectors, transforms, clip_norm, bounded, bounds, skip_nonfinite)
+        table = RuleTable(
+            within, selectors, transforms, clip_norm, bounded, bounds, skip_nonfinite, view
         )
-        self._view, self._view_notice = view, lru_cache(TREES)(view_notice)
+        self._resolver, self._shows_tree = make_resolver(table), table.shows_tree
         self._initializer = lru_cache(TREES)(StateInitializer)
         self._plan_step = lru_cache(TREES)(plan_step)
         self._reset_job = lru_cache(CACHE_SIZE)(reset_job)
@@ -130,7 +129,7 @@ class Optimizer(Unpicklable):
         params: T,
         *,
         placement: Placement | None = None,
-        carry: TrainState[Any] | Mapping[str, Any] | None = None,
+        carry: PyTree = None,
         keep_count: bool = False,
     ) -> TrainState[T]:
         """A state that holds a copy of `params`.
@@ -139,11 +138,11 @@ class Optimizer(Unpicklable):
             params: Any pytree. Optimizer state is sharded like its parameter.
             placement: Shard the optimizer state alone by this, as if it were the parameters.
                 Inside `jit` on Auto axes it is the only way to know a sharding.
-            carry: An earlier `TrainState`, or what `pt.load` gives for a saved one. Its `step` is
-                taken over, and each parameter's optimizer state by path and field name, whatever
-                its rule was. New and reshaped leaves start afresh, and a notice lists them and what
-                was dropped. The values are those of `params`, and the hyperparameters this
-                optimizer's.
+            carry: An earlier `TrainState`, also one around a bare optax state, Flax's `TrainState`,
+                an `nnx.Optimizer`, or what `pt.load` gives for any of them. Its `step` is taken
+                over, and each parameter's optimizer state by path and field name, whatever its rule
+                was. New and reshaped leaves start afresh, and a notice lists them and what was
+                dropped. The values are those of `params`, and the hyperparameters this optimizer's.
             keep_count: Let leaves that start afresh share the count of those that go on, and join
                 rules at the largest of their counts. Adam's steps may then be too large.
 
@@ -162,14 +161,13 @@ class Optimizer(Unpicklable):
             >>> int(state.step), round(float(state.opt_state.rules[1][0].mu["a"]), 6)
             (1, 0.1)
         """
+        params, settings = find_settings(params, settings_of(getattr(carry, "opt_state", None)))
         flat = flatten(params).on_device()
         if not any(TRAINABLE in tags for tags in flat.layout.tags):
             require_floats(flat.layout, flat.describe(), flat.layout.everything, "Optimizer")
         placement = None if placement is None else check_placement(placement, "Optimizer.init")
-        resolved = self._resolve(params, flat)
-        structure = structure_of(params, flat).without_settings()
-        if text := self._view_notice(resolved, structure, tuple(flat.describe()), self._view):
-            notice(text)
+        resolved = self._resolve(params, flat, settings)
+        check_no_traced_settings(flat, resolved)
         first: TrainState[T] = self._initializer(resolved)(flat, placement)
         return first if carry is None else carry_over(resolved, first, carry, keep_count=keep_count)
 
@@ -277,8 +275,9 @@ class Optimizer(Unpicklable):
                 `aux` is stacked, and keys in `extra` are folded with the piece's index. The
                 pieces run in a `lax.scan`, where XLA's CPU gradients of convolutions are slow.
             donate: Reuse the memory of `state`, which is then used up.
-            scope: With `False`, `loss_fn` gets the parameters themselves, in their own type. It
-                may then also return a `Result`, whose `state` is written by path.
+            scope: With `False`, `loss_fn` gets the parameters themselves, in their own type. What
+                it changes in an NNX module among them is written. It may also return a `Result`,
+                whose `state` is written by path.
             weight: A function from a piece of the batch to its weight of 0 or more, such as its
                 count of real tokens. Losses and gradients are then weighted means, in float32 or
                 wider. A piece of weight 0 adds nothing and writes no state. If all are 0, so is the
@@ -306,7 +305,7 @@ class Optimizer(Unpicklable):
         ) -> tuple[TrainState[T], Result]:
             _check_state(state, "The step from minimize")
             flat, rest = flatten(state.params), flatten_state(state)
-            resolved = self._resolve(state.params, flat)
+            resolved = self._resolve(state.params, flat, settings_of(state.opt_state))
             structure = None if scope else structure_of(state.params, flat)
             traced, static = split_static((batch, (extra, named)), _is_traced)
             check_integers({"batch": batch, "extra": extra, "keywords": named}, traced)
@@ -422,22 +421,24 @@ class Optimizer(Unpicklable):
         flat = flatten(state.params)
         selection = resolve(flat.layout, where, what)
         require_some(flat.layout, selection, what)
-        return self._resolve(state.params, flat), selection
+        return self._resolve(state.params, flat, settings_of(state.opt_state)), selection
 
-    def _resolve(self, params: PyTree, flat: Flat[Any]) -> ResolvedRules:
-        structure = structure_of(params, flat) if self._view == "tree" else None
-        return self._resolver(flat.layout, structure)
+    def _resolve(self, params: PyTree, flat: Flat[Any], settings: tuple[str, ...]) -> ResolvedRules:
+        structure = structure_of(params, flat).without_settings() if self._shows_tree else None
+        return self._resolver(flat.layout, structure, settings)
 
     def _apply(
         self, state: TrainState[T], grads: PyTree, extra: dict[str, Any], *, donate: bool
     ) -> TrainState[T]:
         flat, rest, given = flatten(state.params), flatten_state(state), flatten(grads)
-        resolved = self._resolve(state.params, flat)
-        job, log = self._plan_step(resolved, rest.treedef, given.layout)
+        resolved = self._resolve(state.params, flat, settings_of(state.opt_state))
+        has_objective = self._shows_tree and any(name in extra for name in OBJECTIVES)
+        whole = structure_of(state.params, flat) if has_objective else None
+        job, log = self._plan_step(resolved, rest.treedef, given.layout, whole)
         traced, static = split_static(extra, _is_traced) if extra else (None, None)
         if traced:
             check_integers(extra, traced)
-        trees = (flat, rest, given) if resolved.structure is None else (flat, rest, given, flat)
+        trees = (flat, rest, given) if whole is None else (flat, rest, given, flat)
         params, new, _ = job(trees, traced, (static, log.changes()), donate=donate)
         return unflatten_state(params, new, resolved.has_immutable_state)
 

@@ -9,15 +9,22 @@ from paramtree._base.errors import SelectorError, StructureError
 from paramtree._base.messages import listing, shorten, some
 from paramtree._layout.layout import Buffers, Layout, Mask, both, union
 from paramtree._layout.selectors import (
+    IS_TRAINABLE,
     Planner,
     Selector,
+    Where,
     first_matches,
     is_optional,
+    match,
+    of_paths,
     require_some,
     resolve,
+    trained_by,
 )
+from paramtree._train.views import BUFFERS, PARAMS, View, make_view
+from paramtree._tree import flax
 from paramtree._tree.optax_state import OptaxState, OptState, labels_of
-from paramtree._tree.structure import Structure
+from paramtree._tree.structure import Structure, structure_of_layout
 from paramtree._update.bounds import Bound, apply_bounds
 from paramtree.optim._transforms import Transform, info_of
 
@@ -42,7 +49,8 @@ class ResolvedRule:
     tree: Layout  # Of all parameters.
     mask: Mask  # The rule's, among them.
     layout: Layout  # Of the rule's: in buffers if `tx` is elementwise, and else in leaves.
-    structure: Structure | None  # The tree in which `tx` sees them, if any.
+    view: View  # The tree in which `tx` sees them.
+    structure: Structure  # As in `ResolvedRules`.
 
     def __str__(self) -> str:
         return f"the rule of {some(self.layout.paths, 1)}"
@@ -54,7 +62,10 @@ class ResolvedRules:
 
     table: "RuleTable"
     layout: Layout
-    structure: Structure | None  # Of the tree, under `view="tree"`.
+    # Of the tree, if a transformation may see that, and else of `Params` with its paths.
+    structure: Structure
+    within: Mask  # The leaves that the rules are about.
+    settings: tuple[str, ...]  # The Python floats that are not trained, even as arrays.
     rules: Sequence[ResolvedRule]
     bound_masks: Sequence[Mask]
 
@@ -118,47 +129,74 @@ class RuleTable:
     bounded: tuple[Selector, ...]
     bounds: tuple[Bound, ...]
     skip_nonfinite: bool
+    view: str | None
+
+    @cached_property
+    def shows_tree(self) -> bool:
+        """Whether the type of the parameters' tree can matter to a transformation."""
+        sees_leaves = any(tx is not None and not info_of(tx).elementwise for tx in self.transforms)
+        return self.view == "tree" or (self.view is None and sees_leaves)
 
     def resolve(
         self,
         layout: Layout,
         structure: Structure | None,
+        settings: tuple[str, ...],
         within: Mask,
         matches: tuple[Mask, ...],
         bounded: tuple[Mask, ...],
     ) -> ResolvedRules:
+        within = bytes(
+            chosen and p not in settings for p, chosen in zip(layout.paths, within, strict=True)
+        )
         require_some(layout, within, "Optimizer", "trainable leaf")
+        paths = layout.subset(within).paths
+        flax.check_no_fp8(paths)
+        view = PARAMS if structure is None else make_view(self.view, structure, paths, settings)
+        structure = structure or structure_of_layout(layout)
         *masks, left = (both(mask, within) for mask in matches)
         if 1 in left:
             remedy = "End the table with '**': a transformation, or None to freeze the rest."
             headline = "Optimizer: these trainable leaves have no rule."
             raise SelectorError(listing(headline, layout.subset(left).paths, remedy))
         rules = list[ResolvedRule]()
-        for selector, tx, mask in zip(self.selectors, self.transforms, masks, strict=True):
-            if 1 not in mask and not is_optional(selector):
+        rows = zip(self.selectors, self.transforms, matches[:-1], masks, strict=True)
+        for selector, tx, found, mask in rows:
+            # Freezing what is not trained anyway, such as statistics, is no mistake.
+            if 1 not in (found if tx is None else mask) and not is_optional(selector):
                 raise SelectorError(
                     f"Optimizer: the rule for {shorten(repr(selector))} gets no leaf: whatever it "
                     "matches is frozen, outside where=, or taken by an earlier rule.\n"
                     "Move it up or remove it, or allow this with pt.match(..., optional=True)."
                 )
             tx, part = tx if 1 in mask else None, layout.subset(mask)
-            view = (part, None) if info_of(tx).elementwise else (part.unpacked(), structure)
-            rules.append(ResolvedRule(len(rules), tx, layout, mask, *view))
+            seen = (part, BUFFERS) if info_of(tx).elementwise else (part.unpacked(), view)
+            rules.append(ResolvedRule(len(rules), tx, layout, mask, *seen, structure))
         if all(rule.tx is None for rule in rules):
             raise SelectorError(
                 "Optimizer: every rule is None, so nothing is trained. Give one a transformation."
             )
-        return ResolvedRules(self, layout, structure, rules, bounded)
+        return ResolvedRules(self, layout, structure, within, settings, rules, bounded)
 
 
-def make_resolver(table: RuleTable) -> Callable[[Layout, Structure | None], ResolvedRules]:
+def trained_within(where: "Where | None", rules: Sequence[Selector]) -> Selector:
+    """Narrow the trainable leaves to `where`. NNX variables that are asked for by class count."""
+    narrowed = [] if where is None or where is IS_TRAINABLE else [match(where)]
+    asked = frozenset().union(*map(trained_by, [*narrowed, *rules]))
+    within = IS_TRAINABLE | match(of_paths(asked), optional=True) if asked else IS_TRAINABLE
+    return narrowed[0] & within if narrowed else within
+
+
+def make_resolver(table: RuleTable) -> Callable[..., ResolvedRules]:
     """Make a function that gives one and the same object for equal answers of the selectors."""
     cached = lru_cache(TREES)(table.resolve)
 
-    def find(layout: Layout, structure: Structure | None) -> ResolvedRules:
+    def find(
+        layout: Layout, structure: Structure | None, settings: tuple[str, ...]
+    ) -> ResolvedRules:
         within = resolve(layout, table.within, "Optimizer")
         matches = first_matches(layout, table.selectors, "Optimizer")
         bounded = first_matches(layout, table.bounded, "Optimizer: constraints=")[:-1]
-        return cached(layout, structure, within, matches, bounded)
+        return cached(layout, structure, settings, within, matches, bounded)
 
     return Planner(find, TREES).given(table.within, *table.selectors, *table.bounded)

@@ -23,8 +23,9 @@ from paramtree._layout.selectors import SelectorLog
 from paramtree._train.optax_call import EVERY_LEAF, Keywords, call_transform, complete_objectives
 from paramtree._train.rules import START_OVER, ResolvedRules, RuleTable, check_opt_state
 from paramtree._train.state import state_layout_of
+from paramtree._train.views import PARAMS, make_view
 from paramtree._tree.flatten import flatten
-from paramtree._tree.optax_state import OptState, fields_of, labels_of, with_labels
+from paramtree._tree.optax_state import OptState, fields_of, labelled_like
 from paramtree._tree.structure import StaticArgs, Structure
 from paramtree._update.rounding import round_to, spacing
 from paramtree.optim._transforms import CHANGE_A_SETTING, OBJECTIVES
@@ -63,7 +64,7 @@ def _compute_step(
     if state.residual is not None:
         new = resolved.project(new, functions=False)  # Rounding may have crossed a bound.
         residual = _next_residual(narrow, bounded, new, state.residual)
-    new_state = OptState(with_labels(states, labels_of(state.rules)), residual)
+    new_state = OptState(labelled_like(states, state.rules), residual)
     changes = partial(map, _change, exact, updates, free, bounded)
     return StepResult(new, jax.tree.map(_cast_like, new_state, state), gradient, changes)
 
@@ -118,8 +119,12 @@ class StepJob(NamedTuple):
     log: SelectorLog
 
 
-def plan_step(resolved: ResolvedRules, treedef: Any, grads: Layout) -> StepJob:
-    """Its job reads the gradients and, under `view="tree"`, the untrained leaves."""
+def plan_step(
+    resolved: ResolvedRules, treedef: Any, grads: Layout, whole: Structure | None
+) -> StepJob:
+    """Its job reads the gradients and, for an objective that takes `whole`, the other leaves."""
+    paths = resolved.layout.subset(resolved.within).paths
+    view = make_view(resolved.table.view, whole, paths, ()) if whole else PARAMS
     params = Cover(resolved.layout, resolved.mask, "params")
     given = Cover(grads, grads.paths_in(resolved.trained), "grads")
     frozen = Cover(resolved.layout, complement(resolved.layout.paths_in(params.layout)), "params")
@@ -132,11 +137,11 @@ def plan_step(resolved: ResolvedRules, treedef: Any, grads: Layout) -> StepJob:
                 + CHANGE_A_SETTING
             )
         old, rest = (params.layout, written[0]), treedef.unflatten(written[1])
-        if resolved.structure is not None:
-            extra = complete_objectives(extra, resolved.structure, old, (frozen.layout, read[1]))
+        if view.structure is not None:
+            extra = complete_objectives(extra, view, old, (frozen.layout, read[1]))
         return take_step(resolved, old, rest, (given.layout, read[0]), [], extra)[0], None
 
-    read = [given, frozen] if resolved.structure else [given]
+    read = [given, frozen] if whole else [given]
     return make_step_job("Optimizer", body, params, treedef, read)
 
 
@@ -153,7 +158,9 @@ def take_step(
     The last is `None` without `skip_nonfinite`.
     """
     opt_state, step = rest
-    done, finite = _compute_step(resolved, params, opt_state, grads, extra), None
+    # An NNX layer may change its own weights, as its spectral norm does. The update comes on top.
+    current = resolved.trained, regroup(resolved.trained, *writes, params)
+    done, finite = _compute_step(resolved, current, opt_state, grads, extra), None
     results = [(resolved.trained, done.params), *writes]
     new = regroup(params[0], *results, params), done.state
     if resolved.table.skip_nonfinite:
@@ -227,7 +234,7 @@ def _next_residual(narrow: Cover, exact: Buffers, kept: Buffers, residual: Any) 
 Change = tuple[Layout, Buffers, Buffers]
 
 
-def _state_changes(before: Any, after: Any, structure: Structure | None) -> list[Change]:
+def _state_changes(before: Any, after: Any, structure: Structure) -> list[Change]:
     """The state that is kept for each parameter. A line search's scalars may well be infinite."""
     old, new = (
         [flatten(field) for _, field in fields_of(state, structure)] for state in (before, after)

@@ -34,9 +34,8 @@ from paramtree._tree.optax_state import (
     injects_schedule,
     is_accumulating,
     is_injected,
-    labels_of,
+    labelled_like,
     schedule_counts,
-    with_labels,
 )
 from paramtree._tree.params import tree_of
 from paramtree.optim._transforms import Transform, dummy_keywords, info_of
@@ -74,7 +73,7 @@ def _belongs(rule: ResolvedRule, state: OptaxState) -> bool:
         return False
     if info.settings and info.has_schedule != bool(schedule_counts(state)):
         return False
-    known = rule.layout if rule.structure is None else rule.tree
+    known = rule.tree if rule.view.structure else rule.layout
     return all(_is_within(flatten(x).layout, known) for _, x in fields_of(state, rule.structure))
 
 
@@ -205,7 +204,7 @@ def tune_state(
         for name in values:
             _check_name(rule, injected, name)
         rules[rule.index] = _with_values(rules[rule.index], values)
-    new = with_labels(rules, labels_of(state.opt_state.rules))
+    new = labelled_like(rules, state.opt_state.rules)
     return state.replace(opt_state=state.opt_state._replace(rules=new))
 
 

@@ -10,6 +10,12 @@ def is_equinox_module(node: object) -> bool:
     return isinstance(node, getattr(sys.modules.get("equinox"), "Module", ()))
 
 
+def is_equinox_state(node: object) -> bool:
+    """Whether `node` is an `eqx.nn.State`, or a `StateIndex` with its first value."""
+    nn = sys.modules.get("equinox.nn")
+    return isinstance(node, (getattr(nn, "State", ()), getattr(nn, "StateIndex", ())))
+
+
 def is_used_up(node: object) -> bool:
     """Whether `node` refuses to be read, as an `eqx.nn.State` does once it has a successor."""
     visits = itertools.count()

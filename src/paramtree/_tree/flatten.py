@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
@@ -10,20 +11,26 @@ import jax
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
-from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, Array, PyTree, Shape
+from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, Array, PyTree, Shape, to_host
 from paramtree._base.dtypes import canonical
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.paths import check_path, join, path_order
 from paramtree._exec.job import Flat
-from paramtree._layout.layout import CACHE_SIZE, Layout, Picks, Shared, Tags, default_tags
+from paramtree._layout.layout import CACHE_SIZE, Layout, Picks, Shared, Tags, getter
+from paramtree._tree import flax
 from paramtree._tree.node import Key, Node, is_node
 from paramtree._tree.opaque import OpaqueLeaves, opaque_leaves_of
+from paramtree._tree.roles import FIELD, PLAIN, Role, role_within
 from paramtree._tree.spec import Spec
 
 # The path of a tree that is one bare array.
 ROOT = "value"
 T = TypeVar("T")
 ARRAY_LIKE = (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, *HOST_ARRAYS)
+# While it is set, it is told of each tree with NNX variables that is rebuilt.
+on_rebuild: ContextVar["Callable[[PyTree, Rebuilder], None] | None"] = ContextVar(
+    "paramtree rebuilds", default=None
+)
 
 
 def flatten(tree: T, *, numbers: bool = False) -> Flat[T]:
@@ -43,10 +50,14 @@ def flatten(tree: T, *, numbers: bool = False) -> Flat[T]:
         # The keys 1, 1.0 and True are equal, and so are their treedefs. Their paths are not.
         info = _read_treedef(treedef, kinds, numbers, repr(treedef))
     info.opaque.report(leaves)
-    for i in info.floats:
-        leaves[i] = np.asarray(leaves[i], canonical(float))
-    pick = info.picks.pick
-    return Flat(info.layout, pick(leaves), Rebuilder(info, treedef, leaves), None, pick)
+    rebuild, pick = Rebuilder(info, treedef, leaves), info.picks.pick
+    # A tied variable shows as one object twice, which is quicker to see than the variable.
+    if info.variables and len(set(map(id, held := info.variables(leaves)))) < len(held):
+        rebuild.ties = flax.find_ties(nodes_by_path(tree, flax.is_variable).items())
+    for i, path in info.numbers:
+        x = leaves[i]
+        leaves[i] = np.asarray(x, canonical(float)) if type(x) is float else to_host(path, x)
+    return Flat(info.layout, pick(leaves), rebuild, None, pick)
 
 
 @dataclass(slots=True, eq=False)
@@ -56,9 +67,26 @@ class Rebuilder:
     info: "_TreeInfo"
     treedef: Any
     leaves: list[Any]
+    ties: list[tuple[str, str]] | None = None
+
+    def check(self) -> None:
+        """Raise if there is no way back."""
+        if self.ties:
+            flax.check_no_ties(self.ties)
 
     def __call__(self, buffers: Iterable[Array], like: object = None) -> PyTree:
-        return self.treedef.unflatten(self.info.picks.put(self.leaves, tuple(buffers)))
+        tree = self.treedef.unflatten(self.info.picks.put(self.leaves, tuple(buffers)))
+        if self.info.variables:
+            self.check()
+            if tell := on_rebuild.get():
+                tell(tree, self)
+        return tree
+
+
+def nodes_by_path(tree: PyTree, test: Callable[[Any], bool]) -> dict[str, Any]:
+    """The outermost nodes of `tree` that pass `test`."""
+    rows = jax.tree.leaves_with_path(tree, test)
+    return {"/".join(key_names(keys)): x for keys, x in rows if test(x)}
 
 
 def settings(tree: PyTree) -> set[str]:
@@ -81,18 +109,27 @@ class _Entry(NamedTuple):
     paths: tuple[str, ...]
     tags: tuple[Tags, ...] | None  # Known where the leaf stands in `Params` or `Packed`.
     shapes: tuple[Shape, ...] = ()
-    plain: bool = False  # Whether it stands in a mapping or a list, or is the root.
+    role: Role = FIELD
     odd_keys: bool = False  # Whether a key on the way to it is neither a string nor a position.
 
 
 def _walk(tree: PyTree, prefix: str = "") -> Iterator[_Entry]:
-    for keys, leaf in jax.tree.flatten_with_path(tree, is_leaf=is_node)[0]:
+    within, roles = [PLAIN], {}  # For each node on the way down, and for each leaf.
+
+    def visit(keys: tuple[Any, ...], x: Any) -> bool:
+        roles[id(x)] = outer = within[len(keys)]
+        if type(x) is not object:
+            within[len(keys) + 1 :] = [role_within(x, outer)]
+        return is_node(x)
+
+    for keys, leaf in jax.tree.flatten_with_path(tree, visit, is_leaf_takes_path=True)[0]:
         path = join(prefix, key_path(keys))
         odd = any(isinstance(key, DictKey) and type(key.key) is not str for key in keys)
         if not isinstance(leaf, Node):
-            plain = not keys or isinstance(keys[-1], (DictKey, SequenceKey))
+            is_field = bool(keys) and not isinstance(keys[-1], (DictKey, SequenceKey))
+            role = FIELD if is_field and roles[id(leaf)] is PLAIN else roles[id(leaf)]
             hidden = any(key is Key.HIDDEN for key in keys)
-            yield _Entry(() if hidden else (path or ROOT,), None, plain=plain, odd_keys=odd)
+            yield _Entry(() if hidden else (path or ROOT,), None, role=role, odd_keys=odd)
             continue
         layout = leaf._layout
         for group, child in zip(layout.groups, leaf._buffers, strict=True):
@@ -105,10 +142,10 @@ def _walk(tree: PyTree, prefix: str = "") -> Iterator[_Entry]:
 
 
 def key_names(keys: Sequence[Any]) -> list[str]:
-    return [str(_key_name(key)) for key in keys if key is not Key.UNNAMED]
+    return [str(key_name(key)) for key in keys if key is not Key.UNNAMED]
 
 
-def _key_name(key: Any) -> Any:
+def key_name(key: Any) -> Any:
     if isinstance(key, GetAttrKey):
         return key.name
     return key.idx if isinstance(key, SequenceKey) else getattr(key, "key", key)
@@ -122,11 +159,13 @@ def key_path(keys: Sequence[Any]) -> str:
 class _TreeInfo(NamedTuple):
     layout: Layout
     picks: Picks  # The pytree leaf behind each buffer.
-    floats: list[int]  # The Python floats among those.
+    numbers: list[tuple[int, str]]  # The Python numbers among those, with their paths.
     settings: list[int]  # The other pytree leaves.
     treedef: Any  # One object for all equal ones, so that it compares quickly.
     opaque: OpaqueLeaves
     has_odd_keys: bool
+    variables: Callable[[list[Any]], Any] | None  # Picks the leaves that are in NNX variables.
+    fields: frozenset[str]  # The paths at which a Python float is a setting.
 
 
 @lru_cache(CACHE_SIZE)
@@ -141,23 +180,24 @@ def _read_treedef(
         )
     paths: list[str] = []
     tags: list[Tags] = []
-    found, floats, others = [], [], {}
+    found, converted, others = [], [], {}
     entries = list(_walk(treedef.unflatten([object() for _ in kinds])))
     for i, entry in enumerate(entries):
-        kind, leaf_tags = kinds[i], entry.tags
+        kind, leaf_tags, role = kinds[i], entry.tags, entry.role
         if not entry.paths:
             continue
         if leaf_tags is None and not isinstance(kind, type):
-            leaf_tags = (kind if isinstance(kind, frozenset) else default_tags(kind),)
-        elif leaf_tags is None and (kind in NUMBERS if numbers else kind is float and entry.plain):
-            leaf_tags = (default_tags(np.dtype(kind)),)
-            floats += [] if numbers else [i]
+            leaf_tags = (kind if isinstance(kind, frozenset) else role.tags_of(kind, *entry.paths),)
+        elif leaf_tags is None and kind in (NUMBERS if numbers else role.numbers):
+            leaf_tags = (role.tags_of(np.dtype(kind), *entry.paths),)
+            converted += [] if numbers else [(i, entry.paths[0])]
         if leaf_tags is not None:
             found.append((i, range(len(paths), len(paths) + len(leaf_tags)), entry.shapes))
             paths += entry.paths
             tags += leaf_tags
         elif kind not in (*NUMBERS, str):
             others[i] = entry.paths[0]
+    flax.check_no_refs((path, kinds[i]) for i, path in others.items() if entries[i].role.in_module)
     order = path_order(paths, "Reading a tree by path")
     rank = np.argsort(order).tolist()
     shared = [Shared(tuple(rank[j] for j in members), shapes) for _, members, shapes in found]
@@ -167,4 +207,9 @@ def _read_treedef(
     opaque = opaque_leaves_of(treedef, tuple((i, path, kinds[i]) for i, path in others.items()))
     rest = sorted(set(range(len(kinds))).difference(i for i, _, _ in found))
     has_odd_keys = any(entry.odd_keys for entry in entries)
-    return _TreeInfo(layout, picks, floats, rest, treedef, opaque, has_odd_keys)
+    held = [i for i, entry in enumerate(entries) if entry.role.in_variable]
+    variables = getter(held) if held else None
+    fields = frozenset(p for e in entries if not e.tags and not e.role.numbers for p in e.paths)
+    return _TreeInfo(
+        layout, picks, converted, rest, treedef, opaque, has_odd_keys, variables, fields
+    )

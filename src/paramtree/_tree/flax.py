@@ -1,9 +1,91 @@
 """All that the library knows of Flax's trees. It never imports Flax."""
 
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
+from paramtree._base.messages import listing, shorten
+from paramtree._base.paths import segments
+
 # An NNX variable keeps its array under this name, so that its paths end in it.
 VALUE = "value"
+# Linen's collections: the one that is trained, and the scales of its 8-bit layers.
+PARAMS, FP8 = "params", "_overwrite_with_gradient"
+
+
+def nnx_class(name: str) -> Any:
+    """A class of `flax.nnx`. A program that has not imported it has no instance of one."""
+    return getattr(sys.modules.get("flax.nnx"), name, ())
+
+
+def is_variable(node: object) -> bool:
+    return isinstance(node, nnx_class("Variable"))
+
+
+def is_intermediate(node: object) -> bool:
+    return isinstance(node, nnx_class("Intermediate"))
+
+
+def is_nnx(node: object) -> bool:
+    """Whether `node` is a module, a variable, or an `nnx.State` that has variables."""
+    if isinstance(node, nnx_class("State")):
+        return any(map(is_variable, jax.tree.leaves(node, is_variable)))
+    return isinstance(node, (nnx_class("Pytree"), nnx_class("Variable")))
 
 
 def is_flax_filter(test: object) -> bool:
     """Whether `test` is a filter such as `nnx.Not(...)`, which expects variables and no arrays."""
     return type(test).__module__.startswith("flax.")
+
+
+def make_state(parts: Mapping[tuple[str | int, ...], Any]) -> Any:
+    """An `nnx.State` with each of `parts` under its keys."""
+    return sys.modules["flax.nnx"].from_flat_state(parts)
+
+
+# What a pytree cannot hold.
+
+
+def check_no_refs(kinds: Iterable[tuple[str, type]]) -> None:
+    """`kinds` has the path and the type of a module's leaves that are no arrays."""
+    rows = [p for p, k in kinds if issubclass(k, jax.Ref) or k.__name__ == "HijaxVariable"]
+    if rows:
+        headline = "These leaves are mutable references, which a pure function cannot return."
+        remedy = "Use arrays. In NNX that is model = nnx.with_vars(model, ref=False, hijax=False)."
+        raise ArgumentTypeError(listing(headline, rows, remedy))
+
+
+def check_no_fp8(trained: Iterable[str]) -> None:
+    if rows := [path for path in trained if FP8 in segments(path)]:
+        headline = (
+            "Optimizer: Flax's fp8 layers are not served. The gradients of these leaves are their "
+            "next values, which must not be averaged, clipped or stepped."
+        )
+        remedy = "Use the layers in 16 bits, or train with Flax's own TrainState."
+        raise ArgumentError(listing(headline, rows, remedy))
+
+
+def find_ties(variables: Iterable[tuple[str, Any]]) -> list[tuple[str, str]]:
+    """Among some variables by path, each one that has stood at an earlier path, with that path."""
+    first: dict[int, str] = {}
+    pairs = ((path, first.setdefault(id(x), path)) for path, x in variables)
+    return [(path, earlier) for path, earlier in pairs if path != earlier]
+
+
+def check_no_ties(ties: list[tuple[str, str]]) -> None:
+    if ties:
+        headline = (
+            "These NNX variables stand in two places, as tied weights and a shared Rngs do. A new "
+            "module would have a copy in each, and they would come apart."
+        )
+        rows = [(path, f"is also '{shorten(earlier)}'") for path, earlier in ties]
+        remedy = (
+            "Pass the state from `graph, state = nnx.split(model)`, which has each once, and call "
+            "nnx.merge(graph, state) where you need the model, as in the loss. If they are to "
+            "be separate, as a target is, put nnx.clone(model) in one place.\n"
+            "A file with both copies gives the first to pt.load(path, like=state, strict=False)."
+        )
+        raise StructureError(listing(headline, rows, remedy))

@@ -15,6 +15,7 @@ from paramtree._base.paths import MAX_DEPTH, first_in, join, path_order
 from paramtree._exec.job import Flat
 from paramtree._tree.equinox import is_equinox_module
 from paramtree._tree.flatten import ARRAY_LIKE, ROOT, flatten, key_names, settings
+from paramtree._tree.flax import is_variable
 from paramtree._tree.node import is_node
 from paramtree._tree.opaque import find_captured, has_only_attributes, is_code
 from paramtree._tree.optax_state import OptState, labels_of
@@ -51,6 +52,7 @@ class Inventory:
         lengths: Those of its lists and tuples.
         rules: For the state of each optimizer rule, its label.
         objects: The leaves that are none of all that.
+        variables: Its NNX variables.
     """
 
     def __init__(self, tree: PyTree, what: str, known: Container[str] | None = None) -> None:
@@ -59,6 +61,7 @@ class Inventory:
         self.lengths: dict[str, int] = {}
         self.rules: dict[str, tuple[str, ...] | None] = {}
         self.objects: dict[str, Any] = {}
+        self.variables: dict[str, Any] = {}
         self._what, self._known = what, known
         self._numeric_fields: set[str] = set()
         self._equinox_modules: set[str] = set()
@@ -173,6 +176,8 @@ class Inventory:
             self.rules |= {join(path(), f"rules/{n}"): label for n, label in labels}
         elif is_equinox_module(x):
             self._equinox_modules.add(path())
+        elif is_variable(x):
+            self.variables[path()] = x
         return x is None or is_node(x)
 
     def _is_in_equinox(self, path: str) -> bool:

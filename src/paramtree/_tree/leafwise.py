@@ -7,14 +7,17 @@ import jax
 import numpy as np
 
 from paramtree._base.arrays import ARRAYS, PyTree, check_fits_int32
+from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentTypeError, StructureError
-from paramtree._base.messages import Row, listing, notice, printable, shorten
+from paramtree._base.messages import Row, listing, printable, shorten
 from paramtree._exec.guards import check_alive
+from paramtree._exec.job import Flat
 from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import STATE, Tags
 from paramtree._layout.pairing import LEAVE_OUT, check_pair
 from paramtree._layout.selectors import Selector, Where, of_paths, resolve
 from paramtree._tree.flatten import flatten
-from paramtree._tree.flax import is_flax_filter
+from paramtree._tree.flax import is_flax_filter, nnx_class
 from paramtree._tree.node import is_node
 
 T = TypeVar("T")
@@ -110,16 +113,22 @@ def find(tree: PyTree, test: Callable[[str, Any], object] | type | tuple[type, .
     Args:
         tree: Any pytree.
         test: A function of a path and its leaf. Or a class, or a tuple of them, which finds the
-            leaves inside the nodes of that class, such as `nnx.Param` or `eqx.nn.Linear`.
+            leaves inside the nodes of that class, such as `nnx.Param` or `eqx.nn.Linear`. An
+            `Optimizer` trains a class of NNX variables that is found so, as `wrt=` does.
 
     Examples:
         >>> p = pt.Params({"fc/w": jnp.ones((2, 2)), "fc/b": jnp.ones(2)})
         >>> list(p.select(pt.find(p, lambda path, leaf: leaf.ndim > 1)))
         ['fc/w']
     """
-    classes = test if isinstance(test, tuple) else (test,)
+    classes: Any = test if isinstance(test, tuple) else (test,)
     if all(isinstance(kind, type) for kind in classes):
-        return of_paths(_inside(tree, classes))
+        flat = flatten(tree)
+        variables = tuple(kind for kind in classes if issubclass(kind, nnx_class("Variable")))
+        asked = _inside(tree, flat, variables) if variables else {}
+        types = flat.types_by_path()
+        trained = (p for p, tags in asked.items() if STATE in tags and is_floating(types[p][1]))
+        return of_paths(_inside(tree, flat, classes), trained)
     if not callable(test):
         raise ArgumentTypeError(
             f"find takes a tree, and then a function (path, leaf) or a class, not "
@@ -133,17 +142,11 @@ def find(tree: PyTree, test: Callable[[str, Any], object] | type | tuple[type, .
     return of_paths(path for path, x in flatten(tree).by_path().items() if _passes(test, path, x))
 
 
-def _inside(tree: PyTree, classes: Any) -> list[str]:
-    flat, nodes = flatten(tree), jax.tree.leaves(tree, lambda x: isinstance(x, classes))
-    boxes = [x for x in nodes if isinstance(x, classes) and not isinstance(x, (dict, list, float))]
-    if any([type(leaf) for leaf in jax.tree.leaves(x)] == [float] for x in boxes):
-        notice(
-            "find: a node of this class holds just a Python float, which counts as a setting and "
-            "is neither found nor trained. Make it an array, as in nnx.Param(jnp.array(1.0))."
-        )
+def _inside(tree: PyTree, flat: Flat[Any], classes: Any) -> dict[str, Tags]:
+    nodes, layout = jax.tree.leaves(tree, lambda x: isinstance(x, classes)), flat.layout
     found = flat.buffers_of([isinstance(x, classes) for x in nodes for _ in jax.tree.leaves(x)])
-    places = zip(flat.layout.paths, flat.layout.places, strict=True)
-    return [path for path, (buffer, _, _) in places if found[buffer]]
+    rows = zip(layout.paths, layout.tags, layout.places, strict=True)
+    return {path: tags for path, tags, (buffer, _, _) in rows if found[buffer]}
 
 
 def _passes(test: Callable[..., object], path: str, leaf: Any) -> bool:

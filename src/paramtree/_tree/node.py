@@ -102,9 +102,10 @@ def register_export(
 
 
 def write_layout(layout: Layout) -> Any:
-    return {"paths": layout.paths, "tags": list(map(sorted, layout.tags)), "shared": layout.shared}
+    data = {"paths": layout.paths, "tags": list(map(sorted, layout.tags)), "shared": layout.shared}
+    return data | {"origin": layout.origin} if layout.origin else data
 
 
 def read_layout(data: Any) -> Layout:
     shared = (Shared(tuple(group), tuple(map(tuple, shapes))) for group, shapes in data["shared"])
-    return Layout(data["paths"], map(frozenset, data["tags"]), shared)
+    return Layout(data["paths"], map(frozenset, data["tags"]), shared, data.get("origin", ""))

@@ -40,9 +40,18 @@ def is_injected(state: OptaxState) -> bool:
     return isinstance(state, tuple) and hasattr(state, SCHEDULES)
 
 
+def has_mask(state: OptaxState) -> bool:
+    """Whether a transformation in it has a mask or labels."""
+
+    def is_masked(x: Any) -> bool:
+        return isinstance(x, optax.MaskedState)
+
+    return any(map(is_masked, jax.tree.leaves(state, is_masked)))
+
+
 # The fields of some state: its parts that are keyed by the paths of parameters, as `mu` is.
 #
-# One is a `Params` or a `Packed`, or else a tree of the parameters' own type.
+# One is a `Params` or a `Packed`, or else any node with the parameters' paths below it.
 
 Keys = tuple[Any, ...]
 _HYPERPARAMS, _OTHER_DICTS = GetAttrKey(HYPERPARAMS), tuple(map(GetAttrKey, OTHER_DICTS))
@@ -54,14 +63,16 @@ def is_field(structure: Structure | None, keys: Keys, x: Any) -> bool:
         return keys[-1:] != (_HYPERPARAMS,)
     if structure is None or not keys or keys[-1] in _OTHER_DICTS:
         return False
-    if structure.kind is None:
+    if jax.tree_util.all_leaves([x]):
         is_float = hasattr(x, "dtype") and is_floating(x.dtype) and _HYPERPARAMS not in keys
-        return is_float and shape_of(x)[x.ndim - len(structure.shape) :] == structure.shape
-    if type(x) is not structure.kind or not (paths := flatten(x).layout.paths):
+        is_bare = structure.kind is None and is_float
+        return is_bare and shape_of(x)[x.ndim - len(structure.shape) :] == structure.shape
+    if isinstance(x, tuple) and type(x) is not structure.kind:
         return False
-    if structure.kind is tuple:  # So is the state of a chain, which has more below each position.
-        return all(path in structure.layout.index for path in paths)
-    return all(first_in(structure.layout.index, path) for path in paths)
+    paths = flatten(x).layout.paths
+    if type(x) is tuple:  # So is the state of a chain, which has more below each position.
+        return bool(paths) and all(path in structure.layout.index for path in paths)
+    return bool(paths) and all(first_in(structure.layout.index, path) for path in paths)
 
 
 def parts_of(state: OptaxState, structure: Structure | None) -> tuple[list[tuple[Keys, Any]], Any]:
@@ -78,7 +89,8 @@ def fields_of(state: OptaxState, structure: Structure | None) -> list[tuple[Keys
 
 # The state of an optimizer's rules. The field names are paths in saved files.
 
-# For each rule the paths of its parameters, or `None` where its state needs no label.
+# For each rule the paths of its parameters, or `None` where its state needs no label. One more may
+# follow, with the paths of the Python floats that are settings: `jit` makes arrays of those.
 Labels = tuple[tuple[str, ...] | None, ...]
 
 
@@ -106,8 +118,20 @@ def _unflatten(labels: Any, rules: Iterable[Any]) -> LabelledRules:
     return result
 
 
+def labelled_like(rules: Iterable[Any], like: tuple[Any, ...]) -> tuple[Any, ...]:
+    return with_labels(rules, getattr(like, "labels", ()))
+
+
 def labels_of(rules: tuple[Any, ...]) -> Labels:
-    return rules.labels if isinstance(rules, LabelledRules) else (None,) * len(rules)
+    return getattr(rules, "labels", (None,) * len(rules))[: len(rules)]
+
+
+def settings_of(state: Any) -> tuple[str, ...]:
+    """The paths that were settings when `state` was made. It need not be an `OptState`."""
+    rules = getattr(state, "rules", None)
+    if isinstance(rules, LabelledRules) and len(rules.labels) > len(rules):
+        return rules.labels[-1] or ()
+    return ()
 
 
 jax.tree_util.register_pytree_with_keys(

@@ -221,9 +221,10 @@ def same_leaf(a: Any, b: Any) -> bool:
 class Params(PathMapping):
     """An immutable mapping from path to array, and a pytree with one leaf for each path.
 
-    Leaves stand in path order. Floating leaves that come without tags are `trainable`. NumPy arrays
-    are copied and JAX arrays are shared. `==` compares paths, tags, dtypes and values, and takes
-    NaN as equal to NaN.
+    Leaves stand in path order. A leaf that comes without tags is `state` if it stands under
+    `batch_stats` or is called `running_mean` or `running_var`, and else `trainable` if it is
+    floating. NumPy arrays are copied and JAX arrays are shared. `==` compares paths, tags, dtypes
+    and values, and takes NaN as equal to NaN.
 
     Args:
         mapping: From path to array, flat or nested. `Params` inside it keep their tags.
@@ -411,4 +412,6 @@ def packed_of(layout: Layout, buffers: Iterable[Array]) -> Packed:
 
 
 def tree_of(layout: Layout, buffers: Iterable[Array], packed: bool = False) -> Params | Packed:
-    return (Packed if packed or layout.shared else Params)._of(layout, buffers)
+    if packed or layout.shared:
+        return Packed._of(layout, buffers)
+    return Params._of(layout.unpacked(), buffers)

@@ -19,7 +19,8 @@ from paramtree._tree.params import Packed, params_of, tree_of
 
 # All that a tree is besides its arrays: the key of a program that shows users their own type.
 
-_ARRAY = jax.ShapeDtypeStruct((), np.float32)
+# It stands for any array, in a tree of which only the structure counts.
+BLANK = jax.ShapeDtypeStruct((), np.float32)
 
 
 @jax.tree_util.register_static
@@ -64,9 +65,9 @@ class Structure:
     @cached_property
     def _unpacked(self) -> Flat[Any]:
         def one(x: Any) -> Any:
-            return params_of(flatten(x).layout.unpacked(), [_ARRAY] * len(x)) if is_node(x) else x
+            return params_of(flatten(x).layout.unpacked(), [BLANK] * len(x)) if is_node(x) else x
 
-        blank = self.fill([_ARRAY] * len(self.layout.groups))
+        blank = self.fill([BLANK] * len(self.layout.groups))
         return flatten(jax.tree.map(one, blank, is_leaf=is_node))
 
     def _unhashable(self) -> ArgumentTypeError:
@@ -84,7 +85,8 @@ def structure_of(tree: PyTree, flat: Flat[Any] | None = None) -> Structure:
     """`flat` is `flatten(tree)`, for a caller that has it."""
     flat = flatten(tree) if flat is None else flat
     if not isinstance(flat.rebuild, Rebuilder):
-        return _of_node(flat.layout, isinstance(tree, Packed))
+        return structure_of_layout(flat.layout, isinstance(tree, Packed))
+    flat.rebuild.check()
     info, leaves = flat.rebuild.info, flat.rebuild.leaves
     if info.treedef.node_data() is None:
         return Structure(flat.layout, None, info.treedef, info.picks, shape=shape_of(tree))
@@ -93,9 +95,10 @@ def structure_of(tree: PyTree, flat: Flat[Any] | None = None) -> Structure:
 
 
 @lru_cache(CACHE_SIZE)
-def _of_node(layout: Layout, packed: bool) -> Structure:
+def structure_of_layout(layout: Layout, packed: bool = False) -> Structure:
+    """That of `Params` or `Packed`."""
     positions = range(len(layout.groups))
-    blank = tree_of(layout, positions, packed)
+    blank = tree_of(layout, positions, packed or bool(layout.origin))
     return Structure(
         layout, type(blank), jax.tree.structure(blank), Picks(positions, len(positions))
     )

@@ -38,10 +38,13 @@ from paramtree._layout.layout import (
 )
 from paramtree._layout.pairing import check_batch_ndim, check_leading
 from paramtree._layout.selectors import IS_TRAINABLE, Planner, Where, require_floats, resolve
-from paramtree._tree.flatten import flatten
+from paramtree._tree import flax
+from paramtree._tree.flatten import flatten, nodes_by_path
 from paramtree._tree.node import Holder, is_node
 from paramtree._tree.optax_state import is_injected
+from paramtree._tree.origins import origin_of
 from paramtree._tree.params import Packed, Params, packed_of, params_of
+from paramtree._tree.structure import structure_of
 from paramtree.sharding._placement import Placement, check_placement, is_split, place
 
 T = TypeVar("T")
@@ -67,8 +70,8 @@ def pack(
         placement: Shard the result by this. Leaves that it splits keep their own buffers.
 
     Returns:
-        A `Packed` with the same paths, values and tags. It does not know the type that `params`
-            had: `to_tree(params)` is the way back to that.
+        A `Packed` with the same paths, values and tags. It remembers only the kind of tree that
+            `params` was, for optax's masks: `to_tree(params)` is the way back.
 
     Raises:
         ArgumentTypeError: For a `TrainState`, a `MovingAverage` or a `Delayed`. Pack first, and
@@ -89,7 +92,8 @@ def pack(
             f"pack: max_size must be 0 or more, or None for no limit, not {max_size}."
         )
     flat = flatten(Params(params) if _is_dict_of_arrays(params) else params).on_device()
-    layout, rows = flat.layout, flat.describe()
+    origin = origin_of(structure_of(params).without_settings())
+    layout, rows = Layout(flat.layout.paths, flat.layout.tags, (), origin), flat.describe()
     shapes = [shape for shape, _ in rows]
     masks = [
         resolve(layout, where, "pack") for where in (by if isinstance(by, (tuple, list)) else [by])
@@ -136,6 +140,7 @@ def unpack(packed: Any) -> Any:
         flat = flatten(node).on_device()
         return params_of(flat.layout.unpacked(), _regroup_anew(flat.layout.unpacked(), flat))
 
+    flax.check_no_ties(flax.find_ties(nodes_by_path(packed, flax.is_variable).items()))
     return jax.tree.map(one, packed, is_leaf=lambda x: is_node(x) or is_injected(x))
 
 

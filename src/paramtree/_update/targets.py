@@ -16,7 +16,7 @@ from paramtree._base.messages import listing, shorten
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.job import Job, copy_buffers
 from paramtree._layout.layout import Buffers, Layout, both, complement
-from paramtree._layout.selectors import Planner, Where, require_some, resolve
+from paramtree._layout.selectors import IS_RNG, Planner, Where, require_some, resolve
 from paramtree._tree.flatten import flatten
 from paramtree._update.elementwise import Update, update_job
 from paramtree._update.rounding import round_stochastic, with_gradient_of
@@ -24,7 +24,7 @@ from paramtree._update.rounding import round_stochastic, with_gradient_of
 T = TypeVar("T")
 
 
-BLEND = 0  # The mode of the first mask. The leaves of the second are copied.
+BLEND, KEEP = 0, 2  # The modes of the first and third mask. The leaves of the second are copied.
 
 
 def clone(tree: T, *, dtype: DTypeLike | None = None) -> T:
@@ -98,6 +98,8 @@ def polyak(
     donate: bool = False,
 ) -> T:
     """`target + tau * (source - target)`, leaf by leaf. Leaves that are not floating are copied.
+
+    Leaves with the tag `rng` always stay, so that a target does not repeat its source's dropout.
 
     Args:
         target: Any pytree. The result has its type, dtypes, tags and devices.
@@ -207,6 +209,8 @@ class _Polyak(_Copy):
 
     def apply(self, mode: int, position: int, old: Array, *operands: Any) -> Array:
         new, due, tau, seed = operands
+        if mode == KEEP:
+            return old
         if mode == BLEND and is_floating(old.dtype):
             mixed = blend(old, new, tau)
             if seed is not None and is_narrow(old.dtype):
@@ -239,7 +243,9 @@ def _plan_polyak(
     mask = resolve(target, where, "polyak")
     require_some(target, mask, "polyak")
     is_hard = resolve(target, () if hard is None else hard, "polyak: hard=")
-    masks = both(mask, complement(is_hard)), both(mask, is_hard)
+    is_rng = resolve(target, IS_RNG, "polyak")
+    moved = both(mask, complement(is_rng))
+    masks = both(moved, complement(is_hard)), both(moved, is_hard), both(mask, is_rng)
     update = _Polyak("polyak", int(every), allow_narrow)
     return update_job(update, masks, target, source, allow_extra=where is not None)
 

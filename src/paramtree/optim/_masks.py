@@ -14,8 +14,10 @@ from paramtree._exec.regroup import regroup
 from paramtree._layout.pairing import check_pair
 from paramtree._layout.selectors import is_optional, is_selector, match, resolve_and_log
 from paramtree._tree.flatten import flatten
+from paramtree._tree.flax import PARAMS
 from paramtree._tree.optax_state import OptaxState
 from paramtree._tree.params import tree_of
+from paramtree.optim._transforms import shown_scope
 
 
 def is_function(mask: Any) -> bool:
@@ -74,23 +76,28 @@ def _masked(inner: Any, mask: Any) -> Any:
     selector = match(mask) if is_selector(mask) else None
 
     def part_of(tree: PyTree) -> Any:
-        flat = flatten(tree)
+        flat, scope = flatten(tree), shown_scope.get()
+        whole = flatten({scope: tree}) if scope else flat
         if selector is not None:
-            chosen = resolve_and_log(flat.layout, selector, "adamw: mask=")
+            chosen = resolve_and_log(whole.layout, selector, "adamw: mask=")
             if 1 not in chosen and not is_optional(selector):
                 raise SelectorError(
                     f"adamw: mask={shorten(repr(mask))} selects none of its rule's leaves "
-                    f"({some(flat.layout.paths)}), so nothing would decay.\n"
+                    f"({some(whole.layout.paths)}), so nothing would decay.\n"
                     "To allow this, pass pt.match(..., optional=True). Otherwise select by path, "
                     "like '**/w', or add the tag to Params with p.tag(where, tag): leaves from "
-                    "other programs and their files have none but 'trainable'."
+                    "other programs and their files have only 'trainable' and 'state'."
                 )
         else:
             flags = flatten(mask, numbers=True)
-            sides = ("params", flat.types_by_path()), ("mask", flags.types_by_path())
+            if not any(path in flags.layout.index for path in whole.layout.paths) and all(
+                path.startswith(f"{PARAMS}/") for path in whole.layout.paths
+            ):  # It was written for Linen's `variables["params"]`.
+                flags = flatten({PARAMS: mask}, numbers=True)
+            sides = ("params", whole.types_by_path()), ("mask", flags.types_by_path())
             remedy = "A mask tree needs a bool for each parameter. A selector is simpler."
             check_pair("adamw", *sides, remedy, fits=lambda a, b: b[0] == (), allow_extra=True)
-            chosen = bytes(bool(flags.buffers[flags.layout.index[p]]) for p in flat.layout.paths)
+            chosen = bytes(bool(flags.buffers[flags.layout.index[p]]) for p in whole.layout.paths)
         layout = flat.layout.subset(chosen)
         return tree_of(layout, regroup(layout, flat.source))
 

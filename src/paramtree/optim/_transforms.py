@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -16,7 +17,7 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import shorten, some
 from paramtree._base.tracing import jaxprs_in_params
 from paramtree._tree.flatten import flatten
-from paramtree._tree.optax_state import HYPERPARAMS, OptaxState
+from paramtree._tree.optax_state import HYPERPARAMS, OptaxState, has_mask
 from paramtree._tree.params import params_of
 
 Transform: TypeAlias = Any  # Anything with optax's `init` and `update`.
@@ -63,6 +64,8 @@ CHANGE_A_SETTING = (
 )
 # Under these keywords a transformation takes a function of the parameters.
 OBJECTIVES = ("value_fn", "obj_fn")
+# Where the tree that a transformation is being shown stands in the whole one, for selectors.
+shown_scope = ContextVar("paramtree scope", default="")
 
 
 def check_transformation(tx: Any, what: str) -> None:
@@ -170,16 +173,12 @@ def _unmasked_state(tx: Transform, params: PyTree) -> Any:
             "elementwise: this transformation works on certain trees only, as one with a mask "
             f"does, and a buffer has no paths.\n{remedy}"
         ) from error
-    if any(map(_is_masked, jax.tree.leaves(state, is_leaf=_is_masked))):
+    if has_mask(state):
         raise ArgumentError(
             "elementwise: this transformation has a mask or labels, and a buffer has no paths.\n"
             + remedy
         )
     return state
-
-
-def _is_masked(state: OptaxState) -> bool:
-    return isinstance(state, optax.MaskedState)
 
 
 def _combinations(jaxpr: Any) -> Iterator[str]:

@@ -18,15 +18,8 @@ from paramtree._base.paths import segments
 from paramtree._base.tracing import is_tracer
 from paramtree._layout.pairing import takes_any_integers
 from paramtree._layout.selectors import IS_TRAINABLE, match, resolve
-from paramtree._train.opt_state.paths import (
-    RESIDUAL,
-    RULES,
-    WHAT,
-    Stage,
-    StateIndex,
-    index_state,
-    read_carry,
-)
+from paramtree._train.opt_state.paths import RESIDUAL, RULES, WHAT, Stage, StateIndex, index_state
+from paramtree._train.opt_state.sources import read_carry
 from paramtree._train.rules import EXACT_WAYS, ResolvedRules
 from paramtree._train.state import TrainState
 from paramtree._tree.optax_state import AGE, COUNT, HYPERPARAMS, NO_SCALES, OLD_COUNT
@@ -47,7 +40,7 @@ def carry_over(
 ) -> TrainState[T]:
     """Copy the step and the optimizer state from `carry`. Donates `first`."""
     new = index_state(first)
-    carrier = _Carrier(new, read_carry(carry), keep_count)
+    carrier = _Carrier(new, read_carry(carry, new.params, resolved.trained.paths), keep_count)
     for rule in resolved.rules:
         carrier.take_rule(rule.index, rule.layout.paths)
     carrier.take_residual()

@@ -8,8 +8,6 @@ from typing import Any
 import jax
 
 from paramtree._base.dtypes import is_floating
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
-from paramtree._base.messages import shorten, some
 from paramtree._base.paths import first_in, join, scopes, segments
 from paramtree._exec.job import Flat
 from paramtree._layout.pairing import TypesByPath
@@ -17,8 +15,7 @@ from paramtree._train.state import TrainState
 from paramtree._tree import optax_state
 from paramtree._tree.flatten import ROOT, flatten, key_path
 from paramtree._tree.node import is_node
-from paramtree._tree.optax_state import AGE, COUNT, HYPERPARAMS, SETTINGS, WRAPPED, OptState
-from paramtree._tree.params import assemble
+from paramtree._tree.optax_state import AGE, COUNT, HYPERPARAMS, SETTINGS, WRAPPED
 from paramtree._tree.structure import Structure, structure_of
 
 # An optimizer's state, read by path: what belongs to each parameter, and what they share.
@@ -71,7 +68,7 @@ def stages_of(
         parameters: The paths of its parameters.
     """
     field_of = {path: first_in(fields, path) for path in state if path.startswith(f"{RULES}/")}
-    shared = [path for path, name in field_of.items() if not name and not _is_setting(path)]
+    shared = [path for path, name in field_of.items() if not name and not is_setting(path)]
     arrays = {path for path in shared if state[path][0] and is_floating(state[path][1])}
     with_scalars = {_parent(path) for path in shared if path not in arrays}
     with_scalars_alone = with_scalars - set(map(_parent, fields))
@@ -98,7 +95,7 @@ def stages_of(
     return sorted(stages.values(), key=lambda s: [(len(n), n) for n in segments(s.prefix)])
 
 
-def _is_setting(path: str) -> bool:
+def is_setting(path: str) -> bool:
     return HYPERPARAMS in segments(path) or segments(path)[-1] in SETTINGS
 
 
@@ -174,48 +171,3 @@ def index_state(state: TrainState[Any]) -> StateIndex:
     fields = fields_in_memory(rules, structure_of(state.params, params))
     stages = stages_of(found, fields, params.layout.index)
     return StateIndex(params, rest, found, stages, places_in_memory(rules), True)
-
-
-def read_carry(carry: Any) -> StateIndex:
-    if isinstance(carry, TrainState) and isinstance(carry.opt_state, OptState):
-        index = index_state(carry)
-    elif is_node(carry) or isinstance(carry, dict):
-        index = _index_file(flatten(carry, numbers=True))
-    else:
-        raise ArgumentTypeError(
-            f"{WHAT}: carry= takes a TrainState that an Optimizer made, or what pt.load gives for "
-            f"a saved one, not this {type(carry).__name__}. For a bare opt_state, pass "
-            "pt.TrainState(params, opt_state, step)."
-        )
-    step = index.described.get("step")
-    if step is None or step[0]:
-        raise ArgumentError(
-            f"{WHAT}: the step of carry= must be one number. For a population, use jax.vmap."
-        )
-    return index
-
-
-def _index_file(flat: Flat[Any]) -> StateIndex:
-    paths, leaves = flat.layout.paths, flat.by_path()
-    tagged = zip(paths, flat.layout.tags, strict=True)
-    inside = ((path, tags) for path, tags in tagged if segments(path)[0] == "params")
-    params = assemble(((p.partition("/")[2] or ROOT, t, leaves[p]) for p, t in inside), WHAT)
-    rest = {p: x for p, x in leaves.items() if f"{p}/".startswith((f"{RULES}/", f"{RESIDUAL}/"))}
-    if not params or "step" not in leaves or len(params) + len(rest) + 1 != len(leaves):
-        raise StructureError(
-            f"{WHAT}: carry= is no saved TrainState, which has only params, {RULES}, {RESIDUAL} "
-            f"and step.\nIt has: {some(paths)}.\n{_where_to_find_one(paths)}"
-        )
-    state = flatten(rest | {"step": leaves["step"]}, numbers=True)
-    found = state.types_by_path()
-    stages = stages_of(found, fields_in_file(found, params), params)
-    return StateIndex(flatten(params), state, found, stages, scopes(rest), False)
-
-
-def _where_to_find_one(paths: tuple[str, ...]) -> str:
-    known = scopes(paths).union(paths)
-    for path in paths:
-        scope, _, name = path.rpartition("/")
-        if scope and name == "step" and f"{scope}/params" in known:
-            return f"Pass the part that is one: pt.load(path).scope('{shorten(scope)}')."
-    return "Pass all of what pt.save wrote for one. Without an old state, leave carry= out."

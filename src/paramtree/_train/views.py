@@ -1,0 +1,187 @@
+"""What a transformation sees of the parameters, as `view=` says."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress
+from typing import Any
+
+import jax
+import optax
+
+from paramtree._base.arrays import Array, PyTree
+from paramtree._base.dtypes import is_floating, standard_promotion
+from paramtree._base.errors import ArgumentError, ParamtreeError
+from paramtree._base.paths import first_in
+from paramtree._exec.regroup import Source, regroup
+from paramtree._layout.layout import TRAINABLE, Layout
+from paramtree._tree import flax
+from paramtree._tree.flatten import ROOT, flatten
+from paramtree._tree.node import is_node
+from paramtree._tree.optax_state import OptaxState, has_mask, is_field, parts_of
+from paramtree._tree.origins import as_plain_tree
+from paramtree._tree.params import params_of, tree_of
+from paramtree._tree.structure import BLANK, Structure, structure_of
+from paramtree.optim._transforms import Transform, shown_scope
+
+_SEES = {
+    "params": "a Params of its rule's leaves, whose keys are whole paths. If its masks, labels or "
+    'value_fn were written for the tree itself, pass view="tree" to the Optimizer.',
+    "tree": "the whole tree, with optax.MaskedNode for the arrays outside its rule and None for "
+    "other leaves. It sees a Packed as Params.",
+    None: "what plain optax would: nnx.state(model, nnx.Param), Linen's variables['params'], or "
+    "else the tree, with optax.MaskedNode outside its rule. If it was written for Params, pass "
+    'view="params" to the Optimizer, and if for the whole tree, view="tree".',
+}
+_PACKED = (
+    "Optimizer: this transformation has a mask or labels, or fails on Params, and a Packed cannot "
+    "show it the nodes of the tree that it came from.\nUse selectors, as in "
+    "pt.optim.adamw(..., mask='**/weight') or a rule table, or train the tree unpacked. If it was "
+    'written for Params, pass view="params".'
+)
+_BY_POSITION = (
+    "Optimizer: this transformation has a mask or labels, and keeps state by the order of the "
+    'leaves, as optax.flatten does.\nSay which tree it sees: view="tree" for the tree itself, or '
+    'view="params" for Params, in whose order a state from version 0.2.0 is.'
+)
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A tree to show a transformation, whose state is kept under the parameters' whole paths."""
+
+    name: str | None = "params"  # The `view=` that it stands for.
+    structure: Structure | None = None  # With `None` it is a `Params` of the rule's leaves.
+    scope: str = ""  # The one key of `structure`, if only what is under it is shown.
+    settings: tuple[str, ...] = ()  # Python floats, which `jit` may have made arrays.
+    keeps_params: bool = False  # Whether the fields of a state are kept as `Params`.
+    refusal: str = ""  # Why it cannot serve a mask.
+
+    def show(self, layout: Layout, buffers: Sequence[Array]) -> PyTree:
+        """Build what a transformation gets for the leaves of its rule."""
+        if self.structure is None:
+            return tree_of(layout, buffers)
+        found = dict.fromkeys(self.settings) | dict(zip(layout.paths, buffers, strict=True))
+        leaves = [found.get(path, optax.MaskedNode()) for path in self.structure.layout.paths]
+        return self._within_scope(self.structure.fill_leaves(leaves))
+
+    def complete(self, *sources: Source) -> PyTree:
+        """Build the tree for an objective, with every leaf."""
+        assert self.structure is not None
+        return self._within_scope(self.structure.fill(regroup(self.structure.layout, *sources)))
+
+    def _within_scope(self, tree: PyTree) -> PyTree:
+        return tree[self.scope] if self.scope else tree
+
+    def read(self, tree: PyTree) -> Source:
+        """Take the arrays out of what `show` gave, or out of a tree like it."""
+        return from_optax_tree({self.scope: tree} if self.scope and not is_node(tree) else tree)
+
+    def keep(self, tx: Transform, layout: Layout, state: OptaxState, tree: PyTree) -> OptaxState:
+        """Convert the `state` of `tx` for `tree`, so that its fields have whole paths."""
+        if not self.scope and not self.keeps_params:
+            return state
+        if self.scope == ROOT:  # No node shows where the fields of a bare array are.
+            with suppress(Exception):  # A transformation may work on nothing but an array.
+                like: Any = jax.tree.structure(jax.eval_shape(tx.init, {ROOT: tree}))
+                return like.unflatten(jax.tree.leaves(state))
+            return state
+
+        def convert(field: PyTree) -> PyTree:
+            field = {self.scope: field} if self.scope else field
+            if not self.keeps_params:
+                return field
+            paths, leaves = flatten(field).layout.paths, flatten(field).buffers
+            tags = (layout.tags[layout.index[first_in(layout.index, path)]] for path in paths)
+            return params_of(Layout(paths, tags), leaves)
+
+        parts, treedef = parts_of((state,), self._shown)
+        return treedef.unflatten(
+            convert(x) if is_field(self._shown, keys, x) and not is_node(x) else x
+            for keys, x in parts
+        )[0]
+
+    @cached_property
+    def _shown(self) -> Structure:
+        assert self.structure is not None
+        layout = self.structure.layout
+        return structure_of(self.show(layout, [BLANK] * len(layout.paths)))
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        """Run someone else's transformation, and tell below its error what it was given."""
+        token = shown_scope.set(self.scope)
+        try:
+            with standard_promotion():
+                yield
+        except Exception as error:
+            if self is not BUFFERS and not isinstance(error, ParamtreeError):
+                error.add_note(f"The transformation sees {_SEES[self.name]}")
+            raise
+        finally:
+            shown_scope.reset(token)
+
+
+PARAMS, BUFFERS = View(), View()  # The second is for elementwise transformations.
+
+
+def make_view(
+    name: str | None, structure: Structure, paths: Sequence[str], settings: tuple[str, ...]
+) -> View:
+    """`paths` are the leaves that the optimizer may train."""
+    if name == "tree":
+        return View(name, structure, settings=settings)
+    if name == "params" or (structure.is_flat and not structure.layout.origin):
+        return PARAMS
+    layout = structure.layout
+    trainable = [p for p, tags in zip(layout.paths, layout.tags, strict=True) if TRAINABLE in tags]
+    tree, scope = as_plain_tree(structure, [*trainable, *paths]), ""
+    packs = [x for x in jax.tree.leaves(tree, is_node) if is_node(x) and x._layout.origin]
+    refusal = _PACKED if packs else ""
+    if is_node(tree):
+        return View(refusal=refusal)
+    if structure.kind is None:
+        tree, scope = {ROOT: tree}, ROOT
+    elif _has_collections(tree) and all(path.startswith(f"{flax.PARAMS}/") for path in paths):
+        tree, scope = {flax.PARAMS: tree[flax.PARAMS]}, flax.PARAMS
+    return View(name, structure_of(tree), scope, settings, structure.is_flat, refusal)
+
+
+def _has_collections(tree: PyTree) -> bool:
+    """Whether `tree` is like Linen's variables, with something beside `params`."""
+    is_mapping = isinstance(tree, Mapping) and not flax.is_nnx(tree)
+    return is_mapping and flax.PARAMS in tree and len(tree) > 1
+
+
+def fit_view(view: View, tx: Transform, leaves: Source) -> tuple[View, OptaxState]:
+    """Settle what `tx` sees of `leaves`, and find the shapes of its state for that."""
+    tree = view.show(*leaves)
+    try:
+        with view.showing():
+            state = jax.eval_shape(tx.init, tree)
+    except Exception as error:
+        if view.refusal and not isinstance(error, ParamtreeError):
+            raise ArgumentError(view.refusal) from error
+        raise
+    if view.refusal and has_mask(state):
+        raise ArgumentError(view.refusal)
+    is_reordered = list(map(id, jax.tree.leaves(tree))) != list(map(id, leaves[1]))
+    if view.name is None and is_reordered and _is_by_position(state, view._shown, leaves[1]):
+        # No path shows the order in such a state, so it has to be the same for any kind of tree.
+        return fit_view(View(refusal=_BY_POSITION), tx, leaves)
+    return view, state
+
+
+def _is_by_position(state: OptaxState, shown: Structure, leaves: Sequence[Array]) -> bool:
+    """Whether `state` has, outside its fields, a number for each element of `leaves`."""
+    rest = [x for keys, x in parts_of((state,), shown)[0] if not is_field(shown, keys, x)]
+    held = sum(x.size for x in jax.tree.leaves(rest) if x.ndim and is_floating(x.dtype))
+    return bool(held >= sum(x.size for x in leaves))
+
+
+def from_optax_tree(tree: PyTree) -> Source:
+    """The arrays of a tree that may have `optax.MaskedNode` in the place of some."""
+    layout, buffers = flatten(tree).source
+    kept = bytes(not isinstance(x, optax.MaskedNode) for x in buffers)
+    return (layout.subset(kept), list(compress(buffers, kept))) if 0 in kept else (layout, buffers)
