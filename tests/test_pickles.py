@@ -4,6 +4,7 @@ import inspect
 import io
 import pickle
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -118,6 +119,12 @@ def test_the_one_private_error_loads_under_its_old_name():
         pt.specs(lambda s, x: s.param("w", 2, pt.initializers.constant(x)), jnp.ones(2))
     assert pickle.loads(b"cparamtree._model.deferred\nTracedInitializerError\n.") is caught.type
     assert type(pickle.loads(pickle.dumps(caught.value))) is caught.type
+
+
+def test_cloudpickle_stores_no_code_and_finds_what_it_named_before():
+    assert b"cloudpickle" not in cloudpickle.dumps(params().mask("**"))
+    for name in (b"_exec.operand\nOperand", b"_tree.flat\nFlat"):
+        assert pickle.loads(b"cparamtree." + name + b"\n.") is type(params()._flat)
 
 
 def test_a_process_that_has_not_imported_paramtree_loads_them():

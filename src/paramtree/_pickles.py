@@ -10,12 +10,14 @@ from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from paramtree._exec.job import Flat
 from paramtree._inspect.difference import Diff
 from paramtree._inspect.outline import Line
 from paramtree._inspect.summary import Summary
 from paramtree._layout.layout import Layout, Shared
 from paramtree._model.frame import Outside
 from paramtree._model.materialize import Stacked, TracedInitializerError
+from paramtree._tree.node import _load_node
 from paramtree._tree.optax_state import LabelledRules, OptState
 from paramtree._update.average import ScheduledAverage, _Average
 from paramtree.optim._adam import ResettableAdamState
@@ -32,13 +34,16 @@ _PRIVATE = (
     Stacked,
     TracedInitializerError,
     _Average,
+    _load_node,
 )
 # Pickles of earlier versions name these modules, for things that have moved since.
 _OLD_MODULES = (
+    "_exec.operand",
     "_model.deferred",
     "_model.result",
     "_train.state",
     "_tree.errors",
+    "_tree.flat",
     "_tree.layout",
     "_tree.leafwise",
     "_tree.packed",
@@ -58,7 +63,7 @@ _OLD_MODULES = (
 
 def settle_names(packages: Iterable[ModuleType]) -> None:
     """Give everything that `packages` export, and each private class above, its lasting name."""
-    lasting = SimpleNamespace()
+    lasting = SimpleNamespace(Flat=Flat, Operand=Flat)  # What cloudpickle stored names these.
     named = [(p.__name__, name, getattr(p, name)) for p in packages for name in p.__all__]
     for module, name, value in [*named, *((__name__, cls.__name__, cls) for cls in _PRIVATE)]:
         _rename(value, module)

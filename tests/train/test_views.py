@@ -11,7 +11,7 @@ import optax
 import pytest
 from flax import nnx, traverse_util
 from flax.core import freeze
-from jax.tree_util import DictKey
+from jax.tree_util import DictKey, keystr
 
 import paramtree as pt
 from tests.helpers import (
@@ -173,6 +173,29 @@ def test_a_mask_sees_the_params_of_an_nnx_module_as_a_state(form, kind):
     state = stepped(pt.Optimizer(tx), form(model))
     nnx.update(model, with_optax(tx, params)[0])
     assert_close(state.params, model)
+
+
+def name_of(path):
+    return [key for key in path if isinstance(key, DictKey)][-1].key
+
+
+@pytest.mark.parametrize("form", [nnx.clone, pt.pack])
+def test_a_mask_that_would_miss_the_names_of_nnx_variables_raises(form):
+    def by(test):
+        return pt.Optimizer(decay(mask=partial(jax.tree.map_with_path, lambda p, _: test(p))))
+
+    model = form(flax_nnx().tree)
+    for test in (lambda p: "kernel" in str(p[-1]), lambda p: keystr(p).endswith("['kernel']")):
+        with raises(ValueError, "last key", "path[-2].key"):
+            by(test).init(model)
+    expected = stepped(pt.Optimizer(pt.optim.adamw(0.1, weight_decay=0.5, mask="**/kernel")), model)
+    for test in (
+        lambda p: p[-2].key == "kernel",
+        lambda p: "kernel" in keystr(p),
+        lambda p: keystr(p).endswith("['kernel'].value"),
+        lambda p: name_of(p) == "kernel",
+    ):
+        assert_close(stepped(by(test), model).params, expected.params)
 
 
 @pytest.mark.parametrize("form", [lambda tree: tree, pt.pack])

@@ -167,6 +167,13 @@ def test_init_under_jit_raises_where_a_setting_may_be_a_parameter_and_each_remed
         assert_same(jax.jit(opt.init)(tree).params, jax.tree.map(jnp.float32, tree))
 
 
+def test_a_setting_that_has_been_through_jit_is_not_taken_for_a_parameter():
+    model = Policy(jnp.array(1.0), 2.0, (-5.0, 3.0))
+    assert changed(SGD, model) == ["w"]
+    with raises(TypeError, "\n  bounds/0\n  bounds/1\n  limit\n", "a float again"):
+        SGD.init(jax.jit(lambda: model)())
+
+
 class Tied(nnx.Module):
     def __init__(self):
         self.embed = nnx.Embed(5, 3, rngs=nnx.Rngs(0))

@@ -27,7 +27,7 @@ _IN_THE_TREE = (
 _IN_ITS_OWN = (
     "The loss builds an NNX module and changes these of its leaves, which would be lost with it.",
     "Return those of that module, as in pt.Result(loss, state=nnx.state(built, nnx.Not(nnx.Param)))"
-    ". Or change a copy, which nnx.clone(built) makes.",
+    ", or state={'name': ...} if it stands in a dict. Or change a copy: nnx.clone(built).",
 )
 KEEP_IT_IN_THE_TREE = (
     "Keep it in the tree, where its changes are written: opt.init({'model': model, 'target': "

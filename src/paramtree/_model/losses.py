@@ -184,7 +184,7 @@ def _check_untrained(returned: Layout, trained: Layout) -> None:
     if rows:
         headline = "The loss returns these leaves as state, but they are trained too."
         remedy = (
-            "Return only what is not trained, and say what is, as in where='params'. Otherwise "
-            "every floating leaf is that its framework does not mark as state."
+            "Return only what is not trained, as Linen's mutable='batch_stats' does. If these are "
+            "no parameters, say which leaves are, as in where='params'."
         )
         raise ScopeError(listing(headline, rows, remedy))

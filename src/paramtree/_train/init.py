@@ -1,9 +1,8 @@
 """The first `TrainState`, sharded as every later one will be."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 from itertools import compress
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,16 +22,16 @@ from paramtree._base.dtypes import is_floating, widen
 from paramtree._base.errors import ArgumentTypeError, PlacementError
 from paramtree._base.messages import listing, shorten
 from paramtree._base.paths import scopes
-from paramtree._base.tracing import is_tracer, tracing
+from paramtree._base.tracing import tracing
 from paramtree._exec.job import Flat, copy_buffers
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import TRAINABLE, Buffers, Layout
+from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.pairing import types_by_path
 from paramtree._train.optax_call import start_transform
 from paramtree._train.rules import ResolvedRule, ResolvedRules
 from paramtree._train.state import TrainState
 from paramtree._train.step import narrow_part
-from paramtree._tree.flatten import Rebuilder, flatten, settings
+from paramtree._tree.flatten import flatten
 from paramtree._tree.optax_state import OptaxState, OptState, fields_of, with_labels
 from paramtree._tree.params import tree_of
 from paramtree.sharding._placement import (
@@ -42,8 +41,6 @@ from paramtree.sharding._placement import (
     shard_like_params,
     sharding_table,
 )
-
-T = TypeVar("T")
 
 
 class StateInitializer:
@@ -165,43 +162,3 @@ def _shardings_to_follow(
     else:
         shardings = out_shardings([x.sharding for x in flat.buffers])
     return sharding_table(*flat.source, shardings) if shardings else {}, frozenset()
-
-
-# Python floats that are settings. Under a user's `jit` they are arrays, so a state names them.
-
-
-def find_settings(params: T, earlier: Sequence[str]) -> tuple[T, tuple[str, ...]]:
-    """Find their paths. Those that were settings `earlier` and went through `jit` are so again."""
-    if earlier:
-        flat = flatten(params)
-        rows = zip(flat.layout.buffer_names, flat.buffers, strict=True)
-        params = flat.rebuild(
-            float(x) if path in earlier and _is_weak(x) and not is_tracer(x) else x
-            for path, x in rows
-        )
-    layout, found = flatten(params, numbers=True).layout, settings(params)
-    return params, tuple(sorted(p for p in found if TRAINABLE in layout.tags[layout.index[p]]))
-
-
-def check_no_traced_settings(flat: Flat[Any], resolved: ResolvedRules) -> None:
-    fields = flat.rebuild.info.fields if isinstance(flat.rebuild, Rebuilder) else ()
-    rows = [
-        path
-        for path, x in zip(flat.layout.buffer_names, flat.buffers, strict=True)
-        if path in fields and path in resolved.trained.index and is_tracer(x) and _is_weak(x)
-    ]
-    if rows:
-        headline = (
-            "Optimizer.init: inside a JAX transform, these fields may be parameters or Python "
-            "floats that are settings."
-        )
-        remedy = (
-            "Give a parameter a dtype, as in jnp.float32(1.0). Make a setting static or leave it "
-            "out with where=. Or call init outside the transform."
-        )
-        raise ArgumentTypeError(listing(headline, rows, remedy))
-
-
-def _is_weak(x: Any) -> bool:
-    """Whether `x` is what JAX makes of a Python number."""
-    return isinstance(x, jax.Array) and not x.shape and jax.typeof(x).weak_type

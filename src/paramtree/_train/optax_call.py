@@ -12,23 +12,29 @@ from paramtree._base.dtypes import DType
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout, Picks
 from paramtree._layout.pairing import check_pair, types_by_path
+from paramtree._train.last_key import check_last_key
 from paramtree._train.rules import START_OVER, ResolvedRule
 from paramtree._train.views import BUFFERS, View, fit_view, from_optax_tree
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import is_node
-from paramtree._tree.optax_state import OptaxState, fields_of
+from paramtree._tree.optax_state import OptaxState, fields_of, has_mask
 from paramtree.optim._transforms import OBJECTIVES, call_update, info_of
 
-EVERY_LEAF = "Every trained leaf needs a gradient. To train fewer, pass where= to the Optimizer."
+EVERY_LEAF = (
+    "Every trained leaf needs a gradient, at its path from the root of the parameters. To train "
+    "fewer, pass where= to the Optimizer."
+)
 
 Keywords = Mapping[str, Any]
 
 
 def start_transform(rule: ResolvedRule, leaves: Source) -> OptaxState:
     """Make the first state of `rule` for its `leaves`."""
-    view = BUFFERS if rule.view is BUFFERS else fit_view(rule.view, rule.tx, leaves)[0]
+    view, first = (BUFFERS, ()) if rule.view is BUFFERS else fit_view(rule.view, rule.tx, leaves)
     tree = view.show(*leaves)
     with view.showing():
+        if view.name is None and has_mask(first):
+            check_last_key(rule.tx, tree)
         return view.keep(rule.tx, rule.layout, rule.tx.init(tree), tree)
 
 

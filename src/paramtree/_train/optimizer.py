@@ -23,11 +23,12 @@ from paramtree._layout.selectors import (
 )
 from paramtree._model.frame import Result
 from paramtree._model.running import Model
-from paramtree._train.init import StateInitializer, check_no_traced_settings, find_settings
+from paramtree._train.init import StateInitializer
 from paramtree._train.minimize import LossStep, Metrics, Objective, Weight
 from paramtree._train.opt_state.carry import carry_over
 from paramtree._train.opt_state.reset import read_mask, reset_job
 from paramtree._train.rules import TREES, ResolvedRules, RuleTable, make_resolver, trained_within
+from paramtree._train.settings import check_no_lost_settings, find_settings
 from paramtree._train.state import TrainState, flatten_state, unflatten_state
 from paramtree._train.step import plan_step
 from paramtree._train.tune import make_reader, read_hyperparams, tune_state
@@ -167,7 +168,7 @@ class Optimizer(Unpicklable):
             require_floats(flat.layout, flat.describe(), flat.layout.everything, "Optimizer")
         placement = None if placement is None else check_placement(placement, "Optimizer.init")
         resolved = self._resolve(params, flat, settings)
-        check_no_traced_settings(flat, resolved)
+        check_no_lost_settings(params, flat, resolved)
         first: TrainState[T] = self._initializer(resolved)(flat, placement)
         return first if carry is None else carry_over(resolved, first, carry, keep_count=keep_count)
 

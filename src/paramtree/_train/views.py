@@ -37,8 +37,8 @@ _SEES = {
 _PACKED = (
     "Optimizer: this transformation has a mask or labels, or fails on Params, and a Packed cannot "
     "show it the nodes of the tree that it came from.\nUse selectors, as in "
-    "pt.optim.adamw(..., mask='**/weight') or a rule table, or train the tree unpacked. If it was "
-    'written for Params, pass view="params".'
+    "pt.optim.adamw(..., mask='**/weight') or a rule table, or train the tree unpacked. If it goes "
+    'only by shapes, as Muon does, or was written for Params, pass view="params".'
 )
 _BY_POSITION = (
     "Optimizer: this transformation has a mask or labels, and keeps state by the order of the "
@@ -116,7 +116,9 @@ class View:
             with standard_promotion():
                 yield
         except Exception as error:
-            if self is not BUFFERS and not isinstance(error, ParamtreeError):
+            if isinstance(error, TypeError) and "'value_fn'" in str(error):
+                error.add_note("A line search needs opt.step, with value=, grad= and value_fn=.")
+            elif self is not BUFFERS and not isinstance(error, ParamtreeError):
                 error.add_note(f"The transformation sees {_SEES[self.name]}")
             raise
         finally:

@@ -43,10 +43,15 @@ class Node:
         return node
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._of, (self._layout, self._buffers)
+        return _load_node, (type(self), self._layout, self._buffers)
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, _flatten_with_keys, cls._of, _flatten)
+
+
+def _load_node(kind: type[Node], layout: Layout, buffers: Buffers) -> Node:
+    """A function, since cloudpickle would store the code of a class method."""
+    return kind._of(layout, buffers)
 
 
 # JAX calls this for every argument of every compiled call, and this way no Python code runs.

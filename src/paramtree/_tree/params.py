@@ -395,6 +395,8 @@ class Packed(PathMapping):
     def __getattr__(self, name: str) -> NoReturn:
         per_leaf = not name.startswith("_") and hasattr(Params, name)
         remedy = f": use pt.unpack(packed).{name}(...), and pack the result" if per_leaf else ""
+        if per_leaf and self._layout.origin:
+            remedy += ". An optax mask then sees whole paths, so to freeze leaves, prefer where="
         raise AttributeError(f"A Packed has no attribute {name!r}{remedy}.")
 
 

@@ -149,7 +149,7 @@ def _find_model(state: dict[str, Any], trained: Sequence[str]) -> tuple[str, set
         raise StructureError(
             f"{WHAT}: no path in carry= ends in that of a trained leaf.\nIt has: {some(names)}.\n"
             f"The optimizer trains: {some(trained)}.\nGive the parameters the names that they "
-            "had, or leave carry= out and start afresh."
+            "had, or leave carry= out and start afresh. A state under optax.flatten has no names."
         )
     scope = best.pop() if best else ""
     return scope, _outermost(heads[scope])
