@@ -174,6 +174,20 @@ def test_changes_to_a_module_that_the_loss_builds_are_written_once_returned(fn):
     assert np.all(state.params.layers[1].mean[...] != 0)
 
 
+def test_weights_that_the_loss_casts_in_place_or_replaces_are_not_written():
+    def cast(tree, batch):
+        nnx.update(tree["m"], nnx.state(in_16_bits(tree["m"]), nnx.Param))
+        return loss(tree["m"], batch)
+
+    def replaced(tree, batch):
+        tree["m"] = jax.tree.map(lambda x: x * 2 if x.ndim > 1 else x, tree["m"])
+        return loss(tree["m"], batch)
+
+    for fn in (cast, replaced):
+        with raises(ValueError, "in place", "m/layers/0/kernel/value", "change a copy"):
+            SGD.minimize(fn, scope=False)(SGD.init({"m": network()}), BATCHES[0])
+
+
 def with_a_packed_target(model, batch):
     target = pt.pack(network(1)).to_tree(model)
     value = distance(model, batch, target)

@@ -86,6 +86,7 @@ class WatchedCall:
         self._watched = [_Watched(tree, structure.layout if structure else None), _Watched(modules)]
         self._handed_on: list[Any] = []  # The leaves of the modules that others were built from.
         self.given = self._watched[_TREE].before
+        self._modules = self._watched[_TREE].nodes(flax.is_nnx)
         token = on_rebuild.set(self._watch)
         try:
             self.returned: Result = fn(tree, *arguments)
@@ -105,23 +106,32 @@ class WatchedCall:
         With `writes`, changes to the tree's NNX modules are not lost: the result has them by path.
         """
         tree, kept = self._watched[_TREE], flatten(self.returned.state, numbers=True).by_path()
-        modules = tree.nodes(flax.is_nnx) if writes else {}
         changes = {path: x for (n, path), x in self._changes.items() if n == _TREE}
         paths = () if tree.layout is None else tree.layout.paths
         left = [p for p in paths if p not in kept and _is_below(changes, p)]
-        writable = {path for path in left if path in changes and _is_below(modules, path)}
+        writable = self._writable({p: changes[p] for p in left if p in changes}) if writes else ()
         # State is written without a look at whether it differs, which would cost a trace.
         sure = {path for path in writable if tree.has_tag(path, STATE)}
         others = self._not_returned(kept)
         same = self._only_rewritten([*((_TREE, p) for p in left if p not in sure), *others])
         left = [path for path in left if (_TREE, path) not in same]
-        _raise_for(
-            [*(p for p in left if p not in writable), *_unwritable(tree, changes)], _IN_THE_TREE
-        )
+        lost = [path for path in left if path not in writable]
+        _raise_for([*lost, *_unwritable(tree, changes)], _IN_THE_TREE)
         others = [place for place in others if place not in same]
         _raise_for([path for n, path in others if n == _ARGUMENTS], _IN_AN_ARGUMENT)
         _raise_for([path for _, path in others], _IN_ITS_OWN)
         return {path: changes[path] for path in left}
+
+    def _writable(self, changes: dict[str, Any]) -> set[str]:
+        """Those within the modules that the loss was given. Weights that it has cast stay out."""
+        tree = self._watched[_TREE]
+        modules = {p for p, x in tree.nodes(flax.is_nnx).items() if x is self._modules.get(p)}
+
+        def is_cast(path: str) -> bool:
+            dtypes = {getattr(x, "dtype", None) for x in (changes[path], self.given.get(path))}
+            return tree.has_tag(path, TRAINABLE) and len(dtypes) > 1
+
+        return {path for path in changes if _is_below(modules, path) and not is_cast(path)}
 
     def _not_returned(self, state: dict[str, Any]) -> list[Place]:
         """The changes outside the tree, but for those that the loss has passed on.
@@ -137,9 +147,7 @@ class WatchedCall:
         places = [place for place in self._changes if place[0] != _TREE]
         for n, path in sorted(places, key=lambda place: id(self._changes[place]) not in passed_on):
             watched = self._watched[n]
-            twin = (
-                None if n == _ARGUMENTS else next((p for p in unused if _ends_alike(p, path)), None)
-            )
+            twin = next((p for p in unused if n != _ARGUMENTS and _ends_alike(p, path)), None)
             unused = [p for p in unused if p != twin]
             # In an inner transform, weights that NNX has only written back look like changed ones.
             is_unknown = watched.trace != now and watched.has_tag(path, TRAINABLE)
