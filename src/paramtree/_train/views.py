@@ -20,7 +20,7 @@ from paramtree._tree import flax
 from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import OptaxState, has_mask, is_field, parts_of
-from paramtree._tree.origins import as_plain_tree
+from paramtree._tree.origins import as_plain_tree, origins_in
 from paramtree._tree.params import params_of, tree_of
 from paramtree._tree.structure import BLANK, Structure, structure_of
 from paramtree.optim._transforms import Transform, shown_scope
@@ -139,8 +139,7 @@ def make_view(
     layout = structure.layout
     trainable = [p for p, tags in zip(layout.paths, layout.tags, strict=True) if TRAINABLE in tags]
     tree, scope = as_plain_tree(structure, [*trainable, *paths]), ""
-    packs = [x for x in jax.tree.leaves(tree, is_node) if is_node(x) and x._layout.origin]
-    refusal = _PACKED if packs else ""
+    refusal = _PACKED if any(origins_in(tree)) else ""
     if is_node(tree):
         return View(refusal=refusal)
     if structure.kind is None:

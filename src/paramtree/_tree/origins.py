@@ -72,8 +72,12 @@ def origin_of(structure: Structure) -> str:
     is_flat = all(
         list(map(type, keys)) == [DictKey] and kind is type(BLANK) for keys, kind in found
     )
-    nodes = list(filter(is_node, jax.tree.leaves(tree, is_node)))
-    return "" if is_flat or (nodes and not any(x._layout.origin for x in nodes)) else OTHER
+    return "" if is_flat or origins_in(tree) == {""} else OTHER
+
+
+def origins_in(tree: PyTree) -> set[str]:
+    """Those of each `Params` and `Packed` in `tree`."""
+    return {x._layout.origin for x in jax.tree.leaves(tree, is_node) if is_node(x)}
 
 
 def _keys_of(tree: PyTree, paths: Container[str]) -> set[tuple[Any, type]]:
