@@ -167,8 +167,8 @@ class WatchedCall:
             traced.extend(filter(again._pair, places))
             return [x for place in traced for x in again._pair(place)]
 
-        origins = find_origins(jax.make_jaxpr(trace)(buffers).jaxpr) if places else []
-        pairs = zip(traced, origins[::2], origins[1::2], strict=True)
+        aliases = _find_aliases(jax.make_jaxpr(trace)(buffers).jaxpr) if places else []
+        pairs = zip(traced, aliases[::2], aliases[1::2], strict=True)
         return {place for place, old, new in pairs if old is new}
 
     def _pair(self, place: Place) -> tuple[Any, ...]:
@@ -216,12 +216,12 @@ def _raise_for(rows: list[Any], text: tuple[str, str]) -> None:
         raise ScopeError(listing(text[0], rows, text[1]))
 
 
-def find_origins(jaxpr: Any) -> list[Any]:
+def _find_aliases(jaxpr: Any) -> list[Any]:
     """For each output the variable that it is, also through `jit`, `checkpoint`, `scan`, `cond`."""
-    origins: dict[Any, Any] = {}
+    aliases: dict[Any, Any] = {}
 
-    def origin(atom: Any) -> Any:
-        return atom if isinstance(atom, Literal) else origins.get(atom, atom)
+    def first(atom: Any) -> Any:
+        return atom if isinstance(atom, Literal) else aliases.get(atom, atom)
 
     for eqn in jaxpr.eqns:
         bodies = [j for j in jaxprs_in_params(eqn.params) if len(j.outvars) == len(eqn.outvars)]
@@ -230,11 +230,11 @@ def find_origins(jaxpr: Any) -> list[Any]:
         ):
             is_operand = n is not None and -n <= len(eqn.invars) and all(m == n for m in others)
             if is_operand and eqn.invars[n].aval.shape == var.aval.shape:
-                origins[var] = origin(eqn.invars[n])
-    return list(map(origin, jaxpr.outvars))
+                aliases[var] = first(eqn.invars[n])
+    return list(map(first, jaxpr.outvars))
 
 
 def _forwarded(body: Any) -> list[int | None]:
     """For each output the input that it is. They count from the end, as operands do."""
     inputs = {id(var): n - len(body.invars) for n, var in enumerate(body.invars)}
-    return [inputs.get(id(var)) for var in find_origins(body)]
+    return [inputs.get(id(var)) for var in _find_aliases(body)]

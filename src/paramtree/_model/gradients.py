@@ -17,6 +17,7 @@ from paramtree._model.frame import Recorder, Result
 from paramtree._model.losses import Loss, is_loss
 from paramtree._model.running import Model, call, enter, pack_like, root_scope
 from paramtree._model.scope import Scope
+from paramtree._tree import flax
 from paramtree._tree.flatten import flatten
 from paramtree._tree.params import Packed, tree_of
 from paramtree._tree.structure import structure_of
@@ -124,7 +125,7 @@ def differentiate(
                 "On Explicit mesh axes the parameters must be on the mesh too: see "
                 "pt.sharding.place. Your own contractions over a split axis need out_sharding=."
             )
-        if type(error).__name__ == "TraceContextError":  # Flax's.
+        if flax.is_from_another_trace(error):
             error.add_note(f"If the loss uses a module from outside: {KEEP_IT_IN_THE_TREE}")
         raise
     return result, grads

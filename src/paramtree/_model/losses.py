@@ -51,9 +51,10 @@ class Loss:
         watched = WatchedCall(self._on_tree, self.structure, buffers, args, kw)
         result, leaves = watched.returned, types_by_path(self.structure.layout, buffers)
         state = check_state(result.state, leaves, watched.given)
-        _check_untrained(flatten(state).layout, trained[0])
+        returned = flatten(state)
+        _check_untrained(returned.layout, trained[0])
         if changed := watched.settle(writes=self.writes):
-            values = flatten(state).by_path() | check_state(changed, leaves, {})
+            values = returned.by_path() | check_state(changed, leaves, {})
             layout = params[0].unpacked().subset(bytes(path in values for path in params[0].paths))
             state = params_of(layout, map(values.get, layout.paths))
         return replace(result, state=state)

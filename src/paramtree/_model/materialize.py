@@ -273,7 +273,7 @@ class Computation:
     """The operations of a jaxpr and of all within it, with their wiring, settings and constants."""
 
     def __init__(self, traced: ClosedJaxpr) -> None:
-        self._facts = list(facts(traced))
+        self._facts = list(_facts(traced))
 
     def is_same(self, other: "Computation") -> bool:
         ours, theirs = self._facts, other._facts
@@ -281,15 +281,15 @@ class Computation:
             return len(ours) == len(theirs) and all(map(same_leaf, ours, theirs))
 
 
-def facts(x: Any) -> Iterator[Any]:
+def _facts(x: Any) -> Iterator[Any]:
     """A jaxpr, a constant or the settings of an operation, as arrays, numbers and text."""
     if isinstance(x, (Jaxpr, ClosedJaxpr)):
-        yield from facts(list(getattr(x, "consts", ())))
+        yield from _facts(list(getattr(x, "consts", ())))
         yield from _facts_of_jaxpr(getattr(x, "jaxpr", x))
     elif isinstance(x, (tuple, list)):
         yield len(x)
         for part in x:
-            yield from facts(part)
+            yield from _facts(part)
     elif isinstance(x, jax.Array):
         yield x
     elif hasattr(x, "__array__") and not isinstance(x, type):
@@ -303,12 +303,12 @@ def _facts_of_jaxpr(jaxpr: Any) -> Iterator[Any]:
     numbers = {var: n for n, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
     def operands(atoms: Any) -> Iterator[Any]:
-        return facts([a.val if isinstance(a, Literal) else f"#{numbers[a]}" for a in atoms])
+        return _facts([a.val if isinstance(a, Literal) else f"#{numbers[a]}" for a in atoms])
 
     for eqn in jaxpr.eqns:
         yield eqn.primitive.name
         yield from operands(eqn.invars)
-        yield from facts(sorted(eqn.params.items()))
+        yield from _facts(sorted(eqn.params.items()))
         for var in eqn.outvars:
             numbers[var] = len(numbers)
     yield from operands(jaxpr.outvars)

@@ -160,7 +160,7 @@ def _load(
     known = None if archive.extras.is_whole else scopes(archive.entries)
     inventory = Inventory(like, "load", known)
     inventory.check_functions()
-    flax.check_no_ties(flax.find_ties(inventory.variables.items()))
+    flax.check_no_ties(flax.find_ties(inventory.variables))
     flat, shardings = inventory.flat, _shardings(inventory, placement)
     fit = fit_to_like(archive, inventory, where, strict)
     if (

@@ -92,9 +92,9 @@ class View:
             field = {self.scope: field} if self.scope else field
             if not self.keeps_params:
                 return field
-            paths, leaves = flatten(field).layout.paths, flatten(field).buffers
-            tags = (layout.tags[layout.index[first_in(layout.index, path)]] for path in paths)
-            return params_of(Layout(paths, tags), leaves)
+            found, leaves = flatten(field).source
+            tags = (layout.tags[layout.index[first_in(layout.index, path)]] for path in found.paths)
+            return params_of(Layout(found.paths, tags), leaves)
 
         parts, treedef = parts_of((state,), self._shown)
         return treedef.unflatten(

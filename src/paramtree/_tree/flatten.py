@@ -53,7 +53,7 @@ def flatten(tree: T, *, numbers: bool = False) -> Flat[T]:
     rebuild, pick = Rebuilder(info, treedef, leaves), info.picks.pick
     # A tied variable shows as one object twice, which is quicker to see than the variable.
     if info.variables and len(set(map(id, held := info.variables(leaves)))) < len(held):
-        rebuild.ties = flax.find_ties(nodes_by_path(tree, flax.is_variable).items())
+        rebuild.ties = flax.find_ties(nodes_by_path(tree, flax.is_variable))
     for i, path in info.numbers:
         x = leaves[i]
         leaves[i] = np.asarray(x, canonical(float)) if type(x) is float else to_host(path, x)

@@ -41,6 +41,11 @@ def is_flax_filter(test: object) -> bool:
     return type(test).__module__.startswith("flax.")
 
 
+def is_from_another_trace(error: Exception) -> bool:
+    """Whether Flax has raised `error` for a change to a module from outside the transform."""
+    return type(error).__name__ == "TraceContextError"
+
+
 def make_state(parts: Mapping[tuple[str | int, ...], Any]) -> Any:
     """An `nnx.State` with each of `parts` under its keys."""
     return sys.modules["flax.nnx"].from_flat_state(parts)
@@ -68,10 +73,10 @@ def check_no_fp8(trained: Iterable[str]) -> None:
         raise ArgumentError(listing(headline, rows, remedy))
 
 
-def find_ties(variables: Iterable[tuple[str, Any]]) -> list[tuple[str, str]]:
+def find_ties(variables: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Among some variables by path, each one that has stood at an earlier path, with that path."""
     first: dict[int, str] = {}
-    pairs = ((path, first.setdefault(id(x), path)) for path, x in variables)
+    pairs = ((path, first.setdefault(id(x), path)) for path, x in variables.items())
     return [(path, earlier) for path, earlier in pairs if path != earlier]
 
 

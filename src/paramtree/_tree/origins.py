@@ -13,7 +13,7 @@ from paramtree._base.paths import join, nest, scopes, segments
 from paramtree._layout.layout import CACHE_SIZE
 from paramtree._layout.selectors import IS_TRAINABLE, resolve
 from paramtree._tree import flax
-from paramtree._tree.flatten import key_name, key_path
+from paramtree._tree.flatten import ROOT, key_name, key_path
 from paramtree._tree.node import is_node
 from paramtree._tree.structure import BLANK, Structure
 
@@ -85,5 +85,5 @@ def _keys_of(tree: PyTree, paths: Container[str]) -> set[tuple[Any, type]]:
     return {
         (keys, type(x))
         for keys, x in jax.tree.leaves_with_path(tree, flax.is_variable)
-        if flax.is_variable(x) or (key_path(keys) or flax.VALUE) in paths
+        if flax.is_variable(x) or (key_path(keys) or ROOT) in paths
     }

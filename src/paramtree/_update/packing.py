@@ -140,7 +140,7 @@ def unpack(packed: Any) -> Any:
         flat = flatten(node).on_device()
         return params_of(flat.layout.unpacked(), _regroup_anew(flat.layout.unpacked(), flat))
 
-    flax.check_no_ties(flax.find_ties(nodes_by_path(packed, flax.is_variable).items()))
+    flax.check_no_ties(flax.find_ties(nodes_by_path(packed, flax.is_variable)))
     return jax.tree.map(one, packed, is_leaf=lambda x: is_node(x) or is_injected(x))
 
 
