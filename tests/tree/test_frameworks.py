@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen, nnx
+from flax.core import freeze
 from safetensors.numpy import save_file
 
 import paramtree as pt
@@ -105,6 +106,40 @@ def test_only_a_class_of_variables_widens_what_is_trained(form):
     assert changed(pt.Optimizer({gains: sgd, "**": None}), tree) == ["gain/value"]
     with raises(ValueError, "no trainable leaf"):
         pt.Optimizer(sgd, where="gain").init(tree)
+
+
+@pytest.mark.parametrize("form", [dict, freeze, pt.pack])
+@pytest.mark.parametrize("root", ["", "actor/"])
+def test_a_collection_beside_params_raises_until_it_is_named(form, root):
+    sgd, paths = pt.optim.sgd(0.5), [f"{root}constants/fourier/B", f"{root}params/fc/w"]
+    tree = form(pt.Params(dict.fromkeys(paths, ONES)).to_nested())
+    for opt in (SGD, pt.Optimizer({"**/w": sgd, "**": sgd})):
+        with raises(ValueError, paths[0], "where='**/params'", "where='**'"):
+            opt.init(tree)
+    assert changed(pt.Optimizer(sgd, where="**/params"), tree) == paths[1:]
+    assert changed(pt.Optimizer({"**/params": sgd, "**": None}), tree) == paths[1:]
+    assert changed(pt.Optimizer(sgd, where="**"), tree) == paths
+    assert changed(pt.Optimizer({"**/constants": sgd, "**": sgd}), tree) == paths
+
+
+class Hyper(eqx.Module):
+    params: dict
+    head: dict
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [
+        {"params": {"w": ONES}, "log_alpha": ONES},
+        {"actor": {"params": {"w": ONES}, "log_std": ONES}, "critic": {"fc": {"w": ONES}}},
+        {"params": ONES, "head": {"w": ONES}},
+        nnx.Dict(params=nnx.Param(ONES), head=nnx.Dict(w=nnx.Param(ONES))),
+        Hyper({"w": ONES}, {"w": ONES}),
+        pt.Params({"params/w": ONES, "head/w": ONES}),
+    ],
+)
+def test_what_cannot_be_a_collection_is_trained_beside_params(tree):
+    assert changed(SGD, tree) == list(pt.Params.from_tree(tree))
 
 
 def test_a_rule_may_freeze_statistics():

@@ -32,7 +32,9 @@ from paramtree._train.settings import check_no_lost_settings, find_settings
 from paramtree._train.state import TrainState, flatten_state, unflatten_state
 from paramtree._train.step import plan_step
 from paramtree._train.tune import make_reader, read_hyperparams, tune_state
-from paramtree._tree.flatten import flatten
+from paramtree._tree import flax
+from paramtree._tree.flatten import flatten, paths_in_fields
+from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import settings_of
 from paramtree._tree.params import Packed
 from paramtree._tree.structure import check_integers, split_static, structure_of
@@ -63,7 +65,8 @@ class Optimizer(Unpicklable):
     Args:
         tx_or_rules: An optax transformation, or a rule table of them, in which `None` freezes. A
             leaf with no rule raises, and so does a rule that gets no leaf.
-        where: The part of the tree that this optimizer looks at.
+        where: The part of the tree that this optimizer looks at. It is needed where a dict beside
+            `params` would be trained unnamed, since that may hold Linen's constants.
         clip_norm: Scale the gradients of all that it trains down to this global norm.
         constraints: Rules for `pt.project`, applied to the trained leaves after each update.
         skip_nonfinite: Where a gradient is NaN or infinite, or a parameter, its optimizer state or
@@ -120,6 +123,8 @@ class Optimizer(Unpicklable):
             within, selectors, transforms, clip_norm, bounded, bounds, skip_nonfinite, view
         )
         self._resolver, self._shows_tree = make_resolver(table), table.shows_tree
+        trains_the_rest = where is IS_TRAINABLE and rules.get("**") is not None
+        self._catch_all = list(rules).index("**") if trains_the_rest else None
         self._initializer = lru_cache(TREES)(StateInitializer)
         self._plan_step = lru_cache(TREES)(plan_step)
         self._reset_job = lru_cache(CACHE_SIZE)(reset_job)
@@ -169,6 +174,10 @@ class Optimizer(Unpicklable):
         placement = None if placement is None else check_placement(placement, "Optimizer.init")
         resolved = self._resolve(params, flat, settings)
         check_no_lost_settings(params, flat, resolved)
+        has_own_tags = is_node(params) and not flat.layout.origin
+        if self._catch_all is not None and not has_own_tags:
+            rest, fields = resolved.rules[self._catch_all].layout.paths, paths_in_fields(flat)
+            flax.check_no_collections(flat.layout.paths, (p for p in rest if p not in fields))
         first: TrainState[T] = self._initializer(resolved)(flat, placement)
         return first if carry is None else carry_over(resolved, first, carry, keep_count=keep_count)
 

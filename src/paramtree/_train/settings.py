@@ -15,7 +15,7 @@ from paramtree._base.tracing import is_tracer
 from paramtree._exec.job import Flat
 from paramtree._layout.layout import TRAINABLE
 from paramtree._train.rules import ResolvedRules
-from paramtree._tree.flatten import Rebuilder, flatten, key_path, settings
+from paramtree._tree.flatten import flatten, key_path, paths_in_fields, settings
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ def find_settings(params: T, earlier: Sequence[str]) -> tuple[T, tuple[str, ...]
 
 def check_no_lost_settings(params: PyTree, flat: Flat[Any], resolved: ResolvedRules) -> None:
     """Raise for a field to be trained that looks like a Python float after `jit`."""
-    fields = flat.rebuild.info.fields if isinstance(flat.rebuild, Rebuilder) else ()
+    fields = paths_in_fields(flat)
     rows = zip(flat.layout.buffer_names, flat.buffers, strict=True)
     weak = {p: x for p, x in rows if p in fields and p in resolved.trained.index and _is_weak(x)}
     declared = _declared_as_float(params) if weak else set()

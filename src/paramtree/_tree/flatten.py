@@ -83,6 +83,11 @@ class Rebuilder:
         return tree
 
 
+def paths_in_fields(flat: Flat[Any]) -> frozenset[str]:
+    """The leaves that are attributes or within a module, where a Python float is a setting."""
+    return flat.rebuild.info.fields if isinstance(flat.rebuild, Rebuilder) else frozenset()
+
+
 def nodes_by_path(tree: PyTree, test: Callable[[Any], bool]) -> dict[str, Any]:
     """The outermost nodes of `tree` that pass `test`."""
     rows = jax.tree.leaves_with_path(tree, test)

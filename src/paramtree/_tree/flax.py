@@ -8,7 +8,7 @@ import jax
 
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import listing, shorten
-from paramtree._base.paths import segments
+from paramtree._base.paths import first_in, scopes, segments
 
 # An NNX variable keeps its array under this name, so that its paths end in it.
 VALUE = "value"
@@ -70,6 +70,25 @@ def check_no_fp8(trained: Iterable[str]) -> None:
             "next values, which must not be averaged, clipped or stepped."
         )
         remedy = "Use the layers in 16 bits, or train with Flax's own TrainState."
+        raise ArgumentError(listing(headline, rows, remedy))
+
+
+def check_no_collections(paths: Iterable[str], trained: Iterable[str]) -> None:
+    """Raise if one of `trained` stands in a scope beside `params`, as Linen's constants do."""
+    roots = {scope.rpartition("/")[0] for scope in scopes(paths) if segments(scope)[-1] == PARAMS}
+
+    def is_in_a_collection(path: str) -> bool:
+        *above, name = segments(path)
+        if not above or PARAMS in above or name == VALUE:  # An NNX variable says what it is.
+            return False
+        return "" in roots or bool(first_in(roots, "/".join(above[:-1])))
+
+    if rows := list(filter(is_in_a_collection, trained)):
+        headline = (
+            "Optimizer.init: these leaves stand beside 'params', as Linen's constants and caches "
+            "do, and nothing says whether they are to be trained."
+        )
+        remedy = "Tell the Optimizer: where='**/params' trains only those, and where='**' all."
         raise ArgumentError(listing(headline, rows, remedy))
 
 
