@@ -18,7 +18,7 @@ from paramtree._layout.layout import Layout, Shared
 from paramtree._model.frame import Outside
 from paramtree._model.materialize import Stacked, TracedInitializerError
 from paramtree._tree.node import _load_node
-from paramtree._tree.optax_state import LabelledRules, OptState
+from paramtree._tree.optax_state import LabelledRules, LossScale, OptState, ScaledOptState
 from paramtree._update.average import ScheduledAverage, _Average
 from paramtree.optim._adam import ResettableAdamState
 
@@ -26,9 +26,11 @@ _PRIVATE = (
     LabelledRules,
     Layout,
     Line,
+    LossScale,
     OptState,
     Outside,
     ResettableAdamState,
+    ScaledOptState,
     ScheduledAverage,
     Shared,
     Stacked,

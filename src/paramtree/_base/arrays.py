@@ -50,14 +50,15 @@ def is_one_bool(x: Any) -> bool:
     return isinstance(x, bool) or (isinstance(x, ARRAYS) and not x.shape and x.dtype == np.bool_)
 
 
-def is_raw_key(x: Any) -> bool:
-    """Whether `x` looks like the result of `jax.random.PRNGKey`."""
-    return isinstance(x, ARRAYS) and x.dtype == np.uint32 and x.shape == (2,)
+def are_raw_keys(x: Any) -> bool:
+    """Whether `x` looks like what `jax.random.PRNGKey` gives, with any leading axes."""
+    is_words = isinstance(x, ARRAYS) and x.dtype == np.uint32
+    return is_words and x.shape[-1:] == jax.eval_shape(lambda: jax.random.PRNGKey(0)).shape
 
 
 def typed_key(key: Any, what: str) -> Any:
     """The `key` argument of `what`, checked to be one random key."""
-    if is_raw_key(key):
+    if are_raw_keys(key) and key.ndim == 1:
         return jax.random.wrap_key_data(key)
     if not isinstance(key, jax.Array) or not is_key(key.dtype) or key.shape:
         raise ArgumentTypeError(

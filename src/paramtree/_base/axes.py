@@ -42,7 +42,15 @@ def count_parts(entry: Any, mesh: Any) -> int:
 def explicit_spec(x: Array) -> tuple[Any, ...]:
     """How `x` is split over Explicit axes: an entry for each of its axes."""
     spec = jax.typeof(x).sharding.spec
-    return (*spec, *[None] * (x.ndim - len(spec)))
+    return (*getattr(spec, "partitions", spec), *[None] * (x.ndim - len(spec)))
+
+
+def without_reduced(x: Array) -> Array:
+    """`x`, if its type has `reduced` axes, as a plain copy. Few of JAX's operations take those."""
+    sharding = jax.typeof(x).sharding
+    if not sharding.spec.reduced:
+        return x
+    return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec(*explicit_spec(x))))
 
 
 def explicit_sharding(spec: Iterable[Any], *arrays: Any) -> NamedSharding | None:

@@ -106,7 +106,10 @@ def _scaled_norms(batch_ndim: int, groups: Groups) -> list[tuple[Any, Any]]:
         return [sum_all(batch_ndim, [jnp.abs(x * jnp.abs(x)) for x in part]) for part in parts]
 
     in_range = jnp.stack([jnp.all(scale == 1) for scale in scales]).all()
-    sums = lax.cond(in_range, lambda: plain, second_pass)
+    # On an accelerator a branch would make the host wait, which takes longer than the pass.
+    sums = lax.platform_dependent(
+        cpu=lambda: lax.cond(in_range, lambda: plain, second_pass), default=second_pass
+    )
     return list(zip(map(jnp.sqrt, sums), scales, strict=True))
 
 

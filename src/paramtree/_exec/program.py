@@ -14,6 +14,7 @@ from paramtree._base import devices
 from paramtree._base.arrays import PyTree
 from paramtree._base.axes import split_like
 from paramtree._base.devices import Shardings
+from paramtree._base.mapped import vary_like
 from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, Mask, Picks
 
 Columns = Sequence[Buffers]  # The buffers of each of several trees.
@@ -28,10 +29,10 @@ class Body(Protocol):
 
 
 def keep_placement(body: Body, *, has_user_code: bool = False) -> Body:
-    """Wrap `body`, so that its new buffers have the Explicit axes and the memory of the old."""
+    """Wrap `body`, so that its new buffers are split, vary and are stored as the old ones."""
 
     def like(x: jax.Array, old: jax.Array) -> Any:
-        return devices.to_memory_of(split_like(x, old), old)
+        return devices.to_memory_of(vary_like(split_like(x, old), old), old)
 
     def run(written: Columns, read: Columns, traced: PyTree, static: Any) -> tuple[Columns, PyTree]:
         traced = traced if has_user_code else devices.to_device_memory(traced)

@@ -56,7 +56,7 @@ Buffers = tuple[Array, ...]
 # One byte per path, 0 or 1. Bytes remember their hash, so a mask is a cheap cache key.
 Mask = bytes
 
-TRAINABLE, STATE, RNG = "trainable", "state", "rng"
+TRAINABLE, STATE, RNG, REGULARIZABLE = OUR_TAGS = "trainable", "state", "rng", "regularizable"
 _TRAINED, _STATISTIC, _NO_TAGS = Tags([TRAINABLE]), Tags([STATE]), Tags()
 # Where Flax Linen and PyTorch keep the statistics of batch norm. NNX adds "/value" to a name.
 _STATISTICS = re.compile(r"(^|/)(batch_stats(/|$)|running_(mean|var)(/value)?$)")

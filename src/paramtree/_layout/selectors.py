@@ -16,6 +16,7 @@ from paramtree._base.messages import listing, shorten, some, suggest
 from paramtree._base.paths import scopes, segments
 from paramtree._layout.layout import (
     CACHE_SIZE,
+    OUR_TAGS,
     RNG,
     STATE,
     TRAINABLE,
@@ -78,7 +79,7 @@ def match(selector: Where, *, optional: bool = False) -> Selector:
     Args:
         selector: In a glob, `*` stands for anything within one segment and `**` for any number
             of segments. A glob also selects everything below what it matches.
-        optional: Let a glob, a regex or a `find` match nothing. Otherwise that is an error.
+        optional: Let a glob, a regex, a tag or a `find` match nothing. Otherwise that is an error.
 
     Examples:
         >>> p = pt.Params({"fc/w": 1.0, "fc/b": 0.0, "head/w": 2.0})
@@ -111,7 +112,11 @@ def match(selector: Where, *, optional: bool = False) -> Selector:
 
 
 def tagged(tag: str, *more: str) -> Selector:
-    """Select the leaves that carry all of these tags."""
+    """Select the leaves that carry all of these tags.
+
+    A tag of your own raises on a tree in which no leaf has it, unless the selector is wrapped in
+    `pt.match(..., optional=True)`.
+    """
     return Selector("tags", tuple(sorted(tag_set([tag, *more]))))
 
 
@@ -205,7 +210,7 @@ def _evaluate(layout: Layout, selector: Selector, what: str, optional: bool) -> 
     if kind == "optional":
         return _evaluate(layout, args[0], what, True)
     if kind == "tags":
-        return bytes(tags.issuperset(args) for tags in layout.tags)
+        return _with_tags(layout, args, what, optional)
     if kind == "function":
         return bytes(bool(args[0](path)) for path in layout.paths)
     if kind == "paths":
@@ -244,6 +249,17 @@ def _matches(layout: Layout, pattern: str | re.Pattern[str], what: str, optional
             "depth. To let this one match nothing, pass pt.match(..., optional=True)."
         )
     return mask
+
+
+def _with_tags(layout: Layout, wanted: Sequence[str], what: str, optional: bool) -> Mask:
+    known = Tags().union(*set(layout.tags))
+    if not optional and (missing := sorted({*wanted} - known - {*OUR_TAGS})):
+        raise SelectorError(
+            f"{what}: no leaf has the tag '{shorten(missing[0])}'{suggest(missing[0], known)}.\n"
+            f"The tree's tags are: {some(sorted(known))}.\n"
+            "To let it match nothing, pass pt.match(..., optional=True)."
+        )
+    return bytes(tags.issuperset(wanted) for tags in layout.tags)
 
 
 def _among(layout: Layout, paths: frozenset[str], what: str, optional: bool) -> Mask:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from paramtree._base.arrays import ARRAYS, Array, PyTree, cast
+from paramtree._base.arrays import ARRAYS, Array, PyTree, cast, shape_of
 from paramtree._base.axes import split_like, unsplit
 from paramtree._base.dtypes import is_complex, is_float0, is_floating, is_key, widen, widest
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
@@ -131,7 +131,7 @@ def combine(
     Args:
         trees: A list of pytrees of any types, paired by path.
         weights: A number for each tree, in a list or an array. They may be traced, and are not
-            normalized. By default the result is the mean.
+            normalized. By default the result is the mean. A Python 0 skips its tree, NaN included.
         where: The leaves to combine. The rest, and all that are not floating, come from the first
             tree and need no partner.
 
@@ -157,7 +157,7 @@ def combine(
 
 
 def _scalars(weights: Any, n: int) -> tuple[Any, ...]:
-    """`n` scalars, or one JAX array of all. Python's real numbers all run the same program."""
+    """`n` scalars with `None` for a 0, or one JAX array of all. Other reals share a program."""
     if weights is None:
         return (1 / n,) * n
     is_vector = isinstance(weights, ARRAYS) and weights.ndim == 1
@@ -173,7 +173,7 @@ def _scalars(weights: Any, n: int) -> tuple[Any, ...]:
         )
     if isinstance(weights, jax.Array) and not is_key(weights.dtype):
         return (weights,)
-    return tuple([w if type(w) is float else _number(w) for w in weights])
+    return tuple([w or None if type(w) is float else _number(w) for w in weights])
 
 
 def _number(weight: Any) -> Any:
@@ -181,7 +181,7 @@ def _number(weight: Any) -> Any:
         if not weight.ndim and not is_key(weight.dtype):
             return weight
     elif isinstance(weight, (int, float, complex, *ARRAYS)) and not np.ndim(weight):
-        return complex(weight) if np.iscomplexobj(weight) else complex(weight).real
+        return (complex(weight) if np.iscomplexobj(weight) else complex(weight).real) or None
     raise ArgumentTypeError(f"combine: a weight is one number, not {shorten(repr(weight))}.")
 
 
@@ -193,7 +193,7 @@ def _combine_job(layouts: tuple[Layout, ...], mask: Mask | None) -> Job:
         layout = terms.layout(columns := [*written, *read])
         first, *others = terms.aligned(layout, columns)
         real = [layout.buffer_names[i] for i, x in enumerate(first) if not is_complex(x.dtype)]
-        if real and any(map(jnp.iscomplexobj, weights)):
+        if real and any(map(jnp.iscomplexobj, jax.tree.leaves(weights))):
             raise ArgumentTypeError(
                 f"combine: a weight is complex, and '{shorten(real[0])}' is real. Leave it out "
                 "with where=, or cast the trees with pt.clone(tree, dtype=jnp.complex64)."
@@ -208,8 +208,9 @@ def _combine_job(layouts: tuple[Layout, ...], mask: Mask | None) -> Job:
 @jax.jit  # Traced once for each shape, and not for each buffer.
 def _sum_of_products(arrays: Sequence[Array], weights: Sequence[Any]) -> Any:
     dtype = widest(widen(x.dtype) for x in arrays)
-    pairs = zip(arrays, unsplit(weights[0], 1) if weights[0].ndim else weights, strict=True)
-    first, *rest = (x.astype(dtype) * weight.astype(dtype) for x, weight in pairs)
+    pairs = zip(arrays, unsplit(weights[0], 1) if shape_of(weights[0]) else weights, strict=True)
+    products = [x.astype(dtype) * w.astype(dtype) for x, w in pairs if w is not None]
+    first, *rest = products or [jnp.where(True, 0, arrays[0])]  # Zeros, on the same devices.
     return cast(sum(rest, first), arrays[0].dtype)
 
 

@@ -18,7 +18,7 @@ from paramtree._exec.job import Flat, Job
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import CACHE_SIZE, Cover, Layout, Mask, complement
-from paramtree._layout.selectors import Where, require_floats, resolve
+from paramtree._layout.selectors import IS_TRAINABLE, Where, require_floats, resolve
 from paramtree._model.materialize import Stacked, check_initializer, draw_all
 from paramtree._tree.flatten import flatten
 from paramtree._tree.spec import Initializer, Spec, as_shape
@@ -35,7 +35,7 @@ def random_like(
     tree: T,
     init: Initializer = _STANDARD_NORMAL,
     *,
-    where: "Where | None" = None,
+    where: "Where | None" = IS_TRAINABLE,
     batch_shape: int | Sequence[int] = (),
 ) -> T:
     """Noise to `combine` with `tree`.
@@ -48,8 +48,8 @@ def random_like(
         tree: Any pytree.
         init: An initializer, by default the standard normal. It is asked for one member at a
             time, in the leaf's own shape.
-        where: The leaves to draw. Other floating leaves are zero, and those that are not floating
-            are the tree's own.
+        where: The leaves to draw, by default the trainable ones. Other floating leaves are zero,
+            and those that are not floating are the tree's own.
         batch_shape: Leading axes for every leaf, as for a population.
 
     Returns:

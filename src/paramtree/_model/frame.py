@@ -1,7 +1,7 @@
 """One call of a model: what it has written so far, and the `Result` that it gives."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
@@ -16,7 +16,7 @@ from paramtree._base.errors import ScopeError, StructureError
 from paramtree._base.messages import shorten
 from paramtree._base.paths import scopes
 from paramtree._base.tracing import current_trace
-from paramtree._layout.layout import STATE, Layout
+from paramtree._layout.layout import STATE, TRAINABLE, Layout
 from paramtree._model.materialize import Deferred
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import register_export
@@ -108,6 +108,8 @@ class Recorder:
     """
 
     specs: dict[str, Spec] = field(default_factory=dict)
+    live: set[str] = field(default_factory=set)  # The parameters that an unfrozen scope has read.
+    untrainable: set[str] = field(default_factory=set)
     deferred: list[Deferred] = field(default_factory=list)
     taps: dict[Tap, jax.ShapeDtypeStruct] = field(default_factory=dict)
     # An abstract zero, for the length of a pass in which operations on constants are computed.
@@ -129,6 +131,14 @@ class Recorder:
                 "The same path is the same variable: give each layer a scope of its own, s / "
                 "'name'."
             )
+
+    def final_specs(self) -> dict[str, Spec]:
+        """`specs` with the tag `trainable`, which is known only after the last read."""
+        trained = self.live - self.untrainable
+        return {
+            path: replace(spec, tags=spec.tags | {TRAINABLE}) if path in trained else spec
+            for path, spec in self.specs.items()
+        }
 
     def placeholder(self, shape: Shape, dtype: DType) -> jax.Array:
         if self.zero is None or is_key(dtype):

@@ -1,21 +1,24 @@
 """Gradients of a model: by its parameters, and at the values that it watches."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 
-from paramtree._base.arrays import PyTree
+from paramtree._base.arrays import Array, PyTree
+from paramtree._base.dtypes import widen
 from paramtree._base.errors import ArgumentTypeError
+from paramtree._base.mapped import AxisName, averaged_axes, vary
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.selectors import IS_TRAINABLE, Where, require_floats, resolve
 from paramtree._model.changes import KEEP_IT_IN_THE_TREE
 from paramtree._model.frame import Recorder, Result
 from paramtree._model.losses import Loss, is_loss
-from paramtree._model.running import Model, call, enter, pack_like, root_scope
+from paramtree._model.replicas import Replicas
+from paramtree._model.running import Model, call, enter, root_scope, with_all_state
 from paramtree._model.scope import Scope
 from paramtree._tree import flax
 from paramtree._tree.flatten import flatten
@@ -35,6 +38,7 @@ def value_and_grad(
     has_aux: Literal[True],
     fill: bool = False,
     scope: Literal[True] = True,
+    axis_name: AxisName = None,
 ) -> Callable[Concatenate[Any, P], tuple[Result[jax.Array, Aux], Any]]: ...
 @overload
 def value_and_grad(
@@ -44,6 +48,7 @@ def value_and_grad(
     has_aux: bool = False,
     fill: bool = False,
     scope: Literal[True] = True,
+    axis_name: AxisName = None,
 ) -> Callable[Concatenate[Any, P], tuple[Result[jax.Array, Any], Any]]: ...
 @overload
 def value_and_grad(
@@ -53,6 +58,7 @@ def value_and_grad(
     has_aux: bool = False,
     fill: bool = False,
     scope: Literal[False],
+    axis_name: AxisName = None,
 ) -> Callable[Concatenate[T, P], tuple[Result[jax.Array, Any], Any]]: ...
 def value_and_grad(
     fn: Callable[..., Any],
@@ -61,6 +67,7 @@ def value_and_grad(
     has_aux: bool = False,
     fill: bool = False,
     scope: bool = True,
+    axis_name: AxisName = None,
 ) -> Callable[..., tuple[Result, Any]]:
     """A function `(params, *args, **kw) -> (Result, grads)` for the loss `fn(scope, *args, **kw)`.
 
@@ -74,6 +81,9 @@ def value_and_grad(
             it holds only the selected ones.
         scope: With `False`, `fn` gets `params` themselves, in their own type. It may then also
             return a `Result`, whose `state` has new values for leaves outside `where`.
+        axis_name: One or several axes of a `shard_map`, `pmap` or `vmap`, over which the batch is
+            split. The losses, the gradient and the written state are then the replicas' means,
+            and each replica gets its own random keys. `aux` stays its own.
 
     Returns:
         The function, which is not compiled. Its `grads` are `Params`, or a `Packed` for a `Packed`.
@@ -87,6 +97,8 @@ def value_and_grad(
         (9.0, 6.0)
     """
 
+    replicas = Replicas.over("value_and_grad", axis_name)
+
     def evaluate(params: PyTree, /, *args: Any, **kw: Any) -> tuple[Result, Any]:
         if isinstance(params, Scope):
             raise ArgumentTypeError(
@@ -97,10 +109,15 @@ def value_and_grad(
         mask = require_floats(flat.layout, flat.describe(), mask, "value_and_grad")
         loss = Loss(fn, has_aux, None if scope else structure_of(params, flat))
         chosen = flat.layout.subset(mask)
-        result, grads = differentiate(loss, flat.source, chosen, args, kw)
-        result = pack_like(params, result) if scope else result
+
+        def gradient(own: Source, given: Any) -> tuple[Result, Buffers]:
+            return differentiate(loss, own, chosen, given["args"], given["keywords"], replicas)
+
+        result, grads = replicas.run(gradient, flat.source, {"args": args, "keywords": kw})
+        packed = isinstance(params, Packed)
+        result = with_all_state(result, flat.source, packed=packed) if scope else result
         if not fill:
-            return result, tree_of(chosen, grads, packed=isinstance(params, Packed))
+            return result, tree_of(chosen, grads, packed)
         zeros = (flat.layout, [jnp.zeros_like(x) for x in flat.buffers])
         return result, flat.rebuild(regroup(flat.layout, (chosen, grads), zeros))
 
@@ -108,16 +125,30 @@ def value_and_grad(
 
 
 def differentiate(
-    loss: Callable[..., Result], params: Source, chosen: Layout, args: Any, kw: Any
+    loss: Callable[..., Result],
+    params: Source,
+    chosen: Layout,
+    args: Any,
+    kw: Any,
+    replicas: Replicas,
+    factors: Sequence[Array] = (),
 ) -> tuple[Result, Buffers]:
-    """The result of a `Loss`, and its gradient in the buffers of `chosen`."""
+    """The result of a `Loss`, and in the buffers of `chosen` its gradient times `factors`."""
 
     def value(buffers: Buffers) -> tuple[Any, Result]:
-        result = loss((chosen, buffers), params, args, kw)
-        return result.loss, result
+        with averaged_axes((*averaged_axes.value, *replicas.axes)):
+            result = loss((chosen, buffers), params, args, kw)
+        # Also a loss that has taken its own `pmean` then counts once on each replica.
+        total = vary(jnp.asarray(result.loss), replicas.axes)
+        for factor in factors:
+            total = total.astype(wide := widen(total.dtype)) * factor.astype(wide)
+        replicas.check_not_summed(total, chosen, buffers)
+        return total, result
 
     try:
-        grads, result = jax.grad(value, has_aux=True)(regroup(chosen, params))
+        grads, result = jax.grad(value, has_aux=True)(
+            replicas.apart(chosen, regroup(chosen, params))
+        )
     except Exception as error:
         # JAX does not export this class.
         if type(error).__name__ == "ShardingTypeError":

@@ -38,7 +38,7 @@ class Loss:
     writes: bool = False  # Whether what it changes in the tree's NNX modules counts as returned.
 
     def __call__(self, trained: Source, params: Source, args: Any, kw: Any) -> Result:
-        """Its result on `params`, with the values of `trained` in their places."""
+        """Its result on `params` with the values of `trained`. The state is what it has written."""
         if self.structure is None:
             everything = params[0].unpacked()
             tree = params_of(everything, regroup(everything, trained, params))
@@ -75,7 +75,10 @@ class Loss:
             if callable(self.fn) and _is_about_the_scope(error):
                 error.add_note(f"The loss was called with a pt.Scope. {_NO_SCOPE}")
             raise
-        return _with_scalar(result, self.has_aux)
+        state = flatten(result.state)
+        written = state.layout.subset(bytes(path in scope._frame.state for path in result.state))
+        only_written = params_of(written, regroup(written, state.source))
+        return _with_scalar(replace(result, state=only_written), self.has_aux)
 
 
 def is_loss(x: Any) -> bool:

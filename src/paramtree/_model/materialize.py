@@ -19,6 +19,7 @@ from paramtree._base.axes import constrain, create_in
 from paramtree._base.devices import put, replicated
 from paramtree._base.dtypes import DType, castable
 from paramtree._base.errors import ArgumentTypeError, StructureError
+from paramtree._base.mapped import vary_like
 from paramtree._base.messages import printable, shorten
 from paramtree._base.tracing import is_tracer, tracing
 from paramtree._layout.layout import CACHE_SIZE
@@ -144,7 +145,7 @@ class _Draw:
                 f"An initializer returned {value.dtype} {value.shape} for a variable of "
                 f"{self.dtype} {self.shape}. It must use the shape and dtype that it is given."
             )
-        return cast(value, self.dtype)
+        return vary_like(cast(value, self.dtype), key)  # Zeros too, for a seed on each device.
 
     def many(self, key: Any, words: Any, apart: bool) -> list[Any]:
         if not tracing():

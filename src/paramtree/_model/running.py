@@ -12,14 +12,14 @@ from paramtree._base.arrays import PyTree, typed_key
 from paramtree._base.axes import axis_names, explicit_spec
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.paths import path_order
-from paramtree._exec.regroup import regroup
+from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.selectors import IS_STATE, resolve
 from paramtree._model.frame import Frame, Mode, Outside, Recorder, Result, Tap
 from paramtree._model.materialize import TracedInitializerError, materialize
 from paramtree._model.scope import Scope
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Node
-from paramtree._tree.params import Packed, Params, packed_of, params_of
+from paramtree._tree.params import Packed, Params, params_of, tree_of
 from paramtree._tree.spec import Spec
 from paramtree._tree.structure import split_static
 
@@ -68,7 +68,7 @@ def _record(fn: Any, args: Any, kw: Any, fold_constants: bool) -> dict[str, Spec
             recorder.zero = None
 
     jax.eval_shape(trace, arrays, 0.0)
-    return recorder.specs
+    return recorder.final_specs()
 
 
 def init(fn: Model[P, Any], key: jax.Array, /, *args: P.args, **kw: P.kwargs) -> Params:
@@ -134,7 +134,10 @@ def run(fn: Model[P, T], params: PyTree, /, *args: P.args, **kw: P.kwargs) -> Re
         >>> float(params.set(pt.run(count, params).state)["n"])
         1.0
     """
-    return pack_like(params, call(fn, enter(params, args, kw), args, kw))
+    result = call(fn, enter(params, args, kw), args, kw)
+    if isinstance(params, Packed):
+        return with_all_state(result, flatten(params).source, packed=True)
+    return result
 
 
 def root_scope(params: Params, mode: Mode, taps: Mapping[Tap, Any] | None = None) -> Scope:
@@ -170,13 +173,12 @@ def call(fn: Callable[..., Any], scope: Scope, args: Any, kw: Any) -> Result:
     return Result(out, state, frame.losses, frame.watched, _started=frame.started)
 
 
-def pack_like(params: PyTree, result: Result) -> Result:
-    """Regroup the state of `result` into the buffers that `params` has it in."""
-    if not isinstance(params, Packed):
-        return result
-    everything = flatten(params).layout
+def with_all_state(result: Result, params: Source, *, packed: bool) -> Result:
+    """Complete the state of `result` from `params`, and if they are `packed` in their buffers."""
+    everything = params[0] if packed else params[0].unpacked()
     layout = everything.subset(resolve(everything, IS_STATE, "run"))
-    return replace(result, state=packed_of(layout, regroup(layout, flatten(result.state).source)))
+    buffers = regroup(layout, flatten(result.state).source, params)
+    return replace(result, state=tree_of(layout, buffers, packed))
 
 
 def _split_axes(args: Any, kw: Any) -> frozenset[Any]:

@@ -71,7 +71,7 @@ class Scope:
         return replace(self, _prefix=self._path(name))
 
     def frozen(self) -> "Scope":
-        """This scope, with its variables created untrainable and read without gradient."""
+        """This scope, read without gradient. What only frozen scopes read is not trainable."""
         return replace(self, _frozen=True)
 
     def stack(self, name: str, n: int) -> "Scope":
@@ -99,7 +99,7 @@ class Scope:
     ) -> jax.Array:
         """Get or create a parameter. The same path is the same variable.
 
-        The first call gives the initializer and the tags. Once the variable exists, its stored
+        The first call gives the initializer and `tags`. Once the variable exists, its stored
         dtype and tags rule, so a cast or frozen tree still runs.
 
         Args:
@@ -108,8 +108,8 @@ class Scope:
             init: A function `(key, shape, dtype) -> array`, as in `pt.initializers`. It runs after
                 the model has returned, so it cannot depend on the inputs' values.
             dtype: The dtype that it is created in. Nothing is cast when it is read.
-            trainable: Whether it gets the tag `trainable`. One that is not floating, or is created
-                in a frozen scope, never does.
+            trainable: Whether it gets the tag `trainable`. `False` on any read wins. One that is
+                not floating, or that only frozen scopes read, never gets it.
             tags: More tags, such as `"regularizable"`.
 
         Returns:
@@ -120,15 +120,12 @@ class Scope:
             PathError: If the tree that the model runs on lacks the path.
             StructureError: If the tree has it in another shape.
         """
-        all_tags = tag_set(tags) - {TRAINABLE}
-        if (
-            trainable
-            and not self._frozen
-            and is_floating(canonical(dtype))
-            and STATE not in all_tags
-        ):
-            all_tags |= {TRAINABLE}
-        return self._variable(name, shape, init, dtype, all_tags)
+        given, recorder = tag_set(tags) - {TRAINABLE}, self._frame.mode.init
+        if recorder and not (trainable and is_floating(canonical(dtype)) and STATE not in given):
+            recorder.untrainable.add(self._path(name))
+        elif recorder and not self._frozen:
+            recorder.live.add(self._path(name))
+        return self._variable(name, shape, init, dtype, given)
 
     def state(
         self,

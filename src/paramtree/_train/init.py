@@ -20,6 +20,7 @@ from paramtree._base.devices import (
 )
 from paramtree._base.dtypes import is_floating, widen
 from paramtree._base.errors import ArgumentTypeError, PlacementError
+from paramtree._base.mapped import varies_over, vary
 from paramtree._base.messages import listing, shorten
 from paramtree._base.paths import scopes
 from paramtree._base.tracing import tracing
@@ -27,12 +28,20 @@ from paramtree._exec.job import Flat, copy_buffers
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.pairing import types_by_path
+from paramtree._train.loss_scale import first_scale
 from paramtree._train.optax_call import start_transform
 from paramtree._train.rules import ResolvedRule, ResolvedRules
 from paramtree._train.state import TrainState
 from paramtree._train.step import narrow_part
 from paramtree._tree.flatten import flatten
-from paramtree._tree.optax_state import OptaxState, OptState, fields_of, with_labels
+from paramtree._tree.optax_state import (
+    AnyOptState,
+    OptaxState,
+    OptState,
+    ScaledOptState,
+    fields_of,
+    with_labels,
+)
 from paramtree._tree.params import tree_of
 from paramtree.sharding._placement import (
     Placement,
@@ -47,7 +56,7 @@ class StateInitializer:
     """Compiles the first optimizer state once for each of its shardings."""
 
     def __init__(self, resolved: ResolvedRules) -> None:
-        def first(buffers: Buffers, apart: frozenset[str]) -> OptState:
+        def first(buffers: Buffers, apart: frozenset[str]) -> AnyOptState:
             return init_opt_state(resolved, (resolved.layout, to_device_memory(buffers)), apart)
 
         self._structure = resolved.structure
@@ -64,7 +73,7 @@ class StateInitializer:
         buffers = copy_buffers(flat.buffers if tracing() else _on_one_mesh(flat, placement))
         table, apart = _shardings_to_follow(flat.with_buffers(buffers), placement)
         plain = self._program(None, None)
-        state: OptState
+        state: AnyOptState
         if not table:
             state = plain(buffers, apart)
         else:
@@ -82,7 +91,7 @@ class StateInitializer:
 
 def init_opt_state(
     resolved: ResolvedRules, params: Source, apart: frozenset[str] = frozenset()
-) -> OptState:
+) -> AnyOptState:
     """The state of the paths in `apart` shares no buffer."""
     trained = resolved.trained
     old = regroup(trained, params)
@@ -107,8 +116,13 @@ def init_opt_state(
     rules = with_labels(states, (*map(_label, resolved.rules, states), *last))
     narrow = narrow_part(trained, old).layout
     residual = jax.tree.map(jnp.zeros_like, tree_of(*part(narrow))) if narrow.paths else None
-    state: OptState = jax.tree.map(to_strong, OptState(rules, residual))
-    return state
+    state: AnyOptState = OptState(rules, residual)
+    if resolved.table.loss_scale:
+        state = ScaledOptState(rules, residual, first_scale())
+    # With another model on each device of a `shard_map`, a dropped step makes counts differ too.
+    axes = frozenset.intersection(*map(varies_over, old))
+    first: AnyOptState = jax.tree.map(lambda x: vary(to_strong(x), axes), state)
+    return first
 
 
 def _label(rule: ResolvedRule, state: OptaxState) -> tuple[str, ...] | None:

@@ -6,37 +6,40 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from paramtree._base.arrays import ARRAYS, Array, PyTree, is_raw_key
-from paramtree._base.axes import count_parts, explicit_sharding, explicit_spec, split_like
-from paramtree._base.dtypes import is_floating, is_key, widen
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, ScopeError, StructureError
+from paramtree._base.arrays import Array, PyTree, are_raw_keys
+from paramtree._base.dtypes import is_key
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, ScopeError
 from paramtree._base.messages import listing, shorten
 from paramtree._base.norms import norm
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.job import Flat
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import Buffers, Cover, Layout, Mask, both, complement, union
+from paramtree._layout.layout import Buffers, Cover, Layout, Mask, Picks, both, complement, union
 from paramtree._layout.selectors import IS_STATE, IS_TRAINABLE, resolve
 from paramtree._model.frame import Result
 from paramtree._model.gradients import differentiate
 from paramtree._model.losses import Loss
-from paramtree._model.running import pack_like
-from paramtree._train.rules import ResolvedRules
+from paramtree._model.replicas import Replicas
+from paramtree._model.running import with_all_state
+from paramtree._train.loss_scale import unscale
+from paramtree._train.microbatches import Microbatches, Split
+from paramtree._train.rules import ResolvedRules, check_opt_state
 from paramtree._train.step import StepJob, StepResult, make_step_job, take_step
-from paramtree._tree.flatten import flatten, key_path
-from paramtree._tree.params import Params, params_of, tree_of
-from paramtree._tree.structure import StaticArgs, Structure, split_static, structure_of
+from paramtree._tree.flatten import flatten
+from paramtree._tree.params import Params, params_of
+from paramtree._tree.structure import StaticArgs, Structure
 
 # What a step reports about itself.
 
 Metrics: TypeAlias = bool | Callable[[Params, Params], Any]
 
 
-def compute_metrics(metrics: Metrics, trained: Layout, done: StepResult, is_kept: Any) -> Any:
-    """`is_kept` is whether `skip_nonfinite` let the step stand, or `None` where it is off."""
+def compute_metrics(
+    metrics: Metrics, trained: Layout, done: StepResult, is_kept: Array | None, scale: Array | None
+) -> Any:
+    """`is_kept` is whether the step stands, or `None` where none is ever dropped."""
     if metrics is False:
         return None
     changes = tuple(done.changes())
@@ -50,7 +53,7 @@ def compute_metrics(metrics: Metrics, trained: Layout, done: StepResult, is_kept
         "grad_norm": norm(done.gradient),
         "update_norm": norm(changes),
         "skipped": jnp.zeros((), bool) if is_kept is None else ~is_kept,
-    }
+    } | ({} if scale is None else {"loss_scale": scale})
 
 
 # The compiled step of `minimize`: from a loss and a batch to the next state.
@@ -62,20 +65,11 @@ class Objective:
 
     fn: Callable[..., Any]
     has_aux: bool
-    microbatches: int
-    weight: Callable[[Any], Any] | None
+    split: Split
     metrics: Metrics
+    replicas: Replicas
 
     def __post_init__(self) -> None:
-        if not isinstance(self.microbatches, int) or self.microbatches < 1:
-            raise ArgumentError(
-                f"minimize: microbatches is an int of 1 or more, not {self.microbatches!r}."
-            )
-        if self.weight is not None and not callable(self.weight):
-            raise ArgumentTypeError(
-                f"minimize: weight is a function of a microbatch, like lambda batch: "
-                f"batch['mask'].sum(), not {shorten(repr(self.weight))}."
-            )
         if not isinstance(self.metrics, bool) and not callable(self.metrics):
             raise ArgumentTypeError(
                 "minimize: metrics is True, False or a function (grads, updates), not "
@@ -130,11 +124,15 @@ def _tagged_state(resolved: ResolvedRules) -> Mask:
     return is_state
 
 
+def _is_one_key(x: Any) -> bool:
+    return (are_raw_keys(x) and x.ndim == 1) or (is_tracer(x) and is_key(x.dtype) and not x.ndim)
+
+
 def _plan(step: LossStep, is_state: Mask) -> StepJob:
     # The job must not refer to `step`: in a cycle, both would outlive the function that has them.
     objective, resolved, structure = step.objective, step.resolved, step.structure
     treedef, packed = step.treedef, step.packed
-    layout, trained = resolved.layout, resolved.trained
+    layout, trained, replicas = resolved.layout, resolved.trained, objective.replicas
     loss = Loss(objective.fn, objective.has_aux, structure, writes=True)
     params = Cover(layout, union([resolved.mask, is_state]), "params")
     frozen = Cover(layout, complement(layout.paths_in(params.layout)), "params")
@@ -152,151 +150,37 @@ def _plan(step: LossStep, is_state: Mask) -> StepJob:
         return result
 
     def body(written: Columns, read: Columns, traced: Any, static: StaticArgs) -> Any:
-        batch, extra = static.fill(traced)
         sources = (params.layout, written[0]), (frozen.layout, read[0])
+        whole, rest = (layout, regroup(layout, *sources)), treedef.unflatten(written[1])
+        check_opt_state(resolved, rest[0], "Optimizer")
+        scale = rest[0].loss_scale and rest[0].loss_scale.value
 
-        def gradient(buffers: Buffers, batch: PyTree, extra: Any) -> tuple[Result, Buffers]:
-            args, kw = (batch, *extra[0]), extra[1]
-            result, grads = differentiate(evaluate, (layout, buffers), trained, args, kw)
-            # For a complex parameter, the direction of descent is the conjugate of JAX's gradient.
-            return result, tuple(map(jnp.conj, grads))
+        def gradient(buffers: Buffers, batch: PyTree, extra: Any, factor: Any) -> Any:
+            args, kw = (batch, *extra["extra"]), extra["keywords"]
+            factors = [x for x in (factor, scale) if x is not None]
+            return differentiate(evaluate, (layout, buffers), trained, args, kw, replicas, factors)
 
-        whole = layout, regroup(layout, *sources)
-        microbatches = Microbatches(gradient, whole, trained, state_layout)
-        result, grads = microbatches.mean(batch, extra, objective.microbatches, objective.weight)
-        writes, rest = [flatten(result.state).source], treedef.unflatten(written[1])
-        keywords = {"value": result.loss}
-        new, *report = take_step(resolved, sources[0], rest, (trained, grads), writes, keywords)
-        result = replace(result, metrics=compute_metrics(objective.metrics, trained, *report))
-        return new, result if structure else pack_like(tree_of(layout, (), packed), result)
+        def on_replica(own: Source, arguments: Any) -> tuple[Result, Buffers]:
+            batch = rows.put(leaves, arguments.pop("batch"))
+            microbatches = Microbatches(gradient, own, trained, state_layout, replicas)
+            return microbatches.mean(
+                jax.tree.unflatten(batch_def, batch), arguments, objective.split
+            )
+
+        batch, (extra, named) = static.fill(traced)
+        # Keys that are rows of the batch are data, and each replica has its own already.
+        leaves, batch_def = jax.tree.leaves(batch), jax.tree.structure(batch)
+        rows = Picks([i for i, x in enumerate(leaves) if _is_one_key(x)], len(leaves))
+        arguments = {"batch": rows.pick(leaves), "extra": extra, "keywords": named}
+        result, grads = replicas.run(on_replica, whole, arguments)
+        # For a complex parameter, the direction of descent is the conjugate of JAX's gradient.
+        grads = tuple(jnp.conj(g if scale is None else unscale(g, scale)) for g in grads)
+        writes, keywords = [flatten(result.state).source], {"value": result.loss}
+        new, done, is_kept = take_step(
+            resolved, sources[0], rest, (trained, grads), writes, keywords
+        )
+        metrics = compute_metrics(objective.metrics, trained, done, is_kept, scale)
+        result = replace(result, metrics=metrics)
+        return new, result if structure else with_all_state(result, whole, packed=packed)
 
     return make_step_job("minimize", body, params, treedef, [frozen])
-
-
-# One gradient from several microbatches.
-
-Weight = Callable[[Any], Any] | None
-
-
-@dataclass(frozen=True)
-class Microbatches:
-    """`gradient(buffers, microbatch, extra)` over a whole batch, at the buffers of `params`."""
-
-    gradient: Callable[[Buffers, Any, Any], tuple[Result, Buffers]]
-    params: Source
-    trained: Layout
-    state: Layout  # The leaves that pass from one to the next.
-
-    def mean(self, batch: PyTree, extra: Any, n: int, weight: Weight) -> tuple[Result, Buffers]:
-        """The mean result and gradient of `n` of them, with the last state and every `aux`."""
-        first = regroup(self.state, self.params)
-        if n == 1:
-            share = None if weight is None else _shares(_weight_of(weight, batch))
-            return self._one(first, batch, extra, share)
-        _check_rows(batch, n)
-        arrays, rest = split_static(batch, lambda x: isinstance(x, ARRAYS))
-        split, shares = [_split_batch(x, n) for x in arrays], None
-        if weight is not None:
-            shares = _shares(jax.vmap(lambda batch: _weight_of(weight, rest.fill(batch)))(split))
-
-        def body(carry: tuple[Buffers, Buffers], item: Any) -> Any:
-            (old, total), (index, microbatch, share) = carry, item
-            folded = jax.tree.map(lambda x: _fold(x, index), extra)
-            result, grads = self._one(old, rest.fill(microbatch), folded, share)
-            if share is None:  # Dividing first keeps the sum from overflowing.
-                grads = tuple(g.astype(widen(g.dtype)) / n for g in grads)
-            new = regroup(self.state, flatten(result.state).source, (self.state, old))
-            carry = tuple(map(split_like, new, old)), tuple(map(jnp.add, total, grads))
-            # Of the state, only the structure goes out this way. That has no arrays to stack.
-            return carry, replace(result, state=structure_of(result.state))
-
-        like = regroup(self.trained, self.params)
-        zeros = tuple(split_like(jnp.zeros(x.shape, widen(x.dtype)), x) for x in like)
-        (last, mean), results = lax.scan(body, (first, zeros), (jnp.arange(n), split, shares))
-        reduce = jnp.mean if shares is None else jnp.sum
-        out, losses = jax.tree.map(reduce, (results.out, results.losses))
-        state = results.state.fill(regroup(results.state.layout, (self.state, last)))
-        return replace(results, out=out, losses=losses, state=state), mean
-
-    def _one(
-        self, state: Buffers, batch: PyTree, extra: Any, share: Array
-    ) -> tuple[Result, Buffers]:
-        """Run one microbatch, and give with a `share` its part of the weighted means."""
-        inputs = regroup(self.params[0], (self.state, state), self.params), batch, extra
-        if share is None:
-            return self.gradient(*inputs)
-        # Padding alone has a loss of 0 / 0, so select and do not multiply by 0. Its
-        # NaN would also reach a derivative through the step, by way of the inputs.
-        is_empty = share == 0
-
-        def guard(x: Any) -> Any:
-            is_float = is_tracer(x) and is_floating(x.dtype)
-            return jnp.where(is_empty, lax.stop_gradient(x), x) if is_float else x
-
-        def part(x: Array) -> Array:
-            x = jnp.asarray(x)
-            dtype = widen(x.dtype) if is_floating(x.dtype) else share.dtype
-            return jnp.where(is_empty, 0, x.astype(dtype)) * share.astype(dtype)
-
-        result, grads = self.gradient(*jax.tree.map(guard, inputs))
-        new = flatten(result.state)
-        pairs = zip(regroup(new.layout, (self.state, state)), new.buffers, strict=True)
-        kept = new.rebuild(jnp.where(is_empty, old, split_like(x, old)) for old, x in pairs)
-        out, losses, grads = jax.tree.map(part, (result.out, result.losses, grads))
-        return replace(result, out=out, losses=losses, state=kept), grads
-
-
-def _weight_of(weight: Callable[[Any], Any], microbatch: Any) -> Any:
-    value = weight(microbatch)
-    is_number = isinstance(value, (*ARRAYS, int, float)) and not jnp.iscomplexobj(value)
-    if not is_number or jnp.shape(value):
-        got = jax.typeof(value) if isinstance(value, ARRAYS) else type(value).__name__
-        raise StructureError(
-            f"minimize: weight= gives one real number for a microbatch, but returned {got}. For a "
-            "mask, return its sum."
-        )
-    return jnp.asarray(value, float)
-
-
-def _shares(weights: Array) -> Array:
-    """Scale `weights` to a sum of 1, or leave all 0. A negative one gives NaN."""
-    total = jnp.sum(weights)
-    return jnp.where(weights < 0, jnp.nan, weights / jnp.where(total == 0, 1, total))
-
-
-def _check_rows(batch: PyTree, n: int) -> None:
-    shapes = {
-        key_path(keys) or "batch": x.shape
-        for keys, x in jax.tree.leaves_with_path(batch)
-        if isinstance(x, ARRAYS)
-    }
-    sizes = {shape[0] if shape else 0 for shape in shapes.values()}
-    if len(sizes) != 1 or 0 in sizes or sizes.pop() % n:
-        rows = [(path, f"has shape {shape}") for path, shape in shapes.items()]
-        headline = (
-            f"minimize: microbatches={n} needs arrays with one first axis that divides by {n}."
-        )
-        remedy = "Change the batch size, and pass what is not to be split after the batch."
-        raise StructureError(listing(headline, rows, remedy))
-
-
-def _split_batch(x: Array, n: int) -> Array:
-    # Each microbatch is split over the devices as the batch is.
-    sharding = explicit_sharding((None, *explicit_spec(x)), x)
-    if sharding is not None:
-        parts = count_parts(sharding.spec[1], sharding.mesh)
-        if x.shape[0] // n % parts:
-            raise StructureError(
-                f"minimize: microbatches={n} gives pieces of {x.shape[0] // n} rows, which "
-                f"Explicit mesh axes cannot split over {parts} devices. Use a multiple of "
-                f"{n * parts} rows."
-            )
-    return lax.reshape(x, (n, x.shape[0] // n, *x.shape[1:]), out_sharding=sharding)
-
-
-def _fold(x: Any, index: Any) -> Any:
-    if is_raw_key(x):
-        return jax.random.fold_in(x, index)
-    if not isinstance(x, jax.Array) or not is_key(x.dtype):
-        return x
-    return jax.vmap(lambda key: _fold(key, index))(x) if x.ndim else jax.random.fold_in(x, index)

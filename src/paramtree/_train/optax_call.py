@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 
-from paramtree._base.arrays import PyTree
+from paramtree._base.arrays import PyTree, shape_of
 from paramtree._base.axes import split_like
 from paramtree._base.dtypes import DType
+from paramtree._base.errors import StructureError
+from paramtree._base.messages import listing
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout, Picks
 from paramtree._layout.pairing import check_pair, types_by_path
@@ -23,6 +25,12 @@ from paramtree.optim._transforms import OBJECTIVES, call_update, info_of
 EVERY_LEAF = (
     "Every trained leaf needs a gradient, at its path from the root of the parameters. To train "
     "fewer, pass where= to the Optimizer."
+)
+
+_RESHAPED = (
+    "Optimizer: a step keeps each shape, but these updates have another.",
+    "An array as a rate or a decay must broadcast to every leaf of its rule: give leaves of "
+    "another rank a rule of their own, and do not pack them. For a population, use jax.vmap.",
 )
 
 Keywords = Mapping[str, Any]
@@ -70,12 +78,16 @@ def call_transform(
             _check_grad((layout, rule_params), given)
         raise
     buffers = view.read(updates)[1]
-    if reader is not None:
-        return (layout, buffers), reader.write(new)
-    reshaped = any(a.shape != b.shape for a, b in zip(buffers, rule_params, strict=True))
-    if reshaped or (fields and leader is None):
+    reshaped = [
+        (name, f"has shape {x.shape}, and its update {shape_of(update)}")
+        for name, x, update in zip(layout.buffer_names, rule_params, buffers, strict=True)
+        if shape_of(update) != x.shape
+    ]
+    if reader is None and (reshaped or (fields and leader is None)):
         _StateReader(rule, (layout, rule_params), state)
-    return (layout, buffers), new
+    if reshaped:
+        raise StructureError(listing(_RESHAPED[0], reshaped, _RESHAPED[1]))
+    return (layout, buffers), new if reader is None else reader.write(new)
 
 
 class _StateReader:

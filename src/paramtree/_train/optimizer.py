@@ -8,8 +8,9 @@ import jax
 import optax
 from jax.typing import ArrayLike
 
-from paramtree._base.arrays import ARRAYS, PyTree, shape_of
+from paramtree._base.arrays import ARRAYS, PyTree
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, Unpicklable
+from paramtree._base.mapped import AxisName
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.job import Flat
 from paramtree._layout.layout import CACHE_SIZE, TRAINABLE, Mask
@@ -22,14 +23,16 @@ from paramtree._layout.selectors import (
     rule_table,
 )
 from paramtree._model.frame import Result
+from paramtree._model.replicas import Replicas
 from paramtree._model.running import Model
 from paramtree._train.init import StateInitializer
-from paramtree._train.minimize import LossStep, Metrics, Objective, Weight
+from paramtree._train.microbatches import Split, Weight
+from paramtree._train.minimize import LossStep, Metrics, Objective
 from paramtree._train.opt_state.carry import carry_over
 from paramtree._train.opt_state.reset import read_mask, reset_job
 from paramtree._train.rules import TREES, ResolvedRules, RuleTable, make_resolver, trained_within
 from paramtree._train.settings import check_no_lost_settings, find_settings
-from paramtree._train.state import TrainState, flatten_state, unflatten_state
+from paramtree._train.state import TrainState, check_one_state, flatten_state, unflatten_state
 from paramtree._train.step import plan_step
 from paramtree._train.tune import make_reader, read_hyperparams, tune_state
 from paramtree._tree import flax
@@ -77,6 +80,11 @@ class Optimizer(Unpicklable):
             Linen's variables with state beside them, and else the tree itself. `"tree"` is always
             the whole tree. Both have `optax.MaskedNode` outside the rule. `"params"` is a `Params`
             of the rule's leaves, and so is `None` for `Params`.
+        loss_scale: For float16. `minimize` multiplies the loss by a scale, and divides the gradient
+            by it. A gradient that is not finite halves the scale and drops the step, and 2,000
+            good steps double it. `step` and `update` then raise.
+        conjugate: For complex leaves, whether `step` and `update` are given JAX's gradient, which
+            they must conjugate. Pass `False` for a direction of ascent. `minimize` needs neither.
 
     Examples:
         >>> opt = pt.Optimizer({"head": pt.optim.sgd(0.5), "**": None})
@@ -104,7 +112,13 @@ class Optimizer(Unpicklable):
         constraints: Mapping[Any, Bound] | None = None,
         skip_nonfinite: bool = False,
         view: Literal["params", "tree"] | None = None,
+        loss_scale: bool = False,
+        conjugate: bool | None = None,
     ) -> None:
+        if not isinstance(loss_scale, bool):
+            raise ArgumentTypeError(
+                f"Optimizer: loss_scale is True or False, not {loss_scale!r}. The scale adapts."
+            )
         if view not in (None, "params", "tree"):
             raise ArgumentError(f'Optimizer: view is "params", "tree" or None, not {view!r}.')
         rules = tx_or_rules if isinstance(tx_or_rules, Mapping) else {"**": tx_or_rules}
@@ -119,9 +133,8 @@ class Optimizer(Unpicklable):
         bounded, bounds = read_bounds({} if constraints is None else constraints, "Optimizer")
         within = trained_within(where, selectors)
         # These caches do not refer to `self`, so an optimizer made inside a trace dies with it.
-        table = RuleTable(
-            within, selectors, transforms, clip_norm, bounded, bounds, skip_nonfinite, view
-        )
+        options = skip_nonfinite, view, loss_scale, conjugate
+        table = RuleTable(within, selectors, transforms, clip_norm, bounded, bounds, *options)
         self._resolver, self._shows_tree = make_resolver(table), table.shows_tree
         trains_the_rest = where is IS_TRAINABLE and rules.get("**") is not None
         self._catch_all = list(rules).index("**") if trains_the_rest else None
@@ -210,7 +223,7 @@ class Optimizer(Unpicklable):
         Args:
             state: From `init`, or from the last step.
             grads: A tree of any type with a gradient at the path of each trained leaf. It may have
-                other leaves too. For complex parameters, conjugate those of `jax.grad` first.
+                other leaves too.
             donate: Reuse the memory of `state`, which is then used up.
             **extra: Keywords for the transformations that take them, such as `value=` and
                 `value_fn=` for a line search. A `grad=` is paired by path too.
@@ -236,6 +249,8 @@ class Optimizer(Unpicklable):
         scope: Literal[True] = True,
         weight: Weight = None,
         metrics: Metrics = False,
+        axis_name: AxisName = None,
+        batch_axis: int = 0,
     ) -> TrainStep[P, Aux]: ...
     @overload
     def minimize(
@@ -248,6 +263,8 @@ class Optimizer(Unpicklable):
         scope: Literal[True] = True,
         weight: Weight = None,
         metrics: Metrics = False,
+        axis_name: AxisName = None,
+        batch_axis: int = 0,
     ) -> TrainStep[P, Any]: ...
     @overload
     def minimize(
@@ -260,6 +277,8 @@ class Optimizer(Unpicklable):
         scope: Literal[False],
         weight: Weight = None,
         metrics: Metrics = False,
+        axis_name: AxisName = None,
+        batch_axis: int = 0,
     ) -> TrainStep[P, Any]: ...
     def minimize(
         self,
@@ -271,6 +290,8 @@ class Optimizer(Unpicklable):
         scope: bool = True,
         weight: Weight = None,
         metrics: Metrics = False,
+        axis_name: AxisName = None,
+        batch_axis: int = 0,
     ) -> Callable[..., Any]:
         """A compiled `(state, batch, *extra) -> (state, Result)` for `loss_fn(s, batch, *extra)`.
 
@@ -280,10 +301,10 @@ class Optimizer(Unpicklable):
         Args:
             loss_fn: Returns a scalar, or with `has_aux` a pair of a scalar and anything.
             has_aux: Put the second result of `loss_fn` into `Result.aux`.
-            microbatches: Split `batch` on its first axis into this many pieces, and make one
-                update from their mean gradient. State is threaded through, losses are averaged,
-                `aux` is stacked, and keys in `extra` are folded with the piece's index. The
-                pieces run in a `lax.scan`, where XLA's CPU gradients of convolutions are slow.
+            microbatches: Split `batch` into this many pieces, and make one update from their mean
+                gradient. State is threaded through, losses are averaged, `aux` is stacked, and
+                keys in `extra` are folded with the piece's index. The pieces run in a `lax.scan`,
+                where XLA's CPU gradients of convolutions are slow.
             donate: Reuse the memory of `state`, which is then used up.
             scope: With `False`, `loss_fn` gets the parameters themselves, in their own type. What
                 it changes in an NNX module among them is written. It may also return a `Result`,
@@ -292,9 +313,13 @@ class Optimizer(Unpicklable):
                 count of real tokens. Losses and gradients are then weighted means, in float32 or
                 wider. A piece of weight 0 adds nothing and writes no state. If all are 0, so is the
                 gradient.
-            metrics: `True` fills `Result.metrics` with `grad_norm` before clipping, `update_norm`
-                and `skipped`. A function fills it with what it makes of `(grads, updates)`, two
-                `Params` of the trained leaves.
+            metrics: `True` fills `Result.metrics` with `grad_norm` before clipping, `update_norm`,
+                `skipped`, and any `loss_scale` that the step has used. A function fills it with
+                what it makes of `(grads, updates)`, two `Params` of the trained leaves.
+            axis_name: One or several axes of a `shard_map`, `pmap` or `vmap`, over which the batch
+                is split. Every replica then takes the step that one device would take on the whole
+                batch, with random keys of its own. `aux` stays its own.
+            batch_axis: The axis of each array of `batch` that `microbatches` cuts.
 
         Returns:
             The step. Its `Result` has the loss from before the update. Make it once, outside the
@@ -307,7 +332,11 @@ class Optimizer(Unpicklable):
             >>> float(state.params["w"]), float(result.metrics["grad_norm"])
             (-1.0, 4.0)
         """
-        objective = Objective(loss_fn, has_aux, microbatches, weight, metrics)
+        split, replicas = (
+            Split(microbatches, batch_axis, weight),
+            Replicas.over("minimize", axis_name),
+        )
+        objective = Objective(loss_fn, has_aux, split, metrics, replicas)
         steps = lru_cache(TREES)(partial(LossStep, objective))
 
         def train_step(
@@ -364,10 +393,7 @@ class Optimizer(Unpicklable):
             {'a': 1, 'b': 0}
         """
         resolved, selection = self._select(state, where, "Optimizer.reset")
-        if shape_of(state.step):
-            raise ArgumentError(
-                "Optimizer.reset takes one state, and this is a population. Call it under jax.vmap."
-            )
+        check_one_state(state.step, "Optimizer.reset")
         flat, rest, (flag, masks) = flatten(state.params), flatten_state(state), read_mask(mask)
         given = [None if params is None else flatten(params), masks]
         layouts = [tree and tree.layout for tree in given]

@@ -23,7 +23,7 @@ from paramtree._layout.selectors import (
 )
 from paramtree._train.views import BUFFERS, PARAMS, View, make_view
 from paramtree._tree import flax
-from paramtree._tree.optax_state import OptaxState, OptState, labels_of
+from paramtree._tree.optax_state import AnyOptState, OptaxState, labels_of
 from paramtree._tree.structure import Structure, structure_of_layout
 from paramtree._update.bounds import Bound, apply_bounds
 from paramtree.optim._transforms import Transform, info_of
@@ -102,8 +102,13 @@ class ResolvedRules:
 
 
 def check_opt_state(resolved: ResolvedRules, state: OptaxState, what: str) -> None:
-    if not isinstance(state, OptState) or len(state.rules) != len(resolved.rules):
+    if not isinstance(state, AnyOptState) or len(state.rules) != len(resolved.rules):
         raise StructureError(f"{what}: opt_state does not fit the rules.\n{START_OVER}")
+    if (state.loss_scale is not None) != resolved.table.loss_scale:
+        raise StructureError(
+            f"{what}: opt_state was made with loss_scale={not resolved.table.loss_scale}.\n"
+            f"{START_OVER}"
+        )
     for rule, label in zip(resolved.rules, labels_of(state.rules), strict=True):
         if label and rule.tx is not None and label != rule.layout.paths:
             raise StructureError(
@@ -130,6 +135,8 @@ class RuleTable:
     bounds: tuple[Bound, ...]
     skip_nonfinite: bool
     view: str | None
+    loss_scale: bool
+    conjugate: bool | None
 
     @cached_property
     def shows_tree(self) -> bool:

@@ -7,7 +7,8 @@ from typing import Any, Generic, Self, TypeVar
 
 import jax
 
-from paramtree._base.arrays import Array
+from paramtree._base.arrays import Array, shape_of
+from paramtree._base.errors import ArgumentError
 from paramtree._exec.job import Flat
 from paramtree._layout.layout import CACHE_SIZE, Layout, layout_of_names
 from paramtree._tree.flatten import key_path
@@ -23,8 +24,8 @@ class TrainState(Holder, Generic[T]):
 
     Attributes:
         params: The only copy of the parameters. To change them, use `replace`.
-        opt_state: optax's state for each rule in `.rules`, and the rounding residual of 16-bit
-            parameters in `.residual`.
+        opt_state: optax's state for each rule in `.rules`, the rounding residual of 16-bit
+            parameters in `.residual`, and under `loss_scale=True` the scale in `.loss_scale.value`.
         step: The number of steps so far, skipped ones included.
     """
 
@@ -65,6 +66,14 @@ def state_layout_of(treedef: Any) -> Layout:
     opt_state, step = treedef.unflatten(range(treedef.num_leaves))
     names = [f"opt_state {key_path(keys)}" for keys, _ in jax.tree.leaves_with_path(opt_state)]
     return layout_of_names(names if step is None else [*names, "step"])
+
+
+def check_one_state(step: Any, what: str) -> None:
+    if shape_of(step):
+        raise ArgumentError(
+            f"{what} takes one state, and this is a population, with a step of shape "
+            f"{shape_of(step)}. Call it under jax.vmap."
+        )
 
 
 def flatten_state(state: TrainState[Any]) -> StateLeaves:

@@ -1,17 +1,17 @@
 """One optimizer step, from given gradients to the next state."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from paramtree._base.arrays import Array, cast, increment, to_strong
-from paramtree._base.axes import explicit_spec, split_like
-from paramtree._base.dtypes import is_floating, is_narrow, widen
-from paramtree._base.errors import ArgumentTypeError, StructureError
+from paramtree._base.arrays import Array, PyTree, cast, increment, to_strong
+from paramtree._base.axes import split_like
+from paramtree._base.dtypes import is_complex, is_floating, is_narrow, widen
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import listing, some
 from paramtree._base.norms import clip_by_norm
 from paramtree._exec.job import Job
@@ -20,12 +20,14 @@ from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Cover, Layout, complement
 from paramtree._layout.pairing import check_pair, types_by_path
 from paramtree._layout.selectors import SelectorLog
+from paramtree._train.loss_scale import next_scale
 from paramtree._train.optax_call import EVERY_LEAF, Keywords, call_transform, complete_objectives
 from paramtree._train.rules import START_OVER, ResolvedRules, RuleTable, check_opt_state
-from paramtree._train.state import state_layout_of
+from paramtree._train.skipping import state_changes, stays_finite
+from paramtree._train.state import check_one_state, state_layout_of
 from paramtree._train.views import PARAMS, make_view
 from paramtree._tree.flatten import flatten
-from paramtree._tree.optax_state import OptState, fields_of, labelled_like
+from paramtree._tree.optax_state import AnyOptState, ScaledOptState, labelled_like
 from paramtree._tree.structure import StaticArgs, Structure
 from paramtree._update.rounding import round_to, spacing
 from paramtree.optim._transforms import CHANGE_A_SETTING, OBJECTIVES
@@ -37,18 +39,17 @@ class StepResult(NamedTuple):
     """One step. All but `state` is in the buffers of the trained leaves."""
 
     params: Buffers
-    state: OptState
+    state: AnyOptState
     gradient: Buffers  # Before clipping.
     changes: Callable[[], Iterator[jax.Array]]  # What was added to each parameter, before rounding.
 
 
 def _compute_step(
-    resolved: ResolvedRules, params: Source, state: OptState, grads: Source, extra: Keywords
+    resolved: ResolvedRules, params: Source, state: AnyOptState, grads: Source, extra: Keywords
 ) -> StepResult:
     trained = resolved.trained
     old = regroup(trained, params)
     gradient, narrow = _pair_gradient(trained, old, grads), narrow_part(trained, old)
-    check_opt_state(resolved, state, "Optimizer")
     _check_residual(narrow, state.residual)
     exact = _add_residual(narrow, old, state.residual)
     clipped = _guard_gradient(resolved.table, gradient)
@@ -64,7 +65,7 @@ def _compute_step(
     if state.residual is not None:
         new = resolved.project(new, functions=False)  # Rounding may have crossed a bound.
         residual = _next_residual(narrow, bounded, new, state.residual)
-    new_state = OptState(labelled_like(states, state.rules), residual)
+    new_state = state._replace(rules=labelled_like(states, state.rules), residual=residual)
     changes = partial(map, _change, exact, updates, free, bounded)
     return StepResult(new, jax.tree.map(_cast_like, new_state, state), gradient, changes)
 
@@ -89,7 +90,7 @@ def _pair_gradient(trained: Layout, old: Buffers, grads: Source) -> Buffers:
 
 
 def _guard_gradient(table: RuleTable, gradient: Buffers) -> Buffers:
-    if table.skip_nonfinite:
+    if table.skip_nonfinite or table.loss_scale:
         # Such a step is dropped, but its NaNs would still reach a derivative through it.
         gradient = tuple(jnp.where(jnp.isfinite(g), g, 1) for g in gradient)
     return gradient if table.clip_norm is None else clip_by_norm(gradient, table.clip_norm)
@@ -137,12 +138,42 @@ def plan_step(
                 + CHANGE_A_SETTING
             )
         old, rest = (params.layout, written[0]), treedef.unflatten(written[1])
+        _check_given_gradient(resolved, old)
+        check_opt_state(resolved, rest[0], "Optimizer")
         if view.structure is not None:
             extra = complete_objectives(extra, view, old, (frozen.layout, read[1]))
-        return take_step(resolved, old, rest, (given.layout, read[0]), [], extra)[0], None
+        gradient = read[0]
+        if resolved.table.conjugate:
+            gradient = _conjugate(gradient)
+            extra |= {"grad": _conjugate(extra["grad"])} if "grad" in extra else {}
+        return take_step(resolved, old, rest, (given.layout, gradient), [], extra)[0], None
 
     read = [given, frozen] if whole else [given]
     return make_step_job("Optimizer", body, params, treedef, read)
+
+
+def _check_given_gradient(resolved: ResolvedRules, params: Source) -> None:
+    """Raise where only `minimize` would know what the gradient means."""
+    if resolved.table.loss_scale:
+        raise ArgumentError(
+            "Optimizer: with loss_scale=True only minimize can take a step, since it has to scale "
+            "the loss. For gradients of your own, leave loss_scale= out."
+        )
+    types = types_by_path(*params, params[0].paths_in(resolved.trained))
+    rows = [path for path, (_, dtype) in types.items() if is_complex(dtype)]
+    if rows and resolved.table.conjugate is None:
+        headline = (
+            "Optimizer: these leaves are complex, and descent needs JAX's gradient conjugated."
+        )
+        remedy = (
+            "Give the Optimizer conjugate=True for that of jax.grad or pt.value_and_grad, or "
+            "conjugate=False for one that you have conjugated."
+        )
+        raise ArgumentError(listing(headline, rows, remedy))
+
+
+def _conjugate(tree: PyTree) -> Any:
+    return jax.tree.map(lambda x: jnp.conj(x) if isinstance(x, (jax.Array, complex)) else x, tree)
 
 
 def take_step(
@@ -155,21 +186,28 @@ def take_step(
 ) -> tuple[Columns, StepResult, Any]:
     """Compute the new buffers of `params` and leaves of `rest`, the result, and whether it stands.
 
-    The last is `None` without `skip_nonfinite`.
+    The last is `None` where no step is ever dropped.
     """
     opt_state, step = rest
     # An NNX layer may change its own weights, as its spectral norm does. The update comes on top.
     current = resolved.trained, regroup(resolved.trained, *writes, params)
-    done, finite = _compute_step(resolved, current, opt_state, grads, extra), None
+    done, is_kept = _compute_step(resolved, current, opt_state, grads, extra), None
     results = [(resolved.trained, done.params), *writes]
-    new = regroup(params[0], *results, params), done.state
+    new, new_state = regroup(params[0], *results, params), done.state
+    if resolved.table.loss_scale:
+        is_kept = has_finite_gradient = stays_finite((resolved.trained, done.gradient), [])
     if resolved.table.skip_nonfinite:
         changes = [(part, regroup(part, params), tuple(values)) for part, values in results]
-        changes += _state_changes(opt_state, done.state, resolved.structure)
-        finite = _stays_finite((resolved.trained, done.gradient), changes)
-        new = jax.tree.map(lambda a, b: jnp.where(finite, a, b), new, (params[1], opt_state))
+        changes += state_changes(opt_state, done.state, resolved.structure)
+        is_kept = stays_finite((resolved.trained, done.gradient), changes)
+    if is_kept is not None:
+        old = params[1], opt_state
+        new, new_state = jax.tree.map(partial(jnp.where, is_kept), (new, new_state), old)
+    if isinstance(new_state, ScaledOptState):
+        scale = next_scale(opt_state.loss_scale, has_finite_gradient)
+        new_state = new_state._replace(loss_scale=scale)
     step = None if step is None else increment(step)
-    return [new[0], tuple(jax.tree.leaves((new[1], step)))], done, finite
+    return [new, tuple(jax.tree.leaves((new_state, step)))], done, is_kept
 
 
 def make_step_job(
@@ -179,6 +217,7 @@ def make_step_job(
 
     def recorded(written: Columns, read: Columns, traced: Any, static: Any) -> Any:
         arguments, _answers = static  # The answers only tell programs apart.
+        check_one_state(treedef.unflatten(written[1])[1], what)
         with log.recording():
             return body(written, read, traced, arguments)
 
@@ -226,37 +265,3 @@ def _next_residual(narrow: Cover, exact: Buffers, kept: Buffers, residual: Any) 
     pairs = zip(narrow.pick(exact), narrow.pick(kept), strict=True)
     flat, lost = flatten(residual), [x - rounded.astype(x.dtype) for x, rounded in pairs]
     return flat.rebuild(regroup(flat.layout, (narrow.layout, lost)))
-
-
-# Whether `skip_nonfinite` lets a step stand.
-
-# Buffers of one layout, before and after a step.
-Change = tuple[Layout, Buffers, Buffers]
-
-
-def _state_changes(before: Any, after: Any, structure: Structure) -> list[Change]:
-    """The state that is kept for each parameter. A line search's scalars may well be infinite."""
-    old, new = (
-        [flatten(field) for _, field in fields_of(state, structure)] for state in (before, after)
-    )
-    return [(a.layout, a.buffers, b.buffers) for a, b in zip(old, new, strict=True)]
-
-
-def _stays_finite(gradient: tuple[Layout, Buffers], changes: Iterable[Change]) -> Any:
-    """Whether the gradient is finite, and so is each element that was finite before."""
-    # Reductions are slow to run and to compile, so a parameter shares one with all its state.
-    fine: dict[Any, Any] = {}
-    for layout, old, new in [(gradient[0], (None,) * len(gradient[1]), gradient[1]), *changes]:
-        for name, before, after in zip(layout.buffer_names, old, new, strict=True):
-            for a, b in zip(_arrays(before), _arrays(after), strict=True):
-                if b is not None and is_floating(b.dtype):
-                    is_fine = jnp.isfinite(b) if a is None else jnp.isfinite(b) | ~jnp.isfinite(a)
-                    key = (name, is_fine.shape, explicit_spec(is_fine))
-                    fine[key] = fine[key] & is_fine if key in fine else is_fine
-    # XLA's CPU backend sums floats faster than it reduces bools.
-    return jnp.all(jnp.array([jnp.where(x, 0.0, 1.0).sum() == 0 for x in fine.values()]))
-
-
-def _arrays(buffer: Any) -> list[Any]:
-    """optax puts empty nodes and lists in the place of some leaves."""
-    return list(jax.tree.leaves(buffer, is_leaf=lambda x: x is None))

@@ -116,9 +116,7 @@ class View:
             with standard_promotion():
                 yield
         except Exception as error:
-            if isinstance(error, TypeError) and "'value_fn'" in str(error):
-                error.add_note("A line search needs opt.step, with value=, grad= and value_fn=.")
-            elif self is not BUFFERS and not isinstance(error, ParamtreeError):
+            if self is not BUFFERS and not isinstance(error, ParamtreeError):
                 error.add_note(f"The transformation sees {_SEES[self.name]}")
             raise
         finally:

@@ -18,7 +18,7 @@ from paramtree._tree.flatten import ARRAY_LIKE, ROOT, flatten, key_names, settin
 from paramtree._tree.flax import is_variable
 from paramtree._tree.node import is_node
 from paramtree._tree.opaque import find_captured, has_only_attributes, is_code
-from paramtree._tree.optax_state import OptState, labels_of
+from paramtree._tree.optax_state import AnyOptState, labels_of
 from paramtree._tree.spec import Spec
 
 
@@ -171,7 +171,7 @@ class Inventory:
             )
         if type(x) in (list, tuple):
             self.lengths[path()] = len(x)
-        elif type(x) is OptState:
+        elif isinstance(x, AnyOptState):
             labels = enumerate(labels_of(x.rules))
             self.rules |= {join(path(), f"rules/{n}"): label for n, label in labels}
         elif is_equinox_module(x):

@@ -98,6 +98,26 @@ class OptState(NamedTuple):
     rules: tuple[Any, ...]  # optax's state for each rule, in the order of the table.
     residual: Params | Packed | None  # What rounding took from the 16-bit parameters.
 
+    @property
+    def loss_scale(self) -> None:
+        return None
+
+
+class LossScale(NamedTuple):
+    value: jax.Array  # What `minimize` multiplies the loss by.
+    good_steps: jax.Array  # Those since it last changed, or since the last overflow.
+
+
+class ScaledOptState(NamedTuple):
+    """The form under `loss_scale=True`. A field in the other would change its structure."""
+
+    rules: tuple[Any, ...]
+    residual: Params | Packed | None
+    loss_scale: LossScale
+
+
+AnyOptState = OptState | ScaledOptState
+
 
 class LabelledRules(tuple[Any, ...]):
     """`OptState.rules`, where a state has arrays whose paths do not name the rule's parameters.
@@ -143,7 +163,10 @@ jax.tree_util.register_pytree_with_keys(
 register_export(
     LabelledRules, read=lambda labels: tuple(paths and tuple(paths) for paths in labels)
 )
-jax.export.register_namedtuple_serialization(OptState, serialized_name="paramtree.OptState")
+for _kind in (OptState, ScaledOptState, LossScale):
+    jax.export.register_namedtuple_serialization(
+        _kind, serialized_name=f"paramtree.{_kind.__name__}"
+    )
 
 
 # Finding schedules and injected values in a state.

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from paramtree._base.arrays import Shape, shape_of
+import jax
+
+from paramtree._base.arrays import NUMBERS, PyTree, Shape, shape_of
 from paramtree._base.axes import rows_of, stack_rows
 from paramtree._base.errors import ArgumentError, PathError, StructureError
 from paramtree._base.messages import listing, shorten, some
@@ -11,7 +13,8 @@ from paramtree._base.paths import check_path, join, no_scope
 from paramtree._exec.guards import on_device
 from paramtree._exec.regroup import regroup
 from paramtree._layout.pairing import check_pair
-from paramtree._tree.flatten import flatten
+from paramtree._tree.flatten import flatten, key_path
+from paramtree._tree.node import is_node
 from paramtree._tree.params import Params, as_params, assemble, merge
 
 T = TypeVar("T")
@@ -135,8 +138,12 @@ def _traits(params: Params, path: str) -> str:
 
 
 def stack(trees: Iterable[T]) -> T:
-    """One tree like the first, whose leaves have a leading axis over `trees`."""
-    flats = [flatten(tree).on_device() for tree in trees]
+    """One tree like the first, whose leaves have a leading axis over `trees`.
+
+    Python numbers that count as no arrays are kept once, so they raise unless they are equal.
+    """
+    members = list(trees)
+    flats = [flatten(tree).on_device() for tree in members]
     if not flats:
         raise ArgumentError("stack needs at least one tree.")
     first, columns = flats[0], []
@@ -145,7 +152,39 @@ def stack(trees: Iterable[T]) -> T:
         theirs = (f"tree {n}", flat.types_by_path())
         check_pair("stack", ("tree 0", ours), theirs, "All trees need the same paths and shapes.")
         columns.append(regroup(first.layout, flat.source, dtypes=dtypes))
+    _check_same_numbers(list(map(_plain_numbers, members)))
     return first.rebuild(stack_rows(row) for row in zip(*columns, strict=True))
+
+
+def _plain_numbers(tree: PyTree) -> dict[str, Any]:
+    """The Python numbers that are no arrays: as leaves, and in the static fields of each node."""
+    is_array, found = flatten(tree).layout.index, {}
+
+    def visit(keys: Any, x: Any) -> bool:
+        if type(x) in NUMBERS and key_path(keys) not in is_array:
+            found[key_path(keys)] = x
+        elif not isinstance(x, Mapping) and not jax.tree_util.all_leaves([x]):
+            static = jax.tree.leaves(jax.tree_util.flatten_one_level(x)[1])
+            if numbers := [value for value in static if type(value) in NUMBERS]:
+                found[f"{key_path(keys) or type(x).__name__} (static fields)"] = numbers
+        return is_node(x)
+
+    jax.tree.leaves_with_path(tree, visit, is_leaf_takes_path=True)
+    return found
+
+
+def _check_same_numbers(numbers: list[dict[str, Any]]) -> None:
+    first = numbers[0]
+    for n, other in enumerate(numbers):
+        rows = [
+            (path, f"tree 0 has {shorten(first[path])}, tree {n} has {shorten(x)}")
+            for path, x in other.items()
+            if first.get(path, x) != x and repr(first[path]) != repr(x)  # A NaN is like a NaN.
+        ]
+        if rows:
+            headline = "stack: these Python numbers differ, and a stack has room for only one."
+            remedy = "Make each an array, with jnp.asarray, in a field that is not static."
+            raise StructureError(listing(headline, rows, remedy))
 
 
 def unstack(tree: T) -> list[T]:

@@ -18,12 +18,14 @@ from paramtree._base.axes import (
     explicit_spec,
     split_like,
     without_axes,
+    without_reduced,
 )
 from paramtree._base.dtypes import DType, is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import shorten
 from paramtree._base.paths import join
 from paramtree._base.tracing import is_tracer
+from paramtree._layout.layout import REGULARIZABLE
 from paramtree._model.scope import Scope
 from paramtree._tree.spec import Initializer
 
@@ -54,6 +56,12 @@ def add_bias(y: jax.Array, b: jax.Array) -> jax.Array:
     return y + jnp.expand_dims(b, range(y.ndim - 1))
 
 
+def mapped_axes(s: Scope, *given: Any) -> Hashable:
+    """The names in `given`, or `None`. `pt.init` needs none, so it works outside of the mapping."""
+    names = tuple(dict.fromkeys(name for entry in given for name in axis_names(entry)))
+    return None if s._frame.mode.init else names or None
+
+
 def mean_over(x: Array, axes: tuple[int, ...], axis_name: Hashable) -> Array:
     """The mean over `axes`, which are kept, and over the mapped axis `axis_name`."""
     mean = jnp.mean(x, axes, keepdims=True)
@@ -68,17 +76,22 @@ def count_over(x: Array, axes: tuple[int, ...], axis_name: Hashable) -> Array:
 
 def variable(s: Scope, name: str, shape: Shape, init: Initializer, dtype: DType) -> jax.Array:
     value = s.param(
-        name, shape, init, dtype=dtype, tags="regularizable" if name in ("w", "scale") else ()
+        name, shape, init, dtype=dtype, tags=REGULARIZABLE if name in ("w", "scale") else ()
     )
-    return check_unstacked(s, value, shape)
+    return _ready(s, value, shape)
 
 
-def check_unstacked(s: Scope, value: jax.Array, shape: Shape) -> jax.Array:
+def statistic(s: Scope, name: str, shape: Shape, init: Initializer, dtype: DType) -> jax.Array:
+    return _ready(s, s.state(name, shape, init, dtype=dtype), shape)
+
+
+def _ready(s: Scope, value: jax.Array, shape: Shape) -> jax.Array:
     if value.ndim != len(shape):
         raise misuse(
             s, "A layer", "this scope is stacked. Map over it with jax.vmap or lax.scan first."
         )
-    return value
+    plain: jax.Array = without_reduced(value)
+    return plain
 
 
 # The layers.

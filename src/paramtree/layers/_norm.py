@@ -12,17 +12,19 @@ from jax.typing import ArrayLike, DTypeLike
 from paramtree._base import dtypes
 from paramtree._base.arrays import Array, Scalar, as_array, increment, is_one_bool
 from paramtree._base.dtypes import DType
+from paramtree._base.mapped import averaged_axes
 from paramtree._base.messages import shorten
 from paramtree._base.tracing import is_tracer
 from paramtree._model.scope import Scope
 from paramtree.layers._basic import (
     ONES,
     ZEROS,
-    check_unstacked,
     count_over,
     input_of,
+    mapped_axes,
     mean_over,
     misuse,
+    statistic,
     variable,
 )
 
@@ -69,7 +71,9 @@ def batch_norm(
     """
     norm = _Norm(s, "batch_norm", x, [axis], dtype)
     over = tuple(i for i in range(norm.x.ndim) if i not in norm.axes)
-    return norm.affine(norm.running(mode, decay, eps, over, axis_name), scale, offset)
+    return norm.affine(
+        norm.running(mode, decay, eps, over, mapped_axes(s, axis_name)), scale, offset
+    )
 
 
 def instance_norm(
@@ -166,9 +170,9 @@ class _Norm:
         if not is_tracer(decay) and not 0 <= decay <= 1:
             raise self.misuse(f"decay must be from 0 to 1, not {decay}.")
         dtype = dtypes.widen(jnp.dtype(self.dtype))
-        old_mean = s.state("mean", self.shape, ZEROS, dtype=dtype)
-        old_var = s.state("var", self.shape, ONES, dtype=dtype)
-        count = s.state("count", (), ZEROS, dtype=jnp.int32)
+        old_mean = statistic(s, "mean", self.shape, ZEROS, dtype)
+        old_var = statistic(s, "var", self.shape, ONES, dtype)
+        count = statistic(s, "count", (), ZEROS, jnp.int32)
         if mode == "eval":
             var = self.spread(old_var.astype(dtypes.widen(old_var.dtype)))
             return standardize_by(self.x, self.spread(old_mean), var, eps)
@@ -294,7 +298,8 @@ def running_norm(
             traced. With a plain `False` nothing is written, so `pt.apply` will do.
         eps: Added to the variance.
         clip: Limit the result to this distance from 0.
-        axis_name: Also take the rows along this axis of `shard_map` or `vmap`.
+        axis_name: Also take the rows along this axis of `shard_map`, `pmap` or `vmap`. In a loss,
+            it always takes the `axis_name` of `minimize` or `value_and_grad`.
 
     Returns:
         An array of the shape of `x`, in its dtype or, for integers, in float32.
@@ -316,7 +321,9 @@ def running_norm(
     dtype = dtypes.widest(dtypes.widen(part) for part in (out_dtype, stored.mean.value.dtype))
     x, seen = x.astype(dtype), _Rows._make(_widen(part, dtype) for part in stored)
     if (is_tracer(update) or update) and x.size != 0:
-        joined = _join(seen, _of_batch(lax.stop_gradient(x), axis_name))
+        # The mean of the replicas' statistics would be wrong, so each takes the rows of all.
+        axes = mapped_axes(s, axis_name, averaged_axes.value)
+        joined = _join(seen, _of_batch(lax.stop_gradient(x), axes))
         seen = _where(update, joined, seen)
         for name, new, old in zip(_Rows._fields, seen, stored, strict=True):
             value, residual = _round(new, old.value.dtype)
@@ -344,8 +351,8 @@ def _check_running(s: Scope, x: jax.Array, update: Any, clip: Any) -> None:
 
 
 def _declare(s: Scope, name: str, shape: Any) -> _Precise:
-    value = check_unstacked(s, s.state(name, shape, ONES if name == "var" else ZEROS), shape)
-    return _Precise(value, s.state(f"{name}_residual", shape, ZEROS))
+    value = statistic(s, name, shape, ONES if name == "var" else ZEROS, jnp.float32)
+    return _Precise(value, statistic(s, f"{name}_residual", shape, ZEROS, jnp.float32))
 
 
 def _widen(stored: _Precise, dtype: DType) -> _Precise:

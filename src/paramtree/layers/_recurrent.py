@@ -11,6 +11,7 @@ from paramtree._base.arrays import as_array, broadcasts
 from paramtree._base.axes import explicit_sharding, explicit_spec, unsplit
 from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentError
+from paramtree._base.mapped import vary_like
 from paramtree._base.paths import join
 from paramtree._base.tracing import tracing
 from paramtree._model.scope import Scope
@@ -149,7 +150,7 @@ def zero_state(
     shape = (layers * directions, x.shape[batch_axis], size)
     if tracing():
         split = explicit_sharding((None, explicit_spec(x)[batch_axis]), x)
-        zeros = jnp.zeros(shape, x.dtype)
+        zeros: jax.Array = vary_like(jnp.zeros(shape, x.dtype), x)
         return zeros if split is None else jax.sharding.reshard(zeros, split)
     sharding = x.sharding if x.committed else None
     if isinstance(sharding, NamedSharding):

@@ -1,6 +1,6 @@
 """What is known of an optax transformation, and how to call any of them."""
 
-import inspect
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -64,6 +64,8 @@ CHANGE_A_SETTING = (
 )
 # Under these keywords a transformation takes a function of the parameters.
 OBJECTIVES = ("value_fn", "obj_fn")
+_REFUSED = re.compile(r"unexpected keyword argument '(\w+)'")
+_NEEDED = re.compile(r"required keyword-only arguments?: (.*)|^(\w+_fn) must be provided")
 # Where the tree that a transformation is being shown stands in the whole one, for selectors.
 shown_scope = ContextVar("paramtree scope", default="")
 
@@ -84,23 +86,26 @@ def dummy_keywords(grads: PyTree) -> dict[str, Any]:
 def call_update(
     tx: Transform, grads: PyTree, state: OptaxState, params: PyTree, keywords: Mapping[str, Any]
 ) -> Any:
-    """`tx.update`. It goes by the signature, since `optax.MultiSteps` lacks the usual type."""
+    """`tx.update`, without the keywords that it refuses. No type or signature shows those."""
     if ignored := sorted(keywords.keys() & getattr(state, HYPERPARAMS, ())):
         raise ArgumentTypeError(
             f"Optimizer: optax would ignore the keyword {some(ignored)}. {CHANGE_A_SETTING}"
         )
-    if not keywords or isinstance(tx, optax.GradientTransformationExtraArgs):
+    try:
         return tx.update(grads, state, params, **keywords)
-    parameters = inspect.signature(tx.update).parameters
-    if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values()):
-        try:
-            return tx.update(grads, state, params, **keywords)
-        except TypeError as error:
-            # A wrapper's `**kw` says nothing of what it wraps.
-            if "unexpected keyword" not in str(error):
-                raise
-    named = {name: keywords[name] for name in list(parameters)[3:] if name in keywords}
-    return tx.update(grads, state, params, **named)
+    except (TypeError, ValueError) as error:
+        if needed := _NEEDED.search(str(error)):
+            raise ArgumentTypeError(
+                f"Optimizer: this transformation needs {needed[1] or needed[2]}, as a keyword of "
+                "opt.step or opt.update.\nminimize gives only value=, so a line search takes "
+                "opt.step(state, grads, value=, grad=, value_fn=). In a chain, all parts must "
+                "accept the keyword."
+            ) from error
+        refused = _REFUSED.search(str(error))
+        if not refused or refused[1] not in keywords:
+            raise
+    rest = {name: value for name, value in keywords.items() if name != refused[1]}
+    return call_update(tx, grads, state, params, rest)
 
 
 # Letting someone else's transformation run on whole buffers, once its trace shows that it can.

@@ -137,29 +137,27 @@ class Placement:
 
         return _map_buffers(tree, self._of_buffers, of_rest)
 
-    def batch(self, tree: T, *, over: Over = None) -> T:
-        """This process's rows as one global batch, split on its first axis.
+    def batch(self, tree: T, *, over: Over = None, axis: int = 0) -> T:
+        """This process's rows as one global batch, split over the devices.
 
         Args:
-            tree: Arrays with a leading batch axis.
+            tree: Arrays with a batch axis.
             over: The mesh axes to split it over. By default, the first.
+            axis: The batch axis of each array. Pass 1 where time comes first.
         """
-        rule = split(0, over or self.mesh.axis_names[0])
+        rule = split(axis, over or self.mesh.axis_names[0])
         check_rule(rule, self.mesh, "batch: over=")
-        sharding = NamedSharding(self.mesh, PartitionSpec(rule._over))
         local = self.mesh.local_mesh if self.mesh.is_multi_process else self.mesh
         flat = flatten(tree)
         names = flat.layout.buffer_names
-        remedy = "Give every array a first axis that divides, by dropping or padding rows."
-        _specs(
-            "batch", names, [rule] * len(names), list(map(shape_of, flat.buffers)), local, remedy
-        )
+        remedy = "Give every array a batch axis that divides, by dropping or padding rows."
+        shapes = list(map(shape_of, flat.buffers))
+        specs = _specs("batch", names, [rule] * len(names), shapes, local, remedy)
+        shardings = [NamedSharding(self.mesh, spec) for spec in specs]
         if tracing() or not self.mesh.is_multi_process:
-            buffers = move(names, flat.buffers, [sharding] * len(names))
+            buffers = move(names, flat.buffers, shardings)
         else:
-            buffers = tuple(
-                _from_local(n, x, sharding) for n, x in zip(names, flat.buffers, strict=True)
-            )
+            buffers = tuple(map(_from_local, names, flat.buffers, shardings))
         return flat.rebuild(buffers)
 
     def _rules_for(self, layout: Layout) -> list[Any]:

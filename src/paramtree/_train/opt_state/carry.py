@@ -18,7 +18,15 @@ from paramtree._base.paths import segments
 from paramtree._base.tracing import is_tracer
 from paramtree._layout.pairing import takes_any_integers
 from paramtree._layout.selectors import IS_TRAINABLE, match, resolve
-from paramtree._train.opt_state.paths import RESIDUAL, RULES, WHAT, Stage, StateIndex, index_state
+from paramtree._train.opt_state.paths import (
+    LOSS_SCALE,
+    RESIDUAL,
+    RULES,
+    WHAT,
+    Stage,
+    StateIndex,
+    index_state,
+)
 from paramtree._train.opt_state.sources import read_carry
 from paramtree._train.rules import EXACT_WAYS, ResolvedRules
 from paramtree._train.state import TrainState
@@ -44,6 +52,7 @@ def carry_over(
     for rule in resolved.rules:
         carrier.take_rule(rule.index, rule.layout.paths)
     carrier.take_residual()
+    carrier.take_loss_scale()
     values, rest = carrier.values, {"opt_state": first.opt_state, "step": first.step}
     rest = copy(rest, source=values, where=match(values.__contains__), donate=True)
     if text := carrier.report():
@@ -213,6 +222,11 @@ class _Carrier:
         for path, kept in _where_equal(before, now, lost).items():
             self._put(paths[path], kept)
 
+    def take_loss_scale(self) -> None:
+        for path in self._new.described:
+            if path.startswith(f"{LOSS_SCALE}/") and path in self._old.described:
+                self._put(path, self._take(path))
+
     def report(self) -> str:
         """What started afresh and what was dropped, or no text."""
         lost: dict[str, list[str]] = {}
@@ -224,6 +238,8 @@ class _Carrier:
         for path in self._shapes[1]:
             if f"{RESIDUAL}/{path}" in self._unused:
                 lost.setdefault(path, []).append("residual")
+        if f"{LOSS_SCALE}/value" in self._unused:
+            lost[LOSS_SCALE] = ["value"]
         dropped = [(path, some(names)) for path, names in lost.items() if names]
         parts = listings({"Started afresh:": list(self._afresh.items()), "Dropped:": dropped})
         return "\n".join([f"{WHAT} with carry=.", *parts]) if parts else ""

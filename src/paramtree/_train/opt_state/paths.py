@@ -23,7 +23,7 @@ from paramtree._tree.structure import Structure, structure_of
 # A stage is the state of one transformation in a rule's chain, such as `opt_state/rules/0/0`. Its
 # fields, such as `mu`, are keyed by parameter. States in memory and from files are read alike.
 
-RULES, RESIDUAL = "opt_state/rules", "opt_state/residual"
+RULES, RESIDUAL, LOSS_SCALE = OURS = "opt_state/rules", "opt_state/residual", "opt_state/loss_scale"
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ from paramtree._base.paths import first_in, join, scopes, segments
 from paramtree._exec.job import Flat
 from paramtree._layout.layout import TRAINABLE
 from paramtree._train.opt_state.paths import (
-    RESIDUAL,
+    OURS,
     RULES,
     WHAT,
     StateIndex,
@@ -27,7 +27,7 @@ from paramtree._train.state import TrainState
 from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.flax import VALUE
 from paramtree._tree.node import is_node
-from paramtree._tree.optax_state import COUNT, OptState
+from paramtree._tree.optax_state import COUNT, AnyOptState
 from paramtree._tree.params import assemble
 
 _OPT_STATE, _STEP = "opt_state", "step"
@@ -35,7 +35,7 @@ _OPT_STATE, _STEP = "opt_state", "step"
 
 def read_carry(carry: Any, params: Flat[Any], trained: Sequence[str]) -> StateIndex:
     """Index `carry` for a new state, which has `params` and trains the paths `trained`."""
-    if isinstance(carry, TrainState) and isinstance(carry.opt_state, OptState):
+    if isinstance(carry, TrainState) and isinstance(carry.opt_state, AnyOptState):
         index = index_state(carry)
     else:
         flat = flatten(None if jax.tree_util.all_leaves([carry]) else carry, numbers=True)
@@ -65,7 +65,7 @@ def _index_file(flat: Flat[Any]) -> StateIndex:
     tagged = zip(paths, flat.layout.tags, strict=True)
     inside = ((path, tags) for path, tags in tagged if segments(path)[0] == "params")
     params = assemble(((p.partition("/")[2] or ROOT, t, leaves[p]) for p, t in inside), WHAT)
-    rest = {path: x for path, x in leaves.items() if first_in((RULES, RESIDUAL), path)}
+    rest = {path: x for path, x in leaves.items() if first_in(OURS, path)}
     if not params or _STEP not in leaves or len(params) + len(rest) + 1 != len(leaves):
         raise StructureError(
             f"{WHAT}: carry= is no saved TrainState, which has params, opt_state and step.\n"
@@ -89,7 +89,7 @@ def _where_to_find_one(paths: tuple[str, ...]) -> str:
 
 
 def _is_from_optax(flat: Flat[Any], leaves: dict[str, Any]) -> bool:
-    if _STEP not in leaves or any(first_in((RULES, RESIDUAL), path) for path in leaves):
+    if _STEP not in leaves or any(first_in(OURS, path) for path in leaves):
         return False
     if any(segments(path)[0] == _OPT_STATE for path in leaves) or len(leaves) == 1:
         return True

@@ -1,0 +1,197 @@
+"""One loss on several replicas, each with its own part of the batch: `axis_name=`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from paramtree._base.arrays import Array, PyTree, are_raw_keys
+from paramtree._base.axes import axis_names
+from paramtree._base.dtypes import is_floating, is_key, widen
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, ScopeError
+from paramtree._base.mapped import Axes, varies_over, vary
+from paramtree._base.messages import listing, shorten
+from paramtree._exec.regroup import Source, regroup
+from paramtree._layout.layout import RNG, Buffers, Layout
+from paramtree._model.frame import Result
+from paramtree._tree.flatten import flatten, key_names
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """The named axes to average over. Without any there is one replica, and nothing to do."""
+
+    what: str
+    axes: Axes = ()
+
+    @classmethod
+    def over(cls, what: str, axis_name: Any) -> "Replicas":
+        return cls(what, tuple(dict.fromkeys(axis_names(axis_name))))
+
+    def count(self) -> int:
+        try:
+            return math.prod(lax.axis_size(name) for name in self.axes)
+        except NameError:
+            raise ArgumentError(
+                f"{self.what}: no mapped function around this call has axis_name="
+                f"{shorten(', '.join(map(repr, self.axes)))}.\nCall it inside a shard_map, pmap or "
+                "vmap with that axis. On a batch that is sharded under jit, leave axis_name= out."
+            ) from None
+
+    def index(self) -> Any:
+        index: Any = 0
+        for name in self.axes:
+            index = index * lax.axis_size(name) + lax.axis_index(name)
+        return index
+
+    def run(
+        self,
+        gradient: Callable[[Source, PyTree], tuple[Result, Buffers]],
+        params: Source,
+        arguments: PyTree,
+    ) -> tuple[Result, Buffers]:
+        """Call `gradient` with this replica's own keys, and average what it gives."""
+        if not self.axes:
+            return gradient(params, arguments)
+        n, (layout, buffers), index = self.count(), params, self.index()
+        check_no_raw_keys(self.what, arguments, "replica")
+        own = [
+            fold_keys(x, index) if RNG in layout.tags[group[0]] else x
+            for group, x in zip(layout.groups, buffers, strict=True)
+        ]
+        result, grads = gradient((layout, tuple(own)), fold_keys(arguments, index))
+        state = flatten(result.state)
+        keys = zip(regroup(state.layout, params), regroup(state.layout, (layout, own)), strict=True)
+        values = list(map(_unfolded, state.buffers, keys))
+        self._check_state(state.layout, values)
+        means = jax.tree.map(jnp.asarray, (result.out, result.losses, grads))
+        parts = jax.tree.map(lambda x: x.astype(_wide(x)) / n, means)
+        sums, totals = self._sum((parts, [_parts_of_state(x, n, index) for x in values]))
+        out, losses, grads = jax.tree.map(_rounded_like, sums, means)
+        new = state.rebuild(_state_from(x, t, n) for x, t in zip(values, totals, strict=True))
+        return replace(result, out=out, losses=losses, state=new), grads
+
+    def mean(self, x: Array) -> Array:
+        return self._sum(x / self.count()) if self.axes else x
+
+    def _sum(self, tree: PyTree) -> PyTree:
+        return lax.psum(jax.tree.map(lambda x: vary(x, self.axes), tree), self.axes)
+
+    def apart(self, trained: Layout, buffers: Buffers) -> Buffers:
+        """Type the shared `buffers` as each replica's own, or JAX would sum their gradients."""
+        if rows := _varying(trained, buffers, self.axes):
+            headline = f"{self.what}: the replicas of axis_name= must have the same parameters."
+            remedy = (
+                "Give shard_map in_specs that do not split them over that axis. For another model "
+                "on each device, leave the axis out of axis_name=."
+            )
+            raise ArgumentError(listing(headline, rows, remedy))
+        return tuple(vary(x, self.axes) for x in buffers)
+
+    def check_not_summed(self, loss: Array, trained: Layout, buffers: Buffers) -> None:
+        axes = varies_over(loss)
+        rows = zip(trained.buffer_names, buffers, strict=True) if axes else ()
+        if shared := {name: left for name, x in rows if (left := axes - varies_over(x))}:
+            names = _show(frozenset().union(*shared.values()))
+            headline = (
+                f"{self.what}: the loss differs along {names} and these leaves do not, so JAX "
+                "would give them the sum of the devices' gradients."
+            )
+            remedy = (
+                f"For their mean, add {names} to axis_name=. For another model on each device, "
+                "make the parameters varying first, with jax.lax.pcast."
+            )
+            raise ArgumentError(listing(headline, list(shared), remedy))
+
+    def _check_state(self, layout: Layout, values: list[Array]) -> None:
+        rows = zip(layout.groups, values, strict=True)
+        keys = [layout.paths[g[0]] for g, x in rows if is_key(x.dtype)]
+        if others := [path for path in keys if RNG not in layout.tags[layout.index[path]]]:
+            headline = f"{self.what}: the loss advances these keys, alike on every replica."
+            remedy = (
+                "Give each replica its own with p.tag(where, 'rng'), or pass a key to the loss."
+            )
+            raise ScopeError(listing(headline, others, remedy))
+        exact = [0 if is_floating(x.dtype) or is_key(x.dtype) else x for x in values]
+        if varying := _varying(layout, exact, self.axes):
+            headline = f"{self.what}: the replicas write different values, which have no mean."
+            remedy = "Join them in the loss, as with jax.lax.psum, or keep them as floats."
+            raise ScopeError(listing(headline, varying, remedy))
+
+
+def _varying(layout: Layout, buffers: Any, axes: Axes) -> list[tuple[str, str]]:
+    rows = zip(layout.buffer_names, buffers, strict=True) if axes else ()
+    found = ((name, varies_over(x).intersection(axes)) for name, x in rows)
+    return [(name, f"varies over {_show(names)}") for name, names in found if names]
+
+
+def _show(names: frozenset[Any]) -> str:
+    return shorten(", ".join(sorted(map(repr, names))))
+
+
+def _wide(x: Array) -> Any:
+    return widen(x.dtype) if is_floating(x.dtype) else jnp.result_type(float)
+
+
+def _rounded_like(mean: Array, x: Array) -> Array:
+    return mean.astype(x.dtype) if is_floating(x.dtype) else mean
+
+
+# The state that the loss wrote. Floats are averaged, and a key is that of the first replica.
+
+
+def _unfolded(new: Array, keys: tuple[Array, Array]) -> Array:
+    stored, given = keys
+    return jnp.where(new == given, stored, new) if is_key(new.dtype) else new
+
+
+def _parts_of_state(x: Array, n: int, index: Array) -> tuple[Array, ...]:
+    """What to sum over the replicas: for the value of the first, and for the mean."""
+    if is_key(x.dtype):
+        return (jnp.where(index == 0, jax.random.key_data(x), 0),)
+    if not is_floating(x.dtype):
+        return ()
+    wide = x.astype(widen(x.dtype))
+    return jnp.where(index == 0, wide, 0), wide / n
+
+
+def _state_from(x: Array, sums: tuple[Array, ...], n: int) -> Array:
+    if is_key(x.dtype):
+        return jax.random.wrap_key_data(sums[0], impl=jax.random.key_impl(x))
+    if not sums:
+        return x
+    # A mean of equal values is rounded, and state on which the replicas agree must stay exact.
+    first, mean = sums
+    is_rounding = jnp.abs(mean - first) <= jnp.abs(mean) * (n * float(jnp.finfo(mean.dtype).eps))
+    return jnp.where(is_rounding & jnp.isfinite(mean), first, mean).astype(x.dtype)
+
+
+# Keys of its own for each replica, and for each microbatch.
+
+
+def fold_keys(tree: PyTree, index: Array) -> PyTree:
+    def fold(x: Any) -> Any:
+        if not isinstance(x, jax.Array) or not is_key(x.dtype):
+            return x
+        return jax.vmap(fold)(x) if x.ndim else jax.random.fold_in(x, index)
+
+    return jax.tree.map(fold, tree)
+
+
+def check_no_raw_keys(what: str, arguments: PyTree, part: str) -> None:
+    rows = [
+        ("/".join(key_names(keys)), f"is uint32{list(x.shape)}")
+        for keys, x in jax.tree.leaves_with_path(arguments)
+        if are_raw_keys(x)
+    ]
+    if rows:
+        headline = f"{what}: these arguments may be raw keys, of which each {part} needs its own."
+        remedy = (
+            "Make a key with jax.random.key, or convert one with jax.random.wrap_key_data. Give "
+            "other data another dtype."
+        )
+        raise ArgumentTypeError(listing(headline, rows, remedy))

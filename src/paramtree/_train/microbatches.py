@@ -1,0 +1,193 @@
+"""One gradient from the pieces of a batch, each with its weight."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from paramtree._base.arrays import ARRAYS, Array, PyTree, shape_of
+from paramtree._base.axes import count_parts, explicit_sharding, explicit_spec, split_like
+from paramtree._base.dtypes import is_floating, widen
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
+from paramtree._base.mapped import scan_varying, varies_over, vary
+from paramtree._base.messages import listing, shorten
+from paramtree._base.tracing import is_tracer
+from paramtree._exec.regroup import Source, regroup
+from paramtree._layout.layout import Buffers, Layout
+from paramtree._model.frame import Result
+from paramtree._model.replicas import Replicas, check_no_raw_keys, fold_keys
+from paramtree._tree.flatten import flatten, key_path
+from paramtree._tree.structure import split_static, structure_of
+
+Weight = Callable[[Any], Any] | None
+
+
+class Gradient(Protocol):
+    def __call__(
+        self, buffers: Buffers, batch: PyTree, extra: PyTree, factor: Array | None
+    ) -> tuple[Result, Buffers]:
+        """The result for one microbatch, and the gradient of its loss times `factor`."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """How `minimize` is to cut a batch, and to weigh the pieces."""
+
+    n: int
+    axis: int
+    weight: Weight
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.n, int) or self.n < 1:
+            raise ArgumentError(f"minimize: microbatches is an int of 1 or more, not {self.n!r}.")
+        if type(self.axis) is not int:
+            raise ArgumentTypeError(f"minimize: batch_axis is one int, not {shorten(self.axis)}.")
+        if self.weight is not None and not callable(self.weight):
+            raise ArgumentTypeError(
+                f"minimize: weight is a function of a microbatch, like lambda batch: "
+                f"batch['mask'].sum(), not {shorten(repr(self.weight))}."
+            )
+
+    def check_rows(self, batch: PyTree) -> None:
+        n, axis = self.n, self.axis
+        shapes = {
+            key_path(keys) or "batch": x.shape
+            for keys, x in jax.tree.leaves_with_path(batch)
+            if isinstance(x, ARRAYS)
+        }
+        sizes = {s[axis] if -len(s) <= axis < len(s) else 0 for s in shapes.values()}
+        if len(sizes) != 1 or 0 in sizes or sizes.pop() % n:
+            rows = [(path, f"has shape {shape}") for path, shape in shapes.items()]
+            which = f"axis {axis}" if axis else "first axis"
+            headline = (
+                f"minimize: microbatches={n} needs arrays with one {which} that divides by {n}."
+            )
+            remedy = (
+                "Change the batch size or batch_axis=, and pass what is not to be split after the "
+                "batch."
+            )
+            raise StructureError(listing(headline, rows, remedy))
+
+    def cut(self, x: Array) -> Array:
+        """The pieces of `x` along a new first axis, each split over the devices as `x` is."""
+        n, axis, spec = self.n, self.axis % x.ndim, explicit_spec(x)
+        sharding, rows = explicit_sharding((*spec[:axis], None, *spec[axis:]), x), x.shape[axis]
+        if sharding is not None and rows // n % (parts := count_parts(spec[axis], sharding.mesh)):
+            raise StructureError(
+                f"minimize: microbatches={n} gives pieces of {rows // n} rows, which Explicit mesh "
+                f"axes cannot split over {parts} devices. Use a multiple of {n * parts} rows."
+            )
+        shape = (*x.shape[:axis], n, rows // n, *x.shape[axis + 1 :])
+        return jnp.moveaxis(lax.reshape(x, shape, out_sharding=sharding), axis, 0)
+
+    def weigh(self, microbatch: PyTree) -> Array:
+        assert self.weight is not None
+        value = self.weight(microbatch)
+        is_number = isinstance(value, (*ARRAYS, int, float)) and not jnp.iscomplexobj(value)
+        if not is_number or shape_of(value):
+            got = jax.typeof(value) if isinstance(value, ARRAYS) else type(value).__name__
+            raise StructureError(
+                f"minimize: weight= gives one real number for a microbatch, but returned {got}. "
+                "For a mask, return its sum."
+            )
+        return jnp.asarray(value, float)
+
+
+class _Share(NamedTuple):
+    """What a piece counts for. Each microbatch has one piece on every replica."""
+
+    of_batch: Array  # That of its microbatch. They sum to 1, or are all 0.
+    own: Array | None  # Its weight over the mean of that microbatch's, where there are replicas.
+
+
+def _shares(weights: Array, replicas: Replicas) -> _Share:
+    weights = jnp.where(weights < 0, jnp.nan, weights)
+    means = replicas.mean(weights)
+    total, own = jnp.sum(means), weights / jnp.where(means == 0, 1, means)
+    return _Share(means / jnp.where(total == 0, 1, total), own if replicas.axes else None)
+
+
+@dataclass(frozen=True)
+class Microbatches:
+    """`gradient` over one replica's batch. The plain mean over the replicas is that of all rows."""
+
+    gradient: Gradient
+    params: Source
+    trained: Layout
+    state: Layout  # The leaves that pass from one to the next.
+    replicas: Replicas
+
+    def mean(self, batch: PyTree, extra: PyTree, split: Split) -> tuple[Result, Buffers]:
+        """The mean result and gradient of the pieces, with the last state and every `aux`."""
+        first, n, shares = regroup(self.state, self.params), split.n, None
+        if n == 1:
+            share = None if split.weight is None else _shares(split.weigh(batch), self.replicas)
+            return self._one(first, batch, extra, share)
+        split.check_rows(batch)
+        check_no_raw_keys("minimize", extra, "microbatch")
+        arrays, rest = split_static(batch, lambda x: isinstance(x, ARRAYS))
+        pieces = list(map(split.cut, arrays))
+        if split.weight is not None:
+            weights = jax.vmap(lambda piece: split.weigh(rest.fill(piece)))(pieces)
+            shares = _shares(weights, self.replicas)
+
+        def body(carry: tuple[Buffers, Buffers], item: Any) -> Any:
+            (old, total), (index, piece, share) = carry, item
+            result, grads = self._one(old, rest.fill(piece), fold_keys(extra, index), share)
+            if share is None:  # Dividing first keeps the sum from overflowing.
+                grads = tuple(g.astype(widen(g.dtype)) / n for g in grads)
+            new = regroup(self.state, flatten(result.state).source, (self.state, old))
+            carry = tuple(map(split_like, new, old)), tuple(map(jnp.add, total, grads))
+            # Of the state, only the structure goes out this way. That has no arrays to stack.
+            return carry, replace(result, state=structure_of(result.state))
+
+        zeros = tuple(map(self._zeros_like, regroup(self.trained, self.params)))
+        (last, mean), results = scan_varying(body, (first, zeros), (jnp.arange(n), pieces, shares))
+        reduce = jnp.mean if shares is None else jnp.sum
+        out, losses = jax.tree.map(reduce, (results.out, results.losses))
+        state = results.state.fill(regroup(results.state.layout, (self.state, last)))
+        return replace(results, out=out, losses=losses, state=state), mean
+
+    def _zeros_like(self, x: Array) -> Array:
+        zeros = split_like(jnp.zeros(x.shape, widen(x.dtype)), x)
+        return vary(zeros, [*varies_over(x), *self.replicas.axes])
+
+    def _one(
+        self, state: Buffers, batch: PyTree, extra: PyTree, share: _Share | None
+    ) -> tuple[Result, Buffers]:
+        """Run one piece, and give with a `share` its part of the weighted means."""
+        inputs = regroup(self.params[0], (self.state, state), self.params), batch, extra
+        if share is None:
+            return self.gradient(*inputs, None)
+        # Padding alone has a loss of 0 / 0, so select and do not multiply by 0. Its
+        # NaN would also reach a derivative through the step, by way of the inputs.
+        is_empty = share.of_batch == 0
+
+        def guard(x: Any) -> Any:
+            is_float = is_tracer(x) and is_floating(x.dtype)
+            return jnp.where(is_empty, lax.stop_gradient(x), x) if is_float else x
+
+        def is_dropped(x: Array) -> Array:
+            # Beside real rows, a replica's padding counts in what they share, such as a batch norm.
+            if share.own is None or not is_floating(x.dtype):
+                return is_empty
+            return is_empty | ((share.own == 0) & ~jnp.isfinite(x))
+
+        def part(x: Array, factor: Array) -> Array:
+            x = jnp.asarray(x)
+            dtype = widen(x.dtype) if is_floating(x.dtype) else factor.dtype
+            return jnp.where(is_dropped(x), 0, x.astype(dtype)) * factor.astype(dtype)
+
+        # A replica's loss may depend on the others' rows, so it is weighed before its gradient.
+        buffers, batch, extra = jax.tree.map(guard, inputs)
+        result, grads = self.gradient(buffers, batch, extra, share.own)
+        new = flatten(result.state)
+        pairs = zip(regroup(new.layout, (self.state, state)), new.buffers, strict=True)
+        kept = new.rebuild(jnp.where(is_dropped(x), old, split_like(x, old)) for old, x in pairs)
+        whole = share.of_batch if share.own is None else share.of_batch * share.own
+        out, losses = jax.tree.map(lambda x: part(x, whole), (result.out, result.losses))
+        grads = tuple(part(g, share.of_batch) for g in grads)
+        return replace(result, out=out, losses=losses, state=kept), grads
