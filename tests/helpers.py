@@ -4,9 +4,12 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -150,6 +153,25 @@ def python(*args, timeout=240, check=True, cwd=ROOT, launcher=(), **env):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+_JOIN = """
+import sys, jax, numpy as np, paramtree as pt
+address, rank = sys.argv[1], int(sys.argv[2])
+jax.distributed.initialize(
+    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
+"""
+
+
+def in_two_processes(code, *args, **env):
+    """Run `code` as both processes of one job. It has its `rank`, and `args` in `sys.argv[3:]`."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    run = partial(python, "-c", _JOIN + code, address, timeout=120, **env)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda rank: run(rank, *args), range(2)))
 
 
 def without_roots_rights():

@@ -159,7 +159,7 @@ def test_second_derivatives_of_clipping_are_optaxs():
 
 
 def test_clipping_counts_complex_leaves_by_their_magnitude():
-    opt = pt.Optimizer(pt.optim.sgd(1.0), clip_norm=1.0)
+    opt = pt.Optimizer(pt.optim.sgd(1.0), clip_norm=1.0, conjugate=False)
     zeros, grads = {"z": jnp.complex64(0), "w": 0.0}, {"z": jnp.complex64(3 + 4j), "w": 12.0}
     found = opt.step(opt.init(zeros), grads).params
     assert [found["z"], found["w"]] == pytest.approx([-(3 + 4j) / 13, -12 / 13])

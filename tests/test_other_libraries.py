@@ -135,7 +135,9 @@ def test_x64_keeps_every_digit(form, x64, tmp_path):
         "b"
     ] == pytest.approx(1, abs=1e-15)
     assert pt.unravel(pt.ravel(params), params) == params
-    opt = pt.Optimizer(pt.optim.sgd(pt.optim.piecewise_constant([1], [1e-12, 0])), clip_norm=100.0)
+    opt = pt.Optimizer(
+        pt.optim.sgd(pt.optim.piecewise_constant([1], [1e-12, 0])), clip_norm=100.0, conjugate=True
+    )
     state = opt.step(opt.init(params), params)
     assert state.params["b"] == 3 - 3e-12
     assert state.params["half"].dtype == jnp.float32

@@ -14,7 +14,7 @@ import numpy as np
 from jax.nn import initializers as nn
 from jax.typing import ArrayLike, DTypeLike
 
-from paramtree._base.arrays import Shape
+from paramtree._base.arrays import Shape, to_host
 from paramtree._base.dtypes import DType, canonical, is_complex, is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import shorten
@@ -205,6 +205,8 @@ def _check_fits(dtype: DType, *values: Any) -> None:
     for value in values:
         if is_floating(dtype):
             fits = is_complex(dtype) or not jnp.iscomplexobj(value)
+            if fits and not is_tracer(value):
+                to_host("the initial value", float(value) if type(value) is int else value, dtype)
         else:
             with np.errstate(invalid="ignore"):
                 fits = is_tracer(value) or np.array_equal(np.asarray(value).astype(dtype), value)

@@ -95,7 +95,7 @@ def test_where_selects_among_the_paths_of_both_trees(form):
     with raises(ValueError, "did you mean 'head'"):
         pt.diff(a, b, where="haed")
     with raises(ValueError, "no leaf is selected"):
-        pt.diff(a, b, where=pt.tagged("absent"))
+        pt.diff(a, b, where=pt.tagged("state"))
 
 
 def test_no_kind_of_change_crowds_another_out_and_the_page_stays_small():

@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
+from jax import P, lax
+from jax.sharding import AxisType
 
 import paramtree as pt
 from paramtree import layers
-from tests.helpers import assert_close
+from tests.helpers import assert_close, make_mesh
 
 KEY = jax.random.key(0)
 LAYERS = {
@@ -86,3 +87,65 @@ def test_layer(name, case):
             assert_close(actual, expected, 0.05)
         else:
             assert_close(outcome(fn, pt.pack(params) if case == "packed" else params, X), expected)
+
+
+def every_layer(s, x):
+    """With a scan whose carry starts from `zero_state`, and so must have the type of `x`."""
+    h, _ = lax.scan(lambda h, _: (h + x[:, 0], None), layers.zero_state(x, 3)[0], length=2)
+    return h.mean() + sum(model(name, None, s / name, x)[0] for name in LAYERS)
+
+
+def train(key, x, place=lambda params: params):
+    """From a key to the parameters after two steps, with microbatches and skipping."""
+    opt = pt.Optimizer(pt.optim.sgd(lambda step: 0.1), skip_nonfinite=True)
+    state = opt.init(place(pt.pack(pt.init(every_layer, key, x))))
+    return lax.scan(opt.minimize(every_layer, microbatches=2), state, jnp.stack([x, -x]))[0].params
+
+
+@cache
+def on_one_device():
+    return jax.jit(train)(KEY, ROWS)
+
+
+ROWS = np.concatenate([X, X[::-1] + 1])
+
+
+def test_every_layer_trains_with_a_seed_on_each_device_of_a_shard_map():
+    def own(key, x):
+        return jax.tree.map(lambda leaf: leaf[None], train(key[0], x))
+
+    mesh, keys = make_mesh((2, 4)), jnp.stack([jax.random.key(1), KEY])
+    mapped = jax.shard_map(own, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    _, second = pt.unstack(jax.jit(mapped)(keys, np.concatenate([-ROWS, ROWS])))
+    assert_close(second, on_one_device())
+
+
+def test_every_layer_trains_on_explicit_axes():
+    placement = pt.sharding.Placement(make_mesh((2, 4), AxisType.Explicit))
+    place = partial(pt.sharding.place, placement=placement)
+    assert_close(jax.jit(partial(train, place=place))(KEY, placement.batch(ROWS)), on_one_device())
+
+
+def test_every_layer_takes_reduced_weights():
+    def loss(params, x, spec):
+        params = pt.map(
+            lambda w: jax.sharding.reshard(w, spec),
+            params,
+            where=pt.tagged("trainable") & "**/layer",
+        )
+        return pt.run(every_layer, params, x).out
+
+    with jax.set_mesh(make_mesh((2, 4), AxisType.Explicit)):
+        params, x = pt.init(every_layer, KEY, ROWS), jax.device_put(ROWS, P("data"))
+        reduced, plain = (
+            jax.jit(pt.value_and_grad(partial(loss, spec=spec), scope=False))(params, x)[1]
+            for spec in (P(reduced={"data"}), P())
+        )
+    assert_close(reduced, plain)
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "running_norm"])
+def test_a_norm_over_an_axis_is_initialized_outside_of_it(name):
+    options = {"mode": "train"} if name == "batch_norm" else {"update": True}
+    layer = partial(getattr(layers, name), **options)
+    assert pt.specs(layer, X, axis_name="data") == pt.specs(layer, X)

@@ -227,7 +227,7 @@ W = {"w": np.ones(2, np.float32)}
         (lambda: pt.norm(W, batch_ndim=-1), ValueError, ["0 or more"]),
         (lambda: pt.norm(W, depth=0), ValueError, ["1 or more"]),
         (lambda: pt.norm({"n": jnp.int32(1)}), ValueError, ["no floating leaf"]),
-        (lambda: pt.norm(A, where=pt.tagged("x")), ValueError, ["no floating leaf", "fc1/b"]),
+        (lambda: pt.norm(A, where=pt.tagged("state")), ValueError, ["no floating leaf", "fc1/b"]),
         (lambda: pt.norm({}), ValueError, ["holds arrays"]),
     ],
 )
@@ -260,3 +260,10 @@ def test_weights_may_be_split_as_a_populations_scores_are(mesh):
     tree = {"w": jax.device_put(jnp.ones(8), named(mesh, "data"))}
     weights = jax.device_put(jnp.arange(4.0), named(mesh, "data"))
     assert pt.combine([tree] * 4, weights)["w"].tolist() == [6] * 8
+
+
+def test_a_python_weight_of_zero_skips_its_tree_and_a_traced_one_keeps_its_derivative():
+    mask, broken = {"w": jnp.array([2.0, -np.inf])}, {"w": jnp.array([np.nan, -np.inf])}
+    assert pt.combine([broken, mask, broken], [0, 1, 0.0])["w"].tolist() == [2, -np.inf]
+    assert jax.jit(lambda tree: pt.combine([tree], [0]))(broken)["w"].tolist() == [0, 0]
+    assert jax.grad(lambda weight: pt.combine([{"w": 1.0}, {"w": 3.0}], [1, weight])["w"])(0.0) == 3

@@ -124,3 +124,9 @@ def test_noise_from_a_jit_of_its_own_lies_as_the_tree_does(mesh, batch_shape):
     noise = jax.jit(draw)(KEY, tree)
     assert noise["w"].addressable_data(0).shape == (*batch_shape, 2, 4)
     assert_close(noise, draw(KEY, TREE), 1e-6)
+
+
+def test_by_default_only_trainable_leaves_get_noise():
+    tree = pt.Params({"fixed": 1.0, "running_var": 1.0, "w": 1.0}).freeze("fixed")
+    assert [bool(x) for x in pt.random_like(KEY, tree).values()] == [False, False, True]
+    assert all(pt.random_like(KEY, tree, where=None).values())

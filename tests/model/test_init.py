@@ -140,7 +140,37 @@ def test_the_first_call_gives_initializer_and_tags():
 
     params = pt.init(model, KEY)
     assert_same(params, {"n": np.int32(1), "v": 1.0, "w": np.ones(2)})
-    assert [params.tags(path) for path in params] == [set(), set(), {"a"}]
+    assert [params.tags(path) for path in params] == [set(), set(), {"a", "trainable"}]
+
+
+@pytest.mark.parametrize(
+    ("reads", "is_trained"),
+    [
+        ("frozen live", True),
+        ("frozen frozen", False),
+        ("live fixed", False),
+        ("frozen fixed", False),
+    ],
+)
+def test_the_order_of_reads_does_not_decide_what_is_trained(reads, is_trained):
+    def model(s, order):
+        for read in order:
+            scope = s.frozen() if read == "frozen" else s
+            jax.jit(lambda s, fixed=read == "fixed": s.param("q", (), NORMAL, trainable=not fixed))(
+                scope
+            )
+
+    for order in (reads.split(), reads.split()[::-1]):
+        assert ("trainable" in pt.specs(model, order)["q"].tags) == is_trained
+
+
+def test_a_raw_key_is_one_of_the_default_implementation():
+    def model(s):
+        return s.param("w", 2, NORMAL)
+
+    pt.init(model, jax.random.PRNGKey(0))
+    with jax.default_prng_impl("rbg"):
+        assert pt.init(model, jax.random.PRNGKey(0)) == pt.init(model, jax.random.key(0))
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,15 @@
 """`Checkpoints` in a job of two processes."""
 
 import os
-import socket
-from concurrent.futures import ThreadPoolExecutor
 
-from tests.helpers import python
+from tests.helpers import in_two_processes
 from tests.storage.test_checkpoints import names
 
 JOB = """
-import os, sys, jax, numpy as np, orbax.checkpoint, paramtree as pt
+import os, orbax.checkpoint
 from jax.experimental import multihost_utils
 from tests.helpers import raises
-address, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-jax.distributed.initialize(
-    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
-)
+folder = sys.argv[3]
 placement, gathered = pt.sharding.Placement(jax.devices()), []
 gather = multihost_utils.process_allgather
 multihost_utils.process_allgather = lambda x, **kw: gathered.append(x.nbytes) or gather(x, **kw)
@@ -91,12 +86,6 @@ assert checkpoints.load({"rows": rows, "n": 0})[1]["n"] == 2
 
 
 def test_processes_save_fail_and_fall_back_together(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    with ThreadPoolExecutor(2) as pool:
-        list(
-            pool.map(lambda rank: python("-c", JOB, address, rank, tmp_path, timeout=90), range(2))
-        )
+    in_two_processes(JOB, tmp_path)
     for sharded in (False, True):
         assert sorted(os.listdir(tmp_path / str(sharded))) == names([2, 3], sharded)

@@ -130,19 +130,37 @@ def test_a_trace_carries_only_between_the_same_kind(kept, source):
             assert bool(optax.tree.get(state.opt_state, "trace")["w"]) == (name == source)
 
 
-def test_a_trace_in_the_middle_of_a_chain():
-    tx = optax.chain(optax.clip(9), optax.trace(0.9), optax.scale(-0.1))
-    for source, target, is_carried in (
-        (tx, MOMENTUM, True),
-        (MOMENTUM, tx, True),
-        (tx, TRACES["with the rate"], False),
-        (TRACES["with the rate"], tx, False),
-        (MOMENTUM, optax.chain(optax.scale(-0.1), optax.chain(optax.trace(0.9))), False),
-        (MOMENTUM, optax.chain(optax.scale_by_rms(), MOMENTUM), False),
-        (MOMENTUM, optax.MultiSteps(optax.chain(optax.zero_nans(), MOMENTUM), 2), True),
+def test_a_trace_in_a_nested_chain():
+    for target, is_carried in (
+        (optax.chain(optax.scale(-0.1), optax.chain(optax.trace(0.9))), False),
+        (optax.chain(optax.scale_by_rms(), MOMENTUM), False),
+        (optax.MultiSteps(optax.chain(optax.zero_nans(), MOMENTUM), 2), True),
     ):
-        state = pt.Optimizer(target).init(ONE, carry=trained(source, ONE, 1))
+        state = pt.Optimizer(target).init(ONE, carry=trained(MOMENTUM, ONE, 1))
         assert bool(optax.tree.get(state.opt_state, "trace")["w"]) == is_carried
+
+
+def test_a_trace_of_unknown_kind_raises_and_the_remedy_works(kept):
+    clip, trace, rate = optax.clip(9), optax.trace(0.9), optax.scale(-0.1)
+    middle = optax.chain(clip, trace, rate)
+    for unknown in (middle, optax.named_chain(("rate", rate), ("sum", trace))):
+        with raises(ValueError, "in this optimizer", "Nest it"):
+            pt.Optimizer(unknown).init(ONE, carry=kept(trained(MOMENTUM, ONE, 1)))
+    old = trained(middle, ONE, 1)
+    with raises(ValueError, "in carry", "jax.tree.unflatten"):
+        pt.Optimizer(TRACES["with the rate"]).init(ONE, carry=kept(old))
+    nested = pt.Optimizer(optax.chain(clip, MOMENTUM))
+    moved = jax.tree.unflatten(jax.tree.structure(nested.init(old.params)), jax.tree.leaves(old))
+    state = run(nested, nested.init(old.params, carry=kept(moved)), 1, 1)
+    assert_close(state.params, Plain(middle, ONE).run(2))
+
+
+def test_paths_alone_do_not_show_where_a_chain_ends():
+    old, opt = trained(TRACES["rmsprop"], ONE, 1), pt.Optimizer(TRACES["rmsprop"])
+    with raises(ValueError, "like="):
+        opt.init(old.params, carry=pt.Params.from_tree(old))
+    bare = pt.TrainState(old.params, old.opt_state.rules[0], old.step)
+    assert_same(opt.init(old.params, carry=bare), old)
 
 
 def test_fields_carry_together_or_not_at_all(kept):
@@ -185,9 +203,13 @@ def label(x):
     return "a" if x.ndim == 2 else "b"
 
 
-def test_state_that_is_not_kept_by_path_starts_afresh_with_a_notice(kept, caplog):
-    opt = pt.Optimizer(tx := optax.flatten(optax.adam(0.1)))
-    assert_same(opt.init(TREE, carry=kept(trained(tx))).opt_state, opt.init(TREE).opt_state)
+def test_state_that_is_not_kept_by_path_carries_only_to_the_same_leaves(kept, caplog):
+    tx, twins = optax.flatten(optax.adam(0.1)), {"a": np.ones(2), "b": np.ones(2)}
+    old = trained({"a": tx, "b": None}, twins)
+    assert_same(pt.Optimizer({"a": tx, "b": None}).init(old.params, carry=kept(old)), old)
+    assert notices(caplog) == []
+    opt = pt.Optimizer({"b": tx, "a": None})
+    assert_same(opt.init(twins, carry=kept(old)).opt_state, opt.init(twins).opt_state)
     assert "is not kept by the paths" in notices(caplog)[0]
 
 
@@ -227,7 +249,7 @@ def test_where_schedules_go_on(kept):
     tunable = pt.optim.adam(rate, resettable=True, tunable=True)
     opt = rules(c=tunable, d=pt.optim.sgd(rate), e=pt.optim.adam(rate))
     after = opt.init(params, carry=kept(state))
-    assert [opt.hyperparams(after, path)["learning_rate"] for path in "cde"] == [3, 6, 3]
+    assert [opt.hyperparams(after, path)["learning_rate"] for path in "cde"] == [3, 3, 3]
     joined = pt.Optimizer({("a", "c"): tunable, "**": None})
     with raises(ValueError, "5, 2", "keep_count=True"):
         joined.init(params, carry=kept(state))
@@ -249,6 +271,30 @@ def test_a_schedule_over_new_moments_restarts_only_for_new_leaves(kept, caplog, 
     opt = pt.Optimizer(pt.optim.sgd(lambda step: 1.0 * step, 0.9), where="**" if rate else "a")
     assert opt.hyperparams(opt.init(old.params, carry=kept(old)))["learning_rate"] == rate
     assert ("is a schedule, and starts at 0" in notices(caplog)[0]) == (rate == 0)
+
+
+def test_a_schedule_goes_on_from_its_own_count_in_any_rule(kept):
+    def rate(step):
+        return 1.0 * step
+
+    sgd, params = pt.optim.sgd(rate), {"a": 0.0, "b": 0.0}
+    opt = pt.Optimizer({"a": sgd, "b": sgd})
+    old = run(opt, opt.init(params, carry=trained(sgd, {"a": 0.0}, 3)), 1)
+    for tx in (sgd, pt.optim.adam(rate)):
+        swapped = pt.Optimizer({"b": tx, "a": tx})
+        state = swapped.init(params, carry=kept(old))
+        assert [swapped.hyperparams(state, path)["learning_rate"] for path in "ab"] == [4, 1]
+
+
+def test_the_notice_lists_the_tuned_values_that_are_dropped(kept, caplog):
+    opt = pt.Optimizer(pt.optim.adamw(lambda step: 0.5**step, tunable=True))
+    old = run(opt, opt.init(ONE), 2)
+    opt.init(ONE, carry=kept(old))
+    assert notices(caplog) == []
+    opt.init(ONE, carry=kept(opt.tune(old, b1=0.5)))
+    assert notices(caplog)[0].splitlines()[2:] == [
+        "  opt_state/rules/0/hyperparams/b1  was 0.5, which opt.tune can set again"
+    ]
 
 
 def test_the_hyperparameters_are_those_of_the_new_optimizer(kept):

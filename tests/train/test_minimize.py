@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,14 +45,33 @@ def test_one_update_from_the_mean_gradient_with_state_threaded_through(form, n):
     np.testing.assert_array_equal(result.aux, firsts if n > 1 else X[0])
 
 
-@pytest.mark.parametrize("key", [KEY, jax.random.PRNGKey(0)])
-def test_keys_are_folded_with_the_index(key):
+def test_keys_are_folded_with_the_index_and_raw_ones_raise():
     opt, state = start(pt.Params)
     step = opt.minimize(
         lambda s, x, keys: (loss(s, x), jax.random.uniform(keys["k"])), has_aux=True, microbatches=2
     )
     expected = [jax.random.uniform(jax.random.fold_in(KEY, i)) for i in range(2)]
-    np.testing.assert_array_equal(step(state, X, {"k": key})[1].aux, expected)
+    np.testing.assert_array_equal(step(state, X, {"k": KEY})[1].aux, expected)
+    for raw in (jax.random.PRNGKey(0), jax.random.split(jax.random.PRNGKey(0), 3)):
+        with raises(TypeError, "extra/0/k", "jax.random.key"):
+            step(state, X, {"k": raw})
+
+
+@pytest.mark.parametrize("axis", [1, -2])
+def test_a_batch_with_time_first_is_cut_along_its_batch_axis(mesh, axis):
+    x, placement = np.float32(np.arange(96).reshape(2, 16, 3)), pt.sharding.Placement(mesh)
+    batch, opt = placement.batch(x, axis=axis), pt.Optimizer(pt.optim.sgd(1.0))
+    assert batch.addressable_data(0).shape == (2, 16 // mesh.shape["data"], 3)
+    step = opt.minimize(
+        lambda p, x: ((p["w"] * x[-1]).mean(), x),
+        scope=False,
+        has_aux=True,
+        microbatches=2,
+        batch_axis=axis,
+    )
+    state, result = step(opt.init(pt.sharding.place({"w": 0.0}, placement)), batch)
+    assert state.params["w"] == -x[-1].mean()
+    np.testing.assert_array_equal(result.aux, [x[:, :8], x[:, 8:]])
 
 
 def test_a_batch_that_does_not_divide_raises():
@@ -120,6 +141,76 @@ def test_optax_gets_the_loss():
     opt = pt.Optimizer(optax.polyak_sgd(10.0))
     state, _ = opt.minimize(lambda s, _: s.param("w", (), ZEROS) ** 2)(opt.init({"w": 4.0}), None)
     assert state.params["w"] == 4 - 16 / 8**2 * 8
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: optax.chain(optax.clip(9.0), tx)])
+def test_a_transformation_that_takes_no_loss_is_not_given_one(wrap):
+    tx, w = wrap(optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.01))), {"w": jnp.ones(3)}
+    opt, (updates, _) = pt.Optimizer(tx), tx.update({"w": X[0]}, tx.init(w), w)
+    state, _ = opt.minimize(lambda p, x: p["w"] @ x, scope=False)(opt.init(w), X[0])
+    assert_close(state.params, optax.apply_updates(w, updates))
+
+
+@pytest.mark.parametrize(
+    ("tx", "phrase"),
+    [
+        (optax.lbfgs(), "value_fn"),
+        (optax.contrib.sophia(0.1), "obj_fn"),
+        (optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.1), opaque_mode=True), "grad_fn"),
+        (optax.lookahead(optax.sgd(0.1), 2, 0.5), "pt.polyak"),
+        (optax.contrib.differentially_private_aggregate(1.0, 0.1, key=0), "each example"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_a_transformation_that_needs_more_is_refused(tx, phrase):
+    opt = pt.Optimizer(tx)
+    with raises(Exception, phrase, "opt.step" if phrase != "pt.polyak" else ""):
+        opt.minimize(lambda p, x: p["w"] @ x, scope=False)(opt.init({"w": X[0]}), X[0])
+
+
+@pytest.mark.parametrize("make", [pt.optim.adam, optax.adam])
+def test_a_step_keeps_each_shape_and_takes_one_state(make):
+    def steps(opt):
+        return opt.step, opt.minimize(lambda p, _: p["b"].sum(), scope=False)
+
+    stack = pt.Params({"w": jnp.ones((4, 3, 3)), "b": jnp.ones((4, 3))})
+    opt = pt.Optimizer(make(jnp.arange(4.0).reshape(4, 1, 1)))
+    for step in steps(opt):
+        with raises(
+            ValueError, "b  has shape (4, 3), and its update (4, 4, 3)", "rule of their own"
+        ):
+            step(opt.init(stack), stack)
+    opt = pt.Optimizer(pt.optim.sgd(1.0), clip_norm=1.0)
+    for step in steps(opt):
+        with raises(ValueError, "population", "jax.vmap"):
+            step(jax.vmap(opt.init)(stack), stack)
+
+
+def test_a_complex_leaf_descends_once_the_gradient_is_declared():
+    def size(p, _=None):
+        return jnp.abs(p["z"]) ** 2
+
+    params, sgd = {"z": jnp.complex64(1 + 2j)}, pt.optim.sgd(0.25)
+    grads, opt = jax.grad(size)(params), pt.Optimizer(sgd)
+    state, half = opt.init(params), {"z": np.complex64(0.5 + 1j)}
+    assert_close(opt.minimize(size, scope=False)(state, None)[0].params, half)
+    with raises(ValueError, "z", "conjugate=True"):
+        opt.update(params, state.opt_state, grads)
+    assert_close(pt.Optimizer(sgd, conjugate=True).step(state, grads).params, half)
+    ascent = pt.map(jnp.conj, grads)
+    assert_close(pt.Optimizer(sgd, conjugate=False).step(state, ascent).params, half)
+
+
+def test_a_step_has_no_branch_on_a_gpu():
+    def count_branches(fn, platform, *args):
+        text = jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+        # Before JAX 0.11, the choice of a platform is a `case` on a constant, which XLA folds.
+        constants = set(re.findall(r"(%\w+) = (?:stablehlo.constant|\"stablehlo.case\"\(%c)", text))
+        return sum(x not in constants for x in re.findall(r'"stablehlo.case"\((%\w+)\)', text))
+
+    opt, state = start(pt.pack, clip_norm=1.0, skip_nonfinite=True, loss_scale=True)
+    step = opt.minimize(loss, metrics=True)
+    assert count_branches(step, "cuda", state, X) == 0 < count_branches(step, "cpu", state, X)
 
 
 def test_state_that_is_also_trainable_raises():

@@ -235,6 +235,29 @@ def test_a_bad_value_raises(values, error, phrase):
         ADAM.tune(ADAM.init(TREE), **values)
 
 
+@pytest.mark.parametrize(
+    ("make", "name", "value"),
+    [
+        (pt.optim.adam, "eps", 1e-50),
+        (pt.optim.adam, "eps_root", -1e-8),
+        (pt.optim.adam, "b1", 1.0),
+        (pt.optim.adamw, "b2", 1 - 1e-9),
+        (pt.optim.adamw, "weight_decay", np.inf),
+        (pt.optim.rmsprop, "eps", 1e-50),
+        (pt.optim.rmsprop, "decay", 1.5),
+        (pt.optim.rmsprop, "initial_scale", -1.0),
+        (pt.optim.sgd, "learning_rate", np.nan),
+    ],
+)
+def test_a_value_that_gives_nan_is_refused_wherever_it_is_set(make, name, value):
+    for tunable in (False, True):
+        with raises(ValueError, name):
+            pt.Optimizer(make(**{"learning_rate": 0.1, name: value}, tunable=tunable)).init(TREE)
+    opt = pt.Optimizer(optax.chain(optax.clip(1.0), make(0.1, tunable=True)))
+    with raises(ValueError, "tune", name):
+        opt.tune(opt.init({"w": 1.0}), **{name: value})
+
+
 def test_what_cannot_be_read_or_tuned_says_how_to_get_there():
     plain = pt.Optimizer(optax.adam(0.1))
     state = run(plain, plain.init(TREE), 2)
@@ -256,6 +279,7 @@ def test_what_cannot_be_read_or_tuned_says_how_to_get_there():
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.complex64, jnp.float64])
 def test_values_are_real_and_at_least_float32(dtype, x64):
     state = ADAM.init(pt.Params({"w": jnp.ones(2, dtype)}))
-    state = ADAM.step(ADAM.tune(state, learning_rate=0.25), {"w": jnp.ones(2, dtype)})
+    opt = pt.Optimizer(pt.optim.adam(0.1, tunable=True), conjugate=True)
+    state = opt.step(ADAM.tune(state, learning_rate=0.25), {"w": jnp.ones(2, dtype)})
     assert ADAM.hyperparams(state)["b2"].dtype == ("float64" if dtype == jnp.float64 else "float32")
     assert_close(by_path(state.params), {"w": np.full(2, 0.75)})

@@ -402,7 +402,8 @@ def test_resets_carries_tuning_and_skipping_act_as_under_the_other_view(case, ca
     assert_close(*ends[:2])
     assert_close(*ends[1:])
     assert np.any(jax.tree.leaves(ends[1][1])[0])
-    assert not notices(caplog)
+    (text,) = set(notices(caplog))
+    assert text.split()[3:7] == ["Dropped:", "opt_state/rules/0/hyperparams/rate", "was", "0.5,"]
 
 
 def test_a_state_of_the_other_tree_and_an_unknown_view_raise():

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen, nnx, struct
 from flax.core import freeze
 from safetensors.numpy import save_file
 
@@ -277,3 +277,19 @@ def test_the_fp8_collection_is_not_served():
     variables = jax.eval_shape(model.init, KEY, jnp.ones((2, 4)))
     with raises(ValueError, "fp8", "not served", "input_amax_history"):
         jax.eval_shape(SGD.init, variables)
+
+
+def test_a_stack_raises_for_python_numbers_that_it_cannot_keep():
+    class Member(struct.PyTreeNode):
+        w: jax.Array
+        gamma: float
+        size: int = struct.field(pytree_node=False, default=1)
+
+    first = Member(jnp.zeros(2), 0.9)
+    assert pt.unstack(pt.stack([first, first]))[1].gamma == 0.9
+    with raises(ValueError, "gamma  tree 0 has 0.9, tree 2 has 0.99", "jnp.asarray"):
+        pt.stack([first, first, first.replace(gamma=0.99)])
+    with raises(ValueError, "static fields"):
+        pt.stack([first, first.replace(size=2)])
+    members = [first.replace(gamma=jnp.asarray(gamma)) for gamma in (0.5, 0.25)]
+    assert pt.unstack(pt.stack(members))[1].gamma == 0.25

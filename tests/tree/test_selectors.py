@@ -132,3 +132,12 @@ def test_find_raises_in_use_where_none_of_its_paths_is_present():
         pt.find(params, "fc")
     with pytest.raises(TypeError, match=r"test\(path, leaf\).*'fc/w'"):
         pt.find(params, lambda leaf: True)
+
+
+def test_a_tag_that_no_leaf_has_raises_unless_it_is_optional_or_the_librarys():
+    tree = pt.Params({"a": 1.0, "b": 1.0}).tag("a", "backbone").tag("b", "head")
+    with raises(ValueError, "'backbon' (did you mean 'backbone'?)", "optional=True"):
+        tree.freeze(~pt.tagged("trainable", "backbon"))
+    ours = map(pt.tagged, ("state", "rng", "regularizable"))
+    for nothing in (pt.match(pt.tagged("x"), optional=True), pt.tagged("backbone", "head"), *ours):
+        assert not tree.select(nothing)

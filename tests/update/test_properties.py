@@ -14,7 +14,8 @@ from tests.helpers import assert_close, assert_same
 
 DTYPES = [jnp.float32, jnp.float32, jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32, jnp.bool_]
 PATHS = ["a/w", "a/b", "a/x/w", "a.b", "ab/w", "l10/w", "l2/b", "z"]
-ATOMS = [pt.tagged("trainable"), pt.tagged("x"), pt.match(lambda path: len(path) % 2)]
+ATOMS = [pt.tagged("trainable"), pt.match(pt.tagged("x"), optional=True)]
+ATOMS += [pt.match(lambda path: len(path) % 2)]
 ATOMS += [pt.match(p, optional=True) for p in ("**", "a", "**/w", "l*", "*/b", re.compile("a.*"))]
 selectors = st.recursive(
     st.sampled_from(ATOMS),

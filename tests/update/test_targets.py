@@ -206,7 +206,7 @@ def test_a_mismatch_raises_before_anything_is_donated(form):
         ({"step": 1.5}, TypeError, "integer"),
         ({"key": 0}, TypeError, "jax.random.key"),
         ({"where": "nope"}, ValueError, "nope"),
-        ({"where": pt.tagged("nope")}, ValueError, "no leaf is selected"),
+        ({"where": pt.tagged("state")}, ValueError, "no leaf is selected"),
     ],
 )
 def test_bad_arguments_raise(kw, builtin, phrase):

@@ -25,9 +25,9 @@ def varies_over(x: Array) -> frozenset[Hashable]:
 
 
 def vary(x: Array, axes: Iterable[Hashable]) -> Array:
-    """Type `x` as varying over those of `axes` that belong to a `shard_map`."""
-    manual, wanted = jax.sharding.get_abstract_mesh().manual_axes, set(axes)
-    missing = tuple(name for name in manual if name in wanted and name not in varies_over(x))
+    """Type `x` as varying over those of `axes` that a `shard_map` checks."""
+    has = varies_over(x)
+    missing = tuple(n for n in axes if n not in has and n in varies_over(lax.axis_index(n)))
     return lax.pcast(x, missing, to="varying") if missing else x
 
 

@@ -25,6 +25,11 @@ def sum_all(batch_ndim: int, arrays: Sequence[Array]) -> Any:
     return sum((split_like(x, first) for x in rest), first)
 
 
+def any_true(flags: Array) -> Array:
+    # XLA's CPU backend sums floats faster than it reduces bools.
+    return jnp.where(flags, 1.0, 0.0).sum() > 0
+
+
 def coalesce(batch_ndim: int, *columns: Sequence[Any]) -> list[list[Any]]:
     """The same elements with the small arrays joined, alike in each column.
 

@@ -45,7 +45,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 class Rebuild(Protocol[T_co]):
     def __call__(self, buffers: Iterable[Array], like: "Flat[Any] | None" = None, /) -> T_co:
-        """Make a tree around other buffers, which have the shardings of `like`."""
+        """Make a tree around other buffers, which have the shardings and dtypes of `like`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,11 +76,11 @@ class Flat(Generic[T_co]):
         layout: The tree's paths.
         buffers: One for each group of `layout`.
         rebuild: By default the result is a tuple of buffers.
-        like: A tree whose buffers have the same shardings.
+        like: A tree whose buffers have the same shardings and dtypes.
         pick: Finds the buffers among the tree's pytree leaves.
     """
 
-    __slots__ = ("_pick", "buffers", "layout", "rebuild", "shardings", "types")
+    __slots__ = ("_pick", "buffers", "dtypes", "layout", "rebuild", "shardings", "types")
 
     def __init__(
         self,
@@ -92,11 +92,16 @@ class Flat(Generic[T_co]):
     ) -> None:
         self.layout, self.buffers, self.rebuild, self._pick = layout, buffers, rebuild, pick
         self.shardings: Shardings | None = None if like is None else like.shardings
+        self.dtypes: frozenset[DType] | None = None if like is None else like.dtypes
         self.types: Types | None = None
 
     def read_shardings(self) -> Shardings:
         self.shardings = shardings_of(self.buffers)
         return self.shardings
+
+    def read_dtypes(self) -> frozenset[DType]:
+        self.dtypes = frozenset([x.dtype for x in self.buffers if hasattr(x, "dtype")])
+        return self.dtypes
 
     def read_types(self) -> Types:
         arrays = [x if hasattr(x, "dtype") else _stand_in(x) for x in self.buffers]

@@ -1,7 +1,7 @@
 """One loss on several replicas, each with its own part of the batch: `axis_name=`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -34,13 +34,19 @@ class Replicas:
 
     def count(self) -> int:
         try:
-            return math.prod(lax.axis_size(name) for name in self.axes)
+            checked = [name for name in self.axes if varies_over(lax.axis_index(name))]
         except NameError:
             raise ArgumentError(
                 f"{self.what}: no mapped function around this call has axis_name="
                 f"{shorten(', '.join(map(repr, self.axes)))}.\nCall it inside a shard_map, pmap or "
                 "vmap with that axis. On a batch that is sharded under jit, leave axis_name= out."
             ) from None
+        if inner := set(checked).difference(jax.sharding.get_abstract_mesh().manual_axes):
+            raise ArgumentError(
+                f"{self.what}: JAX cannot sum over the vmap axis {_show(inner)} inside a shard_map "
+                "that checks types. Give the shard_map check_vma=False."
+            )
+        return math.prod(lax.axis_size(name) for name in self.axes)
 
     def index(self) -> Any:
         index: Any = 0
@@ -129,7 +135,7 @@ def _varying(layout: Layout, buffers: Any, axes: Axes) -> list[tuple[str, str]]:
     return [(name, f"varies over {_show(names)}") for name, names in found if names]
 
 
-def _show(names: frozenset[Any]) -> str:
+def _show(names: Iterable[Any]) -> str:
     return shorten(", ".join(sorted(map(repr, names))))
 
 

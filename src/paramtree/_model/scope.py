@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from paramtree._base.arrays import NUMBERS, Shape, as_array, cast, shape_of
+from paramtree._base.arrays import NUMBERS, Shape, as_array, cast, shape_of, to_host
 from paramtree._base.axes import gather_along, split_like
 from paramtree._base.dtypes import DType, canonical, castable, holds, is_floating, is_key
 from paramtree._base.errors import (
@@ -22,6 +22,7 @@ from paramtree._base.errors import (
 )
 from paramtree._base.messages import shorten, some, suggest
 from paramtree._base.paths import check_path, join
+from paramtree._exec.overflow import check_cast
 from paramtree._layout.layout import STATE, TRAINABLE, Tags, tag_set
 from paramtree._layout.pairing import transpose_hint
 from paramtree._layout.selectors import IS_STATE
@@ -320,7 +321,7 @@ class Scope:
                 "'state').freeze(where), or pt.load(file, like=...)."
             )
         fits = type(value) in NUMBERS and holds(old.dtype, value)
-        value = jnp.asarray(value, old.dtype) if fits else as_array(path, value)
+        value = jnp.asarray(to_host(path, value, old.dtype)) if fits else as_array(path, value)
         if value.shape != old.shape or not castable(value.dtype, old.dtype):
             raise StructureError(
                 f"{verb} at '{shorten(path)}': the variable is {old.dtype} {old.shape}, but the "
@@ -328,6 +329,7 @@ class Scope:
                 f"{remedy}"
             )
         if not recorder:
+            check_cast(verb, path, value, old.dtype)
             value = value if is_key(old.dtype) else lax.stop_gradient(cast(value, old.dtype))
             frame.write(path, split_like(value, old))
 

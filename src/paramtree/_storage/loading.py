@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
@@ -20,6 +19,7 @@ from paramtree._base.errors import ArgumentError, PathError, PlacementError, Str
 from paramtree._base.messages import Row, listing, listings, notice, printable, shorten, some
 from paramtree._base.paths import check_path, first_in, no_scope, scopes
 from paramtree._exec.job import Flat
+from paramtree._exec.overflow import check_cast
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers
 from paramtree._layout.pairing import (
@@ -37,7 +37,7 @@ from paramtree._tree import flax
 from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.inventory import Inventory, Member, Plain
 from paramtree._tree.optax_state import COUNT, MOMENTS, SECOND_MOMENTS
-from paramtree._tree.params import Params, params_of
+from paramtree._tree.params import Outline, Params, params_of
 from paramtree._tree.spec import Spec
 from paramtree.sharding._placement import Placement, check_placement
 
@@ -155,7 +155,10 @@ def _load(
                 "such as like='' for one string."
             )
         specs = (Spec(entry.shape, entry.dtype) for entry in archive.entries.values())
-        like, archive.extras = params_of(archive.layout, specs), Extras()
+        outline, archive.extras = Outline(archive.extras.lengths, archive.extras.rules), Extras()
+        params, text = _load(archive, params_of(archive.layout, specs), where, placement, strict)
+        params._from_file = outline
+        return params, text
     # A file that leaves things out may lack a dataclass, which then stays as it is.
     known = None if archive.extras.is_whole else scopes(archive.entries)
     inventory = Inventory(like, "load", known)
@@ -228,10 +231,8 @@ def _fill(archive: Archive, flat: Flat[Any], ours: TypesByPath, shardings: list[
 
 def _convert(path: str, value: Any, dtype: DType, sharding: Any, on_host: bool) -> Any:
     if isinstance(value, jax.Array) and castable(value.dtype, dtype):
-        result = cast(value, dtype)
-        if value.dtype == dtype or jnp.array_equal(jnp.isfinite(value), jnp.isfinite(result)):
-            return result
-        # A value has overflowed, and `to_host` says which.
+        check_cast("load", path, value, dtype)
+        return cast(value, dtype)
     if on_host:
         return to_host(path, value, dtype, copy=False)
     return from_host(to_host(path, to_numpy(value), canonical(dtype), copy=False), sharding)

@@ -5,8 +5,9 @@ from functools import wraps
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from paramtree._base.arrays import PyTree, shape_of
+from paramtree._base.arrays import PyTree, broadcasts, shape_of
 from paramtree._base.axes import split_like
 from paramtree._base.dtypes import DType
 from paramtree._base.errors import StructureError
@@ -19,7 +20,7 @@ from paramtree._train.rules import START_OVER, ResolvedRule
 from paramtree._train.views import BUFFERS, View, fit_view, from_optax_tree
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import is_node
-from paramtree._tree.optax_state import OptaxState, fields_of, has_mask
+from paramtree._tree.optax_state import OptaxState, check_served, fields_of, has_mask
 from paramtree.optim._transforms import OBJECTIVES, call_update, info_of
 
 EVERY_LEAF = (
@@ -40,6 +41,7 @@ def start_transform(rule: ResolvedRule, leaves: Source) -> OptaxState:
     """Make the first state of `rule` for its `leaves`."""
     view, first = (BUFFERS, ()) if rule.view is BUFFERS else fit_view(rule.view, rule.tx, leaves)
     tree = view.show(*leaves)
+    check_served(first)
     with view.showing():
         if view.name is None and has_mask(first):
             check_last_key(rule.tx, tree)
@@ -81,12 +83,13 @@ def call_transform(
     reshaped = [
         (name, f"has shape {x.shape}, and its update {shape_of(update)}")
         for name, x, update in zip(layout.buffer_names, rule_params, buffers, strict=True)
-        if shape_of(update) != x.shape
+        if not broadcasts(shape_of(update), x.shape)
     ]
     if reader is None and (reshaped or (fields and leader is None)):
         _StateReader(rule, (layout, rule_params), state)
     if reshaped:
         raise StructureError(listing(_RESHAPED[0], reshaped, _RESHAPED[1]))
+    buffers = [jnp.broadcast_to(u, x.shape) for u, x in zip(buffers, rule_params, strict=True)]
     return (layout, buffers), new if reader is None else reader.write(new)
 
 

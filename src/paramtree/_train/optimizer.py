@@ -13,6 +13,7 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError, Unpicklable
 from paramtree._base.mapped import AxisName
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.job import Flat
+from paramtree._exec.overflow import check_overflow
 from paramtree._layout.layout import CACHE_SIZE, TRAINABLE, Mask
 from paramtree._layout.selectors import (
     IS_TRAINABLE,
@@ -396,6 +397,8 @@ class Optimizer(Unpicklable):
         check_one_state(state.step, "Optimizer.reset")
         flat, rest, (flag, masks) = flatten(state.params), flatten_state(state), read_mask(mask)
         given = [None if params is None else flatten(params), masks]
+        if given[0] is not None:
+            check_overflow("Optimizer.reset", given[0], flat, where)
         layouts = [tree and tree.layout for tree in given]
         job = self._reset_job(resolved, rest.treedef, selection, *layouts, keep_count)
         new, rest, _ = job((flat, rest, *filter(None, given)), flag)

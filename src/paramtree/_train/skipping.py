@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from paramtree._base.axes import explicit_spec
 from paramtree._base.dtypes import is_floating
+from paramtree._base.norms import any_true
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._tree.flatten import flatten
 from paramtree._tree.optax_state import fields_of
@@ -38,8 +39,7 @@ def stays_finite(gradient: tuple[Layout, Buffers], changes: Iterable[Change]) ->
                     is_fine = jnp.isfinite(b) if a is None else jnp.isfinite(b) | ~jnp.isfinite(a)
                     key = (name, is_fine.shape, explicit_spec(is_fine))
                     fine[key] = fine[key] & is_fine if key in fine else is_fine
-    # XLA's CPU backend sums floats faster than it reduces bools.
-    return reduce(operator.and_, (jnp.where(x, 0.0, 1.0).sum() == 0 for x in fine.values()))
+    return ~reduce(operator.or_, (any_true(~x) for x in fine.values()))
 
 
 def _arrays(buffer: Any) -> list[Any]:

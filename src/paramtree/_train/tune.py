@@ -26,6 +26,7 @@ from paramtree._train.optax_call import call_transform
 from paramtree._train.rules import START_OVER, ResolvedRule, ResolvedRules, check_opt_state
 from paramtree._train.state import TrainState
 from paramtree._tree.flatten import flatten
+from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import (
     OptaxState,
     ends_search,
@@ -38,6 +39,7 @@ from paramtree._tree.optax_state import (
     schedule_counts,
 )
 from paramtree._tree.params import tree_of
+from paramtree.optim._numbers import check_numbers
 from paramtree.optim._transforms import Transform, dummy_keywords, info_of
 
 T = TypeVar("T")
@@ -253,7 +255,11 @@ def _set(hyperparams: Any, values: Mapping[str, Any]) -> Any:
     flat = flatten(hyperparams).on_device()
     layout, buffers, held = flat.layout, list(flat.buffers), flat.types_by_path()
     for name in values.keys() & held.keys():
-        i, value = layout.index[name], _check_value(name, values[name], *held[name])
+        i, (shape, dtype) = layout.index[name], held[name]
+        given = _check_value(name, values[name], shape, dtype)
+        value = given if is_tracer(given) else to_host(name, given, dtype)
+        if is_node(hyperparams):  # What a name means is known only for an optimizer of ours.
+            check_numbers(_TUNE, {name: given}, dtype)
         n, column, _ = layout.places[i]
         write = _write_traced if tracing() else _write_on_host
         buffers[n] = write(buffers[n], column if i in layout.packed_shapes else None, value)
@@ -281,8 +287,7 @@ def _check_value(name: str, value: Any, shape: Shape, dtype: DType) -> Any:
         )
     if is_tracer(value):
         return value
-    value = to_host(name, to_numpy(value), dtype)
-    if np.isnan(value).any():
+    if np.isnan(value := to_numpy(value)).any():
         raise ArgumentError(f"{_TUNE}: {name} is NaN, which the next step would spread.")
     return value
 

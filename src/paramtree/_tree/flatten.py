@@ -57,7 +57,9 @@ def flatten(tree: T, *, numbers: bool = False) -> Flat[T]:
     for i, path in info.numbers:
         x = leaves[i]
         leaves[i] = np.asarray(x, canonical(float)) if type(x) is float else to_host(path, x)
-    return Flat(info.layout, pick(leaves), rebuild, None, pick)
+    flat = Flat(info.layout, pick(leaves), rebuild, None, pick)
+    flat.dtypes = info.dtypes
+    return flat
 
 
 @dataclass(slots=True, eq=False)
@@ -171,6 +173,7 @@ class _TreeInfo(NamedTuple):
     has_odd_keys: bool
     variables: Callable[[list[Any]], Any] | None  # Picks the leaves that are in NNX variables.
     fields: frozenset[str]  # The paths at which a Python float is a setting.
+    dtypes: frozenset[Any] | None  # Those of the buffers, where all are arrays already.
 
 
 @lru_cache(CACHE_SIZE)
@@ -215,6 +218,8 @@ def _read_treedef(
     held = [i for i, entry in enumerate(entries) if entry.role.in_variable]
     variables = getter(held) if held else None
     fields = frozenset(p for e in entries if not e.tags and not e.role.numbers for p in e.paths)
+    used = frozenset(picks.pick(kinds))
+    dtypes = used if all(isinstance(kind, np.dtype) for kind in used) else None
     return _TreeInfo(
-        layout, picks, converted, rest, treedef, opaque, has_odd_keys, variables, fields
+        layout, picks, converted, rest, treedef, opaque, has_odd_keys, variables, fields, dtypes
     )

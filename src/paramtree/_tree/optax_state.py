@@ -9,6 +9,7 @@ from jax.tree_util import GetAttrKey
 
 from paramtree._base.arrays import shape_of
 from paramtree._base.dtypes import is_floating
+from paramtree._base.errors import ArgumentError
 from paramtree._base.paths import first_in
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import is_node, register_export
@@ -28,9 +29,21 @@ NO_SCALES = frozenset({AGE, "found_nan"})
 # These hold an optimizer's arguments beside its moments: in Muon, and in schedule-free methods.
 SETTINGS = ("ns_coeffs", "b1")
 # Under these names, wrappers keep the state of what they wrap.
-WRAPPED = ("inner_state", "inner_states", "inner_opt_state", "base_optimizer_state")
+BY_LABEL = "inner_states"  # That of `optax.partition`, which has one for each label.
+WRAPPED = ("inner_state", BY_LABEL, "inner_opt_state", "base_optimizer_state")
 # These are dicts, whose keys may happen to be those of parameters.
-OTHER_DICTS = (HYPERPARAMS, SCHEDULES, "inner_states")
+OTHER_DICTS = (HYPERPARAMS, SCHEDULES, BY_LABEL)
+
+_NOT_SERVED = {
+    "LookaheadState": (
+        "optax.lookahead needs its own tree of fast and slow parameters. Keep the slow ones "
+        "yourself, with pt.polyak and pt.copy."
+    ),
+    "DifferentiallyPrivateAggregateState": (
+        "optax's private aggregation takes a gradient for each example. Call it yourself, and pass "
+        "its result to opt.step."
+    ),
+}
 
 OLD_COUNT = "New moments under an old count can make Adam's steps over 6 times too large."
 
@@ -38,6 +51,13 @@ OLD_COUNT = "New moments under an old count can make Adam's steps over 6 times t
 def is_injected(state: OptaxState) -> bool:
     """Whether `state` is one of `optax.inject_hyperparams`, as a tunable rule's is."""
     return isinstance(state, tuple) and hasattr(state, SCHEDULES)
+
+
+def check_served(state: OptaxState) -> None:
+    """Raise for a transformation that takes other trees than a step has."""
+    for node in jax.tree.leaves(state, lambda x: type(x).__name__ in _NOT_SERVED):
+        if text := _NOT_SERVED.get(type(node).__name__):
+            raise ArgumentError(f"Optimizer: {text}")
 
 
 def has_mask(state: OptaxState) -> bool:

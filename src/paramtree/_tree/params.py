@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from itertools import compress
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 import jax
 
@@ -15,6 +15,8 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError, PathError
 from paramtree._base.messages import count, shorten, some, suggest
 from paramtree._base.paths import check_path, first_in, nest, no_scope, path_order, scopes
 from paramtree._base.tracing import is_concrete
+from paramtree._exec.job import Flat
+from paramtree._exec.overflow import check_overflow
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import (
     STATE,
@@ -110,6 +112,7 @@ class PathMapping(Node, Mapping[str, jax.Array]):
             "pt.map(lambda _: value, p, where=path).",
             allow_missing=True,
         )
+        check_overflow("set", Flat(given, values), self._flat)
         dtypes = [x.dtype for x in self._buffers]
         return self._flat.rebuild(
             regroup(layout, (given, values), (layout, self._buffers), dtypes=dtypes)
@@ -240,7 +243,8 @@ class Params(PathMapping):
         ['fc/b', 'fc/w']
     """
 
-    __slots__ = ()
+    __slots__ = ("_from_file",)
+    _from_file: "Outline"  # Only what `load` gives without `like` has it.
 
     def __new__(cls, mapping: Mapping[str, Any] | None = None) -> "Params":
         return _to_params(*read_mapping({} if mapping is None else mapping, "Params"))
@@ -334,6 +338,17 @@ class Params(PathMapping):
             changed[before] if chosen else before for before, chosen in zip(old, mask, strict=True)
         )
         return Params._of(Layout(self._layout.paths, tags), self._buffers)
+
+
+class Outline(NamedTuple):
+    """What a file says of its tree that `Params` cannot hold, and that `carry=` needs."""
+
+    lengths: Mapping[str, int] = {}  # Of each tuple, so that the end of a chain shows.
+    rules: Mapping[str, tuple[str, ...]] = {}  # The labels of an optimizer's rules.
+
+
+def outline_of(tree: PyTree) -> Outline:
+    return getattr(tree, "_from_file", Outline())
 
 
 def merge(*parts: Mapping[str, Any]) -> Params:

@@ -11,6 +11,7 @@ from paramtree._base.errors import ArgumentError, PathError, StructureError
 from paramtree._base.messages import listing, shorten, some
 from paramtree._base.paths import check_path, join, no_scope
 from paramtree._exec.guards import on_device
+from paramtree._exec.overflow import check_overflow
 from paramtree._exec.regroup import regroup
 from paramtree._layout.pairing import check_pair
 from paramtree._tree.flatten import flatten, key_path
@@ -151,6 +152,7 @@ def stack(trees: Iterable[T]) -> T:
     for n, flat in enumerate(flats):
         theirs = (f"tree {n}", flat.types_by_path())
         check_pair("stack", ("tree 0", ours), theirs, "All trees need the same paths and shapes.")
+        check_overflow("stack", flat, first)
         columns.append(regroup(first.layout, flat.source, dtypes=dtypes))
     _check_same_numbers(list(map(_plain_numbers, members)))
     return first.rebuild(stack_rows(row) for row in zip(*columns, strict=True))
@@ -164,7 +166,8 @@ def _plain_numbers(tree: PyTree) -> dict[str, Any]:
         if type(x) in NUMBERS and key_path(keys) not in is_array:
             found[key_path(keys)] = x
         elif not isinstance(x, Mapping) and not jax.tree_util.all_leaves([x]):
-            static = jax.tree.leaves(jax.tree_util.flatten_one_level(x)[1])
+            node: Any = jax.tree.structure(x, lambda child: child is not x)
+            static = jax.tree.leaves(node.node_data()[1])
             if numbers := [value for value in static if type(value) in NUMBERS]:
                 found[f"{key_path(keys) or type(x).__name__} (static fields)"] = numbers
         return is_node(x)

@@ -18,6 +18,7 @@ from paramtree._base.dtypes import is_complex, is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.job import Flat, copy_buffers
+from paramtree._exec.overflow import check_overflow
 from paramtree._layout.layout import CACHE_SIZE, Mask, complement
 from paramtree._layout.selectors import Where, require_some, resolve
 from paramtree._tree.flatten import flatten
@@ -138,6 +139,7 @@ class MovingAverage(Holder, Generic[T]):
     def _fold_in(self, tree: PyTree, donate: bool, *scalars: jax.Array) -> list[Any]:
         flat, given = flatten(self.value), flatten(tree)
         job = update_job(self._update, _with_rest(self._mask), flat.layout, given.layout)
+        check_overflow(_WHAT, given, flat)
         return job((flat, given), scalars, donate=donate)
 
     def _parameters(self) -> Any:

@@ -25,6 +25,7 @@ from paramtree._base.dtypes import (
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, ParamtreeError, StructureError
 from paramtree._base.messages import listing
 from paramtree._exec.job import Flat, Job, Types, copy_buffers, copy_passed_on
+from paramtree._exec.overflow import check_casts, check_overflow
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import needs_windows, regroup
 from paramtree._layout.layout import (
@@ -179,6 +180,8 @@ def ravel(
     vector = _vector_of(flat, where, batch_ndim, "ravel")
     if dtype is not None and is_complex(vector.dtype) and not is_complex(dtype):
         raise ArgumentTypeError(f"ravel: {dtype} cannot hold the complex leaves. Leave dtype= out.")
+    if dtype is not None:
+        check_casts("ravel", flat, [dtype] * len(flat.buffers), where)
     result: jax.Array = vector.join([flat], (), vector.dtype if dtype is None else dtype)[0]
     return result
 
@@ -213,6 +216,7 @@ def unravel(vector: Any, like: T, where: "Where | None" = IS_TRAINABLE) -> T:
     fits = vector.dtype == plan.dtype or castable(vector.dtype, plan.dtype)
     if not fits or vector.shape[-1:] != (plan.size,):
         raise _misfit(vector, plan)
+    check_overflow("unravel", Flat(plan.layout, (vector,)), flat)
     tree: T = plan.cut([flat, Flat(_VECTOR, (vector,))])[0]
     return tree
 

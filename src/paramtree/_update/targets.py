@@ -10,12 +10,21 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from paramtree._base.arrays import Array, PyTree, cast, typed_key
-from paramtree._base.dtypes import floating_dtype, is_complex, is_floating, is_narrow, widen, widest
+from paramtree._base.dtypes import (
+    DType,
+    floating_dtype,
+    is_complex,
+    is_floating,
+    is_narrow,
+    widen,
+    widest,
+)
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import listing, shorten
 from paramtree._base.tracing import is_tracer
-from paramtree._exec.job import Job, copy_buffers
-from paramtree._layout.layout import Buffers, Layout, both, complement
+from paramtree._exec.job import Flat, Job, copy_buffers
+from paramtree._exec.overflow import check_casts, check_overflow
+from paramtree._layout.layout import STATE, Buffers, Layout, both, complement
 from paramtree._layout.selectors import IS_RNG, Planner, Where, require_some, resolve
 from paramtree._tree.flatten import flatten
 from paramtree._update.elementwise import Update, update_job
@@ -27,21 +36,51 @@ T = TypeVar("T")
 BLEND, KEEP = 0, 2  # The modes of the first and third mask. The leaves of the second are copied.
 
 
-def clone(tree: T, *, dtype: DTypeLike | None = None) -> T:
+def clone(tree: T, *, dtype: DTypeLike | None = None, where: "Where | None" = None) -> T:
     """`tree` in new buffers, on the same devices.
 
     Args:
         tree: Any pytree.
         dtype: Cast the floating leaves to this. Complex leaves change only for a complex dtype.
+        where: The leaves to cast. By default all, except that `state` is never narrowed: a running
+            mean in 16 bits is too coarse.
+
+    Returns:
+        A tree in the type of `tree`, which shares no buffer with it.
+
+    Raises:
+        ArgumentError: If a value is too large for `dtype`. Inside `jit` it becomes infinite.
+
+    Examples:
+        >>> half = pt.clone({"w": 1.0, "running_mean": 0.0}, dtype=jnp.bfloat16)
+        >>> half["w"].dtype.name, half["running_mean"].dtype.name
+        ('bfloat16', 'float32')
     """
-    flat, dtypes = flatten(tree).on_device(), []
-    if dtype is not None:
-        new = floating_dtype(dtype, "clone")
-        dtypes = [
-            new if is_floating(x.dtype) and is_complex(new) >= is_complex(x.dtype) else None
-            for x in flat.buffers
-        ]
+    flat = flatten(tree).on_device()
+    if dtype is None:
+        if where is not None:
+            raise ArgumentError("clone: where= selects the leaves to cast. Pass dtype= too.")
+        return flat.rebuild(copy_buffers(flat.buffers))
+    dtypes = _cast_dtypes(flat, floating_dtype(dtype, "clone"), where)
+    check_casts("clone", flat, dtypes)
     return flat.rebuild(copy_buffers(flat.buffers, dtypes))
+
+
+def _cast_dtypes(flat: Flat[Any], new: DType, where: "Where | None") -> list[DType]:
+    layout, dtypes = flat.layout, []
+    mask = resolve(layout, where, "clone")
+    for name, group, x in zip(layout.buffer_names, layout.groups, flat.buffers, strict=True):
+        can_change = is_floating(x.dtype) and is_complex(new) >= is_complex(x.dtype)
+        if can_change and where is None and STATE in layout.tags[group[0]]:
+            can_change = widest([x.dtype, new]) == new
+        chosen = {can_change and mask[i] and x.dtype != new for i in group}
+        if len(chosen) > 1:
+            raise ArgumentError(
+                f"clone: where= selects part of the buffer of '{shorten(name)}', which has one "
+                "dtype. Pack with by= that selector, or cast before packing."
+            )
+        dtypes.append(new if chosen.pop() else x.dtype)
+    return dtypes
 
 
 def copy(
@@ -71,6 +110,7 @@ def copy(
         StructureError: If a leaf to write has no partner, or one of another shape or kind of dtype.
             Without `where`, also if `source` has more leaves.
         DonationError: If a tree was donated before, or a buffer to donate stands twice in the call.
+        ArgumentError: If a value is too large for its new dtype. Inside `jit` it becomes infinite.
 
     Examples:
         >>> p = pt.Params({"QNet/w": 1.0, "QNetT/w": 0.0})
@@ -81,6 +121,7 @@ def copy(
     flat, given = flatten(target), flatten(source)
     phase = None if step is None and every == 1 else _phase(step, every, "copy")
     job = _plan_copy.given(where)(flat.layout, given.layout, where, every)
+    check_overflow("copy", given, flat, where)
     new: T = job((flat, given), (phase,), donate=donate)[0]
     return new
 
@@ -137,6 +178,7 @@ def polyak(
     job = _plan_polyak.given(where, hard)(
         flat.layout, given.layout, where, hard, every, allow_narrow
     )
+    check_overflow("polyak", given, flat, where)
     new: T = job((flat, given), (phase, tau, key), donate=donate)[0]
     return new
 
@@ -149,6 +191,7 @@ def overwrite(held: T, tree: PyTree, what: str, *, donate: bool = False) -> T:
         flat = source.with_buffers(
             flat.buffers
         )  # The leaves that are no arrays are the new tree's.
+    check_overflow(what, source, flat)
     new: T = job((flat, source), (None,), donate=donate)[0]
     return new
 

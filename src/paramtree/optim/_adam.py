@@ -4,13 +4,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from paramtree._base.arrays import Array, PyTree, Scalar, increment
-from paramtree._base.dtypes import DType, canonical, is_floating, widen
-from paramtree._base.errors import ArgumentError
-from paramtree._base.tracing import is_tracer
+from paramtree._base.dtypes import DType, canonical, widen
 from paramtree._tree.optax_state import OptaxState
 
 # expm1(y) / y as a polynomial, highest power first. The fit minimizes the largest relative error of
@@ -54,7 +51,6 @@ def scale_by_adam(
         return jax.tree.map(lambda x: (x * factor.astype(widen(x.dtype))).astype(x.dtype), moments)
 
     def update(grads: PyTree, state: OptaxState, params: PyTree = None) -> Any:
-        _check_normal(state.nu, eps=eps, eps_root=eps_root)
         t = jax.tree.map(increment, state[0])
         mu = optax.tree.update_moment(grads, state.mu, b1, 1)
         nu = optax.tree.update_moment_per_elem_norm(grads, state.nu, b2, 2)
@@ -68,19 +64,6 @@ def scale_by_adam(
         return updates, kind(t, optax.tree.cast(mu, mu_dtype), optax.tree.cast_like(nu, state.nu))
 
     return optax.GradientTransformation(init, update)
-
-
-def _check_normal(nu: Any, **guards: Any) -> None:
-    """Raise for a guard that would be flushed to zero beside `nu`, as 1e-8 is in float16."""
-    known = {name: value for name, value in guards.items() if not is_tracer(value)}
-    for dtype in filter(is_floating, {jnp.result_type(x) for x in jax.tree.leaves(nu)}):
-        for name, value in known.items():
-            tiny, given = float(jnp.finfo(jnp.result_type(value, dtype)).tiny), np.asarray(value)
-            if np.any((given > 0) & (given < tiny)):
-                raise ArgumentError(
-                    f"adam: {name}={value} is zero in {dtype}. Make it at least {tiny:.2g}, or "
-                    "keep the state in a wider dtype, as pt.Optimizer does for 16-bit parameters."
-                )
 
 
 def _debias_by_age(moment: Array, decay: Scalar, age: Array) -> Array:

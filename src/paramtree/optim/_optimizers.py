@@ -20,6 +20,7 @@ from paramtree._tree.optax_state import OptaxState
 from paramtree._tree.params import packed_of
 from paramtree.optim._adam import scale_by_adam
 from paramtree.optim._masks import is_function, weight_decay_within
+from paramtree.optim._numbers import check_numbers
 from paramtree.optim._transforms import TransformInfo, with_info
 
 
@@ -54,7 +55,7 @@ def sgd(
         return optax.chain(optax.scale_by_learning_rate(learning_rate), velocity)
 
     numbers = {"learning_rate": learning_rate, "momentum": momentum}
-    return _optimizer(build, numbers, tunable=tunable)
+    return _optimizer("sgd", build, numbers, tunable=tunable)
 
 
 def adam(
@@ -97,7 +98,7 @@ def adam(
         return optax.chain(direction, optax.scale_by_learning_rate(learning_rate))
 
     numbers = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
-    return _optimizer(build, numbers, tunable=tunable)
+    return _optimizer("adam", build, numbers, tunable=tunable)
 
 
 def adamw(
@@ -151,7 +152,7 @@ def adamw(
 
     numbers = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
     numbers["weight_decay"] = weight_decay
-    return _optimizer(build, numbers, tunable=tunable, elementwise=not is_function(mask))
+    return _optimizer("adamw", build, numbers, tunable=tunable, elementwise=not is_function(mask))
 
 
 def rmsprop(
@@ -194,10 +195,11 @@ def rmsprop(
 
     numbers = {"learning_rate": learning_rate, "decay": decay, "eps": eps}
     numbers |= {"initial_scale": initial_scale, "momentum": momentum}
-    return _optimizer(build, numbers, tunable=tunable)
+    return _optimizer("rmsprop", build, numbers, tunable=tunable)
 
 
 def _optimizer(
+    what: str,
     build: Callable[..., Any],
     numbers: dict[str, Scalar],
     *,
@@ -206,7 +208,16 @@ def _optimizer(
 ) -> optax.GradientTransformationExtraArgs:
     settings = {name: value for name, value in numbers.items() if value is not None}
     tx = _inject(build, numbers) if tunable else build(**numbers)
-    return with_info(tx, TransformInfo(elementwise, settings, tunable))
+    check_numbers(what, numbers, jnp.float64)
+
+    def init(params: PyTree) -> Any:
+        for dtype in filter(is_floating, {jnp.result_type(x) for x in jax.tree.leaves(params)}):
+            # Tunable values are float32 or wider, and so is what they are added to.
+            check_numbers(what, numbers, jnp.finfo(widen(dtype) if tunable else dtype).dtype)
+        return tx.init(params)
+
+    checked = optax.GradientTransformationExtraArgs(init, tx.update)
+    return with_info(checked, TransformInfo(elementwise, settings, tunable))
 
 
 # `optax.inject_hyperparams`, with all the values in one buffer.

@@ -144,6 +144,9 @@ class Placement:
             tree: Arrays with a batch axis.
             over: The mesh axes to split it over. By default, the first.
             axis: The batch axis of each array. Pass 1 where time comes first.
+
+        Returns:
+            `tree` in new buffers, whose batch axis has the rows of all processes.
         """
         rule = split(axis, over or self.mesh.axis_names[0])
         check_rule(rule, self.mesh, "batch: over=")

@@ -10,29 +10,29 @@ import jax.numpy as jnp
 
 from paramtree._base.arrays import cast
 from paramtree._base.axes import split_like
-from paramtree._base.devices import to_device_memory
+from paramtree._base.devices import to_device_memory, to_numpy
 from paramtree._base.dtypes import is_floating
-from paramtree._base.errors import ArgumentError, StructureError
+from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import listing, listings, notice, shorten, some
-from paramtree._base.paths import segments
-from paramtree._base.tracing import is_tracer
+from paramtree._base.tracing import is_tracer, tracing
 from paramtree._layout.pairing import takes_any_integers
 from paramtree._layout.selectors import IS_TRAINABLE, match, resolve
+from paramtree._train.opt_state.partners import partners_of
 from paramtree._train.opt_state.paths import (
     LOSS_SCALE,
     RESIDUAL,
-    RULES,
     WHAT,
     Stage,
     StateIndex,
     index_state,
 )
 from paramtree._train.opt_state.sources import read_carry
-from paramtree._train.rules import EXACT_WAYS, ResolvedRules
+from paramtree._train.rules import EXACT_WAYS, ResolvedRule, ResolvedRules
 from paramtree._train.state import TrainState
-from paramtree._tree.optax_state import AGE, COUNT, HYPERPARAMS, NO_SCALES, OLD_COUNT
+from paramtree._tree.optax_state import AGE, COUNT, HYPERPARAMS, OLD_COUNT
 from paramtree._tree.params import same_leaf
 from paramtree._update.targets import copy
+from paramtree.optim._transforms import info_of
 
 T = TypeVar("T")
 
@@ -53,9 +53,10 @@ def carry_over(
         carrier.take_rule(rule.index, rule.layout.paths)
     carrier.take_residual()
     carrier.take_loss_scale()
+    tuned = carrier.find_tuned(resolved.active)
     values, rest = carrier.values, {"opt_state": first.opt_state, "step": first.step}
     rest = copy(rest, source=values, where=match(values.__contains__), donate=True)
-    if text := carrier.report():
+    if text := carrier.report(tuned):
         notice(text)
     return first.replace(**rest)
 
@@ -67,6 +68,8 @@ class _Carrier:
         self._new, self._old, self._keep_count = new, old, keep_count
         self._arrays = old.rest.on_device().by_path()
         self._shapes = new.params.types_by_path(), old.params.types_by_path()
+        rules = {stage.rule for stage in old.stages} | {n for n, _ in old.injected().values()}
+        self._trained = {n: old.parameters_of(n) for n in rules}
         self._unused = set(self._arrays)
         self._afresh: dict[str, str] = {}
         self.values: dict[str, Any] = {}
@@ -80,16 +83,18 @@ class _Carrier:
             if stage.by_parameter:
                 origins |= self._take_moments(stage)
             elif stage.is_opaque:
-                self._afresh[stage.prefix] = "is not kept by the paths of parameters"
+                origins |= self._take_opaque(stage, parameters)
         is_stateless = not any(stage.has_moments for stage in stages)
         old = [path for path in parameters if not self._is_new(path)]
         goes_on = bool(old) and (is_stateless or self._was_trained(old))
         for stage in stages:
             if stage.is_schedule:
-                self._take_schedule(stage, origins, goes_on)
+                self._take_schedule(stage, origins or self._scheduled(old, goes_on), goes_on)
             elif not stage.has_moments:
                 rules = self._rules_without_moments() if is_stateless and old else origins
-                self._take_scalars(stage, rules)
+                if not self._take_whole(stage, rules):
+                    names = some(list(stage.shared))
+                    self._afresh[stage.prefix] = f"{names} has no one match in carry"
 
     def _take_schedule(self, stage: Stage, origins: set[int], goes_on: bool) -> None:
         """It goes on from the rules `origins`, or else from the step if it `goes_on` at all."""
@@ -103,14 +108,36 @@ class _Carrier:
         elif not is_idle:
             self._afresh[stage.prefix] = "is a schedule, and starts at 0"
 
+    def _scheduled(self, parameters: Sequence[str], goes_on: bool) -> set[int]:
+        """The old scheduled rules that had any of `parameters`, or may have if it `goes_on`."""
+        rules = {stage.rule for stage in self._old.stages if stage.is_schedule}
+        has_unknown = goes_on and bool(set(parameters).difference(*self._trained.values()))
+        return {n for n in rules if self._had(n, parameters, unknown=has_unknown)}
+
+    def _had(self, rule: int, parameters: Iterable[str], *, unknown: bool) -> bool:
+        """Whether the old `rule` trained any of `parameters`, or `unknown` if nothing shows it."""
+        return not self._trained[rule].isdisjoint(parameters) if self._trained[rule] else unknown
+
     def _was_trained(self, parameters: Sequence[str]) -> bool:
         """Whether any of them surely was. Plain SGD leaves no trace of its leaves in a state."""
+        has_state = any(self._had(n, parameters, unknown=False) for n in self._trained)
+        return has_state or self._are_all(parameters)
+
+    def _are_all(self, parameters: Sequence[str]) -> bool:
         layout = self._old.params.layout
         trainable = compress(layout.paths, resolve(layout, IS_TRAINABLE, WHAT))
-        has_state = any(
-            path in stage.by_parameter for stage in self._old.stages for path in parameters
-        )
-        return has_state or set(parameters).issuperset(trainable)
+        return set(parameters).issuperset(trainable)
+
+    def _take_opaque(self, stage: Stage, parameters: Sequence[str]) -> set[int]:
+        """State that goes by the order of the leaves fits only a rule of the very same ones."""
+        is_all = self._are_all(parameters)
+        same = {
+            n for n, old in self._trained.items() if old == {*parameters} or (is_all and not old)
+        }
+        if not any(map(self._is_new, parameters)) and self._take_whole(stage, same):
+            return same
+        self._afresh[stage.prefix] = "is not kept by the paths of parameters, which have changed"
+        return set()
 
     def _take_moments(self, stage: Stage) -> set[int]:
         """Take the fields of `stage` and what they share. The result is the rules that gave any."""
@@ -172,17 +199,16 @@ class _Carrier:
                 return reduce(jnp.maximum, self._shared(stage, COUNT, stage.by_parameter))
         return self._take("step")
 
-    def _take_scalars(self, stage: Stage, rules: set[int]) -> None:
-        """Take a stage that is about no parameter, such as that of `reduce_on_plateau`."""
+    def _take_whole(self, stage: Stage, rules: set[int]) -> bool:
+        """Take from `rules` a stage that names no parameter, as that of `reduce_on_plateau`."""
         ours = [s for s in self._new.stages if s.rule == stage.rule and s.kind == stage.kind]
         theirs = [s for s in self._old.stages if s.rule in rules and s.kind == stage.kind]
         origin = theirs[ours.index(stage)] if len(ours) == len(theirs) else None
         pairs = [(path, origin.shared[name]) for name, path in stage.shared.items() if origin]
-        if pairs and all(self._fits(new, old) for new, old in pairs):
-            for new, old in pairs:
-                self._put(new, self._take(old))
-        else:
-            self._afresh[stage.prefix] = f"{some(list(stage.shared))} has no one match in carry"
+        fits = bool(pairs) and all(self._fits(new, old) for new, old in pairs)
+        for new, old in pairs if fits else ():
+            self._put(new, self._take(old))
+        return fits
 
     def _rules_without_moments(self) -> set[int]:
         stages = self._old.stages
@@ -227,7 +253,24 @@ class _Carrier:
             if path.startswith(f"{LOSS_SCALE}/") and path in self._old.described:
                 self._put(path, self._take(path))
 
-    def report(self) -> str:
+    def find_tuned(self, rules: Sequence[ResolvedRule]) -> list[tuple[str, str]]:
+        """The old values that could be tuned, and that their parameters' new rules do not have."""
+        if tracing():
+            return []
+        arrays, rows = self._new.rest.by_path(), []
+        injected = {key: arrays[path] for path, key in self._new.injected().items()}
+        for path, (n, name) in self._old.injected().items():
+            old = to_numpy(self._arrays[path])
+            heirs = (rule for rule in rules if self._had(n, rule.layout.paths, unknown=True))
+            new = [injected.get((r.index, name), info_of(r.tx).settings.get(name)) for r in heirs]
+            if any(
+                x is None or callable(x) or (to_numpy(x).astype(old.dtype) != old).any()
+                for x in new
+            ):
+                rows.append((path, f"was {shorten(old)}, which opt.tune can set again"))
+        return rows
+
+    def report(self, tuned: list[tuple[str, str]]) -> str:
         """What started afresh and what was dropped, or no text."""
         lost: dict[str, list[str]] = {}
         for stage in self._old.stages:
@@ -240,7 +283,7 @@ class _Carrier:
                 lost.setdefault(path, []).append("residual")
         if f"{LOSS_SCALE}/value" in self._unused:
             lost[LOSS_SCALE] = ["value"]
-        dropped = [(path, some(names)) for path, names in lost.items() if names]
+        dropped = [(path, some(names)) for path, names in lost.items() if names] + tuned
         parts = listings({"Started afresh:": list(self._afresh.items()), "Dropped:": dropped})
         return "\n".join([f"{WHAT} with carry=.", *parts]) if parts else ""
 
@@ -273,76 +316,3 @@ def _where_equal(a: Any, b: Any, values: Any) -> Any:
         return jnp.where(split_like(a == b, value), value, 0)
 
     return jax.tree.map(one, *to_device_memory((a, b)), values)
-
-
-# Which stages of an old optimizer state hold the same kind of thing as one of a new state.
-
-
-def partners_of(stage: Stage, new: StateIndex, old: StateIndex) -> dict[str, Stage]:
-    """For the parameters of `stage` in `new`, their stages in `old`. Repeats pair in order."""
-    alike = [
-        [other for other in index.stages if _is_alike(stage, new, other, index)]
-        for index in (new, old)
-    ]
-    found = {}
-    for parameter in stage.by_parameter:
-        ours, theirs = ([s for s in stages if parameter in s.by_parameter] for stages in alike)
-        if len(ours) == len(theirs):
-            found[parameter] = theirs[ours.index(stage)]
-        elif theirs:
-            raise StructureError(
-                f"{WHAT}: '{shorten(parameter)}' has {len(theirs)} of {some(sorted(stage.fields))} "
-                f"in carry and {len(ours)} in this optimizer, so it is not known which is which.\n"
-                "Keep their number, or leave carry= out and start afresh."
-            )
-    return found
-
-
-def _is_alike(stage: Stage, new: StateIndex, other: Stage, index: StateIndex) -> bool:
-    if other.is_opaque or stage.kind != other.kind:
-        return False
-    if stage.fields != {"trace"}:
-        return True
-    # A trace sums whatever reaches it: gradients, or steps that have the rate and its sign.
-    if _fields_before(stage, new) != _fields_before(other, index):
-        return False
-    if (includes_rate := _includes_rate(other, index)) is None:
-        return _position(stage) == _position(other)
-    return includes_rate == _includes_rate(stage, new)
-
-
-def _includes_rate(stage: Stage, index: StateIndex) -> bool | None:
-    """Whether `stage` ends a chain, so that the rate came before it. `None` is unknown."""
-    for chain, place in _chains(stage):
-        others = (path.rpartition("/") for path in index.places)
-        if any(a == chain and n.isdigit() and int(n) > place for a, _, n in others):
-            return False
-        if not index.shows_empty_states:
-            return None if place else False
-        if place:
-            return True
-    return False
-
-
-def _fields_before(stage: Stage, index: StateIndex) -> set[str]:
-    """The fields of the stages that have rescaled what `stage` gets."""
-    earlier = [
-        other
-        for other in index.stages[: index.stages.index(stage)]
-        if not other.by_parameter.keys().isdisjoint(stage.by_parameter)
-        and not stage.prefix.startswith(f"{other.prefix}/")  # That one only wraps it.
-    ]
-    return {name for other in earlier for name in other.fields} - NO_SCALES
-
-
-def _position(stage: Stage) -> int:
-    """Its place in its innermost chain."""
-    chains = _chains(stage)
-    return chains[0][1] if chains else 0
-
-
-def _chains(stage: Stage) -> list[tuple[str, int]]:
-    """The path of each chain around `stage`, innermost first, and the position in it."""
-    names = segments(stage.prefix)
-    within_rule = range(len(segments(RULES)) + 1, len(names))
-    return [("/".join(names[:i]), int(names[i])) for i in within_rule if names[i].isdigit()][::-1]

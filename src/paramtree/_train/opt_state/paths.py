@@ -1,6 +1,6 @@
 """An optimizer's state by path, from memory or from a file."""
 
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from paramtree._train.state import TrainState
 from paramtree._tree import optax_state
 from paramtree._tree.flatten import ROOT, flatten, key_path
 from paramtree._tree.node import is_node
-from paramtree._tree.optax_state import AGE, COUNT, HYPERPARAMS, SETTINGS, WRAPPED
+from paramtree._tree.optax_state import AGE, COUNT, HYPERPARAMS, SCHEDULES, SETTINGS, WRAPPED
 from paramtree._tree.structure import Structure, structure_of
 
 # An optimizer's state, read by path: what belongs to each parameter, and what they share.
@@ -162,6 +162,23 @@ class StateIndex:
     stages: list[Stage]
     places: set[str]  # The paths of the states in its rules.
     shows_empty_states: bool
+    labels: Mapping[int, tuple[str, ...] | None] = field(default_factory=dict)
+
+    def parameters_of(self, rule: int) -> set[str]:
+        """Those that `rule` is known to train. An older state may not show any."""
+        named = (stage.by_parameter for stage in self.stages if stage.rule == rule)
+        return set(self.labels.get(rule) or ()).union(*named)
+
+    def injected(self) -> dict[str, tuple[int, str]]:
+        """The rule and the name of each value that can be tuned, by path."""
+        parts = {path: path.rpartition("/") for path in self.described}
+        return {
+            path: (int(segments(path)[2]), name)
+            for path, (scope, _, name) in parts.items()
+            if scope.endswith(f"/{HYPERPARAMS}")
+            and f"{scope.removesuffix(HYPERPARAMS)}{SCHEDULES}/{name}" not in self.places
+            and not any(scope.startswith(f"{s.prefix}/{f}") for s in self.stages for f in s.fields)
+        }
 
 
 def index_state(state: TrainState[Any]) -> StateIndex:
@@ -170,4 +187,5 @@ def index_state(state: TrainState[Any]) -> StateIndex:
     rules, found = state.opt_state.rules, rest.types_by_path()
     fields = fields_in_memory(rules, structure_of(state.params, params))
     stages = stages_of(found, fields, params.layout.index)
-    return StateIndex(params, rest, found, stages, places_in_memory(rules), True)
+    labels = dict(enumerate(optax_state.labels_of(rules)))
+    return StateIndex(params, rest, found, stages, places_in_memory(rules), True, labels)

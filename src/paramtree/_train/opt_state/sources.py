@@ -21,6 +21,7 @@ from paramtree._train.opt_state.paths import (
     fields_in_file,
     index_state,
     is_setting,
+    places_in_memory,
     stages_of,
 )
 from paramtree._train.state import TrainState
@@ -28,7 +29,7 @@ from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.flax import VALUE
 from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import COUNT, AnyOptState
-from paramtree._tree.params import assemble
+from paramtree._tree.params import Outline, assemble, outline_of
 
 _OPT_STATE, _STEP = "opt_state", "step"
 
@@ -43,9 +44,9 @@ def read_carry(carry: Any, params: Flat[Any], trained: Sequence[str]) -> StateIn
         if f"{_STEP}/{VALUE}" in leaves:  # An `nnx.Optimizer` has each array in a variable.
             leaves = {path.removesuffix(f"/{VALUE}"): x for path, x in leaves.items()}
         if _is_from_optax(flat, leaves):
-            index = _index_optax(leaves, params, trained)
+            index = _index_optax(leaves, params, trained, _places_in_optax(carry))
         elif is_node(carry) or isinstance(carry, dict) or _STEP in leaves:
-            index = _index_file(flat)
+            index = _index_file(flat, outline_of(carry))
         else:
             raise ArgumentTypeError(
                 f"{WHAT}: carry= takes a pt.TrainState, Flax's TrainState, an nnx.Optimizer, or "
@@ -60,7 +61,7 @@ def read_carry(carry: Any, params: Flat[Any], trained: Sequence[str]) -> StateIn
     return index
 
 
-def _index_file(flat: Flat[Any]) -> StateIndex:
+def _index_file(flat: Flat[Any], outline: Outline) -> StateIndex:
     paths, leaves = flat.layout.paths, flat.by_path()
     tagged = zip(paths, flat.layout.tags, strict=True)
     inside = ((path, tags) for path, tags in tagged if segments(path)[0] == "params")
@@ -74,7 +75,15 @@ def _index_file(flat: Flat[Any]) -> StateIndex:
     state = flatten(rest | {_STEP: _as_count(leaves[_STEP])}, numbers=True)
     found = state.types_by_path()
     stages = stages_of(found, fields_in_file(found, params), params)
-    return StateIndex(flatten(params), state, found, stages, scopes(rest), False)
+    places, rules = _places_in_file(outline), {stage.rule for stage in stages}
+    labels = {n: outline.rules.get(f"{RULES}/{n}") for n in rules}
+    return StateIndex(
+        flatten(params), state, found, stages, scopes(rest) | places, bool(places), labels
+    )
+
+
+def _places_in_file(outline: Outline) -> set[str]:
+    return {f"{path}/{i}" for path, length in outline.lengths.items() for i in range(length)}
 
 
 def _where_to_find_one(paths: tuple[str, ...]) -> str:
@@ -99,7 +108,18 @@ def _is_from_optax(flat: Flat[Any], leaves: dict[str, Any]) -> bool:
     return bool(others) and not any(TRAINABLE in tags for tags in others)
 
 
-def _index_optax(leaves: dict[str, Any], params: Flat[Any], trained: Sequence[str]) -> StateIndex:
+def _places_in_optax(carry: Any) -> set[str]:
+    """The paths of its states as those of one rule, with the empty ones. Some files lack them."""
+    state = carry.get(_OPT_STATE) if type(carry) is dict else getattr(carry, _OPT_STATE, None)
+    if isinstance(state, tuple):
+        return places_in_memory((state,))
+    inside = (p for p in _places_in_file(outline_of(carry)) if segments(p)[0] == _OPT_STATE)
+    return {f"{RULES}/0{path.removeprefix(_OPT_STATE)}" for path in inside}
+
+
+def _index_optax(
+    leaves: dict[str, Any], params: Flat[Any], trained: Sequence[str], places: set[str]
+) -> StateIndex:
     state = {
         f"{RULES}/0{path.removeprefix(_OPT_STATE)}": x
         for path, x in leaves.items()
@@ -117,7 +137,7 @@ def _index_optax(leaves: dict[str, Any], params: Flat[Any], trained: Sequence[st
     rest = flatten(renamed, numbers=True)
     found = rest.types_by_path()
     stages = stages_of(found, fields, params.layout.index)
-    return StateIndex(params, rest, found, stages, scopes(renamed), False)
+    return StateIndex(params, rest, found, stages, scopes(renamed) | places, bool(places))
 
 
 def _find_model(state: dict[str, Any], trained: Sequence[str]) -> tuple[str, set[str]]:
