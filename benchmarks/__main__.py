@@ -15,6 +15,7 @@ from benchmarks import (
     agent,
     arithmetic,
     checkpoints,
+    clipping,
     files,
     frameworks,
     measure,
@@ -24,7 +25,7 @@ from benchmarks import (
     vectors,
 )
 
-MODULES = agent, updates, training, vectors, arithmetic, frameworks, files, checkpoints
+MODULES = agent, updates, clipping, training, vectors, arithmetic, frameworks, files, checkpoints
 
 
 def hardware():

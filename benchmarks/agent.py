@@ -144,7 +144,7 @@ def with_nnx(sizes, batch, length):
 
 
 def goals(where):
-    yield Goal("agent", "Params", 0.95)
+    yield Goal("agent", "Params", {"loop": 1.1, "scan": 1}[where])
     yield Goal("agent", "Packed", {"loop": 1.25, "scan": 1}[where])
     if where == "loop":
         yield Goal("agent", "Linen on Packed", 1.25)

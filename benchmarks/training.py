@@ -5,7 +5,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
+from jax import P, lax
 
 import paramtree as pt
 from benchmarks import trees
@@ -20,6 +20,10 @@ def loss(read, table, x):
     for i in range(len(table) // 2):
         x = x + jnp.tanh(x @ read(f"l{i}/w") + read(f"l{i}/b")) / 10
     return jnp.mean(x**2)
+
+
+def scoped_loss(table, s, x):
+    return loss(lambda path: s.param(path, table[path], None), table, x)
 
 
 def repeated(step, length):
@@ -48,9 +52,7 @@ def peer(table, x, length):
 
 def ours(table, x, length, form, unpack=False):
     opt, params = pt.Optimizer(pt.optim.adam(RATE, eps=EPS)), form(trees.on_device(table, 0))
-    learn = opt.minimize(
-        lambda s, x: loss(lambda path: s.param(path, table[path], None), table, x), donate=True
-    )
+    learn = opt.minimize(partial(scoped_loss, table), donate=True)
 
     def step(carry, x):
         state, _ = learn(carry[0], x)
@@ -71,6 +73,33 @@ def ours(table, x, length, form, unpack=False):
     )
 
 
+def data_parallel(step, state, x, result):
+    """`step(state, rows)` on every device, each with its part of the rows of `x`."""
+    placement = pt.sharding.Placement(jax.devices())
+    mapped = jax.shard_map(step, mesh=placement.mesh, in_specs=(P(), P("data")), out_specs=P())
+    call, x = jax.jit(mapped, donate_argnums=0), placement.batch(x)
+    return Contender(lambda state: call(state, x), pt.sharding.place(state, placement), result)
+
+
+def peer_on_replicas(table, x):
+    tx, params = optax.adam(RATE, eps=EPS), trees.on_device(table, 0)
+
+    def step(state, x):
+        own = lax.pcast(state[0], "data", to="varying")  # Or JAX would sum the gradients itself.
+        grads = lax.pmean(jax.grad(lambda p: loss(p.get, table, x))(own), "data")
+        updates, opt_state = tx.update(grads, state[1])
+        return optax.apply_updates(state[0], updates), opt_state
+
+    return data_parallel(step, (params, tx.init(params)), x, lambda state: state[0])
+
+
+def ours_on_replicas(table, x, form):
+    opt = pt.Optimizer(pt.optim.adam(RATE, eps=EPS))
+    learn = opt.minimize(partial(scoped_loss, table), axis_name="data")
+    state = opt.init(form(trees.on_device(table, 0)))
+    return data_parallel(lambda state, x: learn(state, x)[0], state, x, lambda state: state.params)
+
+
 def cases(args):
     table = trees.shapes("small200", args.quick)
     x = 16 * trees.on_host({"x": (32, table["l0/b"][0])}, 2)["x"]
@@ -86,3 +115,9 @@ def cases(args):
             contenders["unpacked inside"] = partial(ours, *given, pt.pack, unpack=True)
             goals = [Goal("4", "unpacked inside", 0.95)]
         yield Case(name, contenders, goals, tolerance=1e-3)
+    contenders = {
+        "optax": partial(peer_on_replicas, table, x),
+        "Params": partial(ours_on_replicas, table, x, pt.Params),
+        "Packed": partial(ours_on_replicas, table, x, pt.pack),
+    }
+    yield Case("train/shard_map", contenders, [Goal("4", "Packed", 1.5)], tolerance=1e-3)

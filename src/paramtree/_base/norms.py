@@ -26,8 +26,8 @@ def sum_all(batch_ndim: int, arrays: Sequence[Array]) -> Any:
 
 
 def any_true(flags: Array) -> Array:
-    # XLA's CPU backend sums floats faster than it reduces bools.
-    return jnp.where(flags, 1.0, 0.0).sum() > 0
+    # XLA's CPU backend reduces bytes faster than bools.
+    return flags.astype(jnp.int8).max(initial=0) > 0
 
 
 def coalesce(batch_ndim: int, *columns: Sequence[Any]) -> list[list[Any]]:
@@ -65,17 +65,14 @@ def norms(batch_ndim: int, groups: Groups) -> list[Any]:
     return [scaled / lax.stop_gradient(scale) for scaled, scale in found]
 
 
-def clip_by_norm(arrays: Sequence[Array], limit: Any) -> tuple[Any, ...]:
-    """Scale `arrays` down together where their norm exceeds `limit`, even an infinite norm."""
+def clipping_factors(arrays: Sequence[Array], limit: Any) -> list[Array]:
+    """What scales `arrays` down together where their norm exceeds `limit`, even if infinite."""
     ((scaled, scale),) = _scaled_norms(0, coalesce(0, arrays))
     limit = jnp.asarray(limit, scaled.dtype)
     within = (scaled < limit * scale) | (scaled == 0)
     # Three factors, because their product can leave the range where the result does not.
     first, divisor, last = (jnp.where(within, 1, factor) for factor in (scale, scaled, limit))
-    return tuple(
-        x * first.astype(x.dtype) * (1 / divisor).astype(x.dtype) * last.astype(x.dtype)
-        for x in arrays
-    )
+    return [first, 1 / divisor, last]
 
 
 def _real_parts(arrays: Sequence[Array]) -> list[Any]:

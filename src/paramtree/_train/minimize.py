@@ -26,7 +26,7 @@ from paramtree._model.running import with_all_state
 from paramtree._train.loss_scale import unscale
 from paramtree._train.microbatches import Microbatches, Split
 from paramtree._train.rules import ResolvedRules, check_opt_state
-from paramtree._train.step import StepJob, StepResult, make_step_job, take_step
+from paramtree._train.step import Report, StepJob, make_step_job, take_step
 from paramtree._tree.flatten import flatten
 from paramtree._tree.params import Params, params_of
 from paramtree._tree.structure import StaticArgs, Structure
@@ -36,13 +36,10 @@ from paramtree._tree.structure import StaticArgs, Structure
 Metrics: TypeAlias = bool | Callable[[Params, Params], Any]
 
 
-def compute_metrics(
-    metrics: Metrics, trained: Layout, done: StepResult, is_kept: Array | None, scale: Array | None
-) -> Any:
-    """`is_kept` is whether the step stands, or `None` where none is ever dropped."""
+def compute_metrics(metrics: Metrics, trained: Layout, done: Report, scale: Array | None) -> Any:
     if metrics is False:
         return None
-    changes = tuple(done.changes())
+    changes, is_kept = tuple(done.changes()), done.is_kept
     if is_kept is not None:
         changes = tuple(jnp.where(is_kept, x, 0) for x in changes)
     if callable(metrics):
@@ -176,10 +173,8 @@ def _plan(step: LossStep, is_state: Mask) -> StepJob:
         # For a complex parameter, the direction of descent is the conjugate of JAX's gradient.
         grads = tuple(jnp.conj(g if scale is None else unscale(g, scale)) for g in grads)
         writes, keywords = [flatten(result.state).source], {"value": result.loss}
-        new, done, is_kept = take_step(
-            resolved, sources[0], rest, (trained, grads), writes, keywords
-        )
-        metrics = compute_metrics(objective.metrics, trained, done, is_kept, scale)
+        new, report = take_step(resolved, sources[0], rest, (trained, grads), writes, keywords)
+        metrics = compute_metrics(objective.metrics, trained, report, scale)
         result = replace(result, metrics=metrics)
         return new, result if structure else with_all_state(result, whole, packed=packed)
 

@@ -138,6 +138,11 @@ class RuleTable:
     loss_scale: bool
     conjugate: bool | None
 
+    @property
+    def may_drop(self) -> bool:
+        """Whether a step may be dropped."""
+        return self.skip_nonfinite or self.loss_scale
+
     @cached_property
     def shows_tree(self) -> bool:
         """Whether the type of the parameters' tree can matter to a transformation."""

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +13,7 @@ from paramtree._base.axes import split_like
 from paramtree._base.dtypes import is_complex, is_floating, is_narrow, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import listing, some
-from paramtree._base.norms import clip_by_norm
+from paramtree._base.norms import clipping_factors
 from paramtree._exec.job import Job
 from paramtree._exec.program import Body, Columns
 from paramtree._exec.regroup import Source, regroup
@@ -22,8 +22,15 @@ from paramtree._layout.pairing import check_pair, types_by_path
 from paramtree._layout.selectors import SelectorLog
 from paramtree._train.loss_scale import next_scale
 from paramtree._train.optax_call import EVERY_LEAF, Keywords, call_transform, complete_objectives
-from paramtree._train.rules import START_OVER, ResolvedRules, RuleTable, check_opt_state
-from paramtree._train.skipping import state_changes, stays_finite
+from paramtree._train.rules import START_OVER, ResolvedRules, check_opt_state
+from paramtree._train.skipping import (
+    finite_in_derivatives,
+    finite_or_one,
+    select,
+    select_in_place,
+    state_changes,
+    stays_finite,
+)
 from paramtree._train.state import check_one_state, state_layout_of
 from paramtree._train.views import PARAMS, make_view
 from paramtree._tree.flatten import flatten
@@ -40,19 +47,36 @@ class StepResult(NamedTuple):
 
     params: Buffers
     state: AnyOptState
-    gradient: Buffers  # Before clipping.
     changes: Callable[[], Iterator[jax.Array]]  # What was added to each parameter, before rounding.
 
 
+class Report(NamedTuple):
+    """What the metrics of a step are made from, in the buffers of the trained leaves."""
+
+    gradient: Buffers  # Before clipping.
+    changes: Callable[[], Iterator[jax.Array]]
+    is_kept: Array | None  # `None` where no step is ever dropped.
+
+
+class _Gradient(NamedTuple):
+    """That of each trained buffer, in float32 or wider."""
+
+    buffers: Buffers
+    factors: list[Array]  # Those that clip it.
+
+    def clipped(self) -> Buffers:
+        return tuple(
+            reduce(operator.mul, (factor.astype(g.dtype) for factor in self.factors), g)
+            for g in self.buffers
+        )
+
+
 def _compute_step(
-    resolved: ResolvedRules, params: Source, state: AnyOptState, grads: Source, extra: Keywords
+    resolved: ResolvedRules, old: Buffers, state: AnyOptState, gradient: _Gradient, extra: Keywords
 ) -> StepResult:
-    trained = resolved.trained
-    old = regroup(trained, params)
-    gradient, narrow = _pair_gradient(trained, old, grads), narrow_part(trained, old)
+    trained, narrow = resolved.trained, narrow_part(resolved.trained, old)
     _check_residual(narrow, state.residual)
-    exact = _add_residual(narrow, old, state.residual)
-    clipped = _guard_gradient(resolved.table, gradient)
+    exact, clipped = _add_residual(narrow, old, state.residual), gradient.clipped()
     given, parts, states = ((trained, exact), (trained, clipped)), [], list(state.rules)
     for rule in resolved.active:
         part, states[rule.index] = call_transform(rule, states[rule.index], *given, extra)
@@ -67,7 +91,7 @@ def _compute_step(
         residual = _next_residual(narrow, bounded, new, state.residual)
     new_state = state._replace(rules=labelled_like(states, state.rules), residual=residual)
     changes = partial(map, _change, exact, updates, free, bounded)
-    return StepResult(new, jax.tree.map(_cast_like, new_state, state), gradient, changes)
+    return StepResult(new, jax.tree.map(_cast_like, new_state, state), changes)
 
 
 def _change(old: jax.Array, update: jax.Array, free: jax.Array, bounded: jax.Array) -> jax.Array:
@@ -75,8 +99,8 @@ def _change(old: jax.Array, update: jax.Array, free: jax.Array, bounded: jax.Arr
     return update if bounded is free else jnp.where(bounded == free, update, bounded - old)
 
 
-def _pair_gradient(trained: Layout, old: Buffers, grads: Source) -> Buffers:
-    """The gradient of each of `old`, in float32 or wider."""
+def _prepare_gradient(resolved: ResolvedRules, old: Buffers, grads: Source) -> _Gradient:
+    trained, table = resolved.trained, resolved.table
     check_pair(
         "Optimizer",
         ("params", types_by_path(trained, old)),
@@ -86,14 +110,11 @@ def _pair_gradient(trained: Layout, old: Buffers, grads: Source) -> Buffers:
         allow_extra=True,
     )
     gradient = regroup(trained, grads, dtypes=[widen(x.dtype) for x in old])
-    return tuple(map(split_like, gradient, old))
-
-
-def _guard_gradient(table: RuleTable, gradient: Buffers) -> Buffers:
-    if table.skip_nonfinite or table.loss_scale:
-        # Such a step is dropped, but its NaNs would still reach a derivative through it.
-        gradient = tuple(jnp.where(jnp.isfinite(g), g, 1) for g in gradient)
-    return gradient if table.clip_norm is None else clip_by_norm(gradient, table.clip_norm)
+    gradient = tuple(map(split_like, gradient, old))
+    if table.clip_norm is None:
+        return _Gradient(gradient, [])
+    summed = list(map(finite_in_derivatives, gradient)) if table.may_drop else gradient
+    return _Gradient(gradient, clipping_factors(summed, table.clip_norm))
 
 
 def _cast_like(new: Any, old: Any) -> Any:
@@ -183,31 +204,39 @@ def take_step(
     grads: Source,
     writes: Sequence[Source],
     extra: Keywords,
-) -> tuple[Columns, StepResult, Any]:
-    """Compute the new buffers of `params` and leaves of `rest`, the result, and whether it stands.
+) -> tuple[Columns, Report]:
+    """Compute the new buffers of `params` and leaves of `rest`."""
+    (opt_state, step), trained, table = rest, resolved.trained, resolved.table
+    old = regroup(trained, params), opt_state
+    gradient = _prepare_gradient(resolved, old[0], grads)
 
-    The last is `None` where no step is ever dropped.
-    """
-    opt_state, step = rest
-    # An NNX layer may change its own weights, as its spectral norm does. The update comes on top.
-    current = resolved.trained, regroup(resolved.trained, *writes, params)
-    done, is_kept = _compute_step(resolved, current, opt_state, grads, extra), None
-    results = [(resolved.trained, done.params), *writes]
-    new, new_state = regroup(params[0], *results, params), done.state
-    if resolved.table.loss_scale:
-        is_kept = has_finite_gradient = stays_finite((resolved.trained, done.gradient), [])
-    if resolved.table.skip_nonfinite:
-        changes = [(part, regroup(part, params), tuple(values)) for part, values in results]
-        changes += state_changes(opt_state, done.state, resolved.structure)
-        is_kept = stays_finite((resolved.trained, done.gradient), changes)
-    if is_kept is not None:
-        old = params[1], opt_state
-        new, new_state = jax.tree.map(partial(jnp.where, is_kept), (new, new_state), old)
-    if isinstance(new_state, ScaledOptState):
-        scale = next_scale(opt_state.loss_scale, has_finite_gradient)
-        new_state = new_state._replace(loss_scale=scale)
-    step = None if step is None else increment(step)
-    return [new, tuple(jax.tree.leaves((new_state, step)))], done, is_kept
+    def compute(gradient: _Gradient, buffers: Buffers, state: AnyOptState) -> StepResult:
+        # An NNX layer may change its own weights, as spectral norm does. The update comes on top.
+        current = regroup(trained, *writes, (trained, buffers))
+        return _compute_step(resolved, current, state, gradient, extra)
+
+    finite = jax.tree.map(finite_or_one, gradient) if table.may_drop else gradient
+    # Our own arithmetic takes less time to repeat than its result takes to store.
+    repeats = table.may_drop and resolved.is_ours
+    done, is_kept = compute(gradient if repeats else finite, *old), None
+    new = done.params, done.state
+    if table.loss_scale:
+        is_kept = stays_finite((trained, gradient.buffers))
+        scale = next_scale(opt_state.loss_scale, is_kept)
+    if table.skip_nonfinite:
+        changes = [(part, regroup(part, params), tuple(values)) for part, values in writes]
+        changes += [(trained, old[0], new[0]), *state_changes(old[1], new[1], resolved.structure)]
+        is_kept = stays_finite((trained, gradient.buffers), changes)
+    if repeats:
+        new = select_in_place(is_kept, new, old, lambda *old: compute(gradient, *old)[:2])
+    elif table.may_drop:
+        new = select(is_kept, new, old)
+    kept = [(part, select(is_kept, tuple(x), regroup(part, params))) for part, x in writes]
+    opt_state = ScaledOptState(*new[1][:2], scale) if table.loss_scale else new[1]
+    rest = opt_state, None if step is None else increment(step)
+    columns = [regroup(params[0], (trained, new[0]), *kept, params), tuple(jax.tree.leaves(rest))]
+    updates = (lambda: compute(finite, *old).changes()) if repeats else done.changes
+    return columns, Report(gradient.buffers, updates, is_kept)
 
 
 def make_step_job(
