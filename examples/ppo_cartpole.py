@@ -1,12 +1,14 @@
-"""ChainerRL's PPO on CartPole, with several seeds trained at once through `jax.vmap`."""
+"""ChainerRL's PPO on CartPole: several seeds in a `jax.vmap`, each on several devices."""
 
 import argparse
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from envs import CartPole, Transition
+from jax import P
 from tqdm import tqdm
 
 import paramtree as pt
@@ -79,10 +81,11 @@ def advantages(steps: Transition, values: jax.Array, next_values: jax.Array) -> 
 
 
 def prepare(s: pt.Scope, steps: Transition) -> Batch:
-    """One row per step, with standardized advantages."""
+    """One row per step, with advantages that are standardized over all devices."""
     v = value(s, steps.obs)
     advantage = advantages(steps, v, value(s, steps.next_obs))
-    standard = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+    centered = advantage - jax.lax.pmean(advantage.mean(), "data")
+    standard = centered / (jnp.sqrt(jax.lax.pmean(jnp.mean(centered**2), "data")) + 1e-8)
     log_prob = chosen(policy(s, steps.obs), steps.action)
     batch = Batch(steps.obs, steps.action, log_prob, v, standard, v + advantage)
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch)
@@ -106,6 +109,13 @@ def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--seeds", type=int, default=3, help="how many seeds to train at once")
+    parser.add_argument(
+        "--devices",
+        type=int,
+        default=1,
+        choices=(1, 2, 4, 8),
+        help="how many share each seed's work",
+    )
     parser.add_argument("--updates", type=int, default=40)
     parser.add_argument(
         "--value-clip", type=float, metavar="EPS", help="clip each update's change of the value"
@@ -115,9 +125,15 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--seeds and --updates must be 1 or more")
     if args.value_clip is not None and not args.value_clip > 0:
         parser.error("--value-clip must be above 0")
+    with suppress(RuntimeError):  # Once JAX runs, the number of simulated devices is fixed.
+        jax.config.update("jax_num_cpu_devices", args.devices)
+    if args.devices > jax.device_count():
+        parser.error(f"JAX has {jax.device_count()} devices. JAX_PLATFORMS=cpu simulates more")
+    placement = pt.sharding.Placement(jax.devices()[: args.devices])  # Its one axis is "data".
 
     opt = pt.Optimizer(pt.optim.adam(3e-4, eps=1e-5))
-    learn = opt.minimize(partial(ppo_loss, value_clip=args.value_clip), has_aux=True)
+    loss = partial(ppo_loss, value_clip=args.value_clip)
+    learn = opt.minimize(loss, has_aux=True, axis_name="data")
 
     # `start` and `update` are written for one seed. `jax.vmap` adds the axis of seeds to every
     # leaf, those of the optimizer and of the averages included.
@@ -129,10 +145,15 @@ def main(argv: list[str] | None = None) -> None:
         envs = jax.vmap(env.reset)(jax.random.split(reset_key, ENVS))
         return opt.init(params), new_averages(), envs, key
 
+    # Each device has a part of every seed's environments, and a copy of all else.
+    specs = P(), P(), P(None, "data"), P()
+
     @jax.jit
+    @jax.shard_map(mesh=placement.mesh, in_specs=specs, out_specs=specs)
     @jax.vmap
     def update(state, averages, envs, key):
-        key, rollout_key, shuffle_key = jax.random.split(key, 3)
+        key, *own = jax.random.split(key, 1 + 2 * args.devices)
+        rollout_key, shuffle_key = jnp.stack(own).reshape(-1, 2)[jax.lax.axis_index("data")]
 
         def act(key, obs):
             return jax.random.categorical(key, pt.apply(policy, state.params, obs))
@@ -144,17 +165,20 @@ def main(argv: list[str] | None = None) -> None:
             state, result = learn(state, jax.tree.map(lambda x: x[rows], batch))
             return state, result.aux
 
-        epochs = jnp.tile(jnp.arange(ENVS * HORIZON), (EPOCHS, 1))
+        epochs = jnp.tile(jnp.arange(len(batch.obs)), (EPOCHS, 1))
         order = jax.random.permutation(shuffle_key, epochs, axis=1, independent=True)
-        learned, losses = jax.lax.scan(descend, state, order.reshape(-1, BATCH))
+        learned, losses = jax.lax.scan(descend, state, order.reshape(-1, BATCH // args.devices))
+        values, losses = jax.lax.pmean((batch.value, losses), "data")
         averages = {
-            "value": fold(averages["value"], batch.value),
+            "value": fold(averages["value"], values),
             "losses": fold(averages["losses"], losses),
         }
         return learned, averages, envs, key
 
     seeds = range(args.seed, args.seed + args.seeds)
     state, averages, envs, key = start(jnp.array(seeds))
+    state, averages, key = pt.sharding.place((state, averages, key), placement)
+    envs = placement.batch(envs, axis=1)
     for _ in (bar := tqdm(range(args.updates), desc="PPO")):
         state, averages, envs, key = update(state, averages, envs, key)
         shown = {f"{name}_loss": x for name, x in averages["losses"].value.items()}

@@ -9,8 +9,9 @@ import paramtree as pt
 pytestmark = pytest.mark.optimized
 
 
-def test_each_seed_learns_and_the_mean_comes_last(capsys):
-    ppo.main(["--seed", "4", "--seeds", "2", "--updates", "4", "--value-clip", "10"])
+@pytest.mark.parametrize("devices", [[], ["--devices", "2"]], ids=["one device", "two"])
+def test_each_seed_learns_and_the_mean_comes_last(capsys, devices):
+    ppo.main(["--seed", "4", "--seeds", "2", "--updates", "4", "--value-clip", "10", *devices])
     printed = dict(line.split(": ") for line in capsys.readouterr().out.splitlines())
     assert list(printed) == ["seed 4", "seed 5", "mean return"]
     *returns, mean = map(float, printed.values())
