@@ -3,7 +3,6 @@
 import os
 import random
 import select
-import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ import safetensors
 
 import paramtree as pt
 from paramtree._storage.formats import orbax_read
-from tests.helpers import ROOT, notices, python
+from tests.helpers import ROOT, in_two_processes, notices
 
 FILES = ("tree.safetensors", "tree")
 
@@ -119,12 +118,8 @@ def test_a_signal_handler_can_save_in_the_middle_of_a_save(tmp_path, monkeypatch
 
 
 JOB = """
-import os, sys, jax, numpy as np, paramtree as pt
 from tests.helpers import raises
-address, rank, folder = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-jax.distributed.initialize(
-    address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
-)
+folder = sys.argv[3]
 rows = pt.sharding.Placement(jax.devices()).batch(np.full(2, rank))
 for name in ("a[1]/run", "run.safetensors"):
     file = f"{folder}/{name}"
@@ -144,10 +139,6 @@ assert pt.load(f"{folder}/own-{rank}.safetensors")["buffer"][0] == rank
 
 
 def test_processes_that_save_together_must_hold_the_same_tree(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
     (tmp_path / "out").mkdir()
-    with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda rank: python("-c", JOB, address, rank, tmp_path / "out"), range(2)))
+    in_two_processes(JOB, tmp_path / "out")
     assert not [name for name in os.listdir(tmp_path / "out") if name.startswith(".")]

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import checkify
 
 import paramtree as pt
 from tests.helpers import alive, assert_close, assert_same, both_forms, compilations, raises
@@ -184,6 +185,30 @@ def test_a_step_keeps_each_shape_and_takes_one_state(make):
     for step in steps(opt):
         with raises(ValueError, "population", "jax.vmap"):
             step(jax.vmap(opt.init)(stack), stack)
+
+
+@pytest.mark.parametrize("tx", [pt.optim.sgd(0.1, tunable=True), pt.optim.adam(0.1)])
+def test_update_sees_a_population_by_what_its_leaves_share(tx):
+    opt = pt.Optimizer(tx)
+    seeds = jax.vmap(opt.init)({"w": jnp.ones((2, 2))})
+    with raises(ValueError, "population", "jax.vmap"):
+        opt.update(seeds.params, seeds.opt_state, seeds.params)
+
+
+def test_a_step_that_may_be_dropped_is_the_same_under_each_transform():
+    opt = pt.Optimizer(
+        pt.optim.sgd(0.5), constraints={"w": (0, np.float32([np.inf, 4]))}, skip_nonfinite=True
+    )
+    state, grads = opt.init({"w": jnp.full(2, 5.0)}), np.float32([[1, 1], [1, np.nan]])
+
+    def after(g):
+        return opt.step(state, {"w": g}).params["w"]
+
+    expected = [[4.5, 4], [5, 5]]
+    assert [after(g).tolist() for g in grads] == expected
+    assert checkify.checkify(jax.vmap(after))(grads)[1].tolist() == expected
+    values, slopes = jax.vmap(lambda g: jax.jvp(after, (g,), (jnp.ones(2),)))(grads)
+    assert (values.tolist(), slopes.tolist()) == (expected, [[-0.5, 0], [0, 0]])
 
 
 def test_a_complex_leaf_descends_once_the_gradient_is_declared():

@@ -305,6 +305,33 @@ def test_what_would_be_summed_or_would_drift_raises():
         step(state, x)
 
 
+def test_a_replica_with_nothing_but_padding_writes_no_state():
+    def loss(s, batch):
+        s.state("mean", (), ZEROS)
+        s.assign("mean", masked_mean(*batch))
+        return s.param("w", (), ZEROS)
+
+    step = shard_mapped(SGD.minimize(loss, weight=lambda batch: batch[1].sum(), axis_name="d"))
+    state, x = SGD.init(pt.init(loss, KEY, (X, X)).set({"mean": 7.0})), np.float32([1, 2, 3, 6])
+    for mask, mean in (([0, 1, 0, 1], 4), ([0, 0, 0, 0], 7)):
+        assert step(state, (x, np.float32(mask)))[0].params["mean"].tolist() == [mean] * N
+
+
+def test_a_model_that_shard_map_has_split_is_not_clipped_in_parts():
+    mesh, x = Mesh(MESH.devices.reshape(2, 2), ("d", "m")), np.float32([[30, 40]] * 2)
+    opt, w = pt.Optimizer(pt.optim.sgd(1.0), clip_norm=1.0), {"w": jnp.zeros(2)}
+    specs = pt.TrainState({"w": P("m")}, P(), P())
+    by_hand = opt.minimize(lambda p, x: lax.psum(x[0] @ p["w"], "m"), scope=False, axis_name="d")
+    with raises(ValueError, "w", "its part alone", "axis_names="):
+        jax.shard_map(by_hand, mesh=mesh, in_specs=(specs, P("d", "m")), out_specs=P())(
+            opt.init(w), x
+        )
+    step = opt.minimize(lambda p, x: x[0] @ p["w"], scope=False, axis_name="d")
+    mapped = jax.shard_map(step, mesh=mesh, in_specs=(P(), P("d")), out_specs=P(), axis_names={"d"})
+    placed = pt.sharding.place(w, pt.sharding.Placement(mesh, {"w": P("m")}))
+    assert_close(jax.jit(mapped)(opt.init(placed), x)[0].params, {"w": np.array([-0.6, -0.8])})
+
+
 JOB = """
 from jax import P
 from tests.helpers import assert_close

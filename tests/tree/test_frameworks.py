@@ -1,5 +1,6 @@
 """What Flax and Equinox say of their leaves, and what of their models no pytree can hold."""
 
+import dataclasses
 import pickle
 from functools import partial
 
@@ -289,7 +290,9 @@ def test_a_stack_raises_for_python_numbers_that_it_cannot_keep():
     assert pt.unstack(pt.stack([first, first]))[1].gamma == 0.9
     with raises(ValueError, "gamma  tree 0 has 0.9, tree 2 has 0.99", "jnp.asarray"):
         pt.stack([first, first, first.replace(gamma=0.99)])
-    with raises(ValueError, "static fields"):
-        pt.stack([first, first.replace(size=2)])
+    config = dataclasses.make_dataclass("Config", ["rate"], frozen=True)
+    for sizes in ((1, 2), np.linspace(0, 1, 2), (config(0.1), config(0.5))):
+        with raises(ValueError, "static fields"):
+            pt.stack([first.replace(size=size) for size in sizes])
     members = [first.replace(gamma=jnp.asarray(gamma)) for gamma in (0.5, 0.25)]
     assert pt.unstack(pt.stack(members))[1].gamma == 0.25

@@ -23,6 +23,7 @@ CASTS = {
     "copy": lambda half, wide: pt.copy(half, source=wide, donate=True),
     "polyak": lambda half, wide: pt.polyak(half, source=wide, tau=0.5, hard="w", key=KEY),
     "clone": lambda half, wide: pt.clone(wide, dtype=jnp.float16),
+    "combine": lambda half, wide: pt.combine([half, wide], [0, 1]),
     "stack": lambda half, wide: pt.unstack(pt.stack([half, wide]))[1],
     "ravel": lambda half, wide: {"w": pt.ravel(wide, dtype=jnp.float16)[1:]},
     "unravel": lambda half, wide: pt.unravel(pt.ravel(wide), half),

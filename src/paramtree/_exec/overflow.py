@@ -20,14 +20,19 @@ from paramtree._layout.layout import CACHE_SIZE, Cover, Layout, Mask, both, layo
 from paramtree._layout.selectors import Where, resolve
 
 
+def needs_check(source: Flat[Any], target: Flat[Any]) -> bool:
+    """Whether `target` has a dtype of less range than one of `source`, outside a trace."""
+    into = target.dtypes or target.read_dtypes()
+    if not _may_overflow(_FLOAT64 if jax.enable_x64.value else _FLOAT32, into) or tracing():
+        return False
+    return _may_overflow(source.dtypes or source.read_dtypes(), into)
+
+
 def check_overflow(
     what: str, source: Flat[Any], target: Flat[Any], where: "Where | None" = None
 ) -> None:
     """Raise if a selected leaf of `target` cannot hold the values at its path in `source`."""
-    into = target.dtypes or target.read_dtypes()
-    if not _may_overflow(_FLOAT64 if jax.enable_x64.value else _FLOAT32, into) or tracing():
-        return
-    if not _may_overflow(source.dtypes or source.read_dtypes(), into):
+    if not needs_check(source, target):
         return
     types = (tree.types or tree.read_types() for tree in (source, target))
     job, wanted = _plan(

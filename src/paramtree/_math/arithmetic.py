@@ -16,7 +16,8 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import count, shorten
 from paramtree._base.norms import coalesce, norms, sum_all
 from paramtree._base.paths import check_depth, segments
-from paramtree._exec.job import Flat, Job
+from paramtree._exec.job import Flat, Job, copy_buffers
+from paramtree._exec.overflow import check_overflow, needs_check
 from paramtree._exec.program import Columns, present
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import CACHE_SIZE, Cover, Layout, Mask, Picks, both
@@ -152,7 +153,13 @@ def combine(
         raise ArgumentError("combine needs at least one tree.")
     layouts = tuple([flat.layout for flat in flats])
     job = _combine_job(layouts, _select(layouts[0], where, "combine"))
-    new: T = job(flats, _scalars(weights, len(flats)))[0]
+    first, scalars = flats[0], _scalars(weights, len(flats))
+    if any(needs_check(other, first) for other in flats[1:]):
+        buffers = first.on_device().buffers
+        wide = Flat[Any](first.layout, copy_buffers(buffers, [widen(x.dtype) for x in buffers]))
+        sums = Flat[Any](first.layout, job([wide, *flats[1:]], scalars)[0])
+        check_overflow("combine", sums, first)
+    new: T = job(flats, scalars)[0]
     return new
 
 

@@ -17,7 +17,7 @@ from paramtree._layout.selectors import IS_TRAINABLE, Where, require_floats, res
 from paramtree._model.changes import KEEP_IT_IN_THE_TREE
 from paramtree._model.frame import Recorder, Result
 from paramtree._model.losses import Loss, is_loss
-from paramtree._model.replicas import Replicas
+from paramtree._model.replicas import OnReplica, Replicas
 from paramtree._model.running import Model, call, enter, root_scope, with_all_state
 from paramtree._model.scope import Scope
 from paramtree._tree import flax
@@ -110,8 +110,9 @@ def value_and_grad(
         loss = Loss(fn, has_aux, None if scope else structure_of(params, flat))
         chosen = flat.layout.subset(mask)
 
-        def gradient(own: Source, given: Any) -> tuple[Result, Buffers]:
-            return differentiate(loss, own, chosen, given["args"], given["keywords"], replicas)
+        def gradient(own: Source, given: Any) -> OnReplica:
+            call = given["args"], given["keywords"]
+            return OnReplica(*differentiate(loss, own, chosen, *call, replicas))
 
         result, grads = replicas.run(gradient, flat.source, {"args": args, "keywords": kw})
         packed = isinstance(params, Packed)

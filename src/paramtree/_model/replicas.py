@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,12 @@ from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import RNG, Buffers, Layout
 from paramtree._model.frame import Result
 from paramtree._tree.flatten import flatten, key_names
+
+
+class OnReplica(NamedTuple):
+    result: Result
+    grads: Buffers
+    has_rows: Array = True  # One that has nothing but padding adds nothing to the state.
 
 
 @dataclass(frozen=True)
@@ -56,29 +62,33 @@ class Replicas:
 
     def run(
         self,
-        gradient: Callable[[Source, PyTree], tuple[Result, Buffers]],
+        gradient: Callable[[Source, PyTree], OnReplica],
         params: Source,
         arguments: PyTree,
     ) -> tuple[Result, Buffers]:
         """Call `gradient` with this replica's own keys, and average what it gives."""
         if not self.axes:
-            return gradient(params, arguments)
+            return gradient(params, arguments)[:2]
         n, (layout, buffers), index = self.count(), params, self.index()
         check_no_raw_keys(self.what, arguments, "replica")
         own = [
             fold_keys(x, index) if RNG in layout.tags[group[0]] else x
             for group, x in zip(layout.groups, buffers, strict=True)
         ]
-        result, grads = gradient((layout, tuple(own)), fold_keys(arguments, index))
+        result, grads, has_rows = gradient((layout, tuple(own)), fold_keys(arguments, index))
         state = flatten(result.state)
         keys = zip(regroup(state.layout, params), regroup(state.layout, (layout, own)), strict=True)
         values = list(map(_unfolded, state.buffers, keys))
         self._check_state(state.layout, values)
         means = jax.tree.map(jnp.asarray, (result.out, result.losses, grads))
         parts = jax.tree.map(lambda x: x.astype(_wide(x)) / n, means)
-        sums, totals = self._sum((parts, [_parts_of_state(x, n, index) for x in values]))
+        share = jnp.where(has_rows, 1 / n, 0) if values else None
+        states = [_parts_of_state(x, share, index) for x in values]
+        sums, totals, share = self._sum((parts, states, share))
         out, losses, grads = jax.tree.map(_rounded_like, sums, means)
-        new = state.rebuild(_state_from(x, t, n) for x, t in zip(values, totals, strict=True))
+        new = state.rebuild(
+            _state_from(x, t, share, n) for x, t in zip(values, totals, strict=True)
+        )
         return replace(result, out=out, losses=losses, state=new), grads
 
     def mean(self, x: Array) -> Array:
@@ -155,25 +165,27 @@ def _unfolded(new: Array, keys: tuple[Array, Array]) -> Array:
     return jnp.where(new == given, stored, new) if is_key(new.dtype) else new
 
 
-def _parts_of_state(x: Array, n: int, index: Array) -> tuple[Array, ...]:
+def _parts_of_state(x: Array, share: Array, index: Array) -> tuple[Array, ...]:
     """What to sum over the replicas: for the value of the first, and for the mean."""
     if is_key(x.dtype):
         return (jnp.where(index == 0, jax.random.key_data(x), 0),)
     if not is_floating(x.dtype):
         return ()
     wide = x.astype(widen(x.dtype))
-    return jnp.where(index == 0, wide, 0), wide / n
+    return jnp.where(index == 0, wide, 0), jnp.where(share == 0, 0, wide * share.astype(wide.dtype))
 
 
-def _state_from(x: Array, sums: tuple[Array, ...], n: int) -> Array:
+def _state_from(x: Array, sums: tuple[Array, ...], share: Array, n: int) -> Array:
     if is_key(x.dtype):
         return jax.random.wrap_key_data(sums[0], impl=jax.random.key_impl(x))
     if not sums:
         return x
     # A mean of equal values is rounded, and state on which the replicas agree must stay exact.
-    first, mean = sums
-    is_rounding = jnp.abs(mean - first) <= jnp.abs(mean) * (n * float(jnp.finfo(mean.dtype).eps))
-    return jnp.where(is_rounding & jnp.isfinite(mean), first, mean).astype(x.dtype)
+    first, mean = sums[0], sums[1] / share.astype(sums[1].dtype)
+    is_rounding = jnp.abs(mean - first) <= jnp.abs(mean) * (
+        2 * n * float(jnp.finfo(mean.dtype).eps)
+    )
+    return jnp.where((is_rounding & jnp.isfinite(mean)) | (share == 0), first, mean).astype(x.dtype)
 
 
 # Keys of its own for each replica, and for each microbatch.

@@ -120,7 +120,7 @@ def init_opt_state(
     if resolved.table.loss_scale:
         state = ScaledOptState(rules, residual, first_scale())
     # With another model on each device of a `shard_map`, a dropped step makes counts differ too.
-    axes = frozenset.intersection(*map(varies_over, old))
+    axes = frozenset.intersection(*map(varies_over, old)) if resolved.table.may_drop else ()
     first: AnyOptState = jax.tree.map(lambda x: vary(to_strong(x), axes), state)
     return first
 

@@ -18,7 +18,7 @@ from paramtree._base.tracing import is_tracer
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._model.frame import Result
-from paramtree._model.replicas import Replicas, check_no_raw_keys, fold_keys
+from paramtree._model.replicas import OnReplica, Replicas, check_no_raw_keys, fold_keys
 from paramtree._tree.flatten import flatten, key_path
 from paramtree._tree.structure import split_static, structure_of
 
@@ -110,6 +110,10 @@ def _shares(weights: Array, replicas: Replicas) -> _Share:
     return _Share(means / jnp.where(total == 0, 1, total), own if replicas.axes else None)
 
 
+def _has_rows(share: _Share | None) -> Array:
+    return True if share is None or share.own is None else jnp.any(share.own != 0)
+
+
 @dataclass(frozen=True)
 class Microbatches:
     """`gradient` over one replica's batch. The plain mean over the replicas is that of all rows."""
@@ -120,12 +124,12 @@ class Microbatches:
     state: Layout  # The leaves that pass from one to the next.
     replicas: Replicas
 
-    def mean(self, batch: PyTree, extra: PyTree, split: Split) -> tuple[Result, Buffers]:
+    def mean(self, batch: PyTree, extra: PyTree, split: Split) -> OnReplica:
         """The mean result and gradient of the pieces, with the last state and every `aux`."""
         first, n, shares = regroup(self.state, self.params), split.n, None
         if n == 1:
             share = None if split.weight is None else _shares(split.weigh(batch), self.replicas)
-            return self._one(first, batch, extra, share)
+            return OnReplica(*self._one(first, batch, extra, share), _has_rows(share))
         split.check_rows(batch)
         check_no_raw_keys("minimize", extra, "microbatch")
         arrays, rest = split_static(batch, lambda x: isinstance(x, ARRAYS))
@@ -149,7 +153,8 @@ class Microbatches:
         reduce = jnp.mean if shares is None else jnp.sum
         out, losses = jax.tree.map(reduce, (results.out, results.losses))
         state = results.state.fill(regroup(results.state.layout, (self.state, last)))
-        return replace(results, out=out, losses=losses, state=state), mean
+        result = replace(results, out=out, losses=losses, state=state)
+        return OnReplica(result, mean, _has_rows(shares))
 
     def _zeros_like(self, x: Array) -> Array:
         zeros = split_like(jnp.zeros(x.shape, widen(x.dtype)), x)

@@ -10,18 +10,18 @@ import jax.numpy as jnp
 from paramtree._base.arrays import Array, PyTree, are_raw_keys
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, ScopeError
+from paramtree._base.mapped import varies_over
 from paramtree._base.messages import listing, shorten
 from paramtree._base.norms import norm
-from paramtree._base.tracing import is_tracer
 from paramtree._exec.job import Flat
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import Buffers, Cover, Layout, Mask, Picks, both, complement, union
+from paramtree._layout.layout import Buffers, Cover, Layout, Mask, both, complement, union
 from paramtree._layout.selectors import IS_STATE, IS_TRAINABLE, resolve
 from paramtree._model.frame import Result
 from paramtree._model.gradients import differentiate
 from paramtree._model.losses import Loss
-from paramtree._model.replicas import Replicas
+from paramtree._model.replicas import OnReplica, Replicas
 from paramtree._model.running import with_all_state
 from paramtree._train.loss_scale import unscale
 from paramtree._train.microbatches import Microbatches, Split
@@ -29,7 +29,7 @@ from paramtree._train.rules import ResolvedRules, check_opt_state
 from paramtree._train.step import Report, StepJob, make_step_job, take_step
 from paramtree._tree.flatten import flatten
 from paramtree._tree.params import Params, params_of
-from paramtree._tree.structure import StaticArgs, Structure
+from paramtree._tree.structure import StaticArgs, Structure, split_static
 
 # What a step reports about itself.
 
@@ -122,7 +122,26 @@ def _tagged_state(resolved: ResolvedRules) -> Mask:
 
 
 def _is_one_key(x: Any) -> bool:
-    return (are_raw_keys(x) and x.ndim == 1) or (is_tracer(x) and is_key(x.dtype) and not x.ndim)
+    is_typed = isinstance(x, jax.Array) and is_key(x.dtype)
+    return not x.ndim if is_typed else are_raw_keys(x) and x.ndim == 1
+
+
+def _check_whole_model(
+    resolved: ResolvedRules, metrics: Metrics, loss: Array, grads: Buffers
+) -> None:
+    """Raise where a `shard_map` has split one model, and the step has to see all of it."""
+    table, pairs = resolved.table, zip(resolved.trained.buffer_names, grads, strict=True)
+    rows = [name for name, g in pairs if varies_over(g) - varies_over(loss)]
+    if rows and (table.may_drop or table.clip_norm is not None or metrics is True):
+        headline = (
+            "minimize: shard_map has split these leaves of one model, so each device would clip, "
+            "skip and measure its part alone."
+        )
+        remedy = (
+            "Leave that mesh axis to jit: name only the batch's in shard_map(axis_names=), and "
+            "split the parameters with a Placement."
+        )
+        raise ArgumentError(listing(headline, rows, remedy))
 
 
 def _plan(step: LossStep, is_state: Mask) -> StepJob:
@@ -157,19 +176,16 @@ def _plan(step: LossStep, is_state: Mask) -> StepJob:
             factors = [x for x in (factor, scale) if x is not None]
             return differentiate(evaluate, (layout, buffers), trained, args, kw, replicas, factors)
 
-        def on_replica(own: Source, arguments: Any) -> tuple[Result, Buffers]:
-            batch = rows.put(leaves, arguments.pop("batch"))
+        def on_replica(own: Source, given: Any) -> OnReplica:
             microbatches = Microbatches(gradient, own, trained, state_layout, replicas)
-            return microbatches.mean(
-                jax.tree.unflatten(batch_def, batch), arguments, objective.split
-            )
+            return microbatches.mean(rows.fill(given.pop("batch")), given, objective.split)
 
         batch, (extra, named) = static.fill(traced)
         # Keys that are rows of the batch are data, and each replica has its own already.
-        leaves, batch_def = jax.tree.leaves(batch), jax.tree.structure(batch)
-        rows = Picks([i for i, x in enumerate(leaves) if _is_one_key(x)], len(leaves))
-        arguments = {"batch": rows.pick(leaves), "extra": extra, "keywords": named}
+        keys, rows = split_static(batch, _is_one_key)
+        arguments = {"batch": keys, "extra": extra, "keywords": named}
         result, grads = replicas.run(on_replica, whole, arguments)
+        _check_whole_model(resolved, objective.metrics, result.loss, grads)
         # For a complex parameter, the direction of descent is the conjugate of JAX's gradient.
         grads = tuple(jnp.conj(g if scale is None else unscale(g, scale)) for g in grads)
         writes, keywords = [flatten(result.state).source], {"value": result.loss}

@@ -1,5 +1,6 @@
 """Calling one optax transformation on the leaves of its rule."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any
@@ -85,7 +86,9 @@ def call_transform(
         for name, x, update in zip(layout.buffer_names, rule_params, buffers, strict=True)
         if not broadcasts(shape_of(update), x.shape)
     ]
-    if reader is None and (reshaped or (fields and leader is None)):
+    # What the leaves share has axes in a population, whose rates would go along the wrong one.
+    count_shaped = [sum(map(bool, map(shape_of, jax.tree.leaves(x)))) for x in (state, fields)]
+    if reader is None and (reshaped or (fields and leader is None) or operator.ne(*count_shaped)):
         _StateReader(rule, (layout, rule_params), state)
     if reshaped:
         raise StructureError(listing(_RESHAPED[0], reshaped, _RESHAPED[1]))
@@ -111,7 +114,7 @@ class _StateReader:
             "Optimizer",
             ("the state it needs", needed.types_by_path()),
             ("opt_state", self._found.types_by_path()),
-            START_OVER,
+            f"{START_OVER} For a stacked population, use jax.vmap.",
         )
         position = {id(x): i for i, x in enumerate(blanks)}
         self._layout = needed.layout

@@ -319,7 +319,8 @@ class Optimizer(Unpicklable):
                 what it makes of `(grads, updates)`, two `Params` of the trained leaves.
             axis_name: One or several axes of a `shard_map`, `pmap` or `vmap`, over which the batch
                 is split. Every replica then takes the step that one device would take on the whole
-                batch, with random keys of its own. `aux` stays its own.
+                batch, with random keys of its own. `aux` stays its own, and so does state that is
+                not floating, which the loss must make the same on each.
             batch_axis: The axis of each array of `batch` that `microbatches` cuts.
 
         Returns:

@@ -8,12 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import custom_vmap
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from paramtree._base.arrays import Array, PyTree
 from paramtree._base.axes import explicit_spec
 from paramtree._base.dtypes import is_floating
-from paramtree._base.mapped import varies_over, vary, vary_like
+from paramtree._base.mapped import varies_over
 from paramtree._base.norms import any_true
 from paramtree._exec.regroup import Source
 from paramtree._layout.layout import Buffers, Layout
@@ -58,7 +59,7 @@ def _arrays(buffer: Any) -> list[Any]:
 
 
 def finite_or_one(x: Array) -> Array:
-    return jnp.where(jnp.isfinite(x), x, 1) if is_floating(x.dtype) else x
+    return jnp.where(jnp.isfinite(x), x, 1)
 
 
 @jax.custom_jvp
@@ -77,18 +78,25 @@ def select(is_kept: Array | None, new: PyTree, old: PyTree) -> PyTree:
     return new if is_kept is None else jax.tree.map(partial(jnp.where, is_kept), new, old)
 
 
-def select_in_place(is_kept: Array, new: PyTree, old: PyTree, update: Callable[..., PyTree]) -> Any:
-    """`select`, for which the CPU computes `new = update(*old)` again, in the memory of `old`."""
-    axes = frozenset().union(*map(varies_over, jax.tree.leaves((is_kept, new))))
-    is_kept, old = jax.tree.map(partial(vary, axes=axes), (is_kept, old))
-    traced = jax.make_jaxpr(lambda old: jax.tree.map(vary_like, update(*old), old))(old)
-    # All that `update` closes over becomes an argument, as a derivative rule needs it.
-    new = _in_place(traced.jaxpr, is_kept, traced.consts, jax.tree.leaves(old))
-    return jax.tree.unflatten(jax.tree.structure(old), new)
+def select_in_place(is_kept: Array, update: Callable[..., PyTree], old: PyTree) -> Any:
+    """`select(is_kept, update(*old), old)`, which the CPU computes in the memory of `old`."""
+    traced, leaves = jax.make_jaxpr(update)(*old), jax.tree.leaves(old)
+    # All that `update` closes over becomes an argument, as the rules for transforms need it.
+    arguments = is_kept, traced.consts, leaves
+    varies = any(map(varies_over, jax.tree.leaves(arguments)))  # A loop could not keep the types.
+    chosen = (_guarded if varies else _in_place)(traced.jaxpr, *arguments)
+    return jax.tree.unflatten(jax.tree.structure(old), chosen)
 
 
 def _select(jaxpr: Any, is_kept: Array, consts: list[Array], old: list[Array]) -> Any:
     return select(is_kept, jaxpr_as_fun(ClosedJaxpr(jaxpr, consts))(*old), old)
+
+
+def _guarded(jaxpr: Any, is_kept: Array, consts: list[Array], old: list[Array]) -> Any:
+    finite = [
+        jnp.where(is_kept, x, finite_or_one(x)) if is_floating(x.dtype) else x for x in consts
+    ]
+    return _select(jaxpr, is_kept, finite, old)
 
 
 def _loop(jaxpr: Any, is_kept: Array, consts: list[Array], old: list[Array]) -> Any:
@@ -104,13 +112,17 @@ def _loop(jaxpr: Any, is_kept: Array, consts: list[Array], old: list[Array]) -> 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _in_place(jaxpr: Any, *args: Any) -> Any:
-    # On an accelerator a loop would make the host wait.
-    return lax.platform_dependent(*args, cpu=partial(_loop, jaxpr), default=partial(_select, jaxpr))
+    """Accelerators select, since a loop would make the host wait. So do transforms."""
+    selection, loop = partial(_select, jaxpr), partial(_loop, jaxpr)
+    choose = custom_vmap(lambda *args: lax.platform_dependent(*args, cpu=loop, default=selection))
+
+    @choose.def_vmap
+    def each(size: int, is_batched: Any, *args: Any) -> Any:
+        axes = jax.tree.map(lambda batched: 0 if batched else None, tuple(is_batched))
+        new = jax.vmap(selection, axes, axis_size=size)(*args)
+        return new, [True] * len(new)
+
+    return choose(*args)
 
 
-@_in_place.defjvp
-def _in_place_jvp(jaxpr: Any, primals: Any, tangents: Any) -> Any:
-    def guarded(is_kept: Array, consts: list[Array], old: list[Array]) -> Any:
-        return _select(jaxpr, is_kept, list(map(finite_or_one, consts)), old)
-
-    return jax.jvp(guarded, primals, tangents)
+_in_place.defjvp(lambda jaxpr, *pair: jax.jvp(partial(_guarded, jaxpr), *pair))

@@ -228,7 +228,7 @@ def take_step(
         changes += [(trained, old[0], new[0]), *state_changes(old[1], new[1], resolved.structure)]
         is_kept = stays_finite((trained, gradient.buffers), changes)
     if repeats:
-        new = select_in_place(is_kept, new, old, lambda *old: compute(gradient, *old)[:2])
+        new = select_in_place(is_kept, lambda *old: compute(gradient, *old)[:2], old)
     elif table.may_drop:
         new = select(is_kept, new, old)
     kept = [(part, select(is_kept, tuple(x), regroup(part, params))) for part, x in writes]

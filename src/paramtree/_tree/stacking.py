@@ -1,9 +1,11 @@
 """A leading axis over trees or over numbered layers, and back."""
 
-from collections.abc import Iterable, Mapping
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
 from paramtree._base.arrays import NUMBERS, PyTree, Shape, shape_of
 from paramtree._base.axes import rows_of, stack_rows
@@ -167,13 +169,22 @@ def _plain_numbers(tree: PyTree) -> dict[str, Any]:
             found[key_path(keys)] = x
         elif not isinstance(x, Mapping) and not jax.tree_util.all_leaves([x]):
             node: Any = jax.tree.structure(x, lambda child: child is not x)
-            static = jax.tree.leaves(node.node_data()[1])
-            if numbers := [value for value in static if type(value) in NUMBERS]:
+            if numbers := list(_numbers_in(node.node_data()[1])):
                 found[f"{key_path(keys) or type(x).__name__} (static fields)"] = numbers
         return is_node(x)
 
     jax.tree.leaves_with_path(tree, visit, is_leaf_takes_path=True)
     return found
+
+
+def _numbers_in(static: Any) -> Iterator[Any]:
+    for x in jax.tree.leaves(static):
+        if isinstance(x, (*NUMBERS, np.number)):
+            yield x.item() if isinstance(x, np.number) else x
+        elif dataclasses.is_dataclass(type(x)):
+            yield from _numbers_in(
+                [getattr(x, f.name, None) for f in dataclasses.fields(x) if f.compare]
+            )
 
 
 def _check_same_numbers(numbers: list[dict[str, Any]]) -> None:
