@@ -46,6 +46,20 @@ def test_adams_options_are_timed_beside_plain_adam(tmp_path):
     assert list(case["rows"]) == ["plain", "tunable", "resettable"]
 
 
+def test_clipping_and_skipping_are_timed_beside_optax(tmp_path):
+    main(
+        [
+            "--quick",
+            "--filter",
+            "(clipped|skipping)/sac",
+            "--json",
+            str(file := tmp_path / "run.json"),
+        ]
+    )
+    rows = [list(case["rows"]) for case in json.loads(file.read_text())["cases"]]
+    assert rows == [["optax", "Params", "Packed"]] * 2
+
+
 def test_arithmetic_is_timed_beside_optax(tmp_path):
     file = tmp_path / "run.json"
     main(["--quick", "--filter", "(combine|dot|norm)/sac", "--json", str(file)])
