@@ -8,7 +8,16 @@ import pytest
 from jax.experimental import checkify
 
 import paramtree as pt
-from tests.helpers import alive, assert_close, assert_same, both_forms, compilations, raises
+from tests.helpers import (
+    MESHES,
+    alive,
+    assert_close,
+    assert_same,
+    both_forms,
+    compilations,
+    named,
+    raises,
+)
 
 KEY, ZEROS = jax.random.key(0), pt.initializers.zeros()
 X = np.float32(np.random.default_rng(0).normal(size=(8, 3)))
@@ -209,6 +218,13 @@ def test_a_step_that_may_be_dropped_is_the_same_under_each_transform():
     assert checkify.checkify(jax.vmap(after))(grads)[1].tolist() == expected
     values, slopes = jax.vmap(lambda g: jax.jvp(after, (g,), (jnp.ones(2),)))(grads)
     assert (values.tolist(), slopes.tolist()) == (expected, [[-0.5, 0], [0, 0]])
+
+
+def test_one_seed_skips_alone_on_an_explicit_axis():
+    opt = pt.Optimizer(pt.optim.sgd(1.0), clip_norm=9.0, skip_nonfinite=True)
+    grads, rows = np.float32([1] * 7 + [np.nan]), named(MESHES["explicit8"](), "data")
+    seeds = jax.device_put((jax.vmap(opt.init)(jnp.zeros(8)), grads), rows)
+    assert jax.jit(jax.vmap(opt.step))(*seeds).params.tolist() == [-1] * 7 + [0]
 
 
 def test_a_complex_leaf_descends_once_the_gradient_is_declared():
