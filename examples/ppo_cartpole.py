@@ -80,12 +80,12 @@ def advantages(steps: Transition, values: jax.Array, next_values: jax.Array) -> 
     return jax.lax.scan(back, jnp.zeros_like(deltas[0]), (deltas, ended), reverse=True)[1]
 
 
-def prepare(s: pt.Scope, steps: Transition) -> Batch:
-    """One row per step, with advantages that are standardized over all devices."""
+def prepare(s: pt.Scope, steps: Transition, axes: tuple[str, ...] = ()) -> Batch:
+    """One row per step, with advantages that are standardized, also over the mapped `axes`."""
     v = value(s, steps.obs)
     advantage = advantages(steps, v, value(s, steps.next_obs))
-    centered = advantage - jax.lax.pmean(advantage.mean(), "data")
-    standard = centered / (jnp.sqrt(jax.lax.pmean(jnp.mean(centered**2), "data")) + 1e-8)
+    centered = advantage - jax.lax.pmean(advantage.mean(), axes)
+    standard = centered / (jnp.sqrt(jax.lax.pmean(jnp.mean(centered**2), axes)) + 1e-8)
     log_prob = chosen(policy(s, steps.obs), steps.action)
     batch = Batch(steps.obs, steps.action, log_prob, v, standard, v + advantage)
     return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), batch)
@@ -159,7 +159,7 @@ def main(argv: list[str] | None = None) -> None:
             return jax.random.categorical(key, pt.apply(policy, state.params, obs))
 
         envs, steps = env.rollout(rollout_key, envs, act, HORIZON)
-        batch = pt.apply(prepare, state.params, steps)
+        batch = pt.apply(prepare, state.params, steps, ("data",))
 
         def descend(state, rows):
             state, result = learn(state, jax.tree.map(lambda x: x[rows], batch))

@@ -37,9 +37,13 @@ MESHES = {
 }
 both_axis_types = pytest.mark.parametrize("mesh", ["auto4x2", "explicit4x2"], indirect=True)
 both_forms = pytest.mark.parametrize("form", [pt.Params, pt.pack], ids=["params", "packed"])
-needs_offloading, needs_no_mesh = (
+needs_offloading, needs_no_mesh, needs_explicit_vmap = (
     pytest.mark.skipif(jax.__version_info__ < (0, 10), reason=f"before JAX 0.10, {reason}")
-    for reason in ("a compiled program on the CPU cannot offload", "set_mesh does not take None")
+    for reason in (
+        "a compiled program on the CPU cannot offload",
+        "set_mesh does not take None",
+        "vmap over an Explicit axis cannot select a constant",
+    )
 )
 
 

@@ -16,6 +16,7 @@ from tests.helpers import (
     both_forms,
     compilations,
     named,
+    needs_explicit_vmap,
     raises,
 )
 
@@ -220,11 +221,13 @@ def test_a_step_that_may_be_dropped_is_the_same_under_each_transform():
     assert (values.tolist(), slopes.tolist()) == (expected, [[-0.5, 0], [0, 0]])
 
 
+@needs_explicit_vmap
 def test_one_seed_skips_alone_on_an_explicit_axis():
     opt = pt.Optimizer(pt.optim.sgd(1.0), clip_norm=9.0, skip_nonfinite=True)
     grads, rows = np.float32([1] * 7 + [np.nan]), named(MESHES["explicit8"](), "data")
-    seeds = jax.device_put((jax.vmap(opt.init)(jnp.zeros(8)), grads), rows)
-    assert jax.jit(jax.vmap(opt.step))(*seeds).params.tolist() == [-1] * 7 + [0]
+    seeds = jax.device_put((jax.vmap(opt.init)(jnp.zeros(8)), np.stack([grads] * 2, 1)), rows)
+    step = opt.minimize(lambda w, x: w * x[0], scope=False, microbatches=2)
+    assert jax.jit(jax.vmap(step))(*seeds)[0].params.tolist() == [-1] * 7 + [0]
 
 
 def test_a_complex_leaf_descends_once_the_gradient_is_declared():

@@ -68,7 +68,8 @@ def norms(batch_ndim: int, groups: Groups) -> list[Any]:
 def clipping_factors(arrays: Sequence[Array], limit: Any) -> list[Array]:
     """What scales `arrays` down together where their norm exceeds `limit`, even if infinite."""
     ((scaled, scale),) = _scaled_norms(0, coalesce(0, arrays))
-    limit = jnp.asarray(limit, scaled.dtype)
+    # On the norm's mesh, or `vmap` over an Explicit axis could not batch a choice with it.
+    limit = jnp.where(True, jnp.asarray(limit, scaled.dtype), lax.stop_gradient(scaled))
     within = (scaled < limit * scale) | (scaled == 0)
     # Three factors, because their product can leave the range where the result does not.
     first, divisor, last = (jnp.where(within, 1, factor) for factor in (scale, scaled, limit))

@@ -12,7 +12,7 @@ from paramtree._base.arrays import ARRAYS, Array, PyTree, shape_of
 from paramtree._base.axes import count_parts, explicit_sharding, explicit_spec, split_like
 from paramtree._base.dtypes import is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
-from paramtree._base.mapped import scan_varying, varies_over, vary
+from paramtree._base.mapped import scan_varying, vary
 from paramtree._base.messages import listing, shorten
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.regroup import Source, regroup
@@ -157,8 +157,10 @@ class Microbatches:
         return OnReplica(result, mean, _has_rows(shares))
 
     def _zeros_like(self, x: Array) -> Array:
-        zeros = split_like(jnp.zeros(x.shape, widen(x.dtype)), x)
-        return vary(zeros, [*varies_over(x), *self.replicas.axes])
+        zeros = jnp.where(True, 0, x).astype(
+            widen(x.dtype)
+        )  # On the mesh of `x`, and split as it is.
+        return vary(zeros, self.replicas.axes)
 
     def _one(
         self, state: Buffers, batch: PyTree, extra: PyTree, share: _Share | None
