@@ -139,9 +139,10 @@ def test_a_bare_optax_state_of_any_kind_moves_in(case, caplog):
     assert not notices(caplog)
 
 
-def test_counts_may_be_floats_as_those_of_pytorch_are():
+@pytest.mark.parametrize("count", [np.float32(1), 1.0, 1])
+def test_counts_may_be_floats_as_those_of_pytorch_are(count):
     old, opt = stepped(optax.adam(0.1)), pt.Optimizer(pt.optim.adam(0.1))
-    moments = old.opt_state[0]._replace(count=np.float32(1))
+    moments = old.opt_state[0]._replace(count=count)
     state = opt.init(old.params, carry=pt.TrainState(old.params, moments, 1.0))
     assert_same((state.opt_state.rules[0], state.step), (old.opt_state, jnp.int32(1)))
 

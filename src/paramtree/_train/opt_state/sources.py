@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from paramtree._base.arrays import NUMBERS, to_host
 from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import shorten, some
@@ -134,7 +135,8 @@ def _index_optax(
             renamed[join(field, f"{name}/{VALUE}" if is_variable else name)] = x
         else:
             renamed[path] = _as_count(x) if segments(path)[-1] == COUNT else x
-    rest = flatten(renamed, numbers=True)
+    # A Python number has no dtype, and so would fit nothing in the new state.
+    rest = flatten({p: to_host(p, x) if type(x) in NUMBERS else x for p, x in renamed.items()})
     found = rest.types_by_path()
     stages = stages_of(found, fields, params.layout.index)
     return StateIndex(params, rest, found, stages, scopes(renamed) | places, bool(places))
