@@ -77,7 +77,7 @@ def test_fsdp_can_leave_the_layer_axis_whole():
         (lambda p: p.rename({"a": "net/h/norm"}), ValueError, ["these are not: norm"]),
         (lambda p: p.drop("net/h/5/b"), ValueError, ["net/h/b", "not in layer 5"]),
         (lambda p: pt.map(jnp.ravel, p, where="**/4/w"), ValueError, ["layer 4 (64,)"]),
-        (lambda p: p.freeze("net/h/10"), ValueError, ["net/h/w", "layer 10 float32 []"]),
+        (lambda p: p.tag("net/h/10", "a"), ValueError, ["net/h/w", "layer 10 float32 ['a']"]),
         (lambda p: pt.map(jnp.float16, p, where="**/2/b"), ValueError, ["layer 2 float16"]),
         (lambda p: p.rename({"net/h": "net/hh"}), KeyError, ["did you mean 'net/hh'"]),
         (pt.pack, TypeError, ["pt.unpack"]),
@@ -105,3 +105,24 @@ def test_a_stack_lies_where_its_first_row_does(first):
     for stack in pt.stack_layers(layers, "h")["h"], pt.stack(rows):
         assert stack.tolist() == [[first] * 2, [1 - first] * 2]
         assert stack.sharding == places[first]
+
+
+def test_frozen_layers_stay_and_do_not_count_in_the_norm_when_the_loss_stacks():
+    def loss(layers, slopes):
+        return pt.stack_layers(layers, "h")["h/w"] @ slopes
+
+    layers = pt.unstack_layers({"h/w": jnp.zeros(3)}, "h").freeze("h/0")
+    opt = pt.Optimizer({"h/1": pt.optim.sgd(1.0), "h/2": pt.optim.sgd(10.0)}, clip_norm=1.0)
+    state, _ = opt.minimize(loss, scope=False)(opt.init(layers), jnp.array([100.0, 3.0, 4.0]))
+    np.testing.assert_allclose(pt.stack_layers(state.params, "h")["h/w"], [0, -0.6, -8], 1e-5)
+
+
+def test_an_optimizer_does_not_train_a_stack_with_frozen_layers():
+    stack = pt.stack_layers(pt.Params({"h/0/w": 0.0, "h/1/w": 0.0, "b": 0.0}).freeze("h/0"), "h")
+    opt = pt.Optimizer(pt.optim.sgd(1.0))
+    for tree in (stack, pt.pack(stack), pt.unstack_layers(stack, "h")):
+        with raises(ValueError, "some were frozen", "stack them in the loss", "p.unfreeze"):
+            opt.init(tree)
+    ones = {"h/w": jnp.ones(2), "b": 1.0}
+    assert opt.step(opt.init(stack.unfreeze("h")), ones).params["h/w"].tolist() == [-1, -1]
+    assert opt.step(opt.init(stack.freeze("h")), ones).params["h/w"].tolist() == [0, 0]

@@ -57,6 +57,8 @@ Buffers = tuple[Array, ...]
 Mask = bytes
 
 TRAINABLE, STATE, RNG, REGULARIZABLE = OUR_TAGS = "trainable", "state", "rng", "regularizable"
+# On a stack of which only some layers were trainable.
+PARTLY_FROZEN = "partly_frozen"
 _TRAINED, _STATISTIC, _NO_TAGS = Tags([TRAINABLE]), Tags([STATE]), Tags()
 # Where Flax Linen and PyTorch keep the statistics of batch norm. NNX adds "/value" to a name.
 _STATISTICS = re.compile(r"(^|/)(batch_stats(/|$)|running_(mean|var)(/value)?$)")

@@ -7,7 +7,7 @@ from typing import Any
 
 from paramtree._base.errors import SelectorError, StructureError
 from paramtree._base.messages import listing, shorten, some
-from paramtree._layout.layout import Buffers, Layout, Mask, both, union
+from paramtree._layout.layout import PARTLY_FROZEN, Buffers, Layout, Mask, both, union
 from paramtree._layout.selectors import (
     IS_TRAINABLE,
     Planner,
@@ -182,6 +182,8 @@ class RuleTable:
                     "Move it up or remove it, or allow this with pt.match(..., optional=True)."
                 )
             tx, part = tx if 1 in mask else None, layout.subset(mask)
+            if tx is not None:
+                _check_no_frozen_layers(part)
             seen = (part, BUFFERS) if info_of(tx).elementwise else (part.unpacked(), view)
             rules.append(ResolvedRule(len(rules), tx, layout, mask, *seen, structure))
         if all(rule.tx is None for rule in rules):
@@ -189,6 +191,17 @@ class RuleTable:
                 "Optimizer: every rule is None, so nothing is trained. Give one a transformation."
             )
         return ResolvedRules(self, layout, structure, within, settings, rules, bounded)
+
+
+def _check_no_frozen_layers(trained: Layout) -> None:
+    tagged = zip(trained.paths, trained.tags, strict=True)
+    if rows := [path for path, tags in tagged if PARTLY_FROZEN in tags]:
+        headline = "Optimizer: these leaves were stacked from layers of which some were frozen."
+        remedy = (
+            "Give the optimizer the layers as they were before pt.stack_layers, and stack them in "
+            "the loss. To train all of them, call p.unfreeze(where)."
+        )
+        raise SelectorError(listing(headline, rows, remedy))
 
 
 def trained_within(where: "Where | None", rules: Sequence[Selector]) -> Selector:

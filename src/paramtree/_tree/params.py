@@ -19,6 +19,7 @@ from paramtree._exec.job import Flat
 from paramtree._exec.overflow import check_overflow
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import (
+    PARTLY_FROZEN,
     STATE,
     TRAINABLE,
     Buffers,
@@ -146,7 +147,8 @@ class PathMapping(Node, Mapping[str, jax.Array]):
             "to_tree",
             ("like", target.types_by_path()),
             ("the tree", ours),
-            "Rename, drop or merge leaves until the paths agree.",
+            "Rename, drop or merge leaves until the paths agree. For a file with other names, "
+            "use pt.load(path, like=like, via=pt.Conversion(rules)).",
             unfit_remedy="A Packed takes only values of its own shapes. Call pt.unpack on like.",
             fits=takes_values if target.layout.shared else lambda a, b: True,
         )
@@ -329,7 +331,9 @@ class Params(PathMapping):
     def unfreeze(self, where: Where) -> "Params":
         """This tree with the selected leaves `trainable`, but for state and non-floating ones."""
         mask = only_floating(self._flat.describe(), resolve(self._layout, where, "unfreeze"))
-        return self._retag(mask, lambda old: old if STATE in old else old | {TRAINABLE})
+        return self._retag(
+            mask, lambda old: old if STATE in old else (old | {TRAINABLE}) - {PARTLY_FROZEN}
+        )
 
     def _retag(self, mask: Mask, change: Callable[[Tags], Tags]) -> "Params":
         old = self._layout.tags

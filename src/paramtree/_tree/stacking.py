@@ -15,6 +15,7 @@ from paramtree._base.paths import check_path, join, no_scope
 from paramtree._exec.guards import on_device
 from paramtree._exec.overflow import check_overflow
 from paramtree._exec.regroup import regroup
+from paramtree._layout.layout import PARTLY_FROZEN, TRAINABLE, Tags
 from paramtree._layout.pairing import check_pair
 from paramtree._tree.flatten import flatten, key_path
 from paramtree._tree.node import is_node
@@ -29,7 +30,8 @@ def stack_layers(params: Mapping[str, Any], scope: str) -> Params:
     Args:
         params: Any other leaves stay as they are.
         scope: Its children are numbered from 0, and agree in paths, shapes, dtypes and tags.
-            The stack gets the devices of the first.
+            The stack gets the devices of the first. Where only some layers are frozen, it gets
+            the tag `partly_frozen`: a model runs on it, and an optimizer refuses to train it.
 
     Examples:
         >>> p = pt.Params({f"h/{i}/w": jnp.full(3, i) for i in range(12)})
@@ -49,8 +51,13 @@ def stack_layers(params: Mapping[str, Any], scope: str) -> Params:
     for n in range(1, len(layers)):
         _check_alike(params, scope, layers[0], layers[n], n)
     stacks = {name: stack_rows([inside[layer[name]] for layer in layers]) for name in layers[0]}
-    rows = ((join(scope, name), params.tags(layers[0][name]), x) for name, x in stacks.items())
+    tags = {name: _stack_tags({params.tags(layer[name]) for layer in layers}) for name in stacks}
+    rows = ((join(scope, name), tags[name], x) for name, x in stacks.items())
     return merge(rest, assemble(rows, "stack_layers"))
+
+
+def _stack_tags(found: set[Tags]) -> Tags:
+    return found.pop() if len(found) == 1 else Tags([PARTLY_FROZEN]).union(*found)
 
 
 def unstack_layers(params: Mapping[str, Any], scope: str) -> Params:
@@ -126,8 +133,8 @@ def _check_alike(
     if rows:
         headline = "stack_layers: a stack has one dtype and one set of tags, but its layers differ."
         remedy = (
-            "Make them equal with pt.clone(p, dtype=), p.freeze, p.unfreeze or p.tag, or move the "
-            "odd layer out with p.rename."
+            "Make them equal with pt.clone(p, dtype=), p.tag or p.untag, or move the odd layer "
+            "out with p.rename."
         )
         raise StructureError(listing(headline, rows, remedy))
 
@@ -137,7 +144,7 @@ def _same_shape(ours: Any, theirs: Any) -> bool:
 
 
 def _traits(params: Params, path: str) -> str:
-    return f"{params[path].dtype} {sorted(params.tags(path))}"
+    return f"{params[path].dtype} {sorted(params.tags(path) - {TRAINABLE})}"
 
 
 def stack(trees: Iterable[T]) -> T:
