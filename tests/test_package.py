@@ -94,6 +94,7 @@ def describe(name, value):
     elif inspect.isclass(value) and value.__module__.startswith("paramtree"):
         built_by_users = name.split(".")[-1] in (
             "Checkpoints",
+            "Conversion",
             "Params",
             "Spec",
             "Store",

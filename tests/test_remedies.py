@@ -118,10 +118,12 @@ def test_patterns_and_prefixes():
 
 def test_a_file_with_other_names(tmp_path):
     pt.save(file := tmp_path / "a.safetensors", {"model/w": 1.0})
-    with raises(ValueError, ".scope", ".to_tree(like)") as caught:
+    with raises(ValueError, "scope=", "via=pt.Conversion") as caught:
         pt.load(file, like={"w": 0.0})
     assert "strict=False" not in str(caught.value)
-    assert pt.load(file).scope("model").to_tree({"w": 0.0}) == {"w": 1}
+    assert "to_tree" not in str(caught.value)
+    assert pt.load(file, like={"w": 0.0}, scope="model") == {"w": 1}
+    assert pt.load(file, like={"w": 0.0}, via=pt.Conversion({"w": "model.w"})) == {"w": 1}
 
 
 def test_a_negative_id():

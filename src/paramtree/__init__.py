@@ -32,6 +32,7 @@ from paramtree._model.materialize import materialize
 from paramtree._model.running import apply, init, run, specs
 from paramtree._model.scope import Scope
 from paramtree._storage.checkpoints import Checkpoints
+from paramtree._storage.conversion import Conversion
 from paramtree._storage.loading import load, metadata
 from paramtree._storage.saving import save
 from paramtree._train.optimizer import Optimizer
@@ -52,6 +53,7 @@ __all__ = [
     "ArgumentError",
     "ArgumentTypeError",
     "Checkpoints",
+    "Conversion",
     "Delayed",
     "Diff",
     "DonationError",

@@ -8,7 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paramtree._base.dtypes import DType, canonical, is_float0, is_floating, is_key, is_numeric
+from paramtree._base.dtypes import (
+    DType,
+    canonical,
+    is_float0,
+    is_floating,
+    is_key,
+    is_numeric,
+    widen,
+)
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import shorten
 
@@ -96,7 +104,7 @@ def to_host(path: str, value: Any, dtype: DType = None, *, copy: bool = True) ->
     dtype = canonical(native) if dtype is None else dtype
     with np.errstate(over="ignore"):
         result = host.astype(dtype, order="C", copy=copy)
-    if dtype != native:
+    if dtype not in (native, widen(native)):
         lost = np.isfinite(host) != np.isfinite(result) if is_floating(dtype) else host != result
         if lost.any():
             x64 = "turn on 64 bits: jax.config.update('jax_enable_x64', True)"

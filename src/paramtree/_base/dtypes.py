@@ -67,6 +67,12 @@ def floating_dtype(dtype: DType, what: str) -> DType:
     return canonical(dtype)
 
 
+def after_cast(old: DType, new: DType, *, narrow: bool) -> DType:
+    """The dtype that `dtype=new` gives a leaf. Without `narrow`, none that holds less."""
+    can_change = is_floating(old) and is_complex(new) >= is_complex(old)
+    return new if can_change and (narrow or widest([old, new]) == new) else old
+
+
 def castable(source: Any, target: Any) -> bool:
     """Whether `source` may go where `target` is: float to float, complex to complex, or equal."""
     if is_floating(source) and is_floating(target):

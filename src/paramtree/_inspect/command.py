@@ -1,7 +1,6 @@
 """The `paramtree` command."""
 
 import argparse
-import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -18,8 +17,6 @@ from paramtree._inspect.summary import Summary
 from paramtree._layout.layout import Layout
 from paramtree._storage.archive import Archive
 from paramtree._storage.formats.detect import read_with
-
-_BATCH_BYTES = 2**25
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -121,12 +118,4 @@ def _side(archive: Archive) -> Side:
 
 
 def _stream(archive: Archive, paths: Sequence[str]) -> Iterator[Any]:
-    """The leaves at `paths`, asked for a few at a time: Orbax reads all that it is asked for."""
-    batch, nbytes = dict[str, None](), 0
-    for path in paths:
-        size = math.prod(archive.entries[path].shape) * archive.entries[path].dtype.itemsize
-        if batch and nbytes + size > _BATCH_BYTES:
-            yield from archive.read(batch)
-            batch, nbytes = {}, 0
-        batch[path], nbytes = None, nbytes + size
-    yield from archive.read(batch)
+    return archive.read(dict.fromkeys(paths))

@@ -150,8 +150,9 @@ class Archive:
 
     def read(self, wanted: Mapping[str, Sharding | None]) -> Iterator[Any]:
         with refuse_damage(self.file):
-            for path, raw in zip(wanted, self.read_raw(wanted), strict=True):
-                yield self.entries[path].decode(raw)
+            arrays = self.read_raw(wanted)
+            for path in wanted:  # No name here holds an array while the next is read.
+                yield self.entries[path].decode(next(arrays))
 
 
 def _flaw(path: str, entry: Entry) -> str:

@@ -22,7 +22,7 @@ from paramtree._storage.archive import StepRecord
 from paramtree._storage.formats import orbax_write, safetensors
 from paramtree._storage.formats.detect import PathLike, full_path
 from paramtree._storage.formats.orbax_read import import_orbax
-from paramtree._storage.loading import Specs, load_chosen
+from paramtree._storage.loading import Loader, Specs
 from paramtree._storage.processes import by_each, by_lead, check_same_file
 from paramtree._storage.saving import contents_of, snapshot
 from paramtree._storage.step_folder import Retention, Search, no_such_step
@@ -32,7 +32,7 @@ from paramtree._tree.params import Params
 T = TypeVar("T")
 
 
-_LOAD_KEYWORDS = ("where", "scope", "placement", "strict")
+_LOAD_KEYWORDS = ("where", "scope", "placement", "strict", "via", "build", "dtype")
 
 
 class Checkpoints:
@@ -297,7 +297,7 @@ class Checkpoints:
             step: Load this step and no other.
             min_step: Take no step below this.
             timeout: Wait up to this many seconds for such a step. `None` waits for ever.
-            **kw: `where`, `scope`, `placement` and `strict`, as for `pt.load`.
+            **kw: The keywords of `pt.load`, such as `where`, `placement` and `build`.
 
         Returns:
             The pair `(step, tree)`, with the tree as `pt.load` gives it.
@@ -321,14 +321,14 @@ class Checkpoints:
         if unknown := sorted(kw.keys() - _LOAD_KEYWORDS):
             raise ArgumentTypeError(
                 f"Checkpoints.load has no argument {some(unknown)}. It takes like, step, min_step "
-                f"and timeout, and pt.load's {some(_LOAD_KEYWORDS)}."
+                f"and timeout, and pt.load's {', '.join(_LOAD_KEYWORDS)}."
             )
         if (write := self._write) and write.caller is threading.current_thread():
             self.wait()
         elif write:
             write.failure()  # A failure is for the thread that saved to hear of.
         search = Search(self._folder, step, min_step, timeout, self._retention.pass_over)
-        step, (tree, identity) = search.run(lambda choose: load_chosen(choose, like, **kw))
+        step, (tree, identity) = search.run(Loader(like, **kw).load)
         check_same_file(tree, identity)
         return step, tree
 

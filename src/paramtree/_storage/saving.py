@@ -17,10 +17,12 @@ from paramtree._base.messages import listing, printable, shorten
 from paramtree._base.tracing import is_concrete
 from paramtree._layout.layout import Layout
 from paramtree._storage.archive import Contents, Extras, entry_of
+from paramtree._storage.conversion import Conversion, check_conversion
+from paramtree._storage.converting import to_tensors
 from paramtree._storage.formats import huggingface, orbax_read, orbax_write, safetensors
 from paramtree._storage.formats.detect import PathLike, full_path
 from paramtree._storage.formats.orbax_write import is_by_shard
-from paramtree._storage.processes import is_local
+from paramtree._storage.processes import is_local, spans_processes
 from paramtree._tree.inventory import Inventory, as_plain
 from paramtree._tree.opaque import is_empty
 
@@ -34,6 +36,7 @@ def save(
     sep: str = "/",
     metadata: Mapping[str, Any] | None = None,
     checksum: bool = True,
+    via: Conversion | None = None,
 ) -> None:
     """Write all that `tree` holds, with its tags, so that `load(like=)` gives it back.
 
@@ -49,6 +52,8 @@ def save(
         sep: What joins the segments of a name in a safetensors file. PyTorch uses `"."`.
         metadata: A JSON object that travels with the tree. `pt.metadata` reads it.
         checksum: Add CRC-32s of the arrays and of the manifest, which `load` verifies.
+        via: A `Conversion`. The file then holds the weights alone, under its names and with its
+            axes, for other programs to load.
 
     Raises:
         ArgumentTypeError: If any other object in `tree` holds data. It lists the paths.
@@ -64,9 +69,15 @@ def save(
         raise ArgumentError(
             f"save: sep={sep!r} must be a non-empty string, and needs a .safetensors path."
         )
-    contents = contents_of(Inventory(tree, "save"), metadata, single=single, sep=sep)
+    given = inventory = Inventory(tree, "save")
+    if via is not None:
+        check_conversion(via, "save")
+        inventory = Inventory(to_tensors(via, given, _leaves_of(given)), "save")
+        sep = via._sep if single and sep == "/" else sep
+    contents = contents_of(inventory, metadata, single=single, sep=sep)
     if single:
-        safetensors.write(target, contents, sep, checksum)
+        together = spans_processes(given.tree)
+        safetensors.write(target, contents, sep=sep, checksum=checksum, together=together)
     else:
         orbax_write.write(target, contents, checksum)
 
@@ -76,13 +87,7 @@ def contents_of(inventory: Inventory, metadata: Any, *, single: bool, sep: str =
     metadata = _copy_metadata(metadata)
     _check_objects(inventory)
     flat = inventory.flat
-    named = zip(flat.layout.buffer_names, flat.buffers, strict=True)
-    rows = [(name, why) for name, x in named if (why := _unfit(x))]
-    if rows:
-        remedy = "Save plain arrays of numbers, outside jit and before a call donates them."
-        raise ArgumentTypeError(listing("save: these leaves cannot be saved.", rows, remedy))
-    buffers = tuple(x if isinstance(x, jax.Array) else np.asarray(x) for x in flat.buffers)
-    paths, leaves = flat.layout.paths, flat.with_buffers(buffers).leaves()
+    paths, leaves = flat.layout.paths, tuple(_leaves_of(inventory).values())
     names = [p.replace("/", sep) if single else orbax_read.stored_name(p) for p in paths]
     taken = Counter([*names, *[safetensors.RESERVED] * single])
     rows = [
@@ -100,6 +105,17 @@ def contents_of(inventory: Inventory, metadata: Any, *, single: bool, sep: str =
     if single:
         safetensors.check_header_size(contents)
     return contents
+
+
+def _leaves_of(inventory: Inventory) -> dict[str, Array]:
+    flat = inventory.flat
+    named = zip(flat.layout.buffer_names, flat.buffers, strict=True)
+    rows = [(name, why) for name, x in named if (why := _unfit(x))]
+    if rows:
+        remedy = "Save plain arrays of numbers, outside jit and before a call donates them."
+        raise ArgumentTypeError(listing("save: these leaves cannot be saved.", rows, remedy))
+    buffers = tuple(x if isinstance(x, jax.Array) else np.asarray(x) for x in flat.buffers)
+    return flat.with_buffers(buffers).by_path()
 
 
 def _check_objects(inventory: Inventory) -> None:

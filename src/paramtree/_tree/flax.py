@@ -1,7 +1,8 @@
 """All that the library knows of Flax's trees. It never imports Flax."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -44,6 +45,13 @@ def is_flax_filter(test: object) -> bool:
 def is_from_another_trace(error: Exception) -> bool:
     """Whether Flax has raised `error` for a change to a module from outside the transform."""
     return type(error).__name__ == "TraceContextError"
+
+
+def variable_names(paths: Collection[str]) -> dict[str, str]:
+    """For each path, itself without the closing segment of a variable, which is alone in it."""
+    sizes = Counter(path.rpartition("/")[0] for path in scopes(paths).union(paths))
+    names = {path: path.removesuffix(f"/{VALUE}") for path in paths}
+    return {path: name if sizes[name] == 1 else path for path, name in names.items()}
 
 
 def make_state(parts: Mapping[tuple[str | int, ...], Any]) -> Any:

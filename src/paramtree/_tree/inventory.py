@@ -15,7 +15,7 @@ from paramtree._base.paths import MAX_DEPTH, first_in, join, path_order
 from paramtree._exec.job import Flat
 from paramtree._tree.equinox import is_equinox_module
 from paramtree._tree.flatten import ARRAY_LIKE, ROOT, flatten, key_names, settings
-from paramtree._tree.flax import is_variable
+from paramtree._tree.flax import check_no_ties, find_ties, is_variable
 from paramtree._tree.node import is_node
 from paramtree._tree.opaque import find_captured, has_only_attributes, is_code
 from paramtree._tree.optax_state import AnyOptState, labels_of
@@ -86,6 +86,11 @@ class Inventory:
         closed = {path: x for path, x in self.objects.items() if _is_dataclass(x)}
         inside = Inventory(closed, self._what)
         return [*closed, *inside.values, *inside.flat.layout.paths]
+
+    def check_rebuild(self) -> None:
+        """Raise if what `rebuild` gives would no longer share what this tree shares."""
+        self.check_functions()
+        check_no_ties(find_ties(self.variables))
 
     def check_functions(self) -> None:
         """Raise if a function would go on using a dataclass that `rebuild` replaces."""

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from paramtree._base.arrays import Array, PyTree, cast, typed_key
 from paramtree._base.dtypes import (
     DType,
+    after_cast,
     floating_dtype,
     is_complex,
     is_floating,
@@ -70,16 +71,14 @@ def _cast_dtypes(flat: Flat[Any], new: DType, where: "Where | None") -> list[DTy
     layout, dtypes = flat.layout, []
     mask = resolve(layout, where, "clone")
     for name, group, x in zip(layout.buffer_names, layout.groups, flat.buffers, strict=True):
-        can_change = is_floating(x.dtype) and is_complex(new) >= is_complex(x.dtype)
-        if can_change and where is None and STATE in layout.tags[group[0]]:
-            can_change = widest([x.dtype, new]) == new
-        chosen = {can_change and mask[i] and x.dtype != new for i in group}
+        narrow = where is not None or STATE not in layout.tags[group[0]]
+        chosen = {after_cast(x.dtype, new, narrow=narrow) if mask[i] else x.dtype for i in group}
         if len(chosen) > 1:
             raise ArgumentError(
                 f"clone: where= selects part of the buffer of '{shorten(name)}', which has one "
                 "dtype. Pack with by= that selector, or cast before packing."
             )
-        dtypes.append(new if chosen.pop() else x.dtype)
+        dtypes.append(chosen.pop())
     return dtypes
 
 

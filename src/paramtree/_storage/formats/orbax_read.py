@@ -1,6 +1,7 @@
 """Reading what Orbax wrote: a checkpoint, the folders around it, and our checksums."""
 
 import json
+import math
 import os
 import re
 import tempfile
@@ -55,6 +56,9 @@ FILLER = {"%": 0}
 # It stands in another file than the manifest, so that the loss of that one is noticed.
 OURS = {"written_by": "paramtree"}
 
+# Orbax reads many arrays in one call, and the host holds them all. A call for each would be slow.
+_BATCH_BYTES = 2**25
+
 
 def import_orbax() -> Any:
     return import_extra(
@@ -101,6 +105,15 @@ def read(folder: Path, key_impls: Mapping[str, str] | None = None) -> Archive:
     by_path, by_name, sums = dict(manifest.entries), dict(stored), manifest.sums
 
     def arrays(wanted: Mapping[str, Any]) -> Iterator[Any]:
+        batch, size = {}, 0
+        for n, (path, sharding) in enumerate(wanted.items(), 1):
+            batch[path], (shape, dtype) = sharding, by_path[path].stored()
+            size += 0 if sharding else math.prod(shape) * dtype.itemsize
+            if size >= _BATCH_BYTES or n == len(wanted):
+                yield from restore(batch)
+                batch, size = {}, 0
+
+    def restore(wanted: Mapping[str, Any]) -> Iterator[Any]:
         how, found = {}, {}
         for path, sharding in wanted.items():
             entry = by_path[path]

@@ -21,7 +21,7 @@ from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import shorten
 from paramtree._storage import archive, atomic
 from paramtree._storage.archive import NATIVE, Archive, Contents, Manifest
-from paramtree._storage.processes import check_agreement, is_local
+from paramtree._storage.processes import check_agreement
 
 SUFFIX, RESERVED = ".safetensors", "__metadata__"
 MAX_HEADER = 100_000_000
@@ -29,8 +29,7 @@ MAX_HEADER = 100_000_000
 _ALIGNMENT = 64
 
 
-def write(target: Path, contents: Contents, sep: str, checksum: bool) -> None:
-    together = not all(map(is_local, contents.leaves))
+def write(target: Path, contents: Contents, *, sep: str, checksum: bool, together: bool) -> None:
     finish = partial(
         write_new, gather_bytes(contents, together=together), sep=sep, checksum=checksum
     )

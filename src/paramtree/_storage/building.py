@@ -1,0 +1,81 @@
+"""`build=`: a tree that is traced, and of which only some buffers are ever computed."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from paramtree._base.arrays import Array, PyTree
+from paramtree._base.axes import on_auto_axes, on_mesh
+from paramtree._base.devices import out_shardings
+from paramtree._base.errors import ArgumentTypeError
+from paramtree._base.messages import shorten
+from paramtree._base.tracing import is_tracer
+from paramtree._exec.job import Flat
+from paramtree._layout.layout import Buffers
+from paramtree._tree.inventory import Inventory
+
+
+class Builder:
+    """A function that makes a tree.
+
+    Attributes:
+        like: That tree, with abstract shapes for what the function would compute.
+    """
+
+    def __init__(self, build: Callable[[], PyTree], *, is_placed: bool) -> None:
+        """With `is_placed`, the shardings that `build` would give do not count."""
+        if not callable(build):
+            raise ArgumentTypeError(
+                f"load: build is a {shorten(type(build).__name__)}. Pass a function that makes the "
+                "tree, like build=lambda: Model(...), or pass the tree itself as like=."
+            )
+        traces = []
+
+        def trace() -> dict[int, Array]:
+            """The computed buffers by position. Settings and functions cannot leave a `jit`."""
+            tree = Inventory(build(), "load")
+            tree.check_rebuild()
+            if not tree.flat.buffers:
+                raise ArgumentTypeError("load: build gave no arrays. Let it return the tree.")
+            computed = {n: x for n, x in enumerate(tree.flat.buffers) if is_tracer(x)}
+            shapes = {n: _abstract(x) for n, x in computed.items()}
+            has_auto_axes = any(map(on_auto_axes, computed.values()))
+            traces.append((_with_buffers(tree, shapes), shapes, has_auto_axes))
+            return computed
+
+        self._program = jax.jit(trace)
+        traced = self._program.trace()
+        self.like, self._shapes, has_auto_axes = traces[0]
+        if has_auto_axes and not is_placed:  # Only the compiler knows how those split a result.
+            shardings = traced.lower().compile().output_shardings
+            shapes = {n: x.update(sharding=shardings[n]) for n, x in self._shapes.items()}
+            self.like = _with_buffers(Inventory(self.like, "load"), shapes)
+
+    def complete(
+        self, flat: Flat[Any], read: Container[str], shardings: Sequence[Any]
+    ) -> Flat[Any]:
+        """Give values to the abstract buffers of `like` that hold a leaf which is not `read`."""
+        paths, groups = flat.layout.paths, flat.layout.groups
+        needed = [n for n in self._shapes if any(paths[i] not in read for i in groups[n])]
+        if not needed:
+            return flat
+
+        def compute() -> Buffers:
+            return tuple(map(self._program().__getitem__, needed))
+
+        values = jax.jit(compute, out_shardings=out_shardings([shardings[n] for n in needed]))()
+        return flat.with_buffers(_replace(flat.buffers, dict(zip(needed, values, strict=True))))
+
+
+def _abstract(x: Array) -> jax.ShapeDtypeStruct:
+    sharding = jax.typeof(x).sharding if on_mesh(x) else None
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+
+def _replace(buffers: Buffers, new: Mapping[int, Array]) -> Buffers:
+    return tuple(new.get(n, x) for n, x in enumerate(buffers))
+
+
+def _with_buffers(tree: Inventory, new: Mapping[int, Array]) -> PyTree:
+    return tree.rebuild(tree.flat.rebuild(_replace(tree.flat.buffers, new)), {})

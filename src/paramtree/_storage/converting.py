@@ -1,0 +1,173 @@
+"""`via=`: a file seen through a `Conversion`, and the tensors that one makes of a tree."""
+
+from collections.abc import Container, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from paramtree._base.arrays import Array, to_host
+from paramtree._base.devices import to_numpy
+from paramtree._base.dtypes import is_key
+from paramtree._base.errors import StructureError
+from paramtree._base.messages import Row, listing, shorten, suggest
+from paramtree._layout.layout import RNG, Tags
+from paramtree._layout.pairing import TypesByPath, takes_any_integers, types_by_path
+from paramtree._layout.selectors import Where, select_paths, tags_by_path
+from paramtree._storage.archive import Archive, Entry, dots_to_path
+from paramtree._storage.conversion import Conversion, Link, link_leaves
+from paramtree._storage.fitting import Fit, as_arrays, check_scales, load_headline, report_skipped
+from paramtree._tree.inventory import Inventory
+
+# What may be wrong, with its remedy.
+_NO_RULE = (
+    "Leaves without a rule:",
+    "Add one. The rule None keeps a leaf or a scope out of the file.",
+)
+_UNFIT_RULE = "Leaves that their rule does not fit:", ""
+_MISSING = "Leaves whose tensors the file lacks:", "Check the names, and the number of layers."
+_UNUSED = "Tensors that no leaf takes:", "If they are no weights of this model, pass ignore=."
+_UNFIT = (
+    "Tensors of another shape or kind of dtype:",
+    "Check the model's sizes. A pattern moves axes: (name, 'o i -> i o').",
+)
+
+
+def _weights(tree: Inventory) -> TypesByPath:
+    """The leaves that need a rule."""
+    layout = tree.flat.layout
+    rows = zip(
+        types_by_path(layout, as_arrays(tree.flat.buffers)).items(), layout.tags, strict=True
+    )
+    return {
+        path: kind
+        for (path, kind), tags in rows
+        if path not in tree.settings and RNG not in tags and not is_key(kind[1])
+    }
+
+
+def _check(headline: str, sections: Mapping[tuple[str, str], Sequence[Row]]) -> None:
+    parts = [listing(title, rows, remedy) for (title, remedy), rows in sections.items() if rows]
+    if parts:
+        raise StructureError("\n".join([headline, *parts]))
+
+
+def _unfit_rules(links: Sequence[Link]) -> list[Row]:
+    return [(x.paths[0], f"the rule for {x.rule.label} {x.problem}") for x in links if x.problem]
+
+
+def to_tensors(via: Conversion, tree: Inventory, leaves: Mapping[str, Array]) -> dict[str, Array]:
+    """What `save` writes for the `leaves` of `tree`, by the paths of the file."""
+    links, unruled = link_leaves(via, _weights(tree))
+    headline = "save: the Conversion does not fit the tree, and nothing was saved."
+    _check(headline, {_NO_RULE: unruled, _UNFIT_RULE: _unfit_rules(links)})
+    if not links:
+        raise StructureError(f"{headline} It leaves out every leaf: check its rules of None.")
+    tensors = {}
+    for link in links:
+        arrays = [to_numpy(leaves[path]) for path in link.paths]
+        for index, name in link.names.items():
+            tensors[name.replace(via._sep, "/")] = link.to_file([x[*index, ...] for x in arrays])
+    return tensors
+
+
+def fit_via(
+    archive: Archive, like: Inventory, via: Conversion, where: "Where | None", strict: bool
+) -> tuple[Archive, Fit]:
+    """The file as if it had the leaves of `like`. Raises for all that does not fit, at once."""
+    layout, types = like.flat.layout, _weights(like)
+    chosen = select_paths(tags_by_path(layout, ()), where, "load")
+    links, unruled = link_leaves(via, types)
+    # A dot in a name is a slash in a path, but only some formats have made it one.
+    by_name = {dots_to_path(path): path for path in archive.entries}
+    stored = {
+        link: [by_name.get(dots_to_path(n), "") for n in link.names.values()] for link in links
+    }
+    ignored = select_paths(dict.fromkeys(by_name, Tags()), via._ignore, "load", optional=True)
+    spoken_for = {by_name[name] for name in ignored}.union(*stored.values())
+    unused = [_name(archive, path) for path in archive.entries if path not in spoken_for]
+
+    links = [link for link in links if not chosen.isdisjoint(link.paths)]
+    unruled = [path for path in unruled if path in chosen]
+    fitting = [link for link in links if not link.problem]
+    whole = [link for link in fitting if all(stored[link])]
+    lenient = not strict and bool(whole)  # Even so, a stack is never filled in part.
+    lacking = [x for x in fitting if not all(stored[x]) and (not lenient or any(stored[x]))]
+    unfit = (_unfit_tensor(archive, x, stored[x], types) for x in fitting)
+    sections: dict[tuple[str, str], Sequence[Row]] = {
+        _NO_RULE: [] if lenient else unruled,
+        _UNFIT_RULE: _unfit_rules(links),
+        _MISSING: [(x.paths[0], partial(_lacks, x, stored[x], unused)) for x in lacking],
+        _UNUSED: [] if lenient else unused,
+        _UNFIT: list(filter(None, unfit)),
+    }
+    _check(f"{load_headline(archive)}: the Conversion does not fit like and the file.", sections)
+    check_scales(archive, {path: types[x.paths[0]][1] for x in whole for path in stored[x]})
+
+    homes = {path: link for link in whole for path in link.paths if path in chosen}
+    entries = [(path, Entry(path, *types[path], Tags())) for path in homes]
+    kept = unruled + [p for link in fitting for p in link.paths if p in chosen and p not in homes]
+    converted = Archive(archive.file, entries, partial(_read, archive, homes, stored, types))
+    selected = types_by_path(
+        layout, as_arrays(like.flat.buffers), bytes(p in chosen for p in layout.paths)
+    )
+    return converted, Fit(selected, {}, report_skipped(archive, kept, unused))
+
+
+def _name(archive: Archive, path: str) -> str:
+    """As the table would have it. Under `scope=`, that is the end of the file's own name."""
+    name = archive.entries[path].name[-len(path) :]
+    return name if dots_to_path(name) == dots_to_path(path) else path
+
+
+def _lacks(link: Link, stored: Sequence[str], unused: Sequence[str]) -> str:
+    first, *more = (n for n, path in zip(link.names.values(), stored, strict=True) if not path)
+    # Where it has other layers of the stack, the name is right.
+    hint = "" if any(stored) else suggest(first, unused)
+    return f"needs '{shorten(first)}'" + (f" and {len(more):,} more" if more else "") + hint
+
+
+def _unfit_tensor(
+    archive: Archive, link: Link, stored: Sequence[str], types: TypesByPath
+) -> Row | None:
+    """The first tensor of `link` that its leaves cannot take."""
+    needed = link.shape, types[link.paths[0]][1]
+    for path in filter(None, stored):
+        entry = archive.entries[path]
+        if entry.problem:
+            return _name(archive, path), entry.problem
+        if not takes_any_integers(needed, found := (entry.shape, entry.dtype)):
+            n = 0 if needed[0] != found[0] else 1
+            return _name(
+                archive, path
+            ), f"is {found[n]}, '{shorten(link.paths[0])}' needs {needed[n]}"
+    return None
+
+
+def _read(
+    archive: Archive,
+    homes: Mapping[str, Link],
+    stored: Mapping[Link, Sequence[str]],
+    types: TypesByPath,
+    wanted: Mapping[str, Any],
+) -> Iterator[Array]:
+    links = dict.fromkeys(homes[path] for path in wanted)
+    tensors = archive.read({path: None for link in links for path in stored[link]})
+    ready: dict[str, Array] = {}  # The other leaves of a fused tensor wait here for their turn.
+    for path in wanted:
+        if path not in ready:
+            ready |= _assemble(homes[path], tensors, types, wanted)
+        yield ready.pop(path)
+
+
+def _assemble(
+    link: Link, tensors: Iterator[Array], types: TypesByPath, wanted: Container[str]
+) -> dict[str, Array]:
+    leaves = {path: np.empty(*types[path]) for path in link.paths if path in wanted}
+    for index, name in link.names.items():
+        for path, part in zip(link.paths, link.from_file(next(tensors)), strict=True):
+            if path in leaves and index:
+                leaves[path][index] = to_host(name, part, types[path][1], copy=False)
+            elif path in leaves:
+                leaves[path] = to_host(name, part, types[path][1], copy=False)
+    return leaves
