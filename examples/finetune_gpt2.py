@@ -1,9 +1,8 @@
-"""Load GPT-2 from Hugging Face, fine-tune its last block or a LoRA adapter, save and resume."""
+"""Load GPT-2 from Hugging Face, fine-tune its last block or a LoRA adapter, and export it."""
 
 import argparse
 import json
 import shutil
-import tempfile
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -30,29 +29,6 @@ ASSUMED = {
 }
 ADAPTED = "**/attn/c_attn/weight"
 NORMAL, ZEROS, ONES = pt.initializers.normal(0.02), pt.initializers.zeros(), pt.initializers.ones()
-TEXT = """\
-The lighthouse stands on a black rock, two miles from the harbour. Every evening the keeper climbs \
-the stairs, trims the wick and winds the clockwork that turns the lens. Then the keeper writes the \
-wind, the tide and the state of the sea in the log, and watches the beam sweep over the water.
-
-When fog comes in from the sea, the lamp is of little use to the ships. The keeper goes down to \
-the gallery and rings the bell, two strokes in every minute, until the fog lifts. The fishing \
-boats count the strokes, keep the rock to the north, and find their way home to the harbour.
-
-In winter the waves break over the rock and the tower hums in the wind. Salt dries on the glass of \
-the lantern, and the keeper washes it off at dawn, one pane after another. The supply boat cannot \
-land in such a sea, so the keeper measures the oil and the flour, and writes what is left in the \
-log.
-
-In spring the birds come back to the rock, and the supply boat brings oil, paint and letters from \
-the harbour. The keeper paints the tower white and the gallery red, polishes the lens, and oils \
-the clockwork. On a calm night the ships can see the beam from twenty miles out at sea.
-
-In autumn the nights grow long, and the lamp burns more oil. The keeper climbs the stairs before \
-dusk, washes the salt from the glass and watches the sea for fog. When the last of the fishing \
-boats has passed the rock and reached the harbour, the keeper winds the clockwork, writes the wind \
-and the tide in the log, and waits for dawn.
-"""
 
 
 class Config(NamedTuple):
@@ -67,7 +43,6 @@ class Config(NamedTuple):
     n_inner: int | None = None
 
 
-# The layers name their leaves as the checkpoint does, so no leaf needs a new name or a transpose.
 def linear(s: pt.Scope, x: jax.Array, features: int) -> jax.Array:
     return x @ s.param("weight", (x.shape[-1], features), NORMAL) + s.param("bias", features, ZEROS)
 
@@ -91,7 +66,7 @@ def gpt2(s: pt.Scope, tokens: jax.Array, config: Config, at: jax.Array | None = 
     words = s.param("wte/weight", (config.vocab_size, config.n_embd), NORMAL)
     positions = s.param("wpe/weight", (config.n_positions, config.n_embd), NORMAL)
     x = words[tokens] + positions[: tokens.shape[-1]]
-    # A stack is frozen or trained as a whole, so the last block stands outside it.
+    # The last block stands outside the stack, so that its gradient needs no pass through that.
     if last := config.n_layer - 1:
         x, _ = jax.lax.scan(lambda x, s: (block(s, x, config), None), x, s.stack("stack", last))
     x = block(s / f"h/{last}", x, config)
@@ -124,29 +99,28 @@ def read_config(folder: Path) -> Config:
     return Config(**{name: settings[name] for name in Config._fields if name in settings})
 
 
+def conversion(prefix: str = "") -> pt.Conversion:
+    """Our leaves have the published names and axes, but for the stack."""
+    rules = {"stack/{*leaf}": prefix + "h.{i}.{leaf}", "{*leaf}": prefix + "{leaf}"}
+    # Some checkpoints hold the causal masks too, which are no weights.
+    return pt.Conversion(rules, ignore=["**/attn/bias", "**/attn/masked_bias"])
+
+
+def read_style(folder: Path) -> tuple[pt.Conversion, np.dtype]:
+    """The table and the dtype of a checkpoint. The names in some start with "transformer."."""
+    ((path, sample),) = pt.load(folder, where="**/ln_f/bias").items()
+    return conversion(path.removesuffix("ln_f/bias").replace("/", ".")), sample.dtype
+
+
 def read_weights(folder: Path) -> pt.Params:
-    params = pt.load(folder).rename(lambda path: path.removeprefix("transformer/"))
-    # Some checkpoints hold the causal masks too. They are no weights, and must not be trained.
-    params = params.drop(pt.match(["h/*/attn/bias", "h/*/attn/masked_bias"], optional=True))
-    params, last = pt.clone(params, dtype=jnp.float32), read_config(folder).n_layer - 1
-    if not last:
-        return params
-    return pt.stack_layers(params.rename({f"h/{i}": f"stack/{i}" for i in range(last)}), "stack")
-
-
-def by_layer(params: pt.Params) -> pt.Params:
-    """`params` under the names of the published layers: the stacking undone."""
-    if not params.select(pt.match("stack", optional=True)):
-        return params
-    return pt.unstack_layers(params, "stack").rename({"stack": "h"})
+    specs = pt.specs(gpt2, np.zeros(1, np.int32), read_config(folder))
+    return pt.load(folder, like=specs, via=read_style(folder)[0])
 
 
 def write_weights(out: Path, params: pt.Params, folder: Path) -> None:
-    """A copy of the model in `folder`, with its names and dtypes and with these weights."""
-    published, params = pt.load(folder), by_layer(params)
-    if "transformer/wte/weight" in published:
-        params = params.prefixed("transformer")
-    pt.save(out / "model.safetensors", published.set(params), sep=".")
+    """A copy of the model in `folder`, with its names and its dtype and with these weights."""
+    table, dtype = read_style(folder)
+    pt.save(out / "model.safetensors", pt.clone(params, dtype=dtype), via=table)
     for name in ("config.json", "tokenizer.json"):
         shutil.copyfile(folder / name, out / name)
 
@@ -172,15 +146,15 @@ def merged(params: pt.Params, adapter: pt.Params) -> pt.Params:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
-    parser.add_argument("--text", type=Path, metavar="FILE", help="fine-tune on this UTF-8 text")
-    parser.add_argument("--out", type=Path, metavar="FOLDER", help="keep the whole last state here")
+    parser.add_argument("--text", type=Path, default=Path(__file__).with_name("lighthouse.txt"))
+    parser.add_argument("--out", type=Path, metavar="FOLDER", help="write the tuned model here")
     parser.add_argument(
         "--checkpoints", metavar="DIR", help="save each step here, and resume from the newest"
     )
     parser.add_argument(
         "--lora",
         action="store_true",
-        help="train an adapter on every block; --out then gets it alone, and the folder merged/",
+        help="train an adapter on every block; --out also gets it alone",
     )
     parser.add_argument("--rank", type=int, default=8, help="of the adapter")
     parser.add_argument("--prompt", default="Every night the keeper of the lighthouse")
@@ -193,9 +167,9 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse_args(argv)
     if min(args.steps, args.batch, args.length, args.new_tokens, args.rank) < 1:
         parser.error("--steps, --batch, --length, --new-tokens and --rank must be 1 or more")
-    if args.lora and args.out and Path(args.model).resolve() == (args.out / "merged").resolve():
+    if args.out and Path(args.model).resolve() == args.out.resolve():
         parser.error("--out would overwrite --model: name another folder")
-    if args.text and not args.text.is_file():
+    if not args.text.is_file():
         parser.error(f"--text: there is no file {args.text}")
     sample_key, train_key = jax.random.split(jax.random.key(args.seed))
 
@@ -205,7 +179,7 @@ def main(argv: list[str] | None = None) -> None:
     config = read_config(folder)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
     prompt = np.array(tokenizer.encode(args.prompt).ids, np.int32)
-    text = args.text.read_text(encoding="utf-8") if args.text else TEXT
+    text = args.text.read_text(encoding="utf-8")
     tokens, size = np.array(tokenizer.encode(text).ids, np.int32), args.length + 1
     if not len(prompt):
         parser.error("--prompt is empty")
@@ -241,10 +215,6 @@ def main(argv: list[str] | None = None) -> None:
     else:
         initial, learn = pretrained, opt.minimize(loss, donate=True)
 
-    def start():
-        # An average of the frozen leaves would be one more copy of them.
-        return opt.init(initial), pt.MovingAverage.of(initial.select(trained), decay=0.9)
-
     def advance(state, average):
         # The batch follows from the step, so a checkpoint needs nothing else to go on from.
         key = jax.random.fold_in(train_key, state.step)
@@ -255,7 +225,12 @@ def main(argv: list[str] | None = None) -> None:
         # The frozen leaves are most of the bytes, and the model's own files have them.
         return state.replace(params=state.params.select(trained)), average
 
-    done, (state, average) = 0, start()
+    # An average of the frozen leaves would be one more copy of them.
+    done, state, average = (
+        0,
+        opt.init(initial),
+        pt.MovingAverage.of(initial.select(trained), decay=0.9),
+    )
     with pt.Checkpoints(args.checkpoints) if args.checkpoints else nullcontext() as checkpoints:
         if checkpoints and checkpoints.steps:
             done, (state, average) = checkpoints.load(like=changing(state, average))
@@ -267,19 +242,12 @@ def main(argv: list[str] | None = None) -> None:
                 checkpoints.save(step + 1, changing(state, average))
             bar.set_postfix(loss=f"{value:.3f}", refresh=False)
     tuned = merged(pretrained, average.value) if args.lora else pretrained.set(average.value)
-    print(pt.diff(by_layer(pretrained), by_layer(tuned)))
+    print(pt.diff(pretrained, tuned))
     report("fine-tuned", tuned)
-    if args.lora and args.out:
-        pt.save(args.out / "adapter.safetensors", by_layer(average.value), sep=".")
-        write_weights(args.out / "merged", tuned, folder)
-
-    with nullcontext(args.out) if args.out else tempfile.TemporaryDirectory() as out:
-        file = Path(out, "checkpoint.safetensors")
-        pt.save(file, (state, average))
-        resumed = pt.load(file, like=jax.eval_shape(start))
-    print(f"resumed at step {resumed[0].step}")
-    difference = pt.diff(advance(state, average), advance(*resumed))
-    print(f"one more step, with and without the file: {difference}")
+    if args.out:
+        write_weights(args.out, tuned, folder)
+    if args.out and args.lora:
+        pt.save(args.out / "adapter.safetensors", average.value, via=conversion())
 
 
 if __name__ == "__main__":

@@ -10,11 +10,12 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
 import paramtree as pt
-from tests.helpers import assert_close, assert_same, compilations, hub_file, python, reference
+from tests.helpers import ROOT, assert_close, assert_same, compilations, hub_file, python, reference
 
 pytestmark = pytest.mark.optimized
 
-WORDS = ["?", *sorted(set(example.TEXT.split()))]
+TEXT = (ROOT / "examples" / "lighthouse.txt").read_text()
+WORDS = ["?", *sorted(set(TEXT.split()))]
 CONFIG = example.Config(len(WORDS), n_positions=24, n_embd=32, n_head=2, n_layer=2)
 SMALL = "--length", "8", "--new-tokens", "4", "--prompt", "the keeper"
 forward = jax.jit(
@@ -66,19 +67,16 @@ def test_distilgpt2_gives_the_logits_that_transformers_gives():
     assert logits.argmax(-1).tolist() == recorded["argmax"]
 
 
-def test_a_run_trains_the_last_block_alone_and_resumes_exactly(folder, tmp_path, capsys):
+def test_a_run_trains_the_last_block_alone(folder, tmp_path, capsys):
     flags = "--steps", "200", "--batch", "16", "--learning-rate", "0.01", "--out", str(tmp_path)
     example.main(["--model", str(folder), *SMALL, *flags])
     out = capsys.readouterr().out
     before, after = map(float, re.findall(r"loss (\S+) on a training window", out))
     assert after < before - 1
-    assert out.splitlines()[-2:] == [
-        "resumed at step 200",
-        "one more step, with and without the file: no differences",
-    ]
-    saved, original = load_file(tmp_path / "checkpoint.safetensors"), example.read_weights(folder)
-    changed = {p for p, x in original.items() if not np.array_equal(saved[f"0/params/{p}"], x)}
-    assert changed == {path for path in original if path.startswith("h/1/")}
+    saved, original = (load_file(own / "model.safetensors") for own in (tmp_path, folder))
+    changed = {n.replace(".", "/") for n, x in saved.items() if not np.array_equal(original[n], x)}
+    changed = {path.removeprefix("transformer/") for path in changed}
+    assert changed == {path for path in example.read_weights(folder) if path.startswith("h/1/")}
     assert changed == set(re.findall(r"(\S+) +moved by", out))
 
 
@@ -87,13 +85,11 @@ def test_lora_saves_its_adapter_and_merged_weights_as_published(tmp_path, capsys
     folder, out = make_folder(tmp_path, prefix, dtype=dtype), tmp_path / "out"
     flags = "--lora", "--rank", "4", "--steps", "100", "--batch", "16", "--learning-rate", "0.004"
     example.main(["--model", str(folder), *SMALL, *flags, "--out", str(out)])
-    printed = capsys.readouterr().out
-    ids = [WORDS.index(word) for word in example.TEXT.split()]
+    ids = [WORDS.index(word) for word in TEXT.split()]
     windows, loss = np.lib.stride_tricks.sliding_window_view(ids, 9), example.next_token_loss
     evaluate = jax.jit(lambda params: pt.apply(loss, params, windows, CONFIG))
-    before, after = (evaluate(example.read_weights(own)) for own in (folder, out / "merged"))
+    before, after = (evaluate(example.read_weights(own)) for own in (folder, out))
     assert after < before - 0.5
-    assert printed.endswith("with and without the file: no differences\n")
     adapter, expected = (
         load_file(out / "adapter.safetensors"),
         load_file(folder / "model.safetensors"),
@@ -108,12 +104,13 @@ def test_lora_saves_its_adapter_and_merged_weights_as_published(tmp_path, capsys
         change = adapter[f"{name}.a"] @ adapter[f"{name}.b"]
         assert np.abs(change).max() > 0.1
         expected[prefix + name] += change
-    written = load_file(out / "merged" / "model.safetensors")
+    expected = {name: x for name, x in expected.items() if not name.endswith(".attn.bias")}
+    written = load_file(out / "model.safetensors")
     assert {name: x.dtype for name, x in written.items()} == dict.fromkeys(expected, dtype)
     assert_close(written, expected, 2 * np.finfo(dtype).eps + 1e-6)
-    assert example.read_config(out / "merged") == CONFIG
+    assert example.read_config(out) == CONFIG
     with pytest.raises(SystemExit):
-        example.main(["--model", str(out / "merged"), "--lora", "--out", str(out)])
+        example.main(["--model", str(out), "--lora", "--out", str(out)])
     assert "would overwrite --model" in capsys.readouterr().err
 
 
@@ -121,10 +118,7 @@ def test_a_model_of_one_block_has_no_stack(tmp_path):
     pt.save(file := tmp_path / "model.safetensors", pt.load(make_folder(tmp_path)).drop("*/h/1"))
     (tmp_path / "config.json").write_text(json.dumps(CONFIG._replace(n_layer=1)._asdict()))
     params = example.read_weights(file.parent)
-    assert list(params) == list(
-        pt.specs(example.gpt2, np.zeros(3, int), example.read_config(tmp_path))
-    )
-    assert example.by_layer(params) == params
+    assert params == pt.load(file).scope("transformer").drop("h/0/attn/bias")
 
 
 def test_a_new_process_goes_on_bit_for_bit(folder, tmp_path):
@@ -136,18 +130,6 @@ def test_a_new_process_goes_on_bit_for_bit(folder, tmp_path):
     assert "going on from step 2" in python("examples/finetune_gpt2.py", *flags).stdout
     assert_same(pt.load(tmp_path), undisturbed)
     assert {path.split("/")[1] for path in undisturbed.scope("0/params")} == {"1"}
-
-
-def test_a_resume_that_loses_the_moments_is_reported(folder, tmp_path, monkeypatch, capsys):
-    real = pt.save
-
-    def save_without_moments(file, tree):
-        real(file, pt.map(lambda x: 0 * x, tree, where="**/opt_state"))
-
-    monkeypatch.setattr(pt, "save", save_without_moments)
-    (tmp_path / "own.txt").write_text("the keeper rings the bell " * 5)
-    example.main(["--model", str(folder), *SMALL, "--steps", "2", "--text", f"{tmp_path}/own.txt"])
-    assert re.search(r"without the file: \d+ moved", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(
