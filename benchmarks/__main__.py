@@ -88,5 +88,5 @@ def main(argv=None):
 
 if __name__ == "__main__":
     # Two devices make a mesh, and stand for a machine that has a GPU beside its CPU.
-    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_num_cpu_devices", int(os.environ.get("JAX_NUM_CPU_DEVICES", 2)))
     main()

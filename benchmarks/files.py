@@ -1,4 +1,4 @@
-"""Loading a file of GPT-2's size and shapes (548 MB) from the page cache."""
+"""Loading from the page cache: GPT-2's shapes (548 MB), and SmolLM2's through a table (538 MB)."""
 
 import contextlib
 import io
@@ -8,6 +8,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import safetensors.numpy
 
 import paramtree as pt
@@ -55,3 +56,42 @@ def cases(args):
         Goal("load", "pt.load", 1.3, "memory share", backend="cpu"),
     ]
     yield Case("load/gpt2", contenders, goals, trees.nbytes(table))
+    yield conversion_case(args.quick)
+
+
+def conversion_case(quick):
+    """bfloat16 layers into float32 stacks of transposed kernels, split over all devices."""
+    depth, d, vocab = (2, 48, 128) if quick else (30, 576, 49152)
+    kernels = dict.fromkeys("qo", (d, d)) | dict.fromkeys("kv", (d, d // 3))
+    kernels |= dict.fromkeys(["gate", "up"], (d, 8 * d // 3))
+    kernels["down"] = kernels["up"][::-1]
+    table = {f"blocks/{n}": (depth, *shape) for n, shape in kernels.items()} | {"embed": (vocab, d)}
+    rules = {"blocks/{n}": ("layers.{i}.{n}", "o i -> i o"), "embed": "embed"}
+    specs = {path: pt.Spec(shape) for path, shape in table.items()}
+
+    @cache
+    def folder():
+        made, weights = tempfile.TemporaryDirectory(), trees.on_host(table, 0)
+        tensors = {"embed": weights["embed"]} | {
+            f"layers.{i}.{n}": weights[f"blocks/{n}"][i].T for n in kernels for i in range(depth)
+        }
+        narrow = {name: x.astype(jnp.bfloat16, order="C") for name, x in tensors.items()}
+        safetensors.numpy.save_file(narrow, Path(made.name) / "model.safetensors")
+        return made
+
+    def by_hand(folder, placement):
+        theirs = pt.load(folder).rename({"layers": "blocks"})
+        stacked = pt.stack_layers(pt.map(jnp.transpose, theirs, where="blocks"), "blocks")
+        return pt.sharding.place(pt.clone(stacked, dtype=jnp.float32), placement)
+
+    def contender(load):
+        name, fsdp = folder().name, pt.sharding.fsdp(batch_ndim=1)
+        placement = pt.sharding.Placement(jax.devices(), {"**": fsdp})
+        return Contender(lambda _: load(name, placement=placement), None)
+
+    def converted(folder, placement):
+        return pt.load(folder, like=specs, via=pt.Conversion(rules), placement=placement)
+
+    contenders = {"by hand": partial(contender, by_hand), "via=": partial(contender, converted)}
+    goals = [Goal("load", "via=", 1.3, "memory share", backend="cpu")]
+    return Case("load/converted", contenders, goals, trees.nbytes(table), rounds=5)
