@@ -18,6 +18,7 @@ nav:
       - Optimizers: optimizers.md
       - Devices: devices.md
       - Files: files.md
+      - Published weights: published-weights.md
       - Checkpoints: checkpoints.md
       - Inspecting trees: inspecting.md
       - Coming from ...: coming-from.md
