@@ -40,11 +40,15 @@ def test_only_what_the_file_does_not_fill_is_computed(saved):
     loaded = pt.load(saved, build=lambda: {n: make(n) for n in ("body", "head")}, where="body")
     assert_same(loaded, {"body": BODY, "head": np.ones(8, np.float32)})
     assert computed == ["head"]
+    assert not any(x.committed for x in loaded.values())
 
 
-def test_a_tree_that_the_file_fills_is_never_compiled(saved):
+def test_a_placed_tree_that_the_file_fills_is_never_compiled(saved):
+    def build():
+        return {"body": jax.random.normal(jax.random.key(0), 8)}
+
     with compilations() as seen, jax.checking_leaks():
-        loaded = pt.load(saved, build=lambda: {"body": jax.random.normal(jax.random.key(0), 8)})
+        loaded = pt.load(saved, build=build, placement=Placement(jax.devices()))
     assert_same(loaded, {"body": BODY})
     assert not seen
 
@@ -88,6 +92,9 @@ def test_leaves_are_sharded_by_the_placement_or_else_as_build_has_them(saved, me
     for loaded in (
         pt.load(saved, build=build, placement=placement, where="body"),
         pt.load(saved, build=lambda: pt.sharding.place(build(), placement), where="body"),
+        pt.load(
+            saved, build=jax.jit(build, out_shardings=placement.shardings(whole)), where="body"
+        ),
     ):
         assert_same(loaded, whole)
         assert_laid_out_alike(loaded, [named(mesh, mesh.axis_names)] * 2)
@@ -101,9 +108,10 @@ def test_a_build_that_cannot_work_raises(saved):
     with raises(ValueError, "two places"):
         pt.load(saved, build=tied)
     with raises(ValueError, "Pass one of them"):
-        pt.load(saved, like={"body": BODY}, build=dict)
-    with raises(TypeError, "build is a dict", "like="):
-        pt.load(saved, build={"body": BODY})
+        pt.load(saved, like={"body": BODY}, build=tied)
+    for tree in ({"body": BODY}, nnx.Linear(1, 1, rngs=nnx.Rngs(0))):
+        with raises(TypeError, f"build is a {type(tree).__name__}", "like="):
+            pt.load(saved, build=tree)
     with raises(TypeError, "no arrays"):
         pt.load(saved, build=lambda: None)
 

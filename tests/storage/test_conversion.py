@@ -106,11 +106,22 @@ def test_a_save_has_the_published_tensors_and_is_marked_for_pytorch(tmp_path):
         assert opened.metadata()["format"] == "pt"
 
 
-def test_names_with_slashes_are_written_as_they_are(tmp_path):
-    table = pt.Conversion({"{*m}/w": "params/{m}/v1.0"})
-    pt.save(file := tmp_path / "a.safetensors", {"a/b/w": np.float32(1)}, via=table)
-    assert list(load_file(file)) == ["params/a/b/v1.0"]
-    assert pt.load(file, like={"a/b/w": 0.0}, via=table) == {"a/b/w": 1.0}
+def test_each_name_is_written_as_its_rule_spells_it(tmp_path):
+    table = pt.Conversion({"{*m}/w": "params/{m}/v1.0", "{*m}": "{m}"})
+    tree, file = {"a/b/w": 1.0, "a/b/c": 2.0}, tmp_path / "a.safetensors"
+    for sep, other in ((None, "a.b.c"), ("/", "a/b/c")):
+        pt.save(file, tree, via=table, sep=sep)
+        assert load_file(file) == {"params/a/b/v1.0": 1, other: 2}
+        assert pt.load(file, like=dict.fromkeys(tree, 0.0), via=table) == tree
+
+
+def test_a_setting_is_converted_only_where_a_rule_has_its_path(tmp_path):
+    table, file = pt.Conversion({"n": "count", "{x}": "{x}"}), tmp_path / "a.safetensors"
+    pt.save(file, {"n": 5, "size": 3, "key": jax.random.key(0)}, via=table)
+    assert load_file(file) == {"count": 5}
+    assert pt.load(file, like={"n": 0, "size": 4}, via=table) == {"n": 5, "size": 4}
+    with raises(ValueError, "names a random key"):
+        pt.save(file, {"n": jax.random.key(0)}, via=table)
 
 
 def nnx_model():
@@ -163,6 +174,9 @@ def test_a_leaf_that_is_called_value_keeps_its_name(write):
     }
     loaded = pt.load(write(theirs), like=like, via=table)
     assert loaded == {"a": {"value": 1.0, "policy": 2.0}, "b": {"value": 3.0}}
+    table = pt.Conversion({"{m}/value": None, "b": "critic", "a/policy": "a.policy"}, ignore="a")
+    loaded = pt.load(write(theirs), like=like, via=table)
+    assert loaded == {"a": {"value": 0.0, "policy": 2.0}, "b": {"value": 3.0}}
 
 
 @both_axis_types

@@ -1,5 +1,6 @@
 """`build=`: a tree that is traced, and of which only some buffers are ever computed."""
 
+import inspect
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
@@ -25,11 +26,13 @@ class Builder:
 
     def __init__(self, build: Callable[[], PyTree], *, is_placed: bool) -> None:
         """With `is_placed`, the shardings that `build` would give do not count."""
-        if not callable(build):
+        try:
+            inspect.signature(build).bind()
+        except TypeError:
             raise ArgumentTypeError(
-                f"load: build is a {shorten(type(build).__name__)}. Pass a function that makes the "
-                "tree, like build=lambda: Model(...), or pass the tree itself as like=."
-            )
+                f"load: build is a {shorten(type(build).__name__)} that cannot be called without "
+                "arguments. Pass build=lambda: Model(...), or pass the tree itself as like=."
+            ) from None
         traces = []
 
         def trace() -> dict[int, Array]:
@@ -40,16 +43,18 @@ class Builder:
                 raise ArgumentTypeError("load: build gave no arrays. Let it return the tree.")
             computed = {n: x for n, x in enumerate(tree.flat.buffers) if is_tracer(x)}
             shapes = {n: _abstract(x) for n, x in computed.items()}
-            has_auto_axes = any(map(on_auto_axes, computed.values()))
-            traces.append((_with_buffers(tree, shapes), shapes, has_auto_axes))
+            arrays = computed.values()
+            is_typed = any(map(on_mesh, arrays)) and not any(map(on_auto_axes, arrays))
+            traces.append((_with_buffers(tree, shapes), shapes, is_typed))
             return computed
 
         self._program = jax.jit(trace)
         traced = self._program.trace()
-        self.like, self._shapes, has_auto_axes = traces[0]
-        if has_auto_axes and not is_placed:  # Only the compiler knows how those split a result.
-            shardings = traced.lower().compile().output_shardings
-            shapes = {n: x.update(sharding=shardings[n]) for n, x in self._shapes.items()}
+        self.like, self._shapes, is_typed = traces[0]
+        # A type shows a split only over Explicit axes. Any other is known to the compiler alone.
+        if not is_placed and not is_typed and jax.device_count() > 1:
+            found = traced.lower().compile().output_shardings.items()
+            shapes = {n: self._shapes[n].update(sharding=s) for n, s in found if s.num_devices > 1}
             self.like = _with_buffers(Inventory(self.like, "load"), shapes)
 
     def complete(

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from paramtree._base.arrays import Array, Shape
+from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, import_extra
 from paramtree._base.messages import count, shorten, some
 from paramtree._base.paths import segments
 from paramtree._layout.pairing import TypesByPath
 from paramtree._layout.selectors import Where, match
 from paramtree._storage.archive import dots_to_path
-from paramtree._tree.flax import VALUE, variable_names
+from paramtree._tree.flax import variable_names
 
 Rules: TypeAlias = Mapping[Any, str | tuple[str, ...] | None]
 
@@ -58,7 +59,7 @@ class Conversion:
         self._arguments = dict(rules), ignore, sizes
         self._rules = [_Rule(key, value, sizes) for key, value in rules.items()]
         self._ignore = match(_with_slashes([] if ignore is None else ignore), optional=True)
-        self._sep = "/" if any("/" in rule.name for rule in self._rules) else "."
+        self._named = {key for rule in self._rules if rule.name for key in rule.keys}
         known = {name for rule in self._rules for name in _AXIS_NAME.findall(rule.axes.ours)}
         for name, size in sizes.items():
             if name not in known or not isinstance(size, Integral) or size < 1:
@@ -213,8 +214,7 @@ class _Rule:
     def match(self, path: str, name: str) -> tuple[int, dict[str, str]] | None:
         """Which of its paths a leaf has, and the captures. `name` lacks NNX's closing segment."""
         for n, (key, regex) in enumerate(zip(self.keys, self.paths, strict=True)):
-            found = regex.fullmatch(name)
-            if found := found or (key.endswith(f"/{VALUE}") and regex.fullmatch(path)):
+            if found := regex.fullmatch(path if key == path else name):
                 return n, found.groupdict()
         return None
 
@@ -235,7 +235,6 @@ class Link:
         captures: Mapping[str, str],
         members: Mapping[int, str],
         types: TypesByPath,
-        sep: str,
     ) -> None:
         self.rule, self.paths = rule, [members[n] for n in sorted(members)]
         self.names: dict[Shape, str] = {}
@@ -245,6 +244,7 @@ class Link:
             self.problem = f"counts {some(rule.counters)}, which are no leading axes of {shape}"
             return
         template = _CAPTURE.sub(r"{\2}", rule.name)
+        sep = "/" if "/" in rule.name else "."
         texts = {name: text.replace("/", sep) for name, text in captures.items()}
         for index in np.ndindex(shape[:depth]):
             numbers = zip(rule.counters, map(str, index), strict=True)
@@ -255,6 +255,8 @@ class Link:
     def _measure(self, types: TypesByPath) -> str:
         rule, depth = self.rule, len(self.rule.counters)
         shapes, dtypes = zip(*map(types.__getitem__, self.paths), strict=True)
+        if any(map(is_key, dtypes)):
+            return "names a random key, which is no weight"
         try:
             self._joined = _joined_shape([shape[depth:] for shape in shapes], rule.cut)
             self._stops = list(accumulate(shape[depth:][rule.cut] for shape in shapes[:-1]))
@@ -300,7 +302,7 @@ def link_leaves(via: Conversion, types: TypesByPath) -> tuple[list[Link], list[s
         else:
             unruled.append(path)
     links = [
-        Link(rule, dict(captures), members, types, via._sep)
+        Link(rule, dict(captures), members, types)
         for (rule, captures), members in groups.items()
         if rule.name
     ]

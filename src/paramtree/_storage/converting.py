@@ -26,24 +26,24 @@ _NO_RULE = (
 )
 _UNFIT_RULE = "Leaves that their rule does not fit:", ""
 _MISSING = "Leaves whose tensors the file lacks:", "Check the names, and the number of layers."
-_UNUSED = "Tensors that no leaf takes:", "If they are no weights of this model, pass ignore=."
+_UNUSED = (
+    "Tensors that no leaf takes:",
+    "If they are no weights of this model, give the Conversion ignore=.",
+)
 _UNFIT = (
     "Tensors of another shape or kind of dtype:",
     "Check the model's sizes. A pattern moves axes: (name, 'o i -> i o').",
 )
 
 
-def _weights(tree: Inventory) -> TypesByPath:
-    """The leaves that need a rule."""
-    layout = tree.flat.layout
-    rows = zip(
-        types_by_path(layout, as_arrays(tree.flat.buffers)).items(), layout.tags, strict=True
-    )
-    return {
-        path: kind
-        for (path, kind), tags in rows
-        if path not in tree.settings and RNG not in tags and not is_key(kind[1])
-    }
+def _weights(tree: Inventory, via: Conversion) -> TypesByPath:
+    """The leaves that need a rule, and any other that a rule names in full."""
+    layout, weights = tree.flat.layout, {}
+    for path, kind in types_by_path(layout, as_arrays(tree.flat.buffers)).items():
+        is_random = RNG in layout.tags[layout.index[path]] or is_key(kind[1])
+        if path in via._named or not (is_random or path in tree.settings):
+            weights[path] = kind
+    return weights
 
 
 def _check(headline: str, sections: Mapping[tuple[str, str], Sequence[Row]]) -> None:
@@ -57,8 +57,8 @@ def _unfit_rules(links: Sequence[Link]) -> list[Row]:
 
 
 def to_tensors(via: Conversion, tree: Inventory, leaves: Mapping[str, Array]) -> dict[str, Array]:
-    """What `save` writes for the `leaves` of `tree`, by the paths of the file."""
-    links, unruled = link_leaves(via, _weights(tree))
+    """What `save` writes for the `leaves` of `tree`, by the names of the file."""
+    links, unruled = link_leaves(via, _weights(tree, via))
     headline = "save: the Conversion does not fit the tree, and nothing was saved."
     _check(headline, {_NO_RULE: unruled, _UNFIT_RULE: _unfit_rules(links)})
     if not links:
@@ -67,7 +67,7 @@ def to_tensors(via: Conversion, tree: Inventory, leaves: Mapping[str, Array]) ->
     for link in links:
         arrays = [to_numpy(leaves[path]) for path in link.paths]
         for index, name in link.names.items():
-            tensors[name.replace(via._sep, "/")] = link.to_file([x[*index, ...] for x in arrays])
+            tensors[name] = link.to_file([x[*index, ...] for x in arrays])
     return tensors
 
 
@@ -75,7 +75,7 @@ def fit_via(
     archive: Archive, like: Inventory, via: Conversion, where: "Where | None", strict: bool
 ) -> tuple[Archive, Fit]:
     """The file as if it had the leaves of `like`. Raises for all that does not fit, at once."""
-    layout, types = like.flat.layout, _weights(like)
+    layout, types = like.flat.layout, _weights(like, via)
     chosen = select_paths(tags_by_path(layout, ()), where, "load")
     links, unruled = link_leaves(via, types)
     # A dot in a name is a slash in a path, but only some formats have made it one.
