@@ -111,7 +111,7 @@ def test_other_files_in_a_checkpoint_directory_outlive_a_save(tmp_path):
 @pytest.mark.parametrize(
     ("name", "phrase"),
     [
-        ("file:///w.safetensors", "URL"),
+        ("s3:/bucket/w.safetensors", "URL"),
         ("w.npz", ".safetensors"),
         ("w.safetensor", "directory"),
         ("w.orbax-checkpoint-tmp", "unfinished"),

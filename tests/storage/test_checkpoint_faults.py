@@ -12,6 +12,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import fsspec
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -32,7 +33,14 @@ from tests.helpers import (
     raises,
     without_roots_rights,
 )
-from tests.storage.test_checkpoints import both_formats, held_back, names, saved
+from tests.storage.test_checkpoints import (
+    both_formats,
+    disk_and_bucket,
+    each_store,
+    held_back,
+    names,
+    saved,
+)
 from tests.storage.test_concurrency import version
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "cwd": ROOT}
@@ -163,12 +171,13 @@ def test_every_flipped_bit_is_noticed_and_the_step_before_is_used(tmp_path, capl
 
 
 def damage(step):
-    (step / "manifest.ocdbt" if step.is_dir() else step).write_bytes(b"torn")
+    fs, path = fsspec.url_to_fs(str(step))
+    fs.pipe_file(path if path.endswith(".safetensors") else f"{path}/manifest.ocdbt", b"torn")
 
 
-@both_formats
-def test_damage_raises_where_no_other_step_will_do(tmp_path, sharded):
-    checkpoints = saved(tmp_path, [1, 2], sharded=sharded)
+@each_store
+def test_damage_raises_where_no_other_step_will_do(folder, sharded):
+    checkpoints = saved(folder, [1, 2], sharded=sharded)
     damage(checkpoints.path(2))
     assert checkpoints.load({"n": 0}) == (1, {"n": 1})
     with raises(ValueError, "step-00000002"):
@@ -180,22 +189,24 @@ def test_damage_raises_where_no_other_step_will_do(tmp_path, sharded):
         checkpoints.load()
 
 
-def test_a_follower_tries_a_damaged_step_again_once_it_is_saved_again(tmp_path, caplog):
-    damage(saved(tmp_path, [2]).path())
+@disk_and_bucket
+def test_a_follower_tries_a_damaged_step_again_once_it_is_saved_again(folder, caplog):
+    damage(saved(folder, [2]).path())
     with ThreadPoolExecutor(1) as pool:
-        found = pool.submit(pt.Checkpoints(tmp_path).load, {"n": 0}, min_step=2, timeout=60)
+        found = pool.submit(pt.Checkpoints(folder).load, {"n": 0}, min_step=2, timeout=60)
         while not notices(caplog) and not found.done():
             time.sleep(0.01)
-        saved(tmp_path, [2])
+        saved(folder, [2])
         assert found.result() == (2, {"n": 2})
     assert len(notices(caplog)) == 1
 
 
-def test_a_step_of_a_newer_format_is_no_damage(tmp_path, monkeypatch):
-    checkpoints = saved(tmp_path, [1])
+@disk_and_bucket
+def test_a_step_of_a_newer_format_is_no_damage(folder, monkeypatch):
+    checkpoints = saved(folder, [1])
     with monkeypatch.context() as patch:
         patch.setattr(archive, "FORMAT_VERSION", 2)
-        saved(tmp_path, [2])
+        saved(folder, [2])
     with raises(ValueError, "Upgrade paramtree"):
         checkpoints.load()
 
@@ -260,8 +271,9 @@ def test_a_step_is_saved_over_a_damaged_one_and_over_the_users_files(tmp_path):
     assert (checkpoints.path(3) / "score.txt").read_text() == "mine"
 
 
-def test_a_reading_thread_leaves_the_failure_to_the_learner(tmp_path, monkeypatch):
-    checkpoints = saved(tmp_path, [1])
+@disk_and_bucket
+def test_a_reading_thread_leaves_the_failure_to_the_learner(folder, monkeypatch):
+    checkpoints = saved(folder, [1])
     monkeypatch.setattr(safetensors, "serialize_file", lambda *_: 1 / 0)
     checkpoints.save(2, {"n": 2})
     with ThreadPoolExecutor(1) as pool:
@@ -297,9 +309,9 @@ assert saved(sys.argv[1], [3, 4, 5], keep=1).steps == [2, 5]
     assert "step-00000002' cannot be removed: it is read-only" in done.stderr
 
 
-@both_formats
-def test_a_sharding_that_does_not_fit_is_no_damage(tmp_path, caplog, sharded):
-    checkpoints = pt.Checkpoints(tmp_path, sharded=sharded)
+@each_store
+def test_a_sharding_that_does_not_fit_is_no_damage(folder, caplog, sharded):
+    checkpoints = pt.Checkpoints(folder, sharded=sharded)
     checkpoints.save(1, {"w": np.ones(6, np.float32)})
     like = {"w": jax.ShapeDtypeStruct((6,), "f4", sharding=named(MESHES["auto8"](), "data"))}
     with raises(pt.PlacementError, "do not split evenly", "w  (6,)"):
@@ -307,11 +319,12 @@ def test_a_sharding_that_does_not_fit_is_no_damage(tmp_path, caplog, sharded):
     assert not notices(caplog)
 
 
-def test_a_failed_write_does_not_hide_the_programs_own_error(tmp_path, monkeypatch, caplog):
+@disk_and_bucket
+def test_a_failed_write_does_not_hide_the_programs_own_error(folder, monkeypatch, caplog):
     monkeypatch.setattr(safetensors, "serialize_file", lambda *_: 1 / 0)
 
     def program():
-        with pt.Checkpoints(tmp_path) as checkpoints:
+        with pt.Checkpoints(folder) as checkpoints:
             checkpoints.save(1, {"n": 1})
             raise LookupError
 

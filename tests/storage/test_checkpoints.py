@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import fsspec
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,6 +38,18 @@ from tests.helpers import (
 from tests.storage.test_round_trip import awkward, fixture_state
 
 both_formats = pytest.mark.parametrize("sharded", [False, True], ids=["file", "sharded"])
+disk_and_bucket = pytest.mark.parametrize("folder", ["disk", "bucket"], indirect=True)
+each_store = pytest.mark.parametrize(
+    ("folder", "sharded"),
+    [("disk", False), ("disk", True), ("bucket", False)],
+    indirect=["folder"],
+    ids=["file", "sharded", "bucket"],
+)
+
+
+def listed(folder):
+    fs, path = fsspec.url_to_fs(str(folder), use_listings_cache=False)
+    return sorted(Path(name).name for name in fs.ls(path, detail=False)) if fs.exists(path) else []
 
 
 def names(steps, sharded):
@@ -61,32 +74,34 @@ def held_back(monkeypatch):
         go.set()
 
 
-@both_formats
-def test_the_newest_steps_and_the_multiples_are_kept(tmp_path, sharded):
+@each_store
+def test_the_newest_steps_and_the_multiples_are_kept(folder, sharded):
     checkpoints = saved(
-        tmp_path, [0, 5, 10, 15, 25, 10**8 + 1], keep=2, keep_every=10, sharded=sharded
+        folder, [0, 5, 10, 15, 25, 10**8 + 1], keep=2, keep_every=10, sharded=sharded
     )
     assert checkpoints.steps == [0, 10, 25, 10**8 + 1]
-    assert sorted(os.listdir(tmp_path)) == names(checkpoints.steps, sharded)
-    assert checkpoints.path() == tmp_path / names([10**8 + 1], sharded)[0]
+    assert listed(folder) == names(checkpoints.steps, sharded)
+    assert checkpoints.path() == type(folder)(f"{folder}/{names([10**8 + 1], sharded)[0]}")
     assert checkpoints.load({"n": 0}) == (10**8 + 1, {"n": 10**8 + 1})
     assert checkpoints.load(step=np.int64(10)) == (10, pt.Params({"n": 10}))
     assert pt.load(checkpoints.path(25))["n"] == 25
 
 
-def test_three_steps_are_kept_unless_all_are(tmp_path):
-    assert saved(tmp_path / "a", range(6)).steps == [3, 4, 5]
-    assert saved(tmp_path / "b", jnp.arange(6), keep=None).steps == list(range(6))
+@disk_and_bucket
+def test_three_steps_are_kept_unless_all_are(folder):
+    assert saved(f"{folder}/a", range(6)).steps == [3, 4, 5]
+    assert saved(f"{folder}/b", jnp.arange(6), keep=None).steps == list(range(6))
 
 
-def test_nothing_is_on_disk_before_the_first_save(tmp_path):
-    with pt.Checkpoints(tmp_path / "a" / "b") as checkpoints:
+@disk_and_bucket
+def test_nothing_is_on_disk_before_the_first_save(folder):
+    with pt.Checkpoints(f"{folder}/a/b") as checkpoints:
         assert checkpoints.steps == []
         for call in (checkpoints.load, checkpoints.path):
             with raises(FileNotFoundError, "no finished step", "a/b"):
                 call()
-    assert not os.listdir(tmp_path)
-    saved(tmp_path / "a" / "b", [1, 2])
+    assert not listed(folder)
+    saved(f"{folder}/a/b", [1, 2])
     for call in (checkpoints.load, checkpoints.path):
         with raises(FileNotFoundError, "no finished step 3", "2, 1"):
             call(step=3)
@@ -278,7 +293,12 @@ def test_data_that_would_be_left_out_raises(tmp_path, stranger):
     [
         (lambda c: pt.Checkpoints("a", keep=0), ValueError, "keep is from 1"),
         (lambda c: pt.Checkpoints("a", keep_every=1e3), TypeError, "keep_every is one integer"),
-        (lambda c: pt.Checkpoints("gs://bucket/a"), ValueError, "URL"),
+        (lambda c: pt.Checkpoints("memory://a", sharded=True), ValueError, "without sharded"),
+        (lambda c: pt.Checkpoints("a", keep_best=-1), ValueError, "keep_best is from 0"),
+        (lambda c: c.save(1, {}, score=jnp.ones(2)), TypeError, "take the mean"),
+        (lambda c: c.save(1, {}, score="0.5"), TypeError, "one real number"),
+        (lambda c: c.save(1, {}, score=1j), TypeError, "one real number"),
+        (lambda c: jax.jit(lambda x: c.save(1, {}, score=x))(1.0), TypeError, "outside jit"),
         (lambda c: c.save(-1, {}), ValueError, "step is from 0"),
         (lambda c: c.save(True, {}), TypeError, "one integer"),
         (lambda c: c.save({"w": 1.0}, 1), TypeError, "step is one integer, not {'w'"),
@@ -304,8 +324,9 @@ def test_a_file_is_no_directory_of_steps(tmp_path):
             call()
 
 
-def test_keywords_go_to_load_and_a_misfit_passes_over_nothing(tmp_path):
-    checkpoints = saved(tmp_path, [1])
+@disk_and_bucket
+def test_keywords_go_to_load_and_a_misfit_passes_over_nothing(folder):
+    checkpoints = saved(folder, [1])
     checkpoints.save(2, {"params": random_tree()})
     assert checkpoints.load(scope="params", where="fc1") == (2, random_tree().select("fc1"))
     with raises(ValueError, "step-00000002", "not in like", "scope="):
@@ -314,17 +335,18 @@ def test_keywords_go_to_load_and_a_misfit_passes_over_nothing(tmp_path):
         checkpoints.load(min_step=9, timeout=None, min_version=9)
 
 
-def test_a_reader_waits_for_a_step(tmp_path):
-    reader = pickle.loads(pickle.dumps(pt.Checkpoints(tmp_path / "run", keep=1)))
-    assert repr(reader).endswith("run', keep=1, keep_every=None, sharded=False)")
+@disk_and_bucket
+def test_a_reader_waits_for_a_step(folder):
+    reader = pickle.loads(pickle.dumps(pt.Checkpoints(f"{folder}/run", keep=1)))
+    assert repr(reader).endswith("run', keep=1, keep_every=None, keep_best=1, sharded=False)")
     with raises(TimeoutError, "step 3", "has no whole step"):
         reader.load(min_step=3)
-    saved(tmp_path / "run", [2])
+    saved(f"{folder}/run", [2])
     with raises(TimeoutError, "0.05 s", "step 3", "is at step 2"):
         reader.load(min_step=3, timeout=0.05)
     with ThreadPoolExecutor(1) as pool:
         found = pool.submit(reader.load, {"n": 0}, min_step=4, timeout=60)
-        saved(tmp_path / "run", [3, 5])
+        saved(f"{folder}/run", [3, 5])
         assert found.result() == (5, {"n": 5})
 
 
@@ -348,6 +370,24 @@ def test_load_and_the_command_open_the_newest_step(tmp_path, capsys, sharded):
     pt.save(tmp_path / "model.safetensors", {"model": 1})
     with raises(ValueError, newest.name, "'model.safetensors'"):
         pt.load(tmp_path)
+
+
+def test_the_command_lists_a_runs_scores_and_compares_an_export_with_it(tmp_path, capsys):
+    with pt.Checkpoints(tmp_path / "run", keep=None) as checkpoints:
+        for step, score in ((5, -1.5), (10, 2), (15, None), (20, np.nan)):
+            tree, notes = {"params": random_tree(), "n": step}, {"seed": 7, "a\x1b": "\x9bü"}
+            checkpoints.save(step, tree, score=score, metadata=notes)
+    assert main(["show", str(tmp_path / "run")]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    steps = ["  5   score -1.5", "  10  score 2, the best", "  15", "  20  score nan"]
+    assert lines[:6] == ["Steps:", *steps, "Step 20:"]
+    assert lines[-3:] == ["Metadata:", "  seed   7", r'  a\x1b  "\x9bü"']
+    pt.save(export := str(tmp_path / "export.safetensors"), {"model": random_tree()})
+    command = ["diff", str(tmp_path / "run"), export, "--scope-a"]
+    assert main([*command, "params", "--scope-b", "model"]) == 0
+    assert main([*command, "params"]) == 1
+    assert main([*command, "parms"]) == 2
+    assert "did you mean 'params'" in capsys.readouterr().err
 
 
 def test_an_odd_directory_name_works_with_orbax(tmp_path):

@@ -3,6 +3,8 @@
 import os
 import shutil
 import time
+import uuid
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +17,26 @@ import paramtree as pt
 from paramtree._storage import atomic, step_folder
 from tests.helpers import MESHES, named, notices, raises
 from tests.storage.test_checkpoint_faults import damage
-from tests.storage.test_checkpoints import FIXTURE, both_formats, names, saved
+from tests.storage.test_checkpoints import (
+    FIXTURE,
+    both_formats,
+    disk_and_bucket,
+    each_store,
+    listed,
+    names,
+    saved,
+)
 
 
-def test_a_step_below_the_newest_raises_with_a_remedy_that_works(tmp_path):
-    checkpoints = saved(tmp_path, [100, 200, 300])
+@disk_and_bucket
+def test_a_step_below_the_newest_raises_with_a_remedy_that_works(folder):
+    checkpoints = saved(folder, [100, 200, 300])
     remedy = "checkpoints.remove(*(n for n in checkpoints.steps if n > 110))"
     with raises(ValueError, "step 110 is below step 300", "new directory", remedy):
         checkpoints.save(110, {"n": 110})
     assert checkpoints.load({"n": 0}) == (300, {"n": 300})
     eval(remedy, {"checkpoints": checkpoints})
-    assert saved(tmp_path, [110]).steps == [100, 110]
+    assert saved(folder, [110]).steps == [100, 110]
 
 
 @both_formats
@@ -39,9 +50,9 @@ def test_going_back_takes_in_the_step_that_is_being_written(tmp_path, monkeypatc
     assert pt.metadata(checkpoints.path(110)) == {"again": True}
 
 
-@both_formats
-def test_remove_waits_for_the_write_and_takes_all_or_none(tmp_path, sharded):
-    checkpoints = saved(tmp_path, [0, 10], keep_every=10, sharded=sharded)
+@each_store
+def test_remove_waits_for_the_write_and_takes_all_or_none(folder, sharded):
+    checkpoints = saved(folder, [0, 10], keep_every=10, sharded=sharded)
     checkpoints.save(20, {"n": 20})
     with raises(FileNotFoundError, "no finished step 5", "20, 10, 0"):
         checkpoints.remove(10, 5)
@@ -50,12 +61,12 @@ def test_remove_waits_for_the_write_and_takes_all_or_none(tmp_path, sharded):
     checkpoints.save(30, {"n": 30})
     checkpoints.remove(np.int64(10), 30)
     checkpoints.remove()
-    assert sorted(os.listdir(tmp_path)) == names([0, 20], sharded)
+    assert listed(folder) == names([0, 20], sharded)
 
 
-@both_formats
-def test_a_step_that_load_passed_over_blocks_no_save_and_takes_no_slot(tmp_path, sharded):
-    checkpoints = saved(tmp_path, [100, 200], keep=2, sharded=sharded)
+@each_store
+def test_a_step_that_load_passed_over_blocks_no_save_and_takes_no_slot(folder, sharded):
+    checkpoints = saved(folder, [100, 200], keep=2, sharded=sharded)
     damage(checkpoints.path(200))
     with raises(ValueError, "below step 200"):
         checkpoints.save(150, {"n": 150})
@@ -66,19 +77,20 @@ def test_a_step_that_load_passed_over_blocks_no_save_and_takes_no_slot(tmp_path,
         assert checkpoints.steps == kept
 
 
-def test_a_passed_over_step_counts_again_once_it_is_saved_again(tmp_path):
-    checkpoints = saved(tmp_path, [1, 3])
+@disk_and_bucket
+def test_a_passed_over_step_counts_again_once_it_is_saved_again(folder):
+    checkpoints = saved(folder, [1, 3])
     damage(checkpoints.path(3))
     checkpoints.load()
-    saved(tmp_path, [3])
+    saved(folder, [3])
     with raises(ValueError, "below step 3"):
         checkpoints.save(2, {"n": 2})
 
 
-@both_formats
-def test_a_milestone_outlives_other_options_and_a_second_save(tmp_path, sharded):
-    saved(tmp_path, [2, 3, 4], keep=1, keep_every=2, sharded=sharded)
-    assert saved(tmp_path, [4, 5, 6], keep=1).steps == [2, 4, 6]
+@each_store
+def test_a_milestone_outlives_other_options_and_a_second_save(folder, sharded):
+    saved(folder, [2, 3, 4], keep=1, keep_every=2, sharded=sharded)
+    assert saved(folder, [4, 5, 6], keep=1).steps == [2, 4, 6]
 
 
 def split(x):
@@ -98,15 +110,17 @@ def test_a_run_that_diverges_keeps_its_last_step_without_nan(tmp_path, sharded, 
     assert checkpoints.steps == [1, 3]
 
 
-def test_a_nan_that_is_there_on_purpose_hides_no_divergence(tmp_path):
+@disk_and_bucket
+def test_a_nan_that_is_there_on_purpose_hides_no_divergence(folder):
     for step, w in enumerate([1.0, 2.0, np.nan, np.nan]):
-        with pt.Checkpoints(tmp_path, keep=1) as checkpoints:
+        with pt.Checkpoints(folder, keep=1) as checkpoints:
             checkpoints.save(step, {"w": w, "best": np.nan})
     assert checkpoints.steps == [1, 3]
 
 
-def test_the_last_good_step_is_one_that_loads(tmp_path):
-    with pt.Checkpoints(tmp_path, keep=2) as checkpoints:
+@disk_and_bucket
+def test_the_last_good_step_is_one_that_loads(folder):
+    with pt.Checkpoints(folder, keep=2) as checkpoints:
         checkpoints.save(1, 1.0)
         checkpoints.save(2, 2.0)
         checkpoints.wait()
@@ -116,26 +130,63 @@ def test_the_last_good_step_is_one_that_loads(tmp_path):
     assert checkpoints.steps == [1, 4, 5]
 
 
-@given(
-    st.integers(1, 3), st.lists(st.sampled_from(["good", "nan", "restart", "back"]), max_size=14)
-)
-def test_what_stays_is_what_the_manual_says(tmp_path_factory, keep, events):
-    folder, is_good = tmp_path_factory.mktemp("run"), {}
-    checkpoints = pt.Checkpoints(folder, keep=keep, keep_every=5)
-    for event in events:
+SCORES = st.sampled_from([None, np.nan, -np.inf, 0, 1.0, jnp.bfloat16(1), jnp.int32(2), np.inf])
+SAVES = st.tuples(st.sampled_from(["good", "good", "nan", "again"]), SCORES)
+OTHERS = st.tuples(st.sampled_from(["restart", "remove"]), st.integers(0, 9))
+
+
+@disk_and_bucket
+@given(st.integers(1, 3), st.integers(0, 2), st.lists(SAVES | SAVES | OTHERS, max_size=14))
+def test_what_stays_is_what_a_plain_list_keeps(folder, keep, keep_best, events):
+    run, kept = f"{folder}/{uuid.uuid4().hex}", []  # Each is a step, whether it is good, its score.
+    start = partial(pt.Checkpoints, run, keep=keep, keep_every=5, keep_best=keep_best)
+
+    def ranked():
+        scored = [row for row in kept if row[2] is not None and not np.isnan(float(row[2]))]
+        return sorted(scored, key=lambda row: -float(row[2]))
+
+    checkpoints = start()
+    for event, value in events:
         if event == "restart":
-            checkpoints = pt.Checkpoints(folder, keep=keep, keep_every=5)
-        elif event == "back":
-            checkpoints.remove(*sorted(is_good)[-1:])
-            is_good = dict(sorted(is_good.items())[:-1])
+            checkpoints = start()
+        elif event == "remove":
+            checkpoints.remove(*[kept.pop(value % len(kept))[0]] if kept else [])
         else:
-            step = max(is_good, default=0) + 1
-            checkpoints.save(step, 1.0 if event == "good" else np.nan)
-            is_good[step] = event == "good"
-            kept = [*sorted(is_good)[-keep:], max(filter(is_good.get, is_good), default=None)]
-            is_good = {n: good for n, good in is_good.items() if n in kept or n % 5 == 0}
-        checkpoints.wait()
-        assert checkpoints.steps == sorted(is_good)
+            step = (kept[-1][0] if kept else 0) + (event != "again")
+            checkpoints.save(step, np.nan if event == "nan" else 1.0, score=value)
+            kept = [row for row in kept if row[0] != step] + [(step, event != "nan", value)]
+            stay = kept[-keep:] + [row for row in kept if row[1]][-1:] + ranked()[:keep_best]
+            kept = [row for row in kept if row[0] in [n for n, *_ in stay] or row[0] % 5 == 0]
+        assert checkpoints.steps == [row[0] for row in kept]
+        assert checkpoints.best == (ranked()[0][0] if ranked() else None)
+
+
+@both_formats
+def test_the_best_step_outlives_a_restart_without_scores_unless_it_is_damaged(tmp_path, sharded):
+    with pt.Checkpoints(tmp_path, keep=1, keep_best=2, sharded=sharded) as checkpoints:
+        for step, score in enumerate([2**60, 2**60 + 1, 0]):
+            checkpoints.save(step, {"n": step}, score=score)
+    assert (checkpoints.steps, checkpoints.best) == ([0, 1, 2], 1)
+    restarted = saved(tmp_path, [3, 4], keep=1, keep_best=2)
+    assert restarted.load({"n": 0}, step=restarted.best) == (1, {"n": 1})
+    (restarted.path(1) / "_CHECKPOINT_METADATA" if sharded else restarted.path(1)).write_text("{")
+    assert pt.Checkpoints(tmp_path).best == 0
+
+
+def test_a_follower_finds_the_step_that_has_just_replaced_the_best(tmp_path, monkeypatch):
+    learner, read = pt.Checkpoints(tmp_path, keep=2), step_folder._read_record
+    for step, score in enumerate([5, 1, 2]):
+        learner.save(step, {}, score=score)
+    learner.wait()
+
+    def overtaken(path):
+        monkeypatch.setattr(step_folder, "_read_record", read)
+        learner.save(3, {}, score=6)
+        learner.wait()
+        return read(path)
+
+    monkeypatch.setattr(step_folder, "_read_record", overtaken)
+    assert pt.Checkpoints(tmp_path).best == 3
 
 
 def test_a_run_of_an_older_release_keeps_its_milestones_and_its_good_steps(tmp_path):

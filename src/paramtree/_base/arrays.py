@@ -1,8 +1,8 @@
 """Kinds of leaves, and how a host value becomes a device array."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,7 @@ from paramtree._base.dtypes import (
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import shorten
 
+T = TypeVar("T")
 Shape = tuple[int, ...]
 PyTree: TypeAlias = Any
 Array: TypeAlias = Any  # Of JAX or of NumPy, or a tracer.
@@ -132,6 +133,18 @@ def as_array(name: str, value: Any) -> jax.Array:
 def increment(count: Array) -> Array:
     """Add 1, but stop at the largest value of the dtype."""
     return count + (count < jnp.iinfo(count.dtype).max).astype(count.dtype)
+
+
+def in_batches(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Each batch ends with the item that brings its size to `limit`."""
+    batch, total = [], 0
+    for item in items:
+        batch.append(item)
+        if (total := total + size(item)) >= limit:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
 
 
 def blocks(x: Array) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """The `paramtree` command."""
 
 import argparse
+import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,13 +11,16 @@ from typing import Any
 import numpy as np
 
 from paramtree._base.errors import ParamtreeError
-from paramtree._base.messages import listings, printable, shorten
-from paramtree._inspect.difference import Side, compare
+from paramtree._base.messages import listing, listings, printable, shorten
+from paramtree._inspect.difference import Diff, Side, compare
 from paramtree._inspect.statistics import count_here, values_of
 from paramtree._inspect.summary import Summary
 from paramtree._layout.layout import Layout
 from paramtree._storage.archive import Archive
 from paramtree._storage.formats.detect import read_with
+from paramtree._storage.loading import under_scope
+from paramtree._storage.places import full_path
+from paramtree._storage.step_folder import Retention, by_score
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,11 +37,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> tuple[str, int]:
     if args.command == "show":
-        return read_with(args.file, partial(_show, args.depth, args.values)), 0
-    options = args.where, args.rtol, args.atol
-    found = read_with(
-        args.a, lambda a: read_with(args.b, lambda b: compare(_side(a), _side(b), *options))
-    )
+        text = read_with(args.file, partial(_show, args.depth, args.values))
+        return "\n".join([*_steps(args.file), text]), 0
+
+    def of_files(a: Archive, b: Archive) -> Diff:
+        sides = _side(under_scope(a, args.scope_a)), _side(under_scope(b, args.scope_b))
+        return compare(*sides, args.where, args.rtol, args.atol)
+
+    found = read_with(args.a, lambda a: read_with(args.b, partial(of_files, a)))
     return found._text(None), int(bool(found))
 
 
@@ -56,13 +63,15 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="paramtree",
         description=(
-            "Look into safetensors, .npz and Flax msgpack files, Hugging Face folders and Orbax "
-            "directories."
+            "Look into safetensors, .npz and Flax msgpack files, Hugging Face folders, Orbax "
+            "directories and runs of Checkpoints. All but Orbax's may be at a URL."
         ),
         epilog="Exit status: 0, or 1 where diff finds a difference, or 2 on an error.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    show = commands.add_parser("show", help="list what a file holds, from its header alone")
+    show = commands.add_parser(
+        "show", help="list what a file holds, from its header alone, and the steps of a run"
+    )
     show.add_argument("file")
     show.add_argument(
         "--depth", type=int, metavar="N", help="show every row down to N levels, unfolded"
@@ -75,6 +84,9 @@ def _parser() -> argparse.ArgumentParser:
     diff = commands.add_parser("diff", help="list what changed from file a to file b")
     diff.add_argument("a")
     diff.add_argument("b")
+    for side in "ab":
+        text = f"take the part of {side} under this path, like 'params', as if it were the file"
+        diff.add_argument(f"--scope-{side}", metavar="PATH", help=text)
     diff.add_argument(
         "--where",
         action="append",
@@ -87,6 +99,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _steps(path: str) -> list[str]:
+    """The lines that come first for a run of `Checkpoints`."""
+    folder = full_path(path, "show")
+    scores = Retention().read_scores(folder) if folder.is_dir() else {}
+    if not scores:
+        return []
+    texts = {n: "" if score is None else f"score {score:.8g}" for n, score in scores.items()}
+    texts |= {n: f"{texts[n]}, the best" for n in by_score(scores)[:1]}
+    rows = [(str(n), text) for n, text in texts.items()]
+    return [listing("Steps:", rows, f"Step {max(scores)}:", len(rows))]
+
+
 def _show(depth: int | None, with_values: bool, archive: Archive) -> str:
     problems = archive.problems(archive.layout.paths)
     left_out = dict(problems)
@@ -97,7 +121,11 @@ def _show(depth: int | None, with_values: bool, archive: Archive) -> str:
     values = archive.extras.values
     texts = [(path, shorten(repr(x))) for path, x in values.items() if x is not None]
     lists = listings({"Values that are no arrays:": texts, "Not counted:": problems})
-    return "\n".join([table, *lists])
+    notes = [
+        (key, shorten(json.dumps(x, ensure_ascii=False), 1000))
+        for key, x in archive.metadata.items()
+    ]
+    return "\n".join([table, *lists, *[listing("Metadata:", notes, "", len(notes))] * bool(notes)])
 
 
 def _values(archive: Archive, layout: Layout) -> tuple[dict[int, Any], dict[str, tuple[int, int]]]:

@@ -8,7 +8,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -118,7 +117,7 @@ class Archive:
 
     def __init__(
         self,
-        file: Path,
+        file: object,
         entries: Iterable[tuple[str, Entry]],
         read: Read,
         metadata: Mapping[str, Any] | None = None,
@@ -166,7 +165,7 @@ def _flaw(path: str, entry: Entry) -> str:
 
 
 def join_archives(
-    file: Path,
+    file: object,
     parts: Sequence[tuple[str, Archive, str]],
     metadata: Mapping[str, Any] | None = None,
     extras: Extras | None = None,
@@ -235,6 +234,7 @@ class StepRecord(NamedTuple):
 
     milestone: bool
     nan: int  # How many leaves hold one.
+    score: float | None = None
 
 
 class Contents(NamedTuple):
@@ -257,7 +257,7 @@ class Manifest(NamedTuple):
     sums: Mapping[str, int] | None = None  # Of the stored data.
     checksum: str = ""  # Its own.
 
-    def archive(self, file: Path, read: Read) -> Archive:
+    def archive(self, file: object, read: Read) -> Archive:
         return Archive(file, self.entries, read, self.metadata, self.extras, self.checksum)
 
 
@@ -291,14 +291,15 @@ def seal(contents: Contents, sums: Mapping[str, int] | None) -> dict[str, str]:
     """The whole manifest and its checksum, as texts for the metadata of a format."""
     manifest = write_manifest(contents)
     if contents.step is not None:
-        manifest["step"] = contents.step()._asdict()
+        record = contents.step()._asdict()
+        manifest["step"] = {key: value for key, value in record.items() if value is not None}
     if sums is None:
         return {MANIFEST: as_text(manifest)}
     text = as_text(manifest | {_SUMS: sums})
     return {MANIFEST: text, _MANIFEST_SUM: str(crc32(text.encode()))}
 
 
-def unseal(file: Path, notes: Mapping[str, Any]) -> Manifest | None:
+def unseal(file: object, notes: Mapping[str, Any]) -> Manifest | None:
     """The manifest in `notes`, verified, or `None` in other people's files."""
     text, manifest = notes.get(MANIFEST, ""), None
     with suppress(ValueError, RecursionError):
@@ -310,7 +311,7 @@ def unseal(file: Path, notes: Mapping[str, Any]) -> Manifest | None:
     return _read(file, manifest, notes.get(_MANIFEST_SUM, "")) if MANIFEST in notes else None
 
 
-def _read(file: Path, manifest: Any, checksum: str) -> Manifest:
+def _read(file: object, manifest: Any, checksum: str) -> Manifest:
     try:
         version = manifest["version"]
         if version in range(1, FORMAT_VERSION + 1):
@@ -319,7 +320,7 @@ def _read(file: Path, manifest: Any, checksum: str) -> Manifest:
                 [(path, _entry(path, leaf)) for path, leaf in manifest["leaves"].items()],
                 dict(manifest.get("metadata", {})),
                 _read_extras(manifest),
-                step and StepRecord(step["milestone"], step["nan"]),
+                step and StepRecord(step["milestone"], step["nan"], step.get("score")),
                 manifest.get(_SUMS),
                 checksum,
             )
@@ -381,13 +382,13 @@ _NO_ACCESS = re.compile(
 )
 
 
-def refusal(file: Path, cause: str, *, is_damage: bool = True) -> FileFormatError:
+def refusal(file: object, cause: str, *, is_damage: bool = True) -> FileFormatError:
     error = FileFormatError(f"Cannot load '{printable(file)}': {cause}")
     error._is_damage = is_damage
     return error
 
 
-def mismatch(file: Path, part: str) -> FileFormatError:
+def mismatch(file: object, part: str) -> FileFormatError:
     return refusal(
         file,
         f"it is damaged, for {part} does not match its checksum. Get it again, or load an earlier "
@@ -395,12 +396,12 @@ def mismatch(file: Path, part: str) -> FileFormatError:
     )
 
 
-def no_access(file: Path, cause: str) -> FileAccessError:
+def no_access(file: object, cause: str) -> FileAccessError:
     return FileAccessError(f"Cannot load '{printable(file)}': {cause}.")
 
 
 @contextmanager
-def refuse_damage(file: Path) -> Iterator[None]:
+def refuse_damage(file: object) -> Iterator[None]:
     """Give our error for whatever a parser raises: a damaged file can make that anything."""
     try:
         yield

@@ -200,7 +200,7 @@ def _make_workroom(target: Path) -> Path:
 
 
 @contextmanager
-def unchanged_on_error(target: Path) -> Iterator[None]:
+def unchanged_on_error(target: object) -> Iterator[None]:
     """Code that fails after it has changed `target` raises a `FileAccessError` of its own."""
     try:
         yield

@@ -12,20 +12,22 @@ from pathlib import Path
 from typing import Any, Self, SupportsIndex, TypeVar, overload
 
 import jax
+import numpy as np
+from jax.typing import ArrayLike
 
-from paramtree._base.arrays import PyTree
+from paramtree._base.arrays import ARRAYS, NUMBERS, PyTree
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, FileAccessError
 from paramtree._base.messages import notice, printable, shorten, some
 from paramtree._base.tracing import is_tracer
-from paramtree._storage import atomic, step_folder
+from paramtree._storage import places, step_folder
 from paramtree._storage.archive import StepRecord
 from paramtree._storage.formats import orbax_write, safetensors
-from paramtree._storage.formats.detect import PathLike, full_path
 from paramtree._storage.formats.orbax_read import import_orbax
 from paramtree._storage.loading import Loader, Specs
+from paramtree._storage.places import PathLike, Place, full_path, on_disk
 from paramtree._storage.processes import by_each, by_lead, check_same_file
 from paramtree._storage.saving import contents_of, snapshot
-from paramtree._storage.step_folder import Retention, Search, no_such_step
+from paramtree._storage.step_folder import Retention, Search, by_score, no_such_step
 from paramtree._tree.inventory import Inventory
 from paramtree._tree.params import Params
 
@@ -41,19 +43,21 @@ class Checkpoints:
     With several processes, each of them calls `save`, `remove`, `wait`, `close` and `load`.
 
     Args:
-        directory: Where the steps are. Other files in it are never touched.
+        directory: Where the steps are: a path, or a URL such as `s3://bucket/run`. Other files in
+            it are never touched.
         keep: How many of the newest steps stay. `None` keeps all. The newest step that holds no
             NaN stays too, or else the newest with NaN in the fewest leaves.
         keep_every: A step that is saved as a multiple of this stays until `remove` is called.
+        keep_best: How many of the steps with the highest scores stay too.
         sharded: Write Orbax directories, in which each process writes its own shards, and not
-            safetensors files. Both are read either way.
+            safetensors files. Both are read either way. They need a path, and no URL.
 
     Examples:
         >>> with pt.Checkpoints("run", keep=2) as checkpoints:
-        ...     for step in (10, 20, 30):
-        ...         checkpoints.save(step, {"w": step / 2})
-        >>> checkpoints.steps
-        [20, 30]
+        ...     for step, score in ((0, 0.9), (10, 0.7), (20, 0.8), (30, 0.6)):
+        ...         checkpoints.save(step, {"w": step / 2}, score=score)
+        >>> checkpoints.steps, checkpoints.best
+        ([0, 20, 30], 0)
         >>> checkpoints.load(like={"w": 0.0})
         (30, {'w': 15.0})
     """
@@ -64,14 +68,17 @@ class Checkpoints:
         *,
         keep: int | None = 3,
         keep_every: int | None = None,
+        keep_best: int = 1,
         sharded: bool = False,
     ) -> None:
         self._folder, self._sharded = full_path(directory, "Checkpoints"), bool(sharded)
         self._retention = Retention(
             keep=None if keep is None else _integer("keep", keep, least=1),
             every=None if keep_every is None else _integer("keep_every", keep_every, least=1),
+            best=_integer("keep_best", keep_best),
         )
         if sharded:
+            on_disk(self._folder, "Checkpoints")
             import_orbax()  # A missing extra raises now, and not hours into the run.
         self._write: Write | None = None
         # Reentrant, since a signal handler may call in while the same thread waits.
@@ -85,8 +92,8 @@ class Checkpoints:
         return partial(type(self), **self._options()), (str(self._folder),)
 
     def _options(self) -> dict[str, Any]:
-        keep, every = self._retention.keep, self._retention.every
-        return {"keep": keep, "keep_every": every, "sharded": self._sharded}
+        keep, every, best = self._retention.keep, self._retention.every, self._retention.best
+        return {"keep": keep, "keep_every": every, "keep_best": best, "sharded": self._sharded}
 
     def __enter__(self) -> Self:
         return self
@@ -101,24 +108,39 @@ class Checkpoints:
     @property
     def steps(self) -> list[int]:
         """The finished steps, rising. It waits for this object's own write first."""
-        return list(self._finished())
+        self._let_write_end()
+        return list(step_folder.list_steps(self._folder))
 
-    def _finished(self) -> dict[int, Path]:
+    @property
+    def best(self) -> int | None:
+        """The step with the highest score, or `None` where no step has one. It waits like `steps`.
+
+        Of equal scores the earlier step wins, and NaN is never best.
+        """
+        self._let_write_end()
+        return next(iter(by_score(self._retention.read_scores(self._folder))), None)
+
+    def _let_write_end(self) -> None:
         # A write that is starting may wait for the very thread that a signal handler has stopped.
         if (write := self._write) and not self._is_starting:
             write.failure()
-        return step_folder.list_steps(self._folder)
 
-    def path(self, step: SupportsIndex | None = None) -> Path:
-        """The file or directory of a finished step, by default the newest."""
-        steps = self._finished()
+    def path(self, step: SupportsIndex | None = None) -> Path | Any:
+        """The file or directory of a finished step, by default the newest. A URL is a `str`."""
+        self._let_write_end()
+        steps = step_folder.list_steps(self._folder)
         wanted = max(steps, default=0) if step is None else _integer("step", step)
         if wanted not in steps:
             raise no_such_step(self._folder, wanted, list(steps))
-        return steps[wanted]
+        return path if isinstance(path := steps[wanted], Path) else str(path)
 
     def save(
-        self, step: SupportsIndex, tree: PyTree, *, metadata: Mapping[str, Any] | None = None
+        self,
+        step: SupportsIndex,
+        tree: PyTree,
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        score: ArrayLike | None = None,
     ) -> None:
         """Wait for the last write, take a snapshot of `tree`, and write that in the background.
 
@@ -129,19 +151,21 @@ class Checkpoints:
             step: An integer from 0. Saving the newest step again replaces it.
             tree: Any pytree, as for `pt.save`.
             metadata: A JSON object, which `pt.metadata(checkpoints.path(step))` reads.
+            score: One real number, of which more is better. It is stored with the step. For a
+                loss, pass its negative.
 
         Raises:
             ArgumentError: The directory has a higher step. To go back, `remove` that first.
             FileAccessError: The last write has failed. This step is then not saved either.
         """
-        step = _integer("step", step)
+        step, number = _integer("step", step), None if score is None else _score(score)
         with self._turn:
             self.wait()
             self._is_starting = True
             try:
                 # Orbax cannot write once the main thread has ended. Such a step is a file.
                 with pools_open() if self._sharded else nullcontext(False) as sharded:
-                    self._start(step, tree, metadata, sharded)
+                    self._start(step, tree, metadata, number, sharded)
             except BaseException:
                 # The caller hears of this now, so it must not fail the save that follows a Ctrl-C.
                 write, self._write = self._write, None
@@ -151,18 +175,23 @@ class Checkpoints:
             finally:
                 self._is_starting = False
 
-    def _start(self, step: int, tree: PyTree, metadata: Any, sharded: bool) -> None:
+    def _start(
+        self, step: int, tree: PyTree, metadata: Any, score: float | None, sharded: bool
+    ) -> None:
         target, is_lead = (
             step_folder.path_of(self._folder, step, sharded=sharded),
             jax.process_index() == 0,
         )
         inventory = Inventory(tree, "save")
         contents = contents_of(inventory, metadata, single=not sharded)
-        self._agree("save", printable(target))
+        self._agree(
+            "save",
+            printable(target) if score is None else f"{printable(target)} with the score {score}",
+        )
         before = self._prepare(step)
         contents, count_nan = snapshot(contents, inventory.flat.layout, sharded)
         is_milestone = partial(self._retention.is_milestone, step, before.get(step))
-        contents = contents._replace(step=lambda: StepRecord(is_milestone(), count_nan()))
+        contents = contents._replace(step=lambda: StepRecord(is_milestone(), count_nan(), score))
 
         def spawn(write: Callable[[], None]) -> None:
             def work() -> None:
@@ -175,25 +204,26 @@ class Checkpoints:
             self._write.start()
 
         if sharded:
-            orbax_write.start(target, contents, spawn)
+            orbax_write.start(on_disk(target, "Checkpoints"), contents, spawn)
             return
         data = safetensors.gather_bytes(contents, together=jax.process_count() > 1)
-        finish = partial(safetensors.write_new, data, sep="/", checksum=True)
-        spawn(partial(atomic.replace, target, finish, together=False) if is_lead else lambda: None)
+        finish = partial(safetensors.write_new, data, for_torch=False, checksum=True)
+        write = partial(places.replace_file, target, finish, together=False)
+        spawn(write if is_lead else lambda: None)
 
     def _agree(self, what: str, subject: str) -> None:
         subjects = by_each(lambda: subject, together=jax.process_count() > 1)
         if len(set(subjects)) > 1:
             raise ArgumentError(
-                f"Checkpoints.{what}: the processes name different steps or directories: "
-                f"{some(subjects)}.\nPass the same in each, and call wait() before you read "
-                ".steps. For what belongs to one process, call pt.save with a .safetensors file of "
-                "its own."
+                f"Checkpoints.{what}: the processes name different steps or directories, or give "
+                f"different scores: {some(subjects)}.\nPass the same in each, and call wait() "
+                "before you read .steps. For what belongs to one process, call pt.save with a "
+                ".safetensors file of its own."
             )
 
-    def _prepare(self, step: int) -> dict[int, Path]:
+    def _prepare(self, step: int) -> dict[int, Place]:
         """Raise if `step` is below the newest. The process that writes gets the steps so far."""
-        steps: dict[int, Path] = {}
+        steps: dict[int, Place] = {}
 
         def find_newest() -> str:
             step_folder.clear_litter(self._folder)
@@ -346,6 +376,19 @@ def _integer(name: str, value: Any, least: int = 0) -> int:
         none = ", or None" if least else ""
         raise ArgumentError(
             f"Checkpoints: {name} is from {least} to 2**63 - 1{none}, not {number}."
+        )
+    return number
+
+
+def _score(value: Any) -> float:
+    if is_tracer(value):
+        raise ArgumentTypeError("Checkpoints: score is a tracer. Save outside jit.")
+    is_scalar = isinstance(value, (*ARRAYS, *NUMBERS)) and not np.shape(value)
+    number: float = np.asarray(value).item() if is_scalar else value
+    if type(number) not in (int, float):
+        raise ArgumentTypeError(
+            f"Checkpoints: score is one real number, not {shorten(repr(value))}. Of several, take "
+            "the mean."
         )
     return number
 

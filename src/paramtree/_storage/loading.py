@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import compress
-from pathlib import Path
 from typing import Any, TypeAlias, TypeVar, overload
 
 import jax
@@ -34,7 +33,8 @@ from paramtree._storage.fitting import (
     fit_to_like,
     load_headline,
 )
-from paramtree._storage.formats.detect import PathLike, make_chooser, read_chosen
+from paramtree._storage.formats.detect import make_chooser, read_chosen
+from paramtree._storage.places import PathLike, Place
 from paramtree._storage.processes import check_same_file
 from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.inventory import Inventory
@@ -99,7 +99,8 @@ def load(
     Args:
         path: A safetensors file, a Hugging Face folder, an Orbax directory, step or run, an `.npz`,
             or a file of Flax's `to_bytes`. In other people's safetensors and `.npz` files, the dots
-            in a name become slashes. A directory of `Checkpoints` gives its newest step.
+            in a name become slashes. A directory of `Checkpoints` gives its newest step. All but
+            Orbax's may be at a URL, such as `s3://bucket/model`.
         like: A tree that gives the result its structure, dtypes, tags and shardings. Abstract
             shapes will do, and a spec table gives `Params`. Without it the result is `Params`,
             which hold the arrays and the numbers, and no strings.
@@ -166,12 +167,12 @@ class Loader:
         is_placed = self.placement is not None
         self._builder = None if self.build is None else Builder(self.build, is_placed=is_placed)
 
-    def load(self, choose: Callable[[], Path]) -> tuple[Any, str]:
+    def load(self, choose: Callable[[], Place]) -> tuple[Any, str]:
         """The tree, and words that tell the file from another."""
         like = self.like if self._builder is None else self._builder.like
 
         def use(archive: Archive) -> tuple[Any, str, str]:
-            part = _under(archive, self.scope)
+            part = under_scope(archive, self.scope)
             tree, text = self._as_params(part) if like is None else self._as_like(part, like)
             return tree, text, f"checksum {archive.checksum or 'unknown'}"
 
@@ -227,7 +228,7 @@ class Loader:
         return inventory.rebuild(tree, fit.values), fit.notice
 
 
-def _under(archive: Archive, scope: str | None) -> Archive:
+def under_scope(archive: Archive, scope: str | None) -> Archive:
     """The file that saving the subtree at `scope` would have given. That may be one bare leaf."""
     if scope is None:
         return archive

@@ -16,12 +16,12 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import listing, printable, shorten
 from paramtree._base.tracing import is_concrete
 from paramtree._layout.layout import Layout
-from paramtree._storage.archive import Contents, Extras, entry_of
+from paramtree._storage.archive import Contents, Extras, dots_to_path, entry_of
 from paramtree._storage.conversion import Conversion, check_conversion
 from paramtree._storage.converting import to_tensors
 from paramtree._storage.formats import huggingface, orbax_read, orbax_write, safetensors
-from paramtree._storage.formats.detect import PathLike, full_path
 from paramtree._storage.formats.orbax_write import is_by_shard
+from paramtree._storage.places import PathLike, full_path, on_disk
 from paramtree._storage.processes import is_local, spans_processes
 from paramtree._tree.inventory import Inventory, as_plain
 from paramtree._tree.opaque import is_empty
@@ -33,7 +33,7 @@ def save(
     path: PathLike,
     tree: PyTree,
     *,
-    sep: str = "/",
+    sep: str | None = None,
     metadata: Mapping[str, Any] | None = None,
     checksum: bool = True,
     via: Conversion | None = None,
@@ -46,10 +46,12 @@ def save(
 
     Args:
         path: One that ends in `.safetensors` gives a file that any safetensors reader opens. Any
-            other gives an Orbax directory, in which each process writes its own shards.
+            other gives an Orbax directory, in which each process writes its own shards. A file may
+            be at a URL, such as `s3://bucket/model.safetensors`.
         tree: Any pytree of arrays, numbers, strings, bytes, enum members and plain dataclasses.
             Functions, classes and dtypes in it are code, and are not saved.
-        sep: What joins the segments of a name in a safetensors file. PyTorch uses `"."`.
+        sep: What joins the segments of a name in a safetensors file: by default `"/"`, or
+            what the rules of `via` have. PyTorch uses `"."`.
         metadata: A JSON object that travels with the tree. `pt.metadata` reads it.
         checksum: Add CRC-32s of the arrays and of the manifest, which `load` verifies.
         via: A `Conversion`. The file then holds the weights alone, under its names and with its
@@ -65,30 +67,40 @@ def save(
             f"save: '{printable(target)}' would be a directory, and no {target.suffix} file. End "
             "the name in .safetensors for one file, or leave the suffix out."
         )
-    if not isinstance(sep, str) or not sep or not (single or sep == "/"):
+    if sep not in (None, "/") and not (single and sep and isinstance(sep, str)):
         raise ArgumentError(
             f"save: sep={sep!r} must be a non-empty string, and needs a .safetensors path."
         )
     given = inventory = Inventory(tree, "save")
+    names = {}
     if via is not None:
         check_conversion(via, "save")
-        inventory = Inventory(to_tensors(via, given, _leaves_of(given)), "save")
-        sep = via._sep if single and sep == "/" else sep
-    contents = contents_of(inventory, metadata, single=single, sep=sep)
+        tensors = to_tensors(via, given, _leaves_of(given))
+        names = {name if "/" in name else dots_to_path(name): name for name in tensors}
+        inventory = Inventory(dict(zip(names, tensors.values(), strict=True)), "save")
+
+    def name_of(path: str) -> str:
+        return path.replace("/", sep) if sep else names.get(path, path)
+
+    contents = contents_of(inventory, metadata, single=single, name_of=name_of)
     if single:
-        together = spans_processes(given.tree)
-        safetensors.write(target, contents, sep=sep, checksum=checksum, together=together)
+        together, for_torch = spans_processes(given.tree), sep == "." or via is not None
+        safetensors.write(
+            target, contents, for_torch=for_torch, checksum=checksum, together=together
+        )
     else:
-        orbax_write.write(target, contents, checksum)
+        orbax_write.write(on_disk(target, "save"), contents, checksum)
 
 
-def contents_of(inventory: Inventory, metadata: Any, *, single: bool, sep: str = "/") -> Contents:
+def contents_of(
+    inventory: Inventory, metadata: Any, *, single: bool, name_of: Callable[[str], str] = str
+) -> Contents:
     """What to write to a `single` file or to a directory. Raises if any of it cannot be saved."""
     metadata = _copy_metadata(metadata)
     _check_objects(inventory)
     flat = inventory.flat
     paths, leaves = flat.layout.paths, tuple(_leaves_of(inventory).values())
-    names = [p.replace("/", sep) if single else orbax_read.stored_name(p) for p in paths]
+    names = list(map(name_of if single else orbax_read.stored_name, paths))
     taken = Counter([*names, *[safetensors.RESERVED] * single])
     rows = [
         (p, f"would be named {name!r}")

@@ -20,11 +20,12 @@ from paramtree._base.errors import (
     WaitTimeoutError,
 )
 from paramtree._base.messages import notice, printable, shorten, some
-from paramtree._storage import atomic
+from paramtree._storage import atomic, places
 from paramtree._storage.archive import StepRecord, refuse_damage
 from paramtree._storage.formats import orbax_read, safetensors
 from paramtree._storage.formats.orbax_read import OWN_FILES, STEP_METADATA
 from paramtree._storage.formats.safetensors import SUFFIX
+from paramtree._storage.places import Place
 from paramtree._storage.processes import by_each, spans_processes
 
 T = TypeVar("T")
@@ -34,76 +35,73 @@ _STEP = re.compile(rf"step-([0-9]{{8}}|[1-9][0-9]{{8,}})({re.escape(SUFFIX)})?")
 _SCANS = 3
 
 
-def path_of(folder: Path, step: int, *, sharded: bool) -> Path:
+def path_of(folder: Place, step: int, *, sharded: bool) -> Place:
     return folder / f"step-{step:08d}{'' if sharded else SUFFIX}"
 
 
-def list_steps(folder: Path) -> dict[int, Path]:
+def list_steps(folder: Place) -> dict[int, Place]:
     """The finished steps, rising. Of one that is there in both formats, the file."""
-    return {step: folder / name for step, name in _list_names(folder)}
+    return dict(_list_all(folder))
 
 
-def _list_names(folder: Path) -> list[tuple[int, str]]:
+def _list_all(folder: Place) -> list[tuple[int, Place]]:
     # A name that turns out to be no step may have been removed just now, for one that is newer than
     # the list. It may also be the user's, and stay.
     for _ in range(_SCANS):
         named = list(_named_like_steps(folder))
         if all(is_step for _, _, is_step in named):
             break
-    return sorted({(step, name) for step, name, is_step in named if is_step})
+    steps = {(step, path) for step, path, is_step in named if is_step}
+    return sorted(steps, key=lambda found: (found[0], found[1].name))
 
 
-def _named_like_steps(folder: Path) -> Iterator[tuple[int, str, bool]]:
-    for entry in _entries(folder):
-        if found := _STEP.fullmatch(name := atomic.target_name(entry.name)):
-            is_step = entry.is_file() if found[2] else _is_checkpoint(folder / name)
-            yield int(found[1]), name, is_step
+def _named_like_steps(folder: Place) -> Iterator[tuple[int, Place, bool]]:
+    for path, is_file in places.list_folder(folder):
+        if found := _STEP.fullmatch(name := atomic.target_name(path.name)):
+            is_step = is_file() if found[2] else _is_checkpoint(folder / name)
+            yield int(found[1]), path if name == path.name else folder / name, is_step
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    try:
-        return list(os.scandir(folder))
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise FileAccessError(
-            f"Cannot list the steps in '{printable(folder)}': {shorten(error, 400)}\n"
-            "Check the name of the directory, and its permissions."
-        ) from error
-
-
-def _is_checkpoint(path: Path) -> bool:
+def _is_checkpoint(path: Place) -> bool:
     """One that has lost either file, or cannot be entered, is still a step and no one's folder."""
-    folder = atomic.current_path(path)
-    is_closed = os.path.isdir(folder) and not os.access(folder, os.X_OK)
-    return is_closed or any(os.path.isfile(folder / n) for n in (atomic.MARKER, STEP_METADATA))
+    folder = places.current_path(path)
+    if isinstance(folder, Path) and os.path.isdir(folder) and not os.access(folder, os.X_OK):
+        return True
+    return any(places.exists(folder / name) for name in (atomic.MARKER, STEP_METADATA))
 
 
-def clear_litter(folder: Path) -> None:
-    """Remove what killed saves have left."""
-    for name in {atomic.saved_beside(entry.name) for entry in _entries(folder)}:
-        if _STEP.fullmatch(name):
+def _version(step: Place) -> Hashable:
+    """Every step here comes from `list_steps`, so a run of any length costs one listing."""
+    return places.version(step, as_listed=True)
+
+
+def clear_litter(folder: Place) -> None:
+    """Remove what killed saves have left on a disk."""
+    if isinstance(folder, Path):
+        for name in filter(_STEP.fullmatch, set(map(atomic.saved_beside, places.names_in(folder)))):
             with _notice_failure(f"What a killed save left beside '{printable(folder / name)}'"):
                 atomic.settle(folder / name, OWN_FILES)
 
 
-def prune(saved: Path, step: int, kept: Container[int]) -> None:
+def prune(saved: Place, step: int, kept: Container[int]) -> None:
     """Now that `step` is whole at `saved`, remove its other format and older steps not `kept`."""
-    for n, name in _list_names(saved.parent):
-        if name != saved.name and (n == step or (n < step and n not in kept)):
-            with _notice_failure(f"The old step '{printable(saved.parent / name)}'"):
-                atomic.remove(saved.parent / name, OWN_FILES)
+    for n, path in _list_all(saved.parent):
+        if path.name != saved.name and (n == step or (n < step and n not in kept)):
+            with _notice_failure(f"The old step '{printable(path)}'"):
+                places.remove(path, OWN_FILES)
 
 
-def remove(folder: Path, doomed: Container[int]) -> None:
+def remove(folder: Place, doomed: Container[int]) -> None:
     """The newest goes first, so that a kill leaves no gap in the run."""
-    for n, name in reversed(_list_names(folder)):
+    for n, path in reversed(_list_all(folder)):
         try:
             if n in doomed:
-                atomic.remove(folder / name, OWN_FILES)
+                places.remove(path, OWN_FILES)
+        except FileAccessError:
+            raise
         except OSError as error:
             raise FileAccessError(
-                f"Cannot remove '{printable(folder / name)}': {shorten(error, 400)}"
+                f"Cannot remove '{printable(path)}': {shorten(error, 400)}"
             ) from error
 
 
@@ -120,6 +118,7 @@ def _notice_failure(what: str) -> Iterator[None]:
 
 # Which steps of a run stay.
 
+Scores = dict[int, float | None]
 # What counts for a step that cannot be judged: it stays, and is nobody's good step.
 _UNREAD = StepRecord(milestone=True, nan=sys.maxsize)
 
@@ -127,32 +126,30 @@ _UNREAD = StepRecord(milestone=True, nan=sys.maxsize)
 class Retention:
     """It knows a step by its path and version, since one that is saved again is another."""
 
-    def __init__(self, *, keep: int | None, every: int | None) -> None:
-        self.keep, self.every = keep, every
-        self._passed_over: dict[Path, Hashable] = {}
-        self._records: dict[Path, tuple[Hashable, StepRecord | None]] = {}
+    def __init__(self, *, keep: int | None = None, every: int | None = None, best: int = 0) -> None:
+        self.keep, self.every, self.best = keep, every, best
+        self._passed_over: dict[Place, Hashable] = {}
+        self._records: dict[Place, tuple[Hashable, StepRecord | None]] = {}
 
-    def pass_over(self, path: Path) -> None:
-        self._passed_over[path] = atomic.version(path)
+    def pass_over(self, path: Place) -> None:
+        self._passed_over[path] = _version(path)
 
-    def is_passed_over(self, path: Path) -> bool:
-        return path in self._passed_over and self._passed_over[path] == atomic.version(path)
+    def is_passed_over(self, path: Place) -> bool:
+        return path in self._passed_over and self._passed_over[path] == _version(path)
 
-    def is_milestone(self, step: int, path: Path | None) -> bool:
+    def is_milestone(self, step: int, path: Place | None) -> bool:
         """`path` is where the step has been saved before, if anywhere."""
         return self._stays(step, None if path is None else self._record(path))
 
     def _stays(self, step: int, record: StepRecord | None) -> bool:
         return bool((self.every and step % self.every == 0) or (record and record.milestone))
 
-    def kept(self, steps: Mapping[int, Path], before: Sequence[int]) -> set[int]:
+    def kept(self, steps: Mapping[int, Place], before: Sequence[int]) -> set[int]:
         """Of `steps`, just after a save. `before` are those that it found. Both are rising."""
         if self.keep is None:
             return set(steps)
         records = {n: self._record(path) for n, path in steps.items()}
-        self._records = {
-            path: self._records[path] for path in self._records.keys() & steps.values()
-        }
+        self._records = {path: x for path in steps.values() if (x := self._records.get(path))}
         whole = [n for n, path in steps.items() if not self.is_passed_over(path)]
         oldest = min(whole[-self.keep :], default=0)
         kept = {n for n in steps if n >= oldest or self._stays(n, records[n])}
@@ -163,26 +160,58 @@ class Retention:
         # A leaf may hold NaN on purpose, as a best score does until there is one.
         nans = {n: record.nan for n in reversed(whole) if (record := records[n])}
         good = sorted(nans, key=nans.__getitem__)[:1]
-        return kept.union(good, () if 0 in nans.values() else unknown)
+        best = by_score(self._scores(steps, records))[: self.best]
+        return kept.union(good, best, () if 0 in nans.values() else unknown)
 
-    def _record(self, path: Path) -> StepRecord | None:
-        version = atomic.version(path)
-        if path not in self._records or self._records[path][0] != version:
+    def read_scores(self, folder: Place) -> Scores:
+        """Those of the steps that are in `folder` now. Raises where one cannot be judged."""
+        while True:
+            steps = list_steps(folder)
+            records = {n: self._read(path) for n, path in steps.items()}
+            # The best may have been removed just now, for a better one that is not in the list.
+            if all(records[n] or places.exists(places.current_path(steps[n])) for n in steps):
+                return self._scores(steps, records)
+
+    def _scores(
+        self, steps: Mapping[int, Place], records: Mapping[int, StepRecord | None]
+    ) -> Scores:
+        return {
+            n: record.score if record and not self.is_passed_over(steps[n]) else None
+            for n, record in records.items()
+        }
+
+    def _record(self, path: Place) -> StepRecord | None:
+        try:
+            return self._read(path)
+        except (FileAccessError, FileFormatError) as error:
+            notice(f"A step stays, since it may be one to keep. {error}")
+            return _UNREAD
+
+    def _read(self, path: Place) -> StepRecord | None:
+        """`None` for a step that is damaged, gone, or older than such records."""
+        version, known = _version(path), self._records.get(path)
+        if known is None or known[0] != version:
             try:
-                self._records[path] = version, _read_record(atomic.current_path(path))
-            except (FileAccessError, FileFormatError) as error:
-                if not getattr(error, "_is_damage", False):
-                    notice(f"A step stays, since it may be one to keep. {error}")
-                    return _UNREAD
+                known = version, _read_record(path)
+            except (MissingFileError, FileFormatError) as error:
+                if not getattr(error, "_is_damage", True):
+                    raise
                 self.pass_over(path)
-                self._records[path] = version, None
-        return self._records[path][1]
+                known = version, None
+            self._records[path] = known
+        return known[1]
 
 
-def _read_record(path: Path) -> StepRecord | None:
+def by_score(scores: Scores) -> list[int]:
+    """The steps that have a score, from the best. Of equals, the earlier comes first."""
+    ranked = [(-x, n) for n, x in scores.items() if x is not None and x == x]
+    return [n for _, n in sorted(ranked)]
+
+
+def _read_record(path: Place) -> StepRecord | None:
     with refuse_damage(path):
-        if path.is_dir():
-            manifest = orbax_read.read_manifest(path)
+        if not path.suffix:
+            manifest = orbax_read.read_manifest(orbax_read.readable(places.current_path(path)))
         else:
             with path.open("rb") as stream:
                 _, manifest = safetensors.read_header(path, stream)
@@ -200,21 +229,21 @@ class Search:
 
     def __init__(
         self,
-        folder: Path,
+        folder: Place,
         step: int | None,
         min_step: int,
         timeout: float | None,
-        pass_over: Callable[[Path], None],
+        pass_over: Callable[[Place], None],
     ) -> None:
         """`pass_over` is told of each step that is damaged."""
         self._pass_over = pass_over
         self._folder, self._step, self._min_step = folder, step, min_step
         self._start, self._timeout = time.monotonic(), math.inf if timeout is None else timeout
-        self._tried: list[tuple[int, Path]] = []
+        self._tried: list[tuple[int, Place]] = []
         # With each step's version, since one that is saved again deserves another try.
         self._damaged: dict[int, tuple[Hashable, FileFormatError]] = {}
 
-    def run(self, load: Callable[[Callable[[], Path]], T]) -> tuple[int, T]:
+    def run(self, load: Callable[[Callable[[], Place]], T]) -> tuple[int, T]:
         """The step and its tree. `load` reads the path that its argument chooses."""
         tree = self._first_whole(load)
         step = self._tried[-1][0]
@@ -234,7 +263,7 @@ class Search:
             self._pass_over(self._tried[-1][1])
         return Search(self._folder, min(steps), 0, 0, self._pass_over).run(load)
 
-    def _first_whole(self, load: Callable[[Callable[[], Path]], T]) -> T:
+    def _first_whole(self, load: Callable[[Callable[[], Place]], T]) -> T:
         while True:
             try:
                 return load(self._choose)
@@ -242,14 +271,14 @@ class Search:
                 step, path = self._tried[-1]
                 if self._step is not None or not error._is_damage or self._is_damaged(step, path):
                     raise
-                self._damaged[step] = atomic.version(path), error.with_traceback(None)
+                self._damaged[step] = _version(path), error.with_traceback(None)
                 self._pass_over(path)
                 notice(f"Step {step} is passed over. {error}")
 
-    def _is_damaged(self, step: int, path: Path) -> bool:
-        return step in self._damaged and self._damaged[step][0] == atomic.version(path)
+    def _is_damaged(self, step: int, path: Place) -> bool:
+        return step in self._damaged and self._damaged[step][0] == _version(path)
 
-    def _choose(self) -> Path:
+    def _choose(self) -> Place:
         while True:
             steps = list_steps(self._folder)
             for step, path in reversed(steps.items()):
@@ -276,7 +305,7 @@ class Search:
         return no_such_step(self._folder, self._step, steps)
 
 
-def no_such_step(folder: Path, step: int | None, steps: list[int]) -> MissingFileError:
+def no_such_step(folder: Place, step: int | None, steps: list[int]) -> MissingFileError:
     if not steps:
         return MissingFileError(
             f"There is no finished step in '{printable(folder)}'. Check the name, or start afresh "

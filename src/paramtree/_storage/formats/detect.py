@@ -1,7 +1,6 @@
 """Finding out what a path holds, by its content, and opening it."""
 
 import itertools
-import os
 import re
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,23 +10,19 @@ from typing import TypeVar
 import jax
 
 from paramtree._base.errors import (
-    ArgumentError,
-    ArgumentTypeError,
     FileAccessError,
     FileFormatError,
     MissingFileError,
     ParamtreeError,
 )
 from paramtree._base.messages import printable, shorten, some, suggest
-from paramtree._storage import atomic, step_folder
+from paramtree._storage import places, step_folder
 from paramtree._storage.archive import Archive, no_access, refusal, refuse_damage
 from paramtree._storage.formats import huggingface, msgpack, npz, orbax_read, safetensors
+from paramtree._storage.places import PathLike, Place, full_path
 
 T = TypeVar("T")
-PathLike = str | os.PathLike[str]
 
-# How often saves may overtake a reader before it makes them wait.
-_PATIENCE = 3
 _EQUINOX = (
     "Equinox's .eqx format has no names for its leaves. Read it with eqx.tree_deserialise_leaves, "
     "and write the model with pt.save."
@@ -43,44 +38,30 @@ _NOT_READ = {
 }
 
 
-def full_path(path: PathLike, what: str) -> Path:
-    text = os.fspath(path) if isinstance(path, (str, os.PathLike)) else ""
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise ArgumentTypeError(
-            f"{what} takes the path of a file or a directory first, not {shorten(repr(path))}."
-        )
-    if re.match(r"[A-Za-z][\w+.-]+:/", text):
-        raise ArgumentError(
-            f"{what}: '{shorten(path)}' is a URL, and only paths of the file system work. Mount "
-            "the bucket, or copy the file."
-        )
-    return Path(os.path.expanduser(text)).absolute()
-
-
 def read_with(path: PathLike, use: Callable[[Archive], T]) -> T:
     """Call `use` on the open file, or on the newest step in a directory of steps."""
     return read_chosen(make_chooser(path), use)
 
 
-def make_chooser(path: PathLike, what: str = "load") -> Callable[[], Path]:
+def make_chooser(path: PathLike, what: str = "load") -> Callable[[], Place]:
     """A function that says which file or directory `path` stands for at the moment."""
     target = full_path(path, what)
 
-    def choose() -> Path:
+    def choose() -> Place:
         with refuse_damage(target):
             if not target.is_dir() or orbax_read.is_checkpoint(target):
                 return target
             steps = step_folder.list_steps(target)
             if not steps:
                 return target
-            if model := next(filter(huggingface.is_main_file, sorted(os.listdir(target))), None):
+            if model := next(filter(huggingface.is_main_file, places.names_in(target)), None):
                 raise _ambiguous(target, steps[max(steps)].name, model)
             return steps[max(steps)]
 
     return choose
 
 
-def _ambiguous(folder: Path, step: str, model: str) -> FileFormatError:
+def _ambiguous(folder: Place, step: str, model: str) -> FileFormatError:
     return refusal(
         folder,
         f"it holds both a run, whose newest step is '{shorten(step)}', and '{shorten(model)}'. "
@@ -88,26 +69,25 @@ def _ambiguous(folder: Path, step: str, model: str) -> FileFormatError:
     )
 
 
-def read_chosen(choose: Callable[[], Path], use: Callable[[Archive], T]) -> T:
+def read_chosen(choose: Callable[[], Place], use: Callable[[Archive], T]) -> T:
     """Call `use` on what `choose` names. Start again if a save replaces or removes it meanwhile."""
     for attempt in itertools.count():
         target = choose()
         with ExitStack() as held:
-            if attempt >= _PATIENCE:
-                with refuse_damage(target):
-                    held.enter_context(atomic.take_turn(target.resolve()))
-            file = atomic.current_path(target)
-            version, is_file = atomic.version(file), os.path.isfile(file)
+            with refuse_damage(target):
+                held.enter_context(places.keep_savers_out(target, attempt))
+                file = places.current_path(target)
+                version, is_file = places.version(file), file.is_file()
             try:
                 result = use(_open(file, held))
             except MemoryError:
                 raise no_access(file, "there is not enough memory. Read a part of it") from None
             except ParamtreeError:
-                is_superseded = not os.path.exists(file) and choose() != target
+                is_superseded = not places.exists(file) and choose() != target
                 if _still_stands(target, file, version) and not is_superseded:
                     raise
             else:
-                # An open file stays whole, whatever becomes of its name.
+                # What is read from an open file is whole, whatever becomes of its name.
                 if is_file or _still_stands(target, file, version):
                     break
         # The others may not start again, and would keep the old one.
@@ -119,29 +99,29 @@ def read_chosen(choose: Callable[[], Path], use: Callable[[Archive], T]) -> T:
     return result
 
 
-def _still_stands(target: Path, file: Path, version: object) -> bool:
-    return atomic.current_path(target) == file and atomic.version(file) == version
+def _still_stands(target: Place, file: Place, version: object) -> bool:
+    return places.current_path(target) == file and places.version(file) == version
 
 
-def _open(file: Path, streams: ExitStack) -> Archive:
+def _open(file: Place, streams: ExitStack) -> Archive:
     with refuse_damage(file):
         if file.is_dir():
             return _open_folder(file, streams)
         if file.exists():
             return _open_file(file, streams)
-        hint = suggest(file.name, os.listdir(file.parent)) if file.parent.is_dir() else ""
+        hint = suggest(file.name, places.names_in(file.parent)) if file.parent.is_dir() else ""
     raise MissingFileError(
         f"Cannot load '{printable(file)}': there is no such file or directory{hint}."
     )
 
 
-def _open_shard(file: Path) -> Archive:
+def _open_shard(file: Place) -> Archive:
     """A model may have more shards than the process has descriptors, so none is kept open."""
     with ExitStack() as streams:
         return _open(file, streams)
 
 
-def _open_file(file: Path, streams: ExitStack) -> Archive:
+def _open_file(file: Place, streams: ExitStack) -> Archive:
     stream = streams.enter_context(file.open("rb"))
     head = stream.read(64)
     if not head:
@@ -176,14 +156,14 @@ def _open_file(file: Path, streams: ExitStack) -> Archive:
     )
 
 
-def _open_folder(folder: Path, streams: ExitStack) -> Archive:
+def _open_folder(folder: Place, streams: ExitStack) -> Archive:
     if orbax_read.is_checkpoint(folder):
-        return orbax_read.read(folder)
-    names = sorted(os.listdir(folder))
+        return orbax_read.read(orbax_read.readable(folder))
+    names = places.names_in(folder)
     model = huggingface.weights_file(folder, names, ".safetensors")
     if model is None and orbax_read.is_step(folder):
-        return orbax_read.read_step(folder, names)
-    step = orbax_read.newest_step(folder, names)
+        return orbax_read.read_step(orbax_read.readable(folder), names)
+    step = orbax_read.newest_step(folder, names) if isinstance(folder, Path) else None
     if model and step:
         raise _ambiguous(folder, step.name, model.name)
     if file := model or step or huggingface.weights_file(folder, names, ".msgpack"):

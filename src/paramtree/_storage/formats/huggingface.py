@@ -4,12 +4,13 @@ import json
 import os
 import re
 from collections.abc import Callable, Sequence
-from pathlib import Path, PureWindowsPath
+from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from paramtree._base.errors import MissingFileError
 from paramtree._base.messages import notice, printable, shorten, some
 from paramtree._storage.archive import Archive, join_archives, refusal
+from paramtree._storage.places import Place
 
 # A variant, such as fp16, stands before the last suffix. Older diffusers put it before "index".
 _INDEX = re.compile(r"(.+)(\.safetensors|\.msgpack)(\.[^.]+)?\.index(\.[^.]+)?\.json", re.I)
@@ -34,7 +35,7 @@ def is_main_file(name: str) -> bool:
     return name == "model.safetensors" or is_index(name)
 
 
-def weights_file(folder: Path, names: Sequence[str], suffix: str) -> Path | None:
+def weights_file(folder: Place, names: Sequence[str], suffix: str) -> Place | None:
     """The file of `folder` that transformers or diffusers would open, if it has any of `suffix`."""
     found = [weights for name in names if (weights := _parse(name, suffix))]
     if not found:
@@ -49,7 +50,7 @@ def weights_file(folder: Path, names: Sequence[str], suffix: str) -> Path | None
     return folder / name
 
 
-def _usual_choice(folder: Path, found: Sequence[_Weights]) -> str:
+def _usual_choice(folder: Place, found: Sequence[_Weights]) -> str:
     plain = {weights.stem for weights in found if not weights.variant}
     found = [weights for weights in found if not weights.variant or weights.stem not in plain]
     if len({(weights.stem, weights.variant) for weights in found}) > 1:
@@ -81,7 +82,7 @@ def _parse(name: str, suffix: str) -> _Weights | None:
     return _Weights(name, stem, variant, bool(index), bool(_SHARD.search(base)))
 
 
-def _named_in_config(folder: Path, found: Sequence[_Weights]) -> str:
+def _named_in_config(folder: Place, found: Sequence[_Weights]) -> str:
     config, choices = folder / "config.json", [file.name for file in found if not file.is_shard]
     try:
         named = str(json.loads(config.read_bytes())["transformers_weights"] or "")
@@ -100,14 +101,14 @@ def _named_in_config(folder: Path, found: Sequence[_Weights]) -> str:
     return named
 
 
-def _check_inside(file: Path, name: str) -> None:
+def _check_inside(file: Place, name: str) -> None:
     # Judged by the name alone: in Hugging Face's cache every file is a link to elsewhere.
     place = PureWindowsPath(name)
     if place.anchor or ".." in place.parts or not place.parts:
         raise refusal(file, f"it names '{shorten(name)}', which is outside its folder.")
 
 
-def read_index(index: Path, open_shard: Callable[[Path], Archive]) -> Archive:
+def read_index(index: Place, open_shard: Callable[[Place], Archive]) -> Archive:
     try:
         listed = dict(json.loads(index.read_bytes())["weight_map"])
         files = sorted({os.fspath(name) for name in listed.values()})

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from io import BufferedReader
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -26,7 +25,7 @@ def recognizes(head: bytes) -> bool:
     return head == b"\x80" or (head[0] in _STARTS and head[1:4] not in (b"HDF", b"PNG"))
 
 
-def read(file: Path, stream: BufferedReader) -> Archive:
+def read(file: object, stream: BufferedReader) -> Archive:
     """The format has no header, so the whole file is read here."""
     msgpack = import_extra("msgpack", "msgpack", "A file of Flax's to_bytes")
 

@@ -4,7 +4,6 @@ import math
 import zipfile
 from collections.abc import Iterator, Mapping
 from io import BufferedReader
-from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -28,7 +27,7 @@ PICKLE = (
 )
 
 
-def read(file: Path, stream: BufferedReader) -> Archive:
+def read(file: object, stream: BufferedReader) -> Archive:
     try:
         bundle = zipfile.ZipFile(stream)
     except zipfile.BadZipFile as error:

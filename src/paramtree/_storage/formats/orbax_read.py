@@ -17,7 +17,7 @@ import jax
 import numpy as np
 from jax.sharding import Sharding
 
-from paramtree._base.arrays import PyTree
+from paramtree._base.arrays import PyTree, in_batches
 from paramtree._base.dtypes import canonical
 from paramtree._base.errors import import_extra
 from paramtree._base.messages import notice, printable, shorten, some
@@ -40,6 +40,7 @@ from paramtree._storage.archive import (
     seal,
     unseal,
 )
+from paramtree._storage.places import NO_DIRECTORIES, Place
 from paramtree._tree.flatten import ROOT, key_names
 
 # An Orbax checkpoint of nested dicts, with our manifest as its custom metadata.
@@ -68,8 +69,14 @@ def import_orbax() -> Any:
     )
 
 
-def is_checkpoint(folder: Path) -> bool:
+def is_checkpoint(folder: Place) -> bool:
     return (folder / atomic.MARKER).is_file()
+
+
+def readable(folder: Place) -> Path:
+    if not isinstance(folder, Path):
+        raise refusal(folder, f"it is an Orbax directory. {NO_DIRECTORIES}", is_damage=False)
+    return folder
 
 
 def stored_name(path: str) -> str:
@@ -105,13 +112,12 @@ def read(folder: Path, key_impls: Mapping[str, str] | None = None) -> Archive:
     by_path, by_name, sums = dict(manifest.entries), dict(stored), manifest.sums
 
     def arrays(wanted: Mapping[str, Any]) -> Iterator[Any]:
-        batch, size = {}, 0
-        for n, (path, sharding) in enumerate(wanted.items(), 1):
-            batch[path], (shape, dtype) = sharding, by_path[path].stored()
-            size += 0 if sharding else math.prod(shape) * dtype.itemsize
-            if size >= _BATCH_BYTES or n == len(wanted):
-                yield from restore(batch)
-                batch, size = {}, 0
+        def host_bytes(path: str) -> int:
+            shape, dtype = by_path[path].stored()
+            return 0 if wanted[path] else int(math.prod(shape) * dtype.itemsize)
+
+        for batch in in_batches(wanted, host_bytes, _BATCH_BYTES):
+            yield from restore({path: wanted[path] for path in batch})
 
     def restore(wanted: Mapping[str, Any]) -> Iterator[Any]:
         how, found = {}, {}
@@ -263,7 +269,7 @@ def _is_open(step: Path) -> bool:
     return bool(notes.get("init_timestamp_nsecs")) and not notes.get("commit_timestamp_nsecs")
 
 
-def is_step(folder: Path) -> bool:
+def is_step(folder: Place) -> bool:
     if is_checkpoint(folder):
         return False
     return (folder / STEP_METADATA).is_file() or is_checkpoint(folder / "default")

@@ -2,9 +2,7 @@
 
 import json
 import math
-import os
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
 from functools import partial
 from io import BufferedReader
 from pathlib import Path
@@ -19,8 +17,9 @@ from paramtree._base.arrays import blocks
 from paramtree._base.devices import to_numpy
 from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import shorten
-from paramtree._storage import archive, atomic
+from paramtree._storage import archive, places
 from paramtree._storage.archive import NATIVE, Archive, Contents, Manifest
+from paramtree._storage.places import Place
 from paramtree._storage.processes import check_agreement
 
 SUFFIX, RESERVED = ".safetensors", "__metadata__"
@@ -29,11 +28,13 @@ MAX_HEADER = 100_000_000
 _ALIGNMENT = 64
 
 
-def write(target: Path, contents: Contents, *, sep: str, checksum: bool, together: bool) -> None:
+def write(
+    target: Place, contents: Contents, *, for_torch: bool, checksum: bool, together: bool
+) -> None:
     finish = partial(
-        write_new, gather_bytes(contents, together=together), sep=sep, checksum=checksum
+        write_new, gather_bytes(contents, together=together), for_torch=for_torch, checksum=checksum
     )
-    atomic.replace(target, finish, together=together)
+    places.replace_file(target, finish, together=together)
 
 
 def gather_bytes(contents: Contents, *, together: bool) -> Contents:
@@ -68,7 +69,7 @@ def check_header_size(contents: Contents) -> None:
         )
 
 
-def write_new(contents: Contents, new: Path, *, sep: str, checksum: bool) -> None:
+def write_new(contents: Contents, new: Path, *, for_torch: bool, checksum: bool) -> None:
     """Write what `gather_bytes` gave, and raise unless it opens."""
     tensors = {}
     for entry, raw in zip(contents.entries.values(), contents.leaves, strict=True):
@@ -80,21 +81,21 @@ def write_new(contents: Contents, new: Path, *, sep: str, checksum: bool) -> Non
         dict(zip(tensors, map(archive.crc32, contents.leaves), strict=True)) if checksum else None
     )
     notes = archive.seal(contents, sums)
-    if sep == ".":
+    if for_torch:
         notes["format"] = "pt"  # Accelerate refuses a file that has metadata, but not this.
     safetensors.serialize_file(tensors, new, notes)
     with new.open("rb") as stream:
         read(new, stream).check_readable(list(contents.entries))
 
 
-def read(file: Path, stream: BufferedReader) -> Archive:
-    """The library checks the file, and the data is read here.
+def read(file: Place, stream: BufferedReader) -> Archive:
+    """The caller may close `stream` before the tensors are read.
 
-    Its own NumPy reader lacks float8, and would leave a second copy of each tensor in memory.
-    If the caller closes `stream`, the file is opened again for each tensor.
+    The library's own reader takes only local files, lacks float8 in NumPy, and would leave a second
+    copy of each tensor in memory.
     """
     header, manifest = read_header(file, stream)
-    start, identity = stream.tell(), _identity(stream)
+    start, read_ranges = stream.tell(), places.range_reader(file, stream)
     stored = {
         name: (tuple(tensor["shape"]), jnp.dtype(NATIVE[tensor["dtype"]]))
         for name, tensor in header.items()
@@ -117,15 +118,13 @@ def read(file: Path, stream: BufferedReader) -> Archive:
     names, sums = {path: entry.name for path, entry in manifest.entries}, manifest.sums
 
     def tensors(wanted: Mapping[str, Any]) -> Iterator[Any]:
-        for name in map(names.__getitem__, wanted):
+        chosen = [names[path] for path in wanted]
+        offsets = (header[name]["data_offsets"] for name in chosen)
+        sources = read_ranges([(start + first, start + stop) for first, stop in offsets])
+        for name, opened in zip(chosen, sources, strict=True):
             shape, dtype = stored[name]
             raw, total = _aligned(math.prod(shape) * dtype.itemsize), 0
-            with file.open("rb") if stream.closed else nullcontext(stream) as source:
-                if source is not stream and _identity(source) != identity:
-                    raise archive.no_access(
-                        file, "it was replaced while it was read. Load it again"
-                    )
-                source.seek(start + header[name]["data_offsets"][0])
+            with opened as source:
                 for block in blocks(raw):  # Each is summed while it is in the cache.
                     if source.readinto(block) != block.size:
                         raise archive.refusal(
@@ -139,9 +138,9 @@ def read(file: Path, stream: BufferedReader) -> Archive:
     return manifest.archive(file, tensors)
 
 
-def read_header(file: Path, stream: BufferedReader) -> tuple[dict[str, Any], Manifest | None]:
+def read_header(file: Place, stream: BufferedReader) -> tuple[dict[str, Any], Manifest | None]:
     """What it says of each tensor, and our manifest if it has one. The data comes next."""
-    size, length = stream.seek(0, 2), _header_length(stream)
+    length, size = _header_length(stream), places.size_of(stream)
     if 8 + length > size:
         raise archive.refusal(
             file,
@@ -149,24 +148,35 @@ def read_header(file: Path, stream: BufferedReader) -> tuple[dict[str, Any], Man
             "damaged: get it again.",
         )
     try:
-        with safetensors.safe_open(file, "numpy"):
-            header = json.loads(stream.read(length))
-    except OSError:
-        # The library takes any failure to open it for a missing file, and `stream` is open.
-        cause = "it cannot be opened twice, or mapped into memory. Check ulimit -n and ulimit -v"
-        raise archive.no_access(file, cause) from None
-    except (safetensors.SafetensorError, ValueError) as error:
+        if length > MAX_HEADER:
+            raise ValueError(f"the format allows it {MAX_HEADER:,} bytes")
+        header = json.loads(stream.read(length).decode())
+        notes = header.pop(RESERVED, None) or {}
+        _check_tensors(header, size - 8 - length)
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise archive.refusal(
             file,
             f"it is truncated or damaged, for its header does not describe its {size:,} bytes "
             f"({shorten(error, 200)}). Get it again.",
         ) from None
-    return header, archive.unseal(file, header.pop(RESERVED, None) or {})
+    return header, archive.unseal(file, notes)
 
 
-def _identity(stream: BufferedReader) -> tuple[int, int]:
-    found = os.fstat(stream.fileno())
-    return found.st_size, found.st_mtime_ns
+def _check_tensors(header: Mapping[str, Any], size: int) -> None:
+    """Raise unless they lie one after the other in `size` bytes, each as long as its shape says."""
+    end = 0
+    for name in sorted(header, key=lambda name: header[name]["data_offsets"]):
+        (start, stop), shape, dtype = (header[name][k] for k in ("data_offsets", "shape", "dtype"))
+        are_sizes = type(shape) is list and all(
+            type(n) is int and n >= 0 for n in (*shape, start, stop)
+        )
+        if not are_sizes or not end == start <= stop:
+            raise ValueError(f"'{name}' has a wrong shape or place")
+        if dtype in NATIVE and stop - start != math.prod(shape) * jnp.dtype(NATIVE[dtype]).itemsize:
+            raise ValueError(f"'{name}' has another length than its shape")
+        end = stop
+    if end != size:
+        raise ValueError(f"its tensors take {end:,}")
 
 
 def _header_length(stream: BufferedReader) -> int:

@@ -1,0 +1,150 @@
+"""All that differs between a disk and a bucket: listing, reading ranges, replacing and removing."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from io import BufferedIOBase, BufferedReader
+from pathlib import Path
+
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, FileAccessError
+from paramtree._base.messages import printable, shorten
+from paramtree._storage import atomic
+from paramtree._storage.bucket import OpenObject, Range, Url, parse_url
+from paramtree._storage.processes import by_lead
+
+PathLike = str | os.PathLike[str]
+Place = Path | Url
+
+NO_DIRECTORIES = (
+    "At a URL, only safetensors files are saved, and no Orbax directory is read. Mount the bucket "
+    "for those, or copy the directory."
+)
+# How often saves may overtake a reader before it makes them wait, or gives up where it cannot.
+_PATIENCE, _PATIENCE_WITHOUT_LOCKS = 3, 20
+
+
+def full_path(path: PathLike, what: str) -> Place:
+    text = os.fspath(path) if isinstance(path, (str, os.PathLike)) else ""
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise ArgumentTypeError(
+            f"{what} takes the path of a file or a directory first, not {shorten(repr(path))}."
+        )
+    if re.match(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+:/", text):
+        return parse_url(text, what)
+    return Path(os.path.expanduser(text)).absolute()
+
+
+def on_disk(place: Place, what: str) -> Path:
+    """`place`, for an Orbax directory that is to be written there."""
+    if isinstance(place, Url):
+        raise ArgumentError(
+            f"{what}: '{printable(place)}' would need an Orbax directory. Save a name that ends "
+            f"in .safetensors, or use Checkpoints without sharded=True.\n{NO_DIRECTORIES}"
+        )
+    return place
+
+
+def list_folder(folder: Place) -> list[tuple[Place, Callable[[], bool]]]:
+    """What it holds, each with a quick test for being a file. A missing folder is empty."""
+    if isinstance(folder, Url):
+        return [(child, partial(bool, is_file)) for child, is_file in folder.list()]
+    try:
+        return [(folder / entry.name, entry.is_file) for entry in os.scandir(folder)]
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise FileAccessError(
+            f"Cannot list '{printable(folder)}': {shorten(error, 400)}\n"
+            "Check the name of the directory, and its permissions."
+        ) from error
+
+
+def names_in(folder: Place) -> list[str]:
+    return sorted(child.name for child, _ in list_folder(folder))
+
+
+def exists(place: Place) -> bool:
+    return place.exists() if isinstance(place, Url) else os.path.exists(place)
+
+
+def current_path(target: Place) -> Place:
+    return target if isinstance(target, Url) else atomic.current_path(target)
+
+
+def version(place: Place, *, as_listed: bool = False) -> Hashable:
+    """It changes whenever a save replaces `place`. `as_listed` spares a request to a server."""
+    if isinstance(place, Url):
+        return place.listed_version if as_listed else place.version()
+    return atomic.version(place)
+
+
+def keep_savers_out(target: Place, tries: int) -> AbstractContextManager[None]:
+    """For a reader that saves have overtaken `tries` times."""
+    if isinstance(target, Path) and tries >= _PATIENCE:
+        return atomic.take_turn(target.resolve())
+    if tries >= _PATIENCE_WITHOUT_LOCKS:
+        raise FileAccessError(
+            f"Cannot load '{printable(target)}': {tries} times, a save replaced or removed what "
+            "was being read. Save less often, or give Checkpoints a larger keep=."
+        )
+    return nullcontext()
+
+
+def range_reader(
+    file: Place, stream: BufferedReader
+) -> Callable[[Sequence[Range]], Iterator[AbstractContextManager[BufferedIOBase]]]:
+    """A function that opens a stream at the start of each range, also once `stream` is closed."""
+    if isinstance(raw := stream.raw, OpenObject):
+        return lambda ranges: map(nullcontext, raw.read_ranges(ranges))
+    identity = _identity(stream)
+
+    @contextmanager
+    def open_at(start: int) -> Iterator[BufferedIOBase]:
+        with file.open("rb") if stream.closed else nullcontext(stream) as source:
+            if source is not stream and _identity(source) != identity:
+                raise FileAccessError(
+                    f"Cannot load '{printable(file)}': it was replaced while it was read. Load it "
+                    "again."
+                )
+            source.seek(start)
+            yield source
+
+    return lambda ranges: (open_at(start) for start, _ in ranges)
+
+
+def size_of(stream: BufferedReader) -> int:
+    """Seeking to the end would drop what the stream has fetched."""
+    return stream.raw.size if isinstance(stream.raw, OpenObject) else _identity(stream)[0]
+
+
+def _identity(stream: BufferedReader) -> tuple[int, int]:
+    found = os.fstat(stream.fileno())
+    return found.st_size, found.st_mtime_ns
+
+
+def replace_file(target: Place, finish: Callable[[Path], None], *, together: bool) -> None:
+    """Let `finish` write a new file, and put that in the place of `target` if all goes well."""
+    if isinstance(target, Path):
+        atomic.replace(target, finish, together=together)
+        return
+
+    def upload() -> str:
+        with atomic.unchanged_on_error(target), tempfile.TemporaryDirectory() as folder:
+            finish(new := Path(folder, "new.safetensors"))
+            target.upload(new)
+        return ""
+
+    by_lead(upload, together=together)
+
+
+def remove(target: Place, ours: str) -> None:
+    """Of a directory, the names that are not `ours` stay."""
+    if isinstance(target, Path):
+        atomic.remove(target, ours)
+    elif target.is_dir():
+        raise OSError("it is a directory at a URL")
+    else:
+        target.remove()
