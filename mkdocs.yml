@@ -20,6 +20,7 @@ nav:
       - Files: files.md
       - Published weights: published-weights.md
       - Checkpoints: checkpoints.md
+      - Buckets: buckets.md
       - Inspecting trees: inspecting.md
       - Coming from ...: coming-from.md
   - Recipes: recipes.md

@@ -139,7 +139,7 @@ def main(argv: list[str] | None = None) -> None:
         help="reset the last layers every N rounds, while at least N/2 are left to recover in",
     )
     parser.add_argument(
-        "--checkpoints", metavar="DIR", help="save each round here, and resume from the newest"
+        "--checkpoints", metavar="DIR", help="save each round here or at this URL, and resume"
     )
     args = parser.parse_args(argv)
     if args.rounds < 1 or (args.reset_every is not None and args.reset_every < 1):
@@ -188,11 +188,16 @@ def main(argv: list[str] | None = None) -> None:
         for i in (bar := tqdm(range(done, args.rounds), "SAC", args.rounds, initial=done)):
             run, score = train(run, i)
             if checkpoints:
-                checkpoints.save(i + 1, run, metadata=flags)
+                checkpoints.save(i + 1, run, metadata=flags, score=score)
             temperature = jnp.exp(run.agent.params["temperature/log"])
             bar.set_postfix(score=f"{score:.0f}", temperature=f"{temperature:.3f}", refresh=False)
 
     noiseless = jax.jit(lambda params, obs: pt.apply(actor, params, obs, 0.0)[0])
+    if checkpoints and (best := checkpoints.best) is not None:
+        _, params = checkpoints.load(like=run.agent.params, step=best, scope="agent/params")
+        print(
+            f"best round: {best}, return {env.evaluate(partial(noiseless, params), args.seed):.1f}"
+        )
     print(f"mean return: {env.evaluate(partial(noiseless, run.agent.params), args.seed):.1f}")
 
 

@@ -47,8 +47,9 @@ def test_a_killed_run_prints_the_return_of_one_that_is_left_alone(tmp_path, caps
     done = checkpoints.steps[-1]
     for name in ("killed", "alone"):
         sac.main([*flags, str(tmp_path / name)])
-    resumed, again, alone = capsys.readouterr().out.splitlines()
-    assert (resumed, again) == (f"resumed after round {done}", alone)
+    resumed, *results = capsys.readouterr().out.splitlines()
+    assert (resumed, results[:2]) == (f"resumed after round {done}", results[2:])
+    assert results[0].startswith(f"best round: {checkpoints.best}, return -")
     assert_same(pt.load(tmp_path / "killed"), pt.load(tmp_path / "alone"))
     with pytest.raises(SystemExit):
         sac.main([*flags, str(tmp_path / "killed"), "--seed", "1"])
