@@ -74,8 +74,10 @@ pt.save(sys.argv[1], {"w": 1.0})
 def test_a_write_that_runs_out_of_room_leaves_the_previous_checkpoint_whole(tmp_path, name):
     pt.save(tmp_path / name, random_tree())
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))\n"
-    done = python("-c", SAVE + limit + "pt.save(sys.argv[1], tree)", tmp_path / name, check=False)
-    assert f"FileAccessError: Cannot save '{tmp_path / name}'" in done.stderr
+    # Orbax's threads write to stderr too, in the middle of a traceback's lines.
+    save = "try: pt.save(sys.argv[1], tree)\nexcept pt.FileAccessError as error: print(error)"
+    done = python("-c", SAVE + limit + save, tmp_path / name, check=False)
+    assert f"Cannot save '{tmp_path / name}'" in done.stdout
     assert pt.load(tmp_path / name) == random_tree()
     pt.save(tmp_path / name, random_tree(1))
     assert os.listdir(tmp_path) == [name]

@@ -63,7 +63,7 @@ def test_other_peoples_files_and_folders_load(root):
 
 
 def test_a_run_and_the_command_work_at_any_url(root, capsys):
-    assert saved(f"{root}/run", range(3), keep=2).steps == [1, 2]
+    assert saved(f"{root}//run/", range(3), keep=2).steps == [1, 2]
     assert main(["diff", f"{root}/run", f"{root}/run/{names([1], False)[0]}"]) == 1
     assert main(["show", f"{root}/run"]) == 0
     assert "Step 2:" in capsys.readouterr().out
@@ -210,6 +210,19 @@ def test_a_refused_read_passes_over_no_step_and_removes_none(
     assert 2 in restarted.steps
 
 
+def test_a_listed_step_that_the_server_denies_once_stays(bucket, server):
+    with pt.Checkpoints(bucket) as checkpoints:
+        checkpoints.save(1, 1, score=1)
+        checkpoints.save(2, 2, score=0)
+    restarted = pt.Checkpoints(bucket, keep=1)
+    server.before = refuse(404, "NoSuchKey", lambda environ: "00000001" in environ["PATH_INFO"])
+    with raises(FileNotFoundError, "step-00000001"):
+        print(restarted.best)
+    server.before = lambda environ: None
+    restarted.save(3, 3)
+    assert restarted.steps == [1, 3]
+
+
 def test_a_failed_upload_leaves_the_old_object_and_every_step(bucket, server):
     pt.save(url := f"{bucket}/a.safetensors", 1)
     checkpoints = saved(f"{bucket}/run", [1], keep=1)
@@ -277,7 +290,7 @@ def test_directories_are_refused_with_what_works(bucket, tmp_path, caplog):
 
 
 @pytest.mark.parametrize(
-    "url", ["s3://key:hun/ter2@bucket/a", "memory://a.safetensors?token=ter2", "memory://u:ter2@a"]
+    "url", ["s3://key:hun/ter2@bucket/a", "memory://a.safetensors?token=ter2", "memory:/u:ter2@a"]
 )
 def test_no_message_shows_a_credential_in_a_url(url, server):
     with raises(ValueError, "fsspec.config") as caught:
@@ -310,5 +323,5 @@ for module, phrase in (("s3fs", "Install s3fs"), ("fsspec", '".[fsspec]"')):
     assert python("-c", script).stdout.split() == ["True", "True"]
     with raises(ValueError, "Protocol not known"):
         pt.load("nothing://a")
-    with raises(ValueError, "no cache before it"):
+    with raises(ValueError, "chain no other"):
         pt.load("simplecache::memory://a")

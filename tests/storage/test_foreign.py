@@ -178,3 +178,24 @@ def test_where_reads_only_what_it_selects(tmp_path):
         (lambda: main(["show", str(file)]), 0, 2**20),
     ):
         assert low <= bytes_read(call) < high
+
+
+@pytest.mark.parametrize(
+    "tensor",
+    [
+        '"dtype":"F32","dtype":"I32","shape":[1],"data_offsets":[0,4]',
+        '"dtype":"F32","shape":[2],"data_offsets":[0,4]',
+        '"dtype":"F32","shape":[-1,-1],"data_offsets":[0,4]',
+        '"dtype":"F32","shape":[1.0],"data_offsets":[0,4]',
+        '"dtype":"F16","shape":[1],"data_offsets":[2,4]',
+        '"dtype":"F16","shape":[1],"data_offsets":[0,2]',
+        '"dtype":"F32","shape":[1]',
+    ],
+)
+def test_a_header_that_the_safetensors_library_refuses_is_refused(tmp_path, tensor):
+    header, file = f'{{"w":{{{tensor}}}}}'.encode(), tmp_path / "a.safetensors"
+    file.write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+    with pytest.raises(safetensors.SafetensorError):
+        safetensors.safe_open(file, "numpy")
+    with raises(ValueError, "does not describe"):
+        pt.load(file)

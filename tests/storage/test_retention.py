@@ -154,6 +154,8 @@ def test_what_stays_is_what_a_plain_list_keeps(folder, keep, keep_best, events):
         else:
             step = (kept[-1][0] if kept else 0) + (event != "again")
             checkpoints.save(step, np.nan if event == "nan" else 1.0, score=value)
+            if value is None and kept and kept[-1][0] == step:
+                value = kept[-1][2]
             kept = [row for row in kept if row[0] != step] + [(step, event != "nan", value)]
             stay = kept[-keep:] + [row for row in kept if row[1]][-1:] + ranked()[:keep_best]
             kept = [row for row in kept if row[0] in [n for n, *_ in stay] or row[0] % 5 == 0]
@@ -162,7 +164,9 @@ def test_what_stays_is_what_a_plain_list_keeps(folder, keep, keep_best, events):
 
 
 @both_formats
-def test_the_best_step_outlives_a_restart_without_scores_unless_it_is_damaged(tmp_path, sharded):
+def test_the_best_step_outlives_a_restart_without_scores_unless_it_is_damaged(
+    tmp_path, sharded, caplog
+):
     with pt.Checkpoints(tmp_path, keep=1, keep_best=2, sharded=sharded) as checkpoints:
         for step, score in enumerate([2**60, 2**60 + 1, 0]):
             checkpoints.save(step, {"n": step}, score=score)
@@ -171,6 +175,19 @@ def test_the_best_step_outlives_a_restart_without_scores_unless_it_is_damaged(tm
     assert restarted.load({"n": 0}, step=restarted.best) == (1, {"n": 1})
     (restarted.path(1) / "_CHECKPOINT_METADATA" if sharded else restarted.path(1)).write_text("{")
     assert pt.Checkpoints(tmp_path).best == 0
+    assert "step-00000001" in notices(caplog)[0]
+
+
+def test_a_step_whose_data_is_damaged_does_not_push_out_the_best_after_a_restart(tmp_path):
+    with pt.Checkpoints(tmp_path) as checkpoints:
+        for step, score in enumerate([0.8, 0.1, 0.9]):
+            checkpoints.save(step, 1.0, score=score)
+    checkpoints.path().write_bytes(checkpoints.path().read_bytes()[:-1] + b"x")
+    for step in (3, 4, 5):
+        with pt.Checkpoints(tmp_path) as checkpoints:
+            checkpoints.load()
+            checkpoints.save(step, 1.0, score=0.2)
+    assert (checkpoints.steps, checkpoints.best) == ([0, 3, 4, 5], 0)
 
 
 def test_a_follower_finds_the_step_that_has_just_replaced_the_best(tmp_path, monkeypatch):

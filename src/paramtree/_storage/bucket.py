@@ -27,25 +27,27 @@ Range = tuple[int, int]
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss")
 # Each driver has its own name for what changes when an object is replaced.
 _STAMPS = ("ETag", "generation", "etag", "blob_id", "mtime", "modify", "created")
-_MAY_HOLD_SECRET = re.compile(r"^https?://[^/]*@|://[^/]*:[^@]*@|\?", re.IGNORECASE)
+_MAY_HOLD_SECRET = re.compile(r"^https?:/+[^/]*@|:/+[^/]*:[^@]*@|\?", re.IGNORECASE)
 _SECRET = re.compile(r"(?<=://)[^/\s]*@|\?[^\s'\"]+|Credential=\S+")
 # Bytes: of the first request for a header, of the largest request, and of those sent together.
 _FIRST, _PIECE, _BATCH = 2**14, 2**23, 2**26
 
 
 def parse_url(text: str, what: str) -> "Url | Path":
-    scheme = text.partition(":")[0]
+    scheme, _, rest = text.partition(":")
     if _MAY_HOLD_SECRET.search(text):  # So no message, repr or pickle can show one.
         raise ArgumentError(
             f"{what}: this {scheme} URL has a password or a query, and is not shown. Leave that "
             "out, and give credentials to the driver: in its environment variables, or in "
             "fsspec.config."
         )
-    if not text.startswith(f"{scheme}://") or "::" in text.partition("/")[0]:
+    if not rest.startswith("//") or not rest.strip("/") or "::" in text:
         raise ArgumentError(
             f"{what}: '{shorten(text)}' is no plain URL, like 's3://bucket/run'. Pass it as a str, "
-            "since a Path drops a slash, and put no cache before it."
+            "since a Path drops a slash, and chain no other to it with '::'."
         )
+    # As on a disk. A store would write under an empty name, and not list it.
+    text = f"{scheme}://" + re.sub("/+", "/", rest[2:]).rstrip("/")
     fsspec = import_extra("fsspec", "fsspec", "A URL")
     options = {"use_listings_cache": False} if scheme in _OBJECT_STORES else {}
     try:
@@ -54,7 +56,7 @@ def parse_url(text: str, what: str) -> "Url | Path":
         raise MissingExtraError(f"{what}: {scheme}:// needs a driver. {_cause(error)}") from None
     except Exception as error:
         raise ArgumentError(f"{what}: cannot open '{shorten(text)}'. {_cause(error)}") from None
-    return Path(path) if "file" in fs.protocol else Url(text.rstrip("/"), path.rstrip("/"), fs)
+    return Path(path) if "file" in fs.protocol else Url(text, path, fs)
 
 
 def _cause(error: Exception) -> str:

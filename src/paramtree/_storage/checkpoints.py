@@ -20,7 +20,6 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError, FileAccessE
 from paramtree._base.messages import notice, printable, shorten, some
 from paramtree._base.tracing import is_tracer
 from paramtree._storage import places, step_folder
-from paramtree._storage.archive import StepRecord
 from paramtree._storage.formats import orbax_write, safetensors
 from paramtree._storage.formats.orbax_read import import_orbax
 from paramtree._storage.loading import Loader, Specs
@@ -152,7 +151,7 @@ class Checkpoints:
             tree: Any pytree, as for `pt.save`.
             metadata: A JSON object, which `pt.metadata(checkpoints.path(step))` reads.
             score: One real number, of which more is better. It is stored with the step. For a
-                loss, pass its negative.
+                loss, pass its negative. Without one, a step that is saved again keeps its score.
 
         Raises:
             ArgumentError: The directory has a higher step. To go back, `remove` that first.
@@ -190,8 +189,8 @@ class Checkpoints:
         )
         before = self._prepare(step)
         contents, count_nan = snapshot(contents, inventory.flat.layout, sharded)
-        is_milestone = partial(self._retention.is_milestone, step, before.get(step))
-        contents = contents._replace(step=lambda: StepRecord(is_milestone(), count_nan(), score))
+        record = partial(self._retention.new_record, step, before.get(step))
+        contents = contents._replace(step=lambda: record(count_nan(), score))
 
         def spawn(write: Callable[[], None]) -> None:
             def work() -> None:

@@ -78,15 +78,7 @@ def fit_via(
     layout, types = like.flat.layout, _weights(like, via)
     chosen = select_paths(tags_by_path(layout, ()), where, "load")
     links, unruled = link_leaves(via, types)
-    # A dot in a name is a slash in a path, but only some formats have made it one.
-    by_name = {dots_to_path(path): path for path in archive.entries}
-    stored = {
-        link: [by_name.get(dots_to_path(n), "") for n in link.names.values()] for link in links
-    }
-    ignored = select_paths(dict.fromkeys(by_name, Tags()), via._ignore, "load", optional=True)
-    spoken_for = {by_name[name] for name in ignored}.union(*stored.values())
-    unused = [_name(archive, path) for path in archive.entries if path not in spoken_for]
-
+    stored, unused = _find_tensors(archive, via, links)
     links = [link for link in links if not chosen.isdisjoint(link.paths)]
     unruled = [path for path in unruled if path in chosen]
     fitting = [link for link in links if not link.problem]
@@ -112,6 +104,18 @@ def fit_via(
         layout, as_arrays(like.flat.buffers), bytes(p in chosen for p in layout.paths)
     )
     return converted, Fit(selected, {}, report_skipped(archive, kept, unused))
+
+
+def _find_tensors(
+    archive: Archive, via: Conversion, links: Sequence[Link]
+) -> tuple[dict[Link, list[str]], list[str]]:
+    """The paths of each link's tensors, with no text for a missing one, and the unused names."""
+    # A dot in a name is a slash in a path, but only some formats have made it one.
+    by_name = {dots_to_path(path): path for path in archive.entries}
+    stored = {x: [by_name.get(dots_to_path(n), "") for n in x.names.values()] for x in links}
+    ignored = select_paths(dict.fromkeys(by_name, Tags()), via._ignore, "load", optional=True)
+    taken = {by_name[name] for name in ignored}.union(*stored.values())
+    return stored, [_name(archive, path) for path in archive.entries if path not in taken]
 
 
 def _name(archive: Archive, path: str) -> str:

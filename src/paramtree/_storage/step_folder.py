@@ -137,9 +137,12 @@ class Retention:
     def is_passed_over(self, path: Place) -> bool:
         return path in self._passed_over and self._passed_over[path] == _version(path)
 
-    def is_milestone(self, step: int, path: Place | None) -> bool:
-        """`path` is where the step has been saved before, if anywhere."""
-        return self._stays(step, None if path is None else self._record(path))
+    def new_record(self, step: int, old: Place | None, nan: int, score: float | None) -> StepRecord:
+        """`old` is where the step has been saved before, if anywhere."""
+        before = None if old is None else self._record(old, is_replaced=True)
+        if score is None and old and before and not self.is_passed_over(old):
+            score = before.score  # As in a last save, after the loop.
+        return StepRecord(self._stays(step, before), nan, score)
 
     def _stays(self, step: int, record: StepRecord | None) -> bool:
         return bool((self.every and step % self.every == 0) or (record and record.milestone))
@@ -152,7 +155,9 @@ class Retention:
         self._records = {path: x for path in steps.values() if (x := self._records.get(path))}
         whole = [n for n, path in steps.items() if not self.is_passed_over(path)]
         oldest = min(whole[-self.keep :], default=0)
-        kept = {n for n in steps if n >= oldest or self._stays(n, records[n])}
+        # After a restart, a damaged step with a score would push out the best whole one.
+        rivals = {n for n, x in records.items() if x and x.score is not None}.difference(whole)
+        kept = {n for n in steps if (n >= oldest and n not in rivals) or self._stays(n, records[n])}
         # A step from before 0.3.0 has no record, so it may be the last good one. And if it has
         # outlived the newest steps so far, `keep_every` has kept it.
         unknown = [n for n in whole if records[n] is None]
@@ -167,7 +172,12 @@ class Retention:
         """Those of the steps that are in `folder` now. Raises where one cannot be judged."""
         while True:
             steps = list_steps(folder)
-            records = {n: self._read(path) for n, path in steps.items()}
+            try:
+                records = {n: self._read(path) for n, path in steps.items()}
+            except MissingFileError:
+                if steps.keys() <= list_steps(folder).keys():
+                    raise
+                continue
             # The best may have been removed just now, for a better one that is not in the list.
             if all(records[n] or places.exists(places.current_path(steps[n])) for n in steps):
                 return self._scores(steps, records)
@@ -180,22 +190,24 @@ class Retention:
             for n, record in records.items()
         }
 
-    def _record(self, path: Place) -> StepRecord | None:
+    def _record(self, path: Place, *, is_replaced: bool = False) -> StepRecord | None:
         try:
-            return self._read(path)
+            return self._read(path, is_replaced=is_replaced)
         except (FileAccessError, FileFormatError) as error:
             notice(f"A step stays, since it may be one to keep. {error}")
             return _UNREAD
 
-    def _read(self, path: Place) -> StepRecord | None:
-        """`None` for a step that is damaged, gone, or older than such records."""
+    def _read(self, path: Place, *, is_replaced: bool = False) -> StepRecord | None:
+        """`None` for a step that is damaged, gone from a disk, or older than such records."""
         version, known = _version(path), self._records.get(path)
         if known is None or known[0] != version:
             try:
                 known = version, _read_record(path)
-            except (MissingFileError, FileFormatError) as error:
-                if not getattr(error, "_is_damage", True):
+            except FileFormatError as error:
+                if not error._is_damage:
                     raise
+                if not is_replaced and not self.is_passed_over(path) and places.exists(path):
+                    notice(f"A step no longer counts. {error}")
                 self.pass_over(path)
                 known = version, None
             self._records[path] = known

@@ -150,7 +150,7 @@ def read_header(file: Place, stream: BufferedReader) -> tuple[dict[str, Any], Ma
     try:
         if length > MAX_HEADER:
             raise ValueError(f"the format allows it {MAX_HEADER:,} bytes")
-        header = json.loads(stream.read(length).decode())
+        header = json.loads(stream.read(length).decode(), object_pairs_hook=_without_repeats)
         notes = header.pop(RESERVED, None) or {}
         _check_tensors(header, size - 8 - length)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -160,6 +160,12 @@ def read_header(file: Place, stream: BufferedReader) -> tuple[dict[str, Any], Ma
             f"({shorten(error, 200)}). Get it again.",
         ) from None
     return header, archive.unseal(file, notes)
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        raise ValueError("a key stands twice")
+    return found
 
 
 def _check_tensors(header: Mapping[str, Any], size: int) -> None:
