@@ -53,8 +53,9 @@ class Server:
     def _answer(self, environ, start_response):
         if refusal := self.before(environ):
             status, code = refusal
-            start_response(f"{status} Refused", [("Content-Type", "application/xml")])
-            return [f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()]
+            body = f"<Error><Code>{code}</Code><Message>{code}</Message></Error>".encode()
+            start_response(f"{status} Refused", [("Content-Length", str(len(body)))])
+            return [] if environ["REQUEST_METHOD"] == "HEAD" else [body]
         with self._lock:
             body = b"".join(self._moto(environ, start_response))
         self.log.append(Request(environ["REQUEST_METHOD"], environ["PATH_INFO"], len(body)))

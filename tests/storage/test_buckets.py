@@ -192,7 +192,8 @@ def refuse(status, code, only):
 
 
 @pytest.mark.parametrize(
-    ("status", "code", "phrase"), [(403, "AccessDenied", "rights"), (500, "InternalError", "Int")]
+    ("status", "code", "phrase"),
+    [(403, "AccessDenied", "rights"), (500, "InternalError", "Internal")],
 )
 def test_a_refused_read_passes_over_no_step_and_removes_none(
     bucket, server, caplog, status, code, phrase
