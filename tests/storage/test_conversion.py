@@ -435,6 +435,8 @@ def test_an_8_bit_float_is_not_widened_without_its_scale(tmp_path):
     ):
         with raises(ValueError, "fc/weight", "weight_scale beside it is not read"):
             pt.load(file, **arguments)
+    with raises(ValueError, "fc.weight_scale beside it is not read"):
+        pt.load(file, like=wide, scope="fc/weight")
     assert_same(pt.load(file, like={"w": 0 * weight}, via=table), {"w": weight})
     assert_same(
         pt.load(file, like={"w": wide, "s": 0.0}, via=table), {"w": 1.0 + jnp.arange(2), "s": 0.5}

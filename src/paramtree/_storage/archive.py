@@ -17,10 +17,10 @@ from jax.sharding import Sharding
 
 from paramtree._base.arrays import ArrayType, Shape
 from paramtree._base.devices import to_numpy
-from paramtree._base.dtypes import DType, is_key, is_numeric
+from paramtree._base.dtypes import DType, is_floating, is_key, is_numeric
 from paramtree._base.errors import FileAccessError, FileFormatError, ParamtreeError
 from paramtree._base.messages import listing, printable, shorten
-from paramtree._base.paths import MAX_DEPTH, collisions, segments
+from paramtree._base.paths import MAX_DEPTH, collisions, join, segments
 from paramtree._layout.layout import Layout, Tags, default_tags, tag_set
 from paramtree._tree.flatten import ROOT
 from paramtree._tree.inventory import Member, Plain
@@ -61,6 +61,7 @@ class Entry(NamedTuple):
     key_impl: str | None = None
     problem: str = ""  # Why it cannot be read. That stops only those who select it.
     weak: bool = False  # Whether it comes back weakly typed.
+    scales: tuple[str, ...] = ()  # For an 8-bit float, the names of the scales beside it.
 
     @property
     def is_native(self) -> bool:
@@ -132,6 +133,18 @@ class Archive:
             problem = "occurs more than once." if path in self.entries else _flaw(path, entry)
             self.entries[path] = unreadable(entry.name, problem) if problem else entry
         self.layout = Layout(self.entries, (entry.tags for entry in self.entries.values()))
+        for path, entry in self.entries.items():
+            if entry.dtype.itemsize == 1 and is_floating(entry.dtype):
+                # A part of a file may lack them, so the entry keeps those that the whole has shown.
+                self.entries[path] = entry._replace(scales=self._find_scales(path) or entry.scales)
+
+    def _find_scales(self, path: str) -> tuple[str, ...]:
+        scope, _, name = path.rpartition("/")
+        beside = (self.layout.paths[i].rpartition("/") for i in self.layout.under(scope))
+        scales = [last for above, _, last in beside if above == scope and "scale" in last]
+        # Where it has a `weight_scale`, an `input_scale` is not the weight's.
+        own = [scale for scale in scales if name in scale] or scales
+        return tuple(self.entries[join(scope, scale)].name for scale in own)
 
     def describe(self) -> dict[str, ArrayType]:
         return {path: (entry.shape, entry.dtype) for path, entry in self.entries.items()}

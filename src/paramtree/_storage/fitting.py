@@ -10,10 +10,10 @@ import numpy as np
 from jax.sharding import Sharding
 
 from paramtree._base.arrays import NUMBERS, Array
-from paramtree._base.dtypes import DType, is_floating
+from paramtree._base.dtypes import DType
 from paramtree._base.errors import PlacementError, StructureError
 from paramtree._base.messages import Row, listing, listings, printable, shorten, some
-from paramtree._base.paths import first_in, join
+from paramtree._base.paths import first_in
 from paramtree._layout.layout import Buffers
 from paramtree._layout.pairing import (
     LEAVE_OUT,
@@ -185,17 +185,11 @@ def check_splits(archive: Archive, wanted: Mapping[str, Sharding | None]) -> Non
 
 def check_scales(archive: Archive, dtypes: Mapping[str, DType]) -> None:
     """Raise if an 8-bit float would be widened without its scale. `dtypes` has all that is read."""
-    layout, rows = archive.layout, list[Row]()
+    read, rows = {archive.entries[path].name for path in dtypes}, list[Row]()
     for path, dtype in dtypes.items():
-        stored = archive.entries[path].dtype
-        if is_floating(stored) and stored.itemsize == 1 and dtype.itemsize > 1:
-            scope, _, name = path.rpartition("/")
-            beside = (layout.paths[i].rpartition("/") for i in layout.under(scope))
-            scales = [last for above, _, last in beside if above == scope and "scale" in last]
-            # Where it has a `weight_scale`, an `input_scale` is not the weight's.
-            own = [scale for scale in scales if name in scale] or scales
-            if unused := [scale for scale in own if join(scope, scale) not in dtypes]:
-                rows.append((path, f"is {stored}, and {some(unused)} beside it is not read"))
+        entry = archive.entries[path]
+        if (unused := [name for name in entry.scales if name not in read]) and dtype.itemsize > 1:
+            rows.append((path, f"is {entry.dtype}, and {some(unused)} beside it is not read"))
     if rows:
         headline = f"{load_headline(archive)}: these values mean nothing without their scales."
         remedy = "Load each scale into a leaf too, and multiply. Or get weights of 16 or 32 bits."
