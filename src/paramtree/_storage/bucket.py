@@ -6,7 +6,7 @@ import threading
 import uuid
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -144,9 +144,7 @@ class Url:
             found = self.fs.ls(self.path, detail=True)
         for info in found:
             child = self / info["name"].rstrip("/").rpartition("/")[2]
-            rows.append(
-                (Url(child.text, child.path, self.fs, _version(info)), info["type"] == "file")
-            )
+            rows.append((replace(child, listed_version=_version(info)), info["type"] == "file"))
         return rows
 
     def open(self, mode: str = "rb") -> io.BufferedReader:

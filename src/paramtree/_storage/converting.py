@@ -36,10 +36,14 @@ _UNFIT = (
 )
 
 
-def _weights(tree: Inventory, via: Conversion) -> TypesByPath:
-    """The leaves that need a rule, and any other that a rule names in full."""
+def _types(tree: Inventory) -> TypesByPath:
+    return types_by_path(tree.flat.layout, as_arrays(tree.flat.buffers))
+
+
+def _weights(tree: Inventory, types: TypesByPath, via: Conversion) -> TypesByPath:
+    """Of `types`, the leaves that need a rule, and any other that a rule names in full."""
     layout, weights = tree.flat.layout, {}
-    for path, kind in types_by_path(layout, as_arrays(tree.flat.buffers)).items():
+    for path, kind in types.items():
         is_random = RNG in layout.tags[layout.index[path]] or is_key(kind[1])
         if path in via._named or not (is_random or path in tree.settings):
             weights[path] = kind
@@ -58,7 +62,7 @@ def _unfit_rules(links: Sequence[Link]) -> list[Row]:
 
 def to_tensors(via: Conversion, tree: Inventory, leaves: Mapping[str, Array]) -> dict[str, Array]:
     """What `save` writes for the `leaves` of `tree`, by the names of the file."""
-    links, unruled = link_leaves(via, _weights(tree, via))
+    links, unruled = link_leaves(via, _weights(tree, _types(tree), via))
     headline = "save: the Conversion does not fit the tree, and nothing was saved."
     _check(headline, {_NO_RULE: unruled, _UNFIT_RULE: _unfit_rules(links)})
     if not links:
@@ -75,9 +79,8 @@ def fit_via(
     archive: Archive, like: Inventory, via: Conversion, where: "Where | None", strict: bool
 ) -> tuple[Archive, Fit]:
     """The file as if it had the leaves of `like`. Raises for all that does not fit, at once."""
-    layout, types = like.flat.layout, _weights(like, via)
-    chosen = select_paths(tags_by_path(layout, ()), where, "load")
-    links, unruled = link_leaves(via, types)
+    types, chosen = _types(like), select_paths(tags_by_path(like.flat.layout, ()), where, "load")
+    links, unruled = link_leaves(via, _weights(like, types, via))
     stored, unused = _find_tensors(archive, via, links)
     links = [link for link in links if not chosen.isdisjoint(link.paths)]
     unruled = [path for path in unruled if path in chosen]
@@ -100,9 +103,7 @@ def fit_via(
     entries = [(path, Entry(path, *types[path], Tags())) for path in homes]
     kept = unruled + [p for link in fitting for p in link.paths if p in chosen and p not in homes]
     converted = Archive(archive.file, entries, partial(_read, archive, homes, stored, types))
-    selected = types_by_path(
-        layout, as_arrays(like.flat.buffers), bytes(p in chosen for p in layout.paths)
-    )
+    selected = {path: kind for path, kind in types.items() if path in chosen}
     return converted, Fit(selected, {}, report_skipped(archive, kept, unused))
 
 
@@ -142,9 +143,8 @@ def _unfit_tensor(
             return _name(archive, path), entry.problem
         if not takes_any_integers(needed, found := (entry.shape, entry.dtype)):
             n = 0 if needed[0] != found[0] else 1
-            return _name(
-                archive, path
-            ), f"is {found[n]}, '{shorten(link.paths[0])}' needs {needed[n]}"
+            remark = f"is {found[n]}, '{shorten(link.paths[0])}' needs {needed[n]}"
+            return _name(archive, path), remark
     return None
 
 

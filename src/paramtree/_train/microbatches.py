@@ -157,9 +157,8 @@ class Microbatches:
         return OnReplica(result, mean, _has_rows(shares))
 
     def _zeros_like(self, x: Array) -> Array:
-        zeros = jnp.where(True, 0, x).astype(
-            widen(x.dtype)
-        )  # On the mesh of `x`, and split as it is.
+        # On the mesh of `x`, and split as it is.
+        zeros = jnp.where(True, 0, x).astype(widen(x.dtype))
         return vary(zeros, self.replicas.axes)
 
     def _one(
