@@ -15,7 +15,7 @@ import paramtree as pt
 from benchmarks import agent_models as models
 from benchmarks import trees
 from benchmarks.agent_models import ACTIONS, OBSERVATIONS
-from benchmarks.measure import Case, Contender, Goal
+from benchmarks.measure import Case, Contender
 from benchmarks.training import EPS, repeated
 from benchmarks.updates import RATE, TAU
 
@@ -143,14 +143,6 @@ def with_nnx(sizes, batch, length):
     return contender(call, state, result, batch, length)
 
 
-def goals(where):
-    yield Goal("agent", "Params", {"loop": 1.1, "scan": 1}[where])
-    yield Goal("agent", "Packed", {"loop": 1.25, "scan": 1}[where])
-    if where == "loop":
-        yield Goal("agent", "Linen on Packed", 1.25)
-        yield Goal("agent", "NNX on Packed", 2, against="Flax NNX")
-
-
 def cases(args):
     packed, plain = (partial(with_paramtree, form=form) for form in (pt.pack, pt.Params))
     for size, (hidden, rows) in SIZES.items():
@@ -170,5 +162,5 @@ def cases(args):
                 "NNX on Packed": partial(jitted, models.nnx, packed, *given),
             }
             # These ratios are near 1 and lead the manual, and 15 rounds leave them unsteady.
-            aims, rounds = (list(goals(where)), 90) if size == "small" else ([], 15)
-            yield Case(f"agent/{size}/{where}", contenders, aims, tolerance=1e-4, rounds=rounds)
+            rounds = 90 if size == "small" else 15
+            yield Case(f"agent/{size}/{where}", contenders, tolerance=1e-4, rounds=rounds)

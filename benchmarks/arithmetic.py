@@ -7,7 +7,7 @@ import optax
 
 import paramtree as pt
 from benchmarks import trees
-from benchmarks.measure import Case, Contender, Goal
+from benchmarks.measure import Case, Contender
 
 SCALE = 0.25
 PEERS = {
@@ -38,7 +38,6 @@ def cases(args):
     forms = {"optax.tree": dict, "Params": pt.Params, "Packed": pt.pack}
     for tree in ("small24", "sac", "resnet50", "gpt2", "small1000"):
         table = trees.shapes(tree, args.quick)
-        goals = [Goal("11", "Params", 0.8), *[Goal("11", "Packed", 5)] * (tree == "small1000")]
         for op, passes in PASSES.items():
             contenders = {name: partial(contender, op, table, form) for name, form in forms.items()}
-            yield Case(f"{op}/{tree}", contenders, goals, trees.nbytes(table), passes)
+            yield Case(f"{op}/{tree}", contenders, trees.nbytes(table), passes)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import paramtree as pt
 from benchmarks import files, trees
-from benchmarks.measure import Case, Contender, Goal
+from benchmarks.measure import Case, Contender
 
 
 def saving(table, opened):
@@ -54,16 +54,14 @@ def cases(args):
         "sharded": partial(ours, sharded=True),
         "CheckpointManager": manager,
     }
-    for tree, goal in (("sac", 3), ("resnet50", 2)):
+    for tree in ("sac", "resnet50"):
         table = trees.shapes(tree, args.quick)
         contenders = {name: partial(saving, table, way) for name, way in ways.items()}
-        yield Case(
-            f"save/{tree}", contenders, [Goal("12", "Checkpoints", goal)], trees.nbytes(table)
-        )
+        yield Case(f"save/{tree}", contenders, trees.nbytes(table))
     table = trees.shapes("gpt2", args.quick)
     contenders = {
         "safetensors": partial(loading, table, files.library),
         "pt.load": partial(loading, table, pt.load),
         "unchecked": partial(loading, table, pt.load, checksum=False),
     }
-    yield Case("checksum/gpt2", contenders, [Goal("checksum", "pt.load", 2)], trees.nbytes(table))
+    yield Case("checksum/gpt2", contenders, trees.nbytes(table))

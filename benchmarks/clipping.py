@@ -7,11 +7,10 @@ import optax
 
 import paramtree as pt
 from benchmarks import trees
-from benchmarks.measure import Case, Contender, Goal
+from benchmarks.measure import Case, Contender
 from benchmarks.updates import RATE
 
 CLIP = 1.0
-GOALS = {"clipped": {"sac": 2.2, "resnet50": 3.2}, "skipping": {"sac": 1.5, "resnet50": 1.5}}
 
 
 def peer(table, skips):
@@ -36,12 +35,12 @@ def ours(table, skips, form):
 
 
 def cases(args):
-    for work, goals in GOALS.items():
-        for tree, goal in goals.items():
+    for work in ("clipped", "skipping"):
+        for tree in ("sac", "resnet50"):
             given = trees.shapes(tree, args.quick), work == "skipping"
             contenders = {
                 "optax": partial(peer, *given),
                 "Params": partial(ours, *given, pt.Params),
                 "Packed": partial(ours, *given, pt.pack),
             }
-            yield Case(f"{work}/{tree}", contenders, [Goal(work, "Packed", goal, backend="cpu")])
+            yield Case(f"{work}/{tree}", contenders)

@@ -13,7 +13,7 @@ import safetensors.numpy
 
 import paramtree as pt
 from benchmarks import trees
-from benchmarks.measure import Case, Contender, Goal
+from benchmarks.measure import Case, Contender
 
 
 def library(file):
@@ -51,11 +51,7 @@ def cases(args):
         "one block": partial(contender, partial(pt.load, where="h/0"), False),
         "paramtree show": partial(contender, show, False),
     }
-    goals = [
-        Goal("load", "pt.load", round(1 / 1.3, 3)),
-        Goal("load", "pt.load", 1.3, "memory share", backend="cpu"),
-    ]
-    yield Case("load/gpt2", contenders, goals, trees.nbytes(table))
+    yield Case("load/gpt2", contenders, trees.nbytes(table))
     yield conversion_case(args.quick)
 
 
@@ -93,5 +89,4 @@ def conversion_case(quick):
         return pt.load(folder, like=specs, via=pt.Conversion(rules), placement=placement)
 
     contenders = {"by hand": partial(contender, by_hand), "via=": partial(contender, converted)}
-    goals = [Goal("load", "via=", 1.3, "memory share", backend="cpu")]
-    return Case("load/converted", contenders, goals, trees.nbytes(table), rounds=5)
+    return Case("load/converted", contenders, trees.nbytes(table), rounds=5)

@@ -8,7 +8,7 @@ import numpy as np
 
 import paramtree as pt
 from benchmarks import trees
-from benchmarks.measure import Case, Contender, Goal
+from benchmarks.measure import Case, Contender
 
 
 def initializer(library, depth, width):
@@ -102,13 +102,9 @@ def call(table, library):
 def cases(args):
     size = (2, 4) if args.quick else (50, 64)
     libraries = ("jitted Haiku", "eager Haiku", "Flax Linen", "Flax NNX", "Equinox", "paramtree")
-    goals = [Goal("7", "paramtree", 4)] + [
-        Goal("7", "paramtree", 1, against=name) for name in libraries[1:4]
-    ]
     yield Case(
         "init/50 layers",
         {name: partial(cold_init, name, *size) for name in libraries},
-        goals,
         cold=True,
     )
     for tree in trees.FOUR:
@@ -117,4 +113,4 @@ def cases(args):
             name: partial(call, table, name)
             for name in ("nested dict", "Params", "Equinox", "Flax NNX")
         }
-        yield Case(f"call/{tree}", contenders, [Goal("8", "Params", 1)])
+        yield Case(f"call/{tree}", contenders)

@@ -4,7 +4,7 @@ import ctypes
 import gc
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,22 +23,10 @@ class Contender(NamedTuple):
     rest: Callable[[], Any] | None = None  # Runs after each call, off the clock.
 
 
-class Goal(NamedTuple):
-    """A ratio to `against` that `contender` is to reach, or a limit that it is to stay under."""
-
-    target: str
-    contender: str
-    value: float
-    metric: str = "ratio"  # Or "first ratio", "bandwidth", "first seconds" or "memory share".
-    against: str | None = None  # By default the peer.
-    backend: str | None = None  # Where it applies, if not everywhere.
-
-
 @dataclass
 class Case:
     name: str
     contenders: dict[str, Callable[[], Contender]]  # The first is the peer.
-    goals: list[Goal] = field(default_factory=list)
     nbytes: int = 0  # The size of the tree.
     passes: int = 0  # How often a call must read or write that much.
     cold: bool = False  # Whether each call starts without compiled programs.
@@ -77,14 +65,7 @@ def run(case, quick):
             rows[name]["rounds"].append(seconds)
     for name in active:
         rows[name]["memory"] = None if case.cold else _extra_memory(active[name])
-    goals = [goal._asdict() for goal in case.goals]
-    return {
-        "name": case.name,
-        "nbytes": case.nbytes,
-        "passes": case.passes,
-        "rows": rows,
-        "goals": goals,
-    }
+    return {"name": case.name, "nbytes": case.nbytes, "passes": case.passes, "rows": rows}
 
 
 def _time(contender, calls, cold=False):

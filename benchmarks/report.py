@@ -2,8 +2,6 @@
 
 from statistics import median
 
-LIMITS = ("first seconds", "memory share")  # These are to stay under their goal.
-
 
 def ratio(case, contender, against=None):
     """The median, over the rounds, of the peer's time over the contender's."""
@@ -22,19 +20,6 @@ def share(run, case, contender):
         / median(case["rows"][contender]["rounds"])
         / run["bandwidth"]
     )
-
-
-def measured(run, case, goal):
-    name, row = goal["contender"], case["rows"][goal["contender"]]
-    if goal["backend"] not in (None, run["backend"]):
-        return None
-    return {
-        "ratio": lambda: ratio(case, name, goal["against"]),
-        "first ratio": lambda: next(iter(case["rows"].values()))["first"] / row["first"],
-        "bandwidth": lambda: share(run, case, name),
-        "first seconds": lambda: row["first"],
-        "memory share": lambda: row["memory"] and row["memory"] / case["nbytes"],
-    }[goal["metric"]]()
 
 
 def duration(seconds):
@@ -90,42 +75,10 @@ def overviews(run):
     return [table(headings, rows) for headings, rows in groups.items()]
 
 
-def targets(run):
-    rows = []
-    for case in run["cases"]:
-        for goal in case["goals"]:
-            value, limit = measured(run, case, goal), goal["metric"] in LIMITS
-            if value is None:
-                verdict = "not measured" + (f" ({goal['backend']})" if goal["backend"] else "")
-            else:
-                verdict = (
-                    "met"
-                    if (value <= goal["value"] if limit else value >= goal["value"])
-                    else "MISSED"
-                )
-            metric = goal["metric"] + (f" to {goal['against']}" if goal["against"] else "")
-            aim = f"{'<=' if limit else '>='} {goal['value']}"
-            rows.append(
-                [
-                    goal["target"],
-                    case["name"],
-                    goal["contender"],
-                    metric,
-                    aim,
-                    "" if value is None else f"{value:.2f}",
-                    verdict,
-                ]
-            )
-    return table(
-        ["target", "work", "contender", "metric", "goal", "measured", ""],
-        sorted(rows, key=lambda row: row[0]),
-    )
-
-
 def text(run):
     head = f"{run['hardware']}, JAX {run['jax']}, {run['bandwidth'] / 1e9:.1f} GB/s measured"
     note = " Quick mode: the trees are tiny, and these times mean nothing." * run["quick"]
-    return "\n\n".join([f"{head}.{note}", times(run), *overviews(run), targets(run)])
+    return "\n\n".join([f"{head}.{note}", times(run), *overviews(run)])
 
 
 def chart(run, file):

@@ -9,7 +9,7 @@ from jax import P, lax
 
 import paramtree as pt
 from benchmarks import trees
-from benchmarks.measure import Case, Contender, Goal
+from benchmarks.measure import Case, Contender
 from benchmarks.updates import RATE, TAU
 
 # With the default eps, Adam's first step is the sign of the gradient, and rounding can flip that.
@@ -110,14 +110,12 @@ def cases(args):
             "Params": partial(ours, *given, pt.Params),
             "Packed": partial(ours, *given, pt.pack),
         }
-        goals = [Goal("4", "Packed", 1.2, backend="cpu"), Goal("4", "Packed", 1.5, backend="gpu")]
         if length:
             contenders["unpacked inside"] = partial(ours, *given, pt.pack, unpack=True)
-            goals = [Goal("4", "unpacked inside", 0.95)]
-        yield Case(name, contenders, goals, tolerance=1e-3)
+        yield Case(name, contenders, tolerance=1e-3)
     contenders = {
         "optax": partial(peer_on_replicas, table, x),
         "Params": partial(ours_on_replicas, table, x, pt.Params),
         "Packed": partial(ours_on_replicas, table, x, pt.pack),
     }
-    yield Case("train/shard_map", contenders, [Goal("4", "Packed", 1.5)], tolerance=1e-3)
+    yield Case("train/shard_map", contenders, tolerance=1e-3)

@@ -8,7 +8,7 @@ import optax
 
 import paramtree as pt
 from benchmarks import trees
-from benchmarks.measure import Case, Contender, Goal, Skip
+from benchmarks.measure import Case, Contender, Skip
 
 TAU, RATE = 0.005, 1e-3
 FORMS = {
@@ -17,10 +17,7 @@ FORMS = {
     "Packed": pt.pack,
     "one buffer": partial(pt.pack, max_size=None),
 }
-FEW_LEAVES = ("small24", "sac", "resnet50", "gpt2")
 PASSES = {"copy": 2, "polyak": 3, "adam": 7}
-CPU_GOALS = {"small24": 2, "sac": 2, "many": 8, "resnet50": 0.95, "gpt2": 0.95}
-GPU_GOALS = {"sac": 2, "resnet50": 4, "many": 100}
 
 
 def peer(op, table, fill=trees.on_device):
@@ -101,45 +98,28 @@ def stochastic(table):
     )
 
 
-def goals(op, tree):
-    yield Goal("1", "Params", 0.85 if (op, tree) == ("adam", "many") else 0.95)
-    if tree in FEW_LEAVES:
-        yield Goal("1", "nested dict", 0.8)
-    if op == "copy":
-        return
-    yield Goal("2", "Packed", CPU_GOALS[tree], backend="cpu")
-    if tree in GPU_GOALS:
-        yield Goal("3", "one buffer", GPU_GOALS[tree], backend="gpu")
-    if tree in trees.FOUR and (op, tree) != ("polyak", "sac"):
-        yield Goal("3", "one buffer", 1, against="PyTorch", backend="gpu")
-    if tree == "gpt2":
-        yield Goal("3", "one buffer", 0.95, "bandwidth", backend="gpu")
-    if (op, tree) == ("adam", "many"):
-        yield Goal("5", "Packed", 20, "first ratio")
-
-
 def cases(args):
     yield from on_one_device(args)
     for tree in ("small24", "sac", "resnet50"):
         for op in PASSES:
             yield beside_peer(
-                f"mesh/{op}/{tree}", op, trees.shapes(tree, args.quick), 0.9, trees.on_mesh
+                f"mesh/{op}/{tree}", op, trees.shapes(tree, args.quick), trees.on_mesh
             )
     for op in ("copy", "polyak"):
-        yield beside_peer(f"{op}/deep", op, trees.shapes("deep", args.quick), 0.95, trees.on_device)
-    for tree in (*FEW_LEAVES, "deep"):
+        yield beside_peer(f"{op}/deep", op, trees.shapes("deep", args.quick), trees.on_device)
+    for tree in ("small24", "sac", "resnet50", "gpt2", "deep"):
         packed = partial(ours, "adam", trees.shapes(tree, args.quick), pt.pack)
-        options = {"tunable": 0.9, "resettable": 0.6}
+        options = "tunable", "resettable"
         contenders = {"plain": packed} | {name: partial(packed, **{name: True}) for name in options}
-        yield Case(f"options/{tree}", contenders, [Goal("10", *row) for row in options.items()])
+        yield Case(f"options/{tree}", contenders)
 
 
-def beside_peer(name, op, table, goal, fill):
+def beside_peer(name, op, table, fill):
     contenders = {
         "optax": partial(peer, op, table, fill),
         "Params": partial(ours, op, table, pt.Params, fill),
     }
-    return Case(name, contenders, [Goal("1", "Params", goal)], trees.nbytes(table), PASSES[op])
+    return Case(name, contenders, trees.nbytes(table), PASSES[op])
 
 
 def on_one_device(args):
@@ -149,17 +129,11 @@ def on_one_device(args):
             contenders = {"optax": partial(peer, op, table)}
             contenders |= {name: partial(ours, op, table, form) for name, form in FORMS.items()}
             contenders["PyTorch"] = partial(pytorch, op, table, args.torch)
-            yield Case(
-                f"{op}/{tree}", contenders, list(goals(op, tree)), trees.nbytes(table), passes
-            )
+            yield Case(f"{op}/{tree}", contenders, trees.nbytes(table), passes)
         if tree in trees.FOUR:
             contenders = {
                 "float32": partial(ours, "polyak", table, pt.pack),
                 "bfloat16": partial(stochastic, table),
             }
-            aims = [
-                Goal("9", "bfloat16", 0.5, backend="gpu"),
-                Goal("9", "bfloat16", 3, "first seconds"),
-            ]
             # The inputs and the result are each rounded to the 8 bits of bfloat16.
-            yield Case(f"stochastic/{tree}", contenders, aims, tolerance=2**-6)
+            yield Case(f"stochastic/{tree}", contenders, tolerance=2**-6)

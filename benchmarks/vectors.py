@@ -8,7 +8,7 @@ from jax.flatten_util import ravel_pytree
 
 import paramtree as pt
 from benchmarks import trees
-from benchmarks.measure import Case, Contender, Goal
+from benchmarks.measure import Case, Contender
 
 
 def contender(op, table, form):
@@ -37,10 +37,6 @@ def cases(args):
     forms = {"ravel_pytree": pt.Params.to_nested, "Params": pt.Params, "Packed": pt.pack}
     for tree in (*trees.FOUR, "deep"):
         table = trees.shapes(tree, args.quick)
-        goals = [Goal("6", "Params", 0.85 if tree in ("many", "deep") else 0.9)]
-        if tree == "many":
-            goals += [Goal("5", "Params", 2, "first ratio")]
-            goals += [Goal("6", "Packed", 3), Goal("6", "Packed", 3, "first ratio")]
         for op in ("ravel", "unravel"):
             contenders = {name: partial(contender, op, table, form) for name, form in forms.items()}
-            yield Case(f"{op}/{tree}", contenders, goals, trees.nbytes(table), 2)
+            yield Case(f"{op}/{tree}", contenders, trees.nbytes(table), 2)

@@ -23,10 +23,8 @@ def test_the_quick_mode_runs_every_kind_of_case(tmp_path, capsys, monkeypatch):
         ]
     )
     run, printed = json.loads(file.read_text()), capsys.readouterr().out
-    assert {goal["target"] for case in run["cases"] for goal in case["goals"]} == {
-        *"123456789",
-        "load",
-    }
+    kinds = {case["name"].split("/")[0] for case in run["cases"]}
+    assert kinds >= {"polyak", "adam", "stochastic", "train", "ravel", "init", "call", "load"}
     assert "Equinox is skipped" in printed
     assert picture.read_bytes().startswith(b"\x89PNG")
     main(["--report", str(file)])
@@ -88,10 +86,8 @@ def test_a_contender_with_another_result_is_not_timed():
         measure.run(measure.Case("add", {"peer": adding(1), "wrong": adding(2)}), quick=True)
 
 
-def test_a_goal_is_judged_by_the_median_of_the_ratios():
-    rows = {"peer": {"rounds": [2, 4, 90]}, "ours": {"rounds": [1, 1, 3]}}
-    goals = [measure.Goal("1", "ours", value)._asdict() for value in (4, 4.1)]
-    lines = report.targets(
-        {"backend": "cpu", "cases": [{"name": "x", "rows": rows, "goals": goals}]}
-    ).splitlines()
-    assert [line.split("|")[-2].strip() for line in lines[2:]] == ["met", "MISSED"]
+def test_a_ratio_is_the_median_of_those_of_the_rounds():
+    rows = {"peer": {"rounds": [2, 4, 90]}, "ours": {"rounds": [1, 2, 3]}}
+    assert report.ratio({"rows": rows}, "ours") == 2
+    rows["ours"]["rounds"] = [2, 1, 3]
+    assert report.ratio({"rows": rows}, "ours") == 4  # The ratio of the medians is 2.
