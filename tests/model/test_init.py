@@ -226,3 +226,11 @@ def test_an_initializer_that_changes_raises():
         pt.init(model, KEY)
     with raises(TypeError, "'u'", "jax.random"):
         pt.init(lambda s: s.param("u", 2, lambda *_: np.random.default_rng().random(2)), KEY)
+
+
+def test_initializers_that_close_over_equal_values_of_another_sign_stay_apart():
+    def reciprocal(*given):
+        return lambda key, shape, dtype: 1 / jnp.full(shape, given[0], dtype)
+
+    table = {name: pt.Spec((), init=reciprocal(x)) for name, x in (("a", 0.0), ("b", -0.0))}
+    assert pt.ravel(pt.materialize(table, jax.random.key(0))).tolist() == [np.inf, -np.inf]

@@ -192,7 +192,7 @@ SHARDS, FP16, UNET = {"sharded": True}, {"variant": ".fp16"}, {"stem": "diffusio
     ("winner", "others"),
     [
         ({}, [SHARDS]),
-        ({}, [FP16, FP16 | SHARDS, {"stem": "adapter_model"}]),
+        ({}, [FP16, FP16 | SHARDS]),
         (SHARDS, [FP16, {"stem": "consolidated"}]),
         (FP16, []),
         (FP16, [FP16 | SHARDS]),
@@ -240,12 +240,13 @@ def test_the_older_index_of_a_diffusers_variant(tmp_path):
     assert_same(pt.load(tmp_path), {"a": jnp.ones(4), "b": jnp.ones(4)})
 
 
-def test_an_adapter_beside_its_model_gives_a_notice(tmp_path, caplog):
+def test_an_adapter_beside_its_model_raises(tmp_path):
     publish(tmp_path, 2, stem="adapter_model")
-    assert (pt.load(tmp_path)["a"][0], notices(caplog)) == (2, [])
+    assert pt.load(tmp_path)["a"][0] == 2
     publish(tmp_path, 1)
-    assert pt.load(tmp_path)["a"][0] == 1
-    assert "name 'adapter_model.safetensors'" in notices(caplog)[0]
+    with raises(ValueError, "'model.safetensors' for the model", "'adapter_model.safetensors'"):
+        pt.load(tmp_path)
+    assert pt.load(tmp_path / "model.safetensors")["a"][0] == 1
 
 
 def test_a_variant_does_not_win_over_other_weights(tmp_path):

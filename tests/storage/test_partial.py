@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
 from flax import nnx
 
 import paramtree as pt
@@ -47,13 +48,28 @@ SETTINGS = [CYCLE, jnp.tanh, jnp.add, jnp.float32, functools.partial(max, 1), {1
 
 
 @pytest.mark.parametrize("kind", DATA)
-def test_an_object_with_data_gives_one_notice_and_settings_give_none(kind, caplog):
-    tree = {"w": ONE, f"held_{kind}": DATA[kind], "settings": SETTINGS}
-    for _ in range(2):
-        pt.polyak(tree, source=pt.clone(tree), tau=0.5)
-    (text,) = notices(caplog)
-    assert f"held_{kind}" in text
-    assert "settings" not in text
+def test_an_object_with_data_raises_where_it_would_be_left_behind(kind, file):
+    tree = {"w": ONE, "settings": SETTINGS}
+    assert pt.polyak(tree, source=pt.clone(tree), tau=0.5)["settings"] == SETTINGS
+    tree["held"] = DATA[kind]
+    opt = pt.Optimizer(pt.optim.sgd(0.1))
+    for call in (pt.clone, pt.check_finite, opt.init, lambda x: pt.polyak(x, source=x, tau=0.5)):
+        with raises(TypeError, "held  is a", "register_static") as error:
+            call(tree)
+        assert "settings" not in str(error.value)
+    safetensors.numpy.save_file({"w": ONE}, file)
+    with raises(TypeError, "held  is a"):
+        pt.load(file, tree)
+
+
+def test_a_static_object_keeps_its_data():
+    @jax.tree_util.register_static
+    class Space:
+        def __init__(self):
+            self.low = ONE
+
+    tree = {"w": ONE, "space": Space()}
+    assert pt.clone(tree)["space"] is tree["space"]
 
 
 def test_where_does_not_hide_what_like_lacks_inside_it(file):

@@ -283,3 +283,10 @@ def test_values_are_real_and_at_least_float32(dtype, x64):
     state = opt.step(ADAM.tune(state, learning_rate=0.25), {"w": jnp.ones(2, dtype)})
     assert ADAM.hyperparams(state)["b2"].dtype == ("float64" if dtype == jnp.float64 else "float32")
     assert_close(by_path(state.params), {"w": np.full(2, 0.75)})
+
+
+def test_rules_whose_long_names_look_alike_are_still_compared():
+    a, b = (f"model/vision_tower/encoder/layers/{i}/self_attention/query_proj/w_t" for i in "01")
+    opt = pt.Optimizer({a: pt.optim.sgd(0.1), b: pt.optim.sgd(0.5)})
+    with raises(ValueError, "disagree on learning_rate"):
+        opt.hyperparams(opt.init(pt.Params({a: 1.0, b: 1.0})))

@@ -1,6 +1,7 @@
 """What Flax and Equinox say of their leaves, and what of their models no pytree can hold."""
 
 import dataclasses
+import functools
 import pickle
 from functools import partial
 
@@ -296,3 +297,21 @@ def test_a_stack_raises_for_python_numbers_that_it_cannot_keep():
             pt.stack([first.replace(size=size) for size in sizes])
     members = [first.replace(gamma=jnp.asarray(gamma)) for gamma in (0.5, 0.25)]
     assert pt.unstack(pt.stack(members))[1].gamma == 0.25
+
+
+def test_a_stack_raises_for_functions_and_strings_that_it_cannot_keep():
+    def mlp(activation):
+        return eqx.nn.MLP(2, 2, 4, 1, activation=activation, key=jax.random.key(0))
+
+    def leaky(slope):
+        return functools.partial(jax.nn.leaky_relu, negative_slope=slope)
+
+    for pair in ((jax.nn.relu, jnp.tanh), (leaky(0.1), leaky(0.2))):
+        with raises(ValueError, "activation", "tree 1 has"):
+            pt.stack(map(mlp, pair))
+    with raises(ValueError, "act  tree 0 has 'relu', tree 1 has 'tanh'"):
+        pt.stack([{"w": 1.0, "act": act} for act in ("relu", "tanh")])
+    with raises(ValueError, "static fields"):
+        pt.stack([nnx.Conv(1, 1, 3, padding=p, rngs=nnx.Rngs(0)) for p in ("SAME", "VALID")])
+    members = [mlp(lambda x: 2 * x) for _ in range(2)]
+    assert pt.unstack(pt.stack(members))[1].activation(3) == 6

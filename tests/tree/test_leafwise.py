@@ -82,8 +82,9 @@ def test_something_that_is_no_pytree_raises():
 def test_map_gives_params_none_of_a_callers_numpy_memory():
     theirs = np.ones(2, np.float32)
     params = pt.map(lambda _, b: b, pt.Params({"w": jnp.zeros(2)}), {"w": theirs})
+    closed_over = pt.map(lambda _: theirs, params)
     theirs[:] = 5
-    assert params["w"].tolist() == [1, 1]
+    assert params["w"].tolist() == closed_over["w"].tolist() == [1, 1]
 
 
 @both_forms

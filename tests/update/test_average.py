@@ -131,3 +131,12 @@ def test_a_function_that_cannot_be_a_decay_raises():
     ):
         with raises(TypeError, phrase):
             pt.MovingAverage.of({"x": 0.0}, decay)
+
+
+def test_a_python_number_that_jit_makes_an_array_does_not_shift_the_selection():
+    trees = [{"n": 3, "v": jnp.ones(2), "w": jnp.full(2, x)} for x in (1.0, 3.0)]
+    update = jax.jit(lambda average, tree: average.update(tree))
+    average = update(update(pt.MovingAverage.of(trees[0], None), trees[0]), trees[1])
+    assert (average.value["n"], average.value["w"].tolist()) == (3, [2, 2])
+    with raises(ValueError, "where= chose among 2 leaves", "Python numbers"):
+        update(pt.MovingAverage.of(trees[0], None, where="w"), trees[1])

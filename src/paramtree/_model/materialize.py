@@ -174,11 +174,9 @@ def _identity(init: Any) -> Hashable:
         if isinstance(init, Stacked):
             identity = (_identity(init.init), init.ndim)
         elif isinstance(init, FunctionType):
-            identity = (
-                id(init.__code__),
-                id(init.__globals__),
-                *((type(v), v) for v in closed_over(init)),
-            )
+            hash(values := tuple(closed_over(init)))
+            # Equal values may compute otherwise, as 1 and 1.0 do, or 0.0 and -0.0.
+            identity = id(init.__code__), id(init.__globals__), values, repr(values)
         hash(identity)
     except (TypeError, ValueError):
         return id(init)

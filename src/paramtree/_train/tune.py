@@ -97,10 +97,10 @@ def read_hyperparams(
     """The names that all picked rules have. `readers` is a cache of `make_reader`."""
     members = shape_of(state.step)
     picked = pick_rules(resolved, state, selection, _HYPERPARAMS)
-    tables = {str(rule): _tables(rule, state, readers(rule, len(members))) for rule in picked}
+    tables = {rule: _tables(rule, state, readers(rule, len(members))) for rule in picked}
     names = set.intersection(*({name for t in sets for name in t} for sets in tables.values()))
 
-    def values_of(name: str) -> list[tuple[str, Array]]:
+    def values_of(name: str) -> list[tuple[ResolvedRule, Array]]:
         return [(rule, t[name]) for rule, sets in tables.items() for t in sets if name in t]
 
     return {name: _agree(name, values_of(name), members) for name in sorted(names)}
@@ -169,7 +169,7 @@ def _read(rule: ResolvedRule, params: Buffers, state: OptaxState) -> list[dict[s
     return copies
 
 
-def _agree(name: str, found: list[tuple[str, Any]], members: Shape) -> jax.Array:
+def _agree(name: str, found: list[tuple[ResolvedRule, Any]], members: Shape) -> jax.Array:
     first = found[0][1]
     if len(found) > 1:
         remedy = "Pick one rule with where=, by one of its parameters."
@@ -179,10 +179,10 @@ def _agree(name: str, found: list[tuple[str, Any]], members: Shape) -> jax.Array
             headline = (
                 f"{_HYPERPARAMS}: inside a JAX transform, the rules' {name} cannot be compared."
             )
-            raise ArgumentError(listing(headline, [rule for rule, _ in found], remedy))
+            raise ArgumentError(listing(headline, [str(rule) for rule, _ in found], remedy))
         values = [(rule, to_numpy(x).astype(np.float32)) for rule, x in found]
         if any(np.any(x != values[0][1]) for _, x in values):
-            rows = [(rule, f"has {shorten(x)}") for rule, x in values]
+            rows = [(str(rule), f"has {shorten(x)}") for rule, x in values]
             raise ArgumentError(
                 listing(f"{_HYPERPARAMS}: the rules disagree on {name}.", rows, remedy)
             )

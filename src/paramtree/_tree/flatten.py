@@ -38,7 +38,8 @@ def flatten(tree: T, *, numbers: bool = False) -> Flat[T]:
 
     Args:
         tree: Any pytree. `Params` and `Packed` inside it keep their tags and their buffers.
-        numbers: Count every Python number as a leaf, and leave it as it is.
+        numbers: Count every Python number as a leaf, and leave it as it is. Otherwise an object
+            that holds arrays and is no pytree raises.
     """
     if isinstance(tree, Node):
         return tree._flat
@@ -49,7 +50,8 @@ def flatten(tree: T, *, numbers: bool = False) -> Flat[T]:
     if info.has_odd_keys:
         # The keys 1, 1.0 and True are equal, and so are their treedefs. Their paths are not.
         info = _read_treedef(treedef, kinds, numbers, repr(treedef))
-    info.opaque.report(leaves)
+    if not numbers:
+        info.opaque.check(leaves)
     rebuild, pick = Rebuilder(info, treedef, leaves), info.picks.pick
     # A tied variable shows as one object twice, which is quicker to see than the variable.
     if info.variables and len(set(map(id, held := info.variables(leaves)))) < len(held):

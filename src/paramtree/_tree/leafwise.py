@@ -69,7 +69,7 @@ def map(
             fits=lambda a, b: b[0] in (a[0], ()),
             allow_extra=where is not None,
         )
-        # `fn` may return its argument, and `Params` must not share NumPy's memory.
+        # `Params` must not share NumPy's memory, which JAX may do for an argument of `fn`.
         copies = (x.copy() if isinstance(x, np.ndarray) else x for x in theirs.buffers)
         theirs = theirs.with_buffers(tuple(copies)) if is_node(tree) else theirs
         partners.append(theirs.by_path())
@@ -86,6 +86,8 @@ def map(
         except Exception as error:
             error.add_note(f"In pt.map, at '{printable(path)}'.")
             raise
+        if is_node(tree) and isinstance(leaves[i], np.ndarray):
+            leaves[i] = leaves[i].copy()
     changed: list[Row] = [
         (layout.paths[i], "no longer fits the buffer that it shares")
         for members, _ in layout.shared

@@ -25,7 +25,8 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec, Sharding
 
 from paramtree._base.arrays import NUMBERS
-from paramtree._base.messages import listing, notice, shorten
+from paramtree._base.errors import ArgumentTypeError
+from paramtree._base.messages import listing, shorten
 from paramtree._layout.layout import CACHE_SIZE
 
 _GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
@@ -39,7 +40,8 @@ _CONTAINERS = (dict, OrderedDict, defaultdict, list, tuple, set, frozenset, dequ
 _MAX_OBJECTS = 2000
 _REMEDY = (
     "Use plain dicts, lists and NamedTuples, or jax.tree_util.register_dataclass, and "
-    "jax.random keys for generators."
+    "jax.random keys for generators.\nKeep out of the tree what is to stay as it is, or make it "
+    "static, as with jax.tree_util.register_static."
 )
 
 
@@ -125,21 +127,21 @@ class OpaqueLeaves:
     """The leaves of one structure that are no arrays."""
 
     def __init__(self, places: Mapping[int, str]) -> None:
-        self._unseen = places
+        self._unchecked = places
 
-    def report(self, leaves: Sequence[Any]) -> None:
-        """Give a notice for those that hold arrays. Only the first call looks."""
-        if not self._unseen:
+    def check(self, leaves: Sequence[Any]) -> None:
+        """Raise if one holds arrays. The search is slow, so one tree passes for all like it."""
+        if not self._unchecked:
             return
-        paths, self._unseen = self._unseen, {}
         rows = [
             (path, f"is a {shorten(type(leaves[i]).__name__)}")
-            for i, path in paths.items()
+            for i, path in self._unchecked.items()
             if holds_arrays(leaves[i])
         ]
         if rows:
             headline = (
-                "These objects hold data and are no pytrees, so they are passed on as they are, "
-                "with all in them."
+                "These objects hold data and are no pytrees, so that data would not be copied, "
+                "updated, trained or loaded."
             )
-            notice(listing(headline, rows, _REMEDY))
+            raise ArgumentTypeError(listing(headline, rows, _REMEDY))
+        self._unchecked = {}

@@ -1,7 +1,9 @@
 """A leading axis over trees or over numbered layers, and back."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+import enum
+import functools
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -120,11 +122,11 @@ def _check_alike(
     params: Params, scope: str, first: dict[str, str], other: dict[str, str], n: int
 ) -> None:
     ours, theirs = (
-        {join(scope, name): (params[p].shape, params[p].dtype) for name, p in layer.items()}
-        for layer in (first, other)
+        (f"layer {i}", {join(scope, k): (params[p].shape, params[p].dtype) for k, p in x.items()})
+        for i, x in ((0, first), (n, other))
     )
     remedy = "A stack needs equal layers. Move the odd one out with p.rename."
-    check_pair("stack_layers", ("layer 0", ours), (f"layer {n}", theirs), remedy, fits=_same_shape)
+    check_pair("stack_layers", ours, theirs, remedy, fits=lambda a, b: a[0] == b[0])
     rows = [
         (join(scope, name), f"layer 0 {mine}, layer {n} {yours}")
         for name, path in first.items()
@@ -139,10 +141,6 @@ def _check_alike(
         raise StructureError(listing(headline, rows, remedy))
 
 
-def _same_shape(ours: Any, theirs: Any) -> bool:
-    return bool(ours[0] == theirs[0])
-
-
 def _traits(params: Params, path: str) -> str:
     return f"{params[path].dtype} {sorted(params.tags(path) - {TRAINABLE})}"
 
@@ -150,7 +148,7 @@ def _traits(params: Params, path: str) -> str:
 def stack(trees: Iterable[T]) -> T:
     """One tree like the first, whose leaves have a leading axis over `trees`.
 
-    Python numbers that count as no arrays are kept once, so they raise unless they are equal.
+    Numbers, strings and functions that are no arrays are kept once, so they raise if they differ.
     """
     members = list(trees)
     flats = [flatten(tree).on_device() for tree in members]
@@ -163,48 +161,59 @@ def stack(trees: Iterable[T]) -> T:
         check_pair("stack", ("tree 0", ours), theirs, "All trees need the same paths and shapes.")
         check_overflow("stack", flat, first)
         columns.append(regroup(first.layout, flat.source, dtypes=dtypes))
-    _check_same_numbers(list(map(_plain_numbers, members)))
+    _check_same_settings([_settings(tree, first.layout.index) for tree in members])
     return first.rebuild(stack_rows(row) for row in zip(*columns, strict=True))
 
 
-def _plain_numbers(tree: PyTree) -> dict[str, Any]:
-    """The Python numbers that are no arrays: as leaves, and in the static fields of each node."""
-    is_array, found = flatten(tree).layout.index, {}
+def _settings(tree: PyTree, arrays: Container[str]) -> dict[str, Any]:
+    """What `tree` holds beside its `arrays`: as leaves, and in the static fields of each node."""
+    found = {}
 
     def visit(keys: Any, x: Any) -> bool:
-        if type(x) in NUMBERS and key_path(keys) not in is_array:
-            found[key_path(keys)] = x
-        elif not isinstance(x, Mapping) and not jax.tree_util.all_leaves([x]):
+        if jax.tree_util.all_leaves([x]):
+            if (path := key_path(keys)) not in arrays and not hasattr(x, "shape"):
+                found[path] = ", ".join(_show(x))
+        elif not isinstance(x, Mapping):
             node: Any = jax.tree.structure(x, lambda child: child is not x)
-            if numbers := list(_numbers_in(node.node_data()[1])):
-                found[f"{key_path(keys) or type(x).__name__} (static fields)"] = numbers
+            if static := ", ".join(_show(node.node_data()[1])):
+                found[f"{key_path(keys) or type(x).__name__} (static fields)"] = static
         return is_node(x)
 
     jax.tree.leaves_with_path(tree, visit, is_leaf_takes_path=True)
     return found
 
 
-def _numbers_in(static: Any) -> Iterator[Any]:
-    for x in jax.tree.leaves(static):
-        if isinstance(x, (*NUMBERS, np.number)):
-            yield x.item() if isinstance(x, np.number) else x
+def _show(setting: Any) -> Iterator[str]:
+    """Equal text for equal settings. Each tree may have made its own closure from one function."""
+    for x in jax.tree.leaves(setting):
+        if isinstance(x, (*NUMBERS, np.number, str, bytes, enum.Enum)):
+            x = x.item() if isinstance(x, np.generic) else x
+            yield repr(int(x) if type(x) is float and x.is_integer() else x)
+        elif isinstance(x, functools.partial):
+            yield from _show([x.func, x.args, x.keywords])
         elif dataclasses.is_dataclass(type(x)):
-            yield from _numbers_in(
-                [getattr(x, f.name, None) for f in dataclasses.fields(x) if f.compare]
-            )
+            yield from _show([getattr(x, f.name, None) for f in dataclasses.fields(x) if f.compare])
+        elif isinstance(x, np.dtype):
+            yield x.name
+        elif callable(x) and (name := getattr(x, "__name__", "")):
+            code = getattr(x, "__code__", None) if name == "<lambda>" else None
+            yield f"the lambda of line {code.co_firstlineno}" if code else name
 
 
-def _check_same_numbers(numbers: list[dict[str, Any]]) -> None:
-    first = numbers[0]
-    for n, other in enumerate(numbers):
+def _check_same_settings(settings: list[dict[str, str]]) -> None:
+    first = settings[0]
+    for n, other in enumerate(settings):
         rows = [
             (path, f"tree 0 has {shorten(first[path])}, tree {n} has {shorten(x)}")
             for path, x in other.items()
-            if first.get(path, x) != x and repr(first[path]) != repr(x)  # A NaN is like a NaN.
+            if first.get(path, x) != x
         ]
         if rows:
-            headline = "stack: these Python numbers differ, and a stack has room for only one."
-            remedy = "Make each an array, with jnp.asarray, in a field that is not static."
+            headline = "stack: these settings differ, and a stack has room for only one."
+            remedy = (
+                "Make a number an array, with jnp.asarray, in a field that is not static. Make "
+                "strings and functions equal, or keep them out of the trees."
+            )
             raise StructureError(listing(headline, rows, remedy))
 
 

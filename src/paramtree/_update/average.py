@@ -15,11 +15,11 @@ from paramtree._base.arrays import Array, PyTree, cast, increment
 from paramtree._base.axes import make_counter
 from paramtree._base.devices import to_memory_of
 from paramtree._base.dtypes import is_complex, is_floating, widen
-from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.job import Flat, copy_buffers
 from paramtree._exec.overflow import check_overflow
-from paramtree._layout.layout import CACHE_SIZE, Mask, complement
+from paramtree._layout.layout import CACHE_SIZE, Layout, Mask, complement
 from paramtree._layout.selectors import Where, require_some, resolve
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Holder, register_export
@@ -138,7 +138,7 @@ class MovingAverage(Holder, Generic[T]):
 
     def _fold_in(self, tree: PyTree, donate: bool, *scalars: jax.Array) -> list[Any]:
         flat, given = flatten(self.value), flatten(tree)
-        job = update_job(self._update, _with_rest(self._mask), flat.layout, given.layout)
+        job = update_job(self._update, _masks(self._mask, flat.layout), flat.layout, given.layout)
         check_overflow(_WHAT, given, flat)
         return job((flat, given), scalars, donate=donate)
 
@@ -201,5 +201,14 @@ register_export(
 
 
 @lru_cache(CACHE_SIZE)
-def _with_rest(mask: Mask) -> tuple[Mask, Mask]:
-    return mask, complement(mask)
+def _masks(averaged: Mask, layout: Layout) -> tuple[Mask, Mask]:
+    """The leaves to average and those to copy. A user's `jit` adds the Python numbers to them."""
+    if len(averaged) != len(layout.paths):
+        if 0 in averaged:
+            raise StructureError(
+                f"{_WHAT}: where= chose among {len(averaged)} leaves, and there are now "
+                f"{len(layout.paths)}. jax.jit makes arrays of Python numbers.\nKeep those out of "
+                "the tree, or call update outside of jit or under eqx.filter_jit."
+            )
+        averaged = layout.everything
+    return averaged, complement(averaged)

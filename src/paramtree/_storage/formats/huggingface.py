@@ -8,7 +8,7 @@ from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from paramtree._base.errors import MissingFileError
-from paramtree._base.messages import notice, printable, shorten, some
+from paramtree._base.messages import printable, shorten, some
 from paramtree._storage.archive import Archive, join_archives, refusal
 from paramtree._storage.places import Place
 
@@ -43,9 +43,10 @@ def weights_file(folder: Place, names: Sequence[str], suffix: str) -> Place | No
     name = _named_in_config(folder, found) or _usual_choice(folder, found)
     adapters = [file for file in names if file.startswith(_ADAPTER)]
     if adapters and not name.startswith(_ADAPTER):
-        notice(
-            f"'{printable(folder)}' holds a PEFT adapter beside its model, and only "
-            f"'{shorten(name)}' is read. For the adapter, name '{shorten(adapters[-1])}'."
+        raise refusal(
+            folder,
+            f"it holds a PEFT adapter, which the weights beside it may lack. Name one file: "
+            f"'{shorten(name)}' for the model, or '{shorten(adapters[-1])}' for the adapter.",
         )
     return folder / name
 
