@@ -22,8 +22,7 @@ from paramtree._base.errors import FileAccessError, FileFormatError, ParamtreeEr
 from paramtree._base.messages import listing, printable, shorten
 from paramtree._base.paths import MAX_DEPTH, collisions, join, segments
 from paramtree._layout.layout import Layout, Tags, default_tags, tag_set
-from paramtree._tree.flatten import ROOT
-from paramtree._tree.inventory import Member, Plain
+from paramtree._tree.inventory import Extras, Member, Plain
 
 # What every kind of file looks like once it is open.
 
@@ -86,23 +85,6 @@ class Entry(NamedTuple):
             return jax.random.wrap_key_data(raw, impl=self.key_impl)
         as_is = self.is_native or raw.dtype != np.uint8  # Other people's files hold no such bytes.
         return raw if as_is else raw.reshape(-1).view(self.dtype).reshape(self.shape)
-
-
-class Extras(NamedTuple):
-    """What a file says of its tree beside the arrays, by path. See `Inventory`."""
-
-    values: Mapping[str, Plain] = {}
-    lengths: Mapping[str, int] = {}
-    rules: Mapping[str, tuple[str, ...]] = {}
-    is_whole: bool = False  # Other people's files, and ours before 0.3.0, leave things out.
-
-    def under(self, scope: str) -> "Extras":
-        def inside(table: Mapping[str, Any], root: str) -> dict[str, Any]:
-            paths = (path for path in table if f"{path}/".startswith(f"{scope}/"))
-            return {path[len(scope) + 1 :] or root: table[path] for path in paths}
-
-        parts = inside(self.values, ROOT), inside(self.lengths, ""), inside(self.rules, "")
-        return Extras(*parts, self.is_whole)
 
 
 # From the wanted paths to their stored arrays, in that order. A sharding is a hint: a format that

@@ -17,6 +17,11 @@ from paramtree._storage.processes import by_lead
 
 # Every checkpoint directory has this file, and every save writes it anew.
 MARKER = "_METADATA"
+# The names that Orbax writes there. Any other is the user's, and is never removed.
+_OWN_FILES = re.compile(
+    r"_(CHECKPOINT_)?METADATA|_sharding|_strings\.json|array_metadatas|commit_success\.txt|d"
+    r"|manifest\.ocdbt|ocdbt\.process_.*"
+)
 _LOCK_TRIES, _NOTE_SECONDS = 1000, 5
 
 
@@ -26,7 +31,6 @@ def replace(
     *,
     together: bool,
     share: Callable[[Path], None] | None = None,
-    ours: str | None = None,
     any_folder: bool = False,
 ) -> None:
     """Write to a new path, and put that in the place of `target` if all goes well.
@@ -35,9 +39,7 @@ def replace(
         target: The file or directory to replace.
         finish: Completes the new path, and raises unless it opens. One process runs it.
         together: All processes are in this call, and wait for each other.
-        share: Writes to the new path before `finish`. Each process runs it.
-        ours: For a directory, a regex for the names in the old one that are ours to remove. The
-            rest move over to the new one.
+        share: For a directory: writes to the new path before `finish`. Each process runs it.
         any_folder: The old directory need not be a checkpoint.
     """
     with ExitStack() as held:
@@ -45,7 +47,7 @@ def replace(
         def prepare() -> str:
             with unchanged_on_error(target):
                 held.enter_context(take_turn(target))
-                if ours is not None and (problem := _obstacle(target, ours, any_folder)):
+                if share is not None and (problem := _obstacle(target, any_folder)):
                     raise FileAccessError(
                         f"Cannot save '{printable(target)}': {problem}. It is unchanged. Name a "
                         "new directory, or a file that ends in .safetensors."
@@ -56,10 +58,10 @@ def replace(
             with unchanged_on_error(target), held:
                 finish(new)
                 _flush_all(new)
-                if ours is None:
+                if share is None:
                     _swap_file(new, target)
                 else:
-                    _swap_directory(new, target, ours)
+                    _swap_directory(new, target)
                 with suppress(OSError):  # Not every system can open a directory.
                     _flush(target.parent)
             return ""
@@ -72,28 +74,28 @@ def replace(
         by_lead(swap, together=together)
 
 
-def remove(target: Path, ours: str) -> None:
-    """Make `target` vanish in one step. Of a directory, the names that are not `ours` stay."""
+def remove(target: Path) -> None:
+    """Make `target` vanish in one step. Of a directory, the user's files stay."""
     with take_turn(target):
         if target.is_symlink() or not target.is_dir():
             target.unlink(missing_ok=True)
             return
-        if problem := _obstacle(target, ours, any_folder=True):
+        if problem := _obstacle(target, any_folder=True):
             raise OSError(problem)
         trash = _make_workroom(target)
-        if all(re.fullmatch(ours, name) for name in os.listdir(target)):
+        if all(_OWN_FILES.fullmatch(name) for name in os.listdir(target)):
             os.rename(target, trash / "old")
         else:
             (empty := trash / "new").mkdir()
-            _swap_directory(empty, target, ours)
+            _swap_directory(empty, target)
 
 
-def settle(target: Path, ours: str) -> None:
+def settle(target: Path) -> None:
     """Clear what a killed save left beside `target`, and finish or undo its swap."""
     with take_turn(target):
         old = _previous(target)
         if old.is_dir() and target.exists():
-            _retire(old, target, ours, _make_workroom(target), "the new checkpoint is in place")
+            _retire(old, target, _make_workroom(target), "the new checkpoint is in place")
         elif old.is_dir():
             os.rename(old, target)
 
@@ -214,7 +216,7 @@ def unchanged_on_error(target: object) -> Iterator[None]:
         ) from error
 
 
-def _obstacle(target: Path, ours: str, any_folder: bool) -> str:
+def _obstacle(target: Path, any_folder: bool) -> str:
     """Why the directory `target` cannot make way, or no text."""
     if not target.exists():
         return ""
@@ -226,7 +228,7 @@ def _obstacle(target: Path, ours: str, any_folder: bool) -> str:
     )
     if not may_go:
         return "it exists and is no checkpoint, and saving would replace it"
-    if inside is not None and (not inside or re.fullmatch(ours, inside[0])):
+    if inside is not None and (not inside or _OWN_FILES.fullmatch(inside[0])):
         return "saving would remove the working directory"
     return "" if os.access(target, os.W_OK) else "it is read-only"
 
@@ -241,11 +243,11 @@ def _swap_file(new: Path, target: Path) -> None:
     os.replace(new, target)
 
 
-def _swap_directory(new: Path, target: Path, ours: str) -> None:
+def _swap_directory(new: Path, target: Path) -> None:
     # No portable call exchanges two directories. Between the renames, `load` finds `old`.
     old = _previous(target)
     if target.exists():
-        _retire(old, target, ours, new.parent, "it is unchanged")
+        _retire(old, target, new.parent, "it is unchanged")
         os.rename(target, old)
     try:
         if old.exists():
@@ -260,16 +262,16 @@ def _swap_directory(new: Path, target: Path, ours: str) -> None:
             f"Cannot save '{printable(target)}': {shorten(error, 400)}\n"
             f"What was there before is now in '{printable(old)}'. Rename that back."
         ) from error
-    _retire(old, target, ours, new.parent, "the new checkpoint is in place")
+    _retire(old, target, new.parent, "the new checkpoint is in place")
 
 
-def _retire(old: Path, target: Path, ours: str, trash: Path, outcome: str) -> None:
+def _retire(old: Path, target: Path, trash: Path, outcome: str) -> None:
     """Move the user's files from `old` to `target`, and then `old` out of the way."""
     if not old.exists():
         return
     try:
         for name in os.listdir(old):
-            if not re.fullmatch(ours, name):
+            if not _OWN_FILES.fullmatch(name):
                 _move_over(old / name, target / name)
         # Renamed first, so that a half-removed directory never passes for the previous one.
         os.rename(old, trash / uuid.uuid4().hex)

@@ -23,9 +23,9 @@ from paramtree._layout.pairing import (
     types_by_path,
 )
 from paramtree._layout.selectors import Where, select_paths, tags_by_path
-from paramtree._storage.archive import Archive, Entry, Extras
+from paramtree._storage.archive import Archive, Entry
 from paramtree._tree import flax
-from paramtree._tree.inventory import Inventory, Member, Plain
+from paramtree._tree.inventory import Extras, Inventory, Member, Plain
 from paramtree._tree.optax_state import COUNT, MOMENTS, SECOND_MOMENTS
 
 _NO_ARRAY: tuple[tuple[int, ...], Any] = (), None

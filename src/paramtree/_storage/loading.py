@@ -21,10 +21,9 @@ from paramtree._exec.overflow import check_cast
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import STATE
 from paramtree._layout.selectors import Where
-from paramtree._storage.archive import Archive, Extras, join_archives
+from paramtree._storage.archive import Archive, join_archives
 from paramtree._storage.building import Builder
-from paramtree._storage.conversion import Conversion, check_conversion
-from paramtree._storage.converting import fit_via
+from paramtree._storage.conversion import Conversion, check_conversion, fit_via
 from paramtree._storage.fitting import (
     as_arrays,
     check_optimizers,
@@ -37,8 +36,8 @@ from paramtree._storage.formats.detect import make_chooser, read_chosen
 from paramtree._storage.places import PathLike, Place
 from paramtree._storage.processes import check_same_file
 from paramtree._tree.flatten import ROOT, flatten
-from paramtree._tree.inventory import Inventory
-from paramtree._tree.params import Outline, Params, params_of
+from paramtree._tree.inventory import Extras, Inventory
+from paramtree._tree.params import Params, params_of
 from paramtree._tree.spec import Spec
 from paramtree.sharding._placement import Placement, check_placement
 
@@ -188,9 +187,9 @@ class Loader:
                 "such as like='' for one string."
             )
         specs = (Spec(entry.shape, entry.dtype) for entry in archive.entries.values())
-        outline, archive.extras = Outline(archive.extras.lengths, archive.extras.rules), Extras()
+        extras, archive.extras = archive.extras._replace(values={}), Extras()
         params, text = self._as_like(archive, params_of(archive.layout, specs))
-        params._from_file = outline
+        params._from_file = extras
         return params, text
 
     def _as_like(self, archive: Archive, like: PyTree) -> tuple[Any, str]:

@@ -140,10 +140,10 @@ def replace_file(target: Place, finish: Callable[[Path], None], *, together: boo
     by_lead(upload, together=together)
 
 
-def remove(target: Place, ours: str) -> None:
-    """Of a directory, the names that are not `ours` stay."""
+def remove(target: Place) -> None:
+    """Of a directory, the user's files stay."""
     if isinstance(target, Path):
-        atomic.remove(target, ours)
+        atomic.remove(target)
     elif target.is_dir():
         raise OSError("it is a directory at a URL")
     else:

@@ -16,14 +16,13 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import listing, printable, shorten
 from paramtree._base.tracing import is_concrete
 from paramtree._layout.layout import Layout
-from paramtree._storage.archive import Contents, Extras, dots_to_path, entry_of
-from paramtree._storage.conversion import Conversion, check_conversion
-from paramtree._storage.converting import to_tensors
+from paramtree._storage.archive import Contents, dots_to_path, entry_of
+from paramtree._storage.conversion import Conversion, check_conversion, to_tensors
 from paramtree._storage.formats import huggingface, orbax_read, orbax_write, safetensors
 from paramtree._storage.formats.orbax_write import is_by_shard
 from paramtree._storage.places import PathLike, full_path, on_disk
 from paramtree._storage.processes import is_local, spans_processes
-from paramtree._tree.inventory import Inventory, as_plain
+from paramtree._tree.inventory import Extras, Inventory, as_plain
 from paramtree._tree.opaque import is_empty
 
 _OTHER_FORMATS = (".safetensor", ".npz", ".npy", ".pt", ".pth", ".bin", ".pkl", ".msgpack")

@@ -23,7 +23,7 @@ from paramtree._base.messages import notice, printable, shorten, some
 from paramtree._storage import atomic, places
 from paramtree._storage.archive import StepRecord, refuse_damage
 from paramtree._storage.formats import orbax_read, safetensors
-from paramtree._storage.formats.orbax_read import OWN_FILES, STEP_METADATA
+from paramtree._storage.formats.orbax_read import STEP_METADATA
 from paramtree._storage.formats.safetensors import SUFFIX
 from paramtree._storage.places import Place
 from paramtree._storage.processes import by_each, spans_processes
@@ -80,7 +80,7 @@ def clear_litter(folder: Place) -> None:
     if isinstance(folder, Path):
         for name in filter(_STEP.fullmatch, set(map(atomic.saved_beside, places.names_in(folder)))):
             with _notice_failure(f"What a killed save left beside '{printable(folder / name)}'"):
-                atomic.settle(folder / name, OWN_FILES)
+                atomic.settle(folder / name)
 
 
 def prune(saved: Place, step: int, kept: Container[int]) -> None:
@@ -88,7 +88,7 @@ def prune(saved: Place, step: int, kept: Container[int]) -> None:
     for n, path in _list_all(saved.parent):
         if path.name != saved.name and (n == step or (n < step and n not in kept)):
             with _notice_failure(f"The old step '{printable(path)}'"):
-                places.remove(path, OWN_FILES)
+                places.remove(path)
 
 
 def remove(folder: Place, doomed: Container[int]) -> None:
@@ -96,7 +96,7 @@ def remove(folder: Place, doomed: Container[int]) -> None:
     for n, path in reversed(_list_all(folder)):
         try:
             if n in doomed:
-                places.remove(path, OWN_FILES)
+                places.remove(path)
         except FileAccessError:
             raise
         except OSError as error:

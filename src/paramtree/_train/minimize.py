@@ -23,9 +23,9 @@ from paramtree._model.gradients import differentiate
 from paramtree._model.losses import Loss
 from paramtree._model.replicas import OnReplica, Replicas
 from paramtree._model.running import with_all_state
-from paramtree._train.loss_scale import unscale
 from paramtree._train.microbatches import Microbatches, Split
-from paramtree._train.rules import ResolvedRules, check_opt_state
+from paramtree._train.rules import ResolvedRules
+from paramtree._train.skipping import unscale
 from paramtree._train.step import Report, StepJob, make_step_job, take_step
 from paramtree._tree.flatten import flatten
 from paramtree._tree.params import Params, params_of
@@ -103,9 +103,8 @@ class LossStep:
         self, trees: Sequence[Flat[Any]], traced: Any, static: StaticArgs, *, donate: bool
     ) -> list[Any]:
         while True:
-            job, log = self._job
             try:
-                return job(trees, traced, (static, log.changes()), donate=donate)
+                return self._job.run(trees, traced, static, donate)
             except _WritesMore as more:
                 self._job = _plan(self, more.state)
 
@@ -168,7 +167,6 @@ def _plan(step: LossStep, is_state: Mask) -> StepJob:
     def body(written: Columns, read: Columns, traced: Any, static: StaticArgs) -> Any:
         sources = (params.layout, written[0]), (frozen.layout, read[0])
         whole, rest = (layout, regroup(layout, *sources)), treedef.unflatten(written[1])
-        check_opt_state(resolved, rest[0], "Optimizer")
         scale = rest[0].loss_scale and rest[0].loss_scale.value
 
         def gradient(buffers: Buffers, batch: PyTree, extra: Any, factor: Any) -> Any:
@@ -194,4 +192,4 @@ def _plan(step: LossStep, is_state: Mask) -> StepJob:
         result = replace(result, metrics=metrics)
         return new, result if structure else with_all_state(result, whole, packed=packed)
 
-    return make_step_job("minimize", body, params, treedef, [frozen])
+    return make_step_job("minimize", resolved, body, params, treedef, [frozen])

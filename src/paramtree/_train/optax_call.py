@@ -1,6 +1,5 @@
 """Calling one optax transformation on the leaves of its rule."""
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any
@@ -14,11 +13,10 @@ from paramtree._base.dtypes import DType
 from paramtree._base.errors import StructureError
 from paramtree._base.messages import listing
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import Buffers, Layout, Picks
+from paramtree._layout.layout import Buffers, Picks
 from paramtree._layout.pairing import check_pair, types_by_path
-from paramtree._train.last_key import check_last_key
 from paramtree._train.rules import START_OVER, ResolvedRule
-from paramtree._train.views import BUFFERS, View, fit_view, from_optax_tree
+from paramtree._train.views import BUFFERS, View, check_last_key, fit_view, from_optax_tree
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import OptaxState, check_served, fields_of, has_mask
@@ -54,16 +52,14 @@ def call_transform(
 ) -> tuple[Source, OptaxState]:
     """Compute the updates of the leaves of `rule`, and its new state."""
     fields = [field for _, field in fields_of((state,), rule.structure)]
-    in_buffers = rule.view is BUFFERS and all(map(is_node, fields))
-    leader = _find_leader(rule.layout, fields, in_buffers)
-    layout, models = leader or (rule.layout, [None] * len(rule.layout.groups))
+    layout, models = _find_leader(rule, fields)
 
     def to_state_layout(source: Source, dtypes: Sequence[DType] | None = None) -> Buffers:
         return tuple(map(_split_like_state, regroup(layout, source, dtypes=dtypes), models))
 
     rule_params, keywords = to_state_layout(params), dict(extra)
-    reader = None if in_buffers else _StateReader(rule, (layout, rule_params), state)
-    view = rule.view if reader is None else reader.view
+    reader = _StateReader(rule, (layout, rule_params), state)
+    view = reader.view
     # A line search takes a gradient of its own. Other rules may ignore one that is not theirs.
     given = from_optax_tree(None if info_of(rule.tx).is_ours else keywords.get("grad"))
     if given[0].index.keys() >= set(layout.paths):
@@ -73,10 +69,8 @@ def call_transform(
     tree, gradient = (view.show(layout, x) for x in (rule_params, to_state_layout(grads)))
     try:
         with view.showing():
-            shown = state if reader is None else reader.shown
-            updates, new = call_update(rule.tx, gradient, shown, tree, keywords)
+            updates, new = call_update(rule.tx, gradient, reader.shown, tree, keywords)
     except (ValueError, TypeError, AttributeError):
-        _StateReader(rule, (layout, rule_params), state)  # It raises if that is to blame.
         if given[1]:
             _check_grad((layout, rule_params), given)
         raise
@@ -86,14 +80,10 @@ def call_transform(
         for name, x, update in zip(layout.buffer_names, rule_params, buffers, strict=True)
         if not broadcasts(shape_of(update), x.shape)
     ]
-    # What the leaves share has axes in a population, whose rates would go along the wrong one.
-    count_shaped = [sum(map(bool, map(shape_of, jax.tree.leaves(x)))) for x in (state, fields)]
-    if reader is None and (reshaped or (fields and leader is None) or operator.ne(*count_shaped)):
-        _StateReader(rule, (layout, rule_params), state)
     if reshaped:
         raise StructureError(listing(_RESHAPED[0], reshaped, _RESHAPED[1]))
     buffers = [jnp.broadcast_to(u, x.shape) for u, x in zip(buffers, rule_params, strict=True)]
-    return (layout, buffers), new if reader is None else reader.write(new)
+    return (layout, buffers), reader.write(new)
 
 
 class _StateReader:
@@ -128,11 +118,12 @@ class _StateReader:
         return self._found.rebuild(regroup(self._found.layout, source))[self._name]
 
 
-def _find_leader(layout: Layout, fields: list[PyTree], in_buffers: bool) -> Source | None:
+def _find_leader(rule: ResolvedRule, fields: list[PyTree]) -> Source:
     """The state may be packed or split otherwise than the parameters. As the larger, it leads."""
-    flats = list(map(flatten, fields))
-    if in_buffers:
-        return next((flat.source for flat in flats if flat.layout.paths == layout.paths), None)
+    layout, flats = rule.layout, list(map(flatten, fields))
+    if rule.view is BUFFERS and all(map(is_node, fields)):
+        whole = (flat.source for flat in flats if flat.layout.paths == layout.paths)
+        return next(whole, (layout, [None] * len(layout.groups)))
     rows = (zip(f.layout.buffer_names, f.buffers, strict=True) for f in flats[::-1])
     found = {path: x for row in rows for path, x in row if getattr(x, "shape", ())}
     return layout.unpacked(), [found.get(path) for path in layout.paths]

@@ -26,13 +26,12 @@ from paramtree._layout.selectors import (
 from paramtree._model.frame import Result
 from paramtree._model.replicas import Replicas
 from paramtree._model.running import Model
-from paramtree._train.init import StateInitializer
+from paramtree._train.init import StateInitializer, check_no_lost_settings, find_settings
 from paramtree._train.microbatches import Split, Weight
 from paramtree._train.minimize import LossStep, Metrics, Objective
 from paramtree._train.opt_state.carry import carry_over
 from paramtree._train.opt_state.reset import read_mask, reset_job
 from paramtree._train.rules import TREES, ResolvedRules, RuleTable, make_resolver, trained_within
-from paramtree._train.settings import check_no_lost_settings, find_settings
 from paramtree._train.state import TrainState, check_one_state, flatten_state, unflatten_state
 from paramtree._train.step import plan_step
 from paramtree._train.tune import make_reader, read_hyperparams, tune_state
@@ -474,12 +473,12 @@ class Optimizer(Unpicklable):
         resolved = self._resolve(state.params, flat, settings_of(state.opt_state))
         has_objective = self._shows_tree and any(name in extra for name in OBJECTIVES)
         whole = structure_of(state.params, flat) if has_objective else None
-        job, log = self._plan_step(resolved, rest.treedef, given.layout, whole)
+        job = self._plan_step(resolved, rest.treedef, given.layout, whole)
         traced, static = split_static(extra, _is_traced) if extra else (None, None)
         if traced:
             check_integers(extra, traced)
         trees = (flat, rest, given) if whole is None else (flat, rest, given, flat)
-        params, new, _ = job(trees, traced, (static, log.changes()), donate=donate)
+        params, new, _ = job.run(trees, traced, static, donate)
         return unflatten_state(params, new, resolved.has_immutable_state)
 
 

@@ -14,18 +14,18 @@ from paramtree._base.dtypes import is_complex, is_floating, is_narrow, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import listing, some
 from paramtree._base.norms import clipping_factors
-from paramtree._exec.job import Job
+from paramtree._exec.job import Flat, Job
 from paramtree._exec.program import Body, Columns
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Cover, Layout, complement
 from paramtree._layout.pairing import check_pair, types_by_path
 from paramtree._layout.selectors import SelectorLog
-from paramtree._train.loss_scale import next_scale
 from paramtree._train.optax_call import EVERY_LEAF, Keywords, call_transform, complete_objectives
 from paramtree._train.rules import START_OVER, ResolvedRules, check_opt_state
 from paramtree._train.skipping import (
     finite_in_derivatives,
     finite_or_one,
+    next_scale,
     select,
     select_in_place,
     state_changes,
@@ -140,6 +140,9 @@ class StepJob(NamedTuple):
     job: Job
     log: SelectorLog
 
+    def run(self, trees: Sequence[Flat[Any]], traced: Any, static: Any, donate: bool) -> list[Any]:
+        return self.job(trees, traced, (static, self.log.changes()), donate=donate)
+
 
 def plan_step(
     resolved: ResolvedRules, treedef: Any, grads: Layout, whole: Structure | None
@@ -160,7 +163,6 @@ def plan_step(
             )
         old, rest = (params.layout, written[0]), treedef.unflatten(written[1])
         _check_given_gradient(resolved, old)
-        check_opt_state(resolved, rest[0], "Optimizer")
         if view.structure is not None:
             extra = complete_objectives(extra, view, old, (frozen.layout, read[1]))
         gradient = read[0]
@@ -170,7 +172,7 @@ def plan_step(
         return take_step(resolved, old, rest, (given.layout, gradient), [], extra)[0], None
 
     read = [given, frozen] if whole else [given]
-    return make_step_job("Optimizer", body, params, treedef, read)
+    return make_step_job("Optimizer", resolved, body, params, treedef, read)
 
 
 def _check_given_gradient(resolved: ResolvedRules, params: Source) -> None:
@@ -240,13 +242,20 @@ def take_step(
 
 
 def make_step_job(
-    what: str, body: Body, params: Cover, treedef: Any, read: Sequence[Cover]
+    what: str,
+    resolved: ResolvedRules,
+    body: Body,
+    params: Cover,
+    treedef: Any,
+    read: Sequence[Cover],
 ) -> StepJob:
     rest, log = Cover(state_layout_of(treedef)), SelectorLog()
 
     def recorded(written: Columns, read: Columns, traced: Any, static: Any) -> Any:
         arguments, _answers = static  # The answers only tell programs apart.
-        check_one_state(treedef.unflatten(written[1])[1], what)
+        opt_state, step = treedef.unflatten(written[1])
+        check_one_state(step, what)
+        check_opt_state(resolved, opt_state, "Optimizer")
         with log.recording():
             return body(written, read, traced, arguments)
 

@@ -39,7 +39,7 @@ from paramtree._tree.optax_state import (
     schedule_counts,
 )
 from paramtree._tree.params import tree_of
-from paramtree.optim._numbers import check_numbers
+from paramtree.optim._optimizers import check_numbers
 from paramtree.optim._transforms import Transform, dummy_keywords, info_of
 
 T = TypeVar("T")

@@ -42,6 +42,28 @@ def as_plain(value: str | bytes | enum.Enum | None) -> Plain:
     return Member(value.name if value.name in type(value).__members__ else value.value)
 
 
+class Extras(NamedTuple):
+    """What a file says of its tree beside the arrays, by path. See `Inventory`."""
+
+    values: Mapping[str, Plain] = {}
+    lengths: Mapping[str, int] = {}
+    rules: Mapping[str, tuple[str, ...]] = {}
+    is_whole: bool = False  # Other people's files, and ours before 0.3.0, leave things out.
+
+    def under(self, scope: str) -> "Extras":
+        def inside(table: Mapping[str, Any], root: str) -> dict[str, Any]:
+            paths = (path for path in table if f"{path}/".startswith(f"{scope}/"))
+            return {path[len(scope) + 1 :] or root: table[path] for path in paths}
+
+        parts = inside(self.values, ROOT), inside(self.lengths, ""), inside(self.rules, "")
+        return Extras(*parts, self.is_whole)
+
+
+def extras_of(tree: PyTree) -> Extras:
+    """What the file of `tree` has said beside its arrays, as `carry=` needs it."""
+    return getattr(tree, "_from_file", Extras())
+
+
 class Inventory:
     """The contents of one tree, by path.
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping, ValuesView
 from itertools import compress
-from typing import Any, NamedTuple, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import jax
 
@@ -70,9 +70,6 @@ class PathMapping(Node, Mapping[str, jax.Array]):
 
     def values(self) -> ValuesView[jax.Array]:
         return self._flat.by_path().values()
-
-    def _leaves(self) -> Buffers:
-        return self._flat.leaves()
 
     def _position(self, path: str) -> int:
         if (i := self._layout.index.get(path)) is not None:
@@ -159,7 +156,7 @@ class PathMapping(Node, Mapping[str, jax.Array]):
             return NotImplemented
         if self._layout.unpacked() is not other._layout.unpacked():
             return False
-        return all(map(same_leaf, self._leaves(), other._leaves()))
+        return all(map(same_leaf, self._flat.leaves(), other._flat.leaves()))
 
     def __repr__(self) -> str:
         head = f"{type(self).__name__}({count(len(self), 'leaf', 'leaves')}"
@@ -246,7 +243,7 @@ class Params(PathMapping):
     """
 
     __slots__ = ("_from_file",)
-    _from_file: "Outline"  # Only what `load` gives without `like` has it.
+    _from_file: Any  # The file's `Extras`, on what `load` gives without `like`.
 
     def __new__(cls, mapping: Mapping[str, Any] | None = None) -> "Params":
         return _to_params(*read_mapping({} if mapping is None else mapping, "Params"))
@@ -342,17 +339,6 @@ class Params(PathMapping):
             changed[before] if chosen else before for before, chosen in zip(old, mask, strict=True)
         )
         return Params._of(Layout(self._layout.paths, tags), self._buffers)
-
-
-class Outline(NamedTuple):
-    """What a file says of its tree that `Params` cannot hold, and that `carry=` needs."""
-
-    lengths: Mapping[str, int] = {}  # Of each tuple, so that the end of a chain shows.
-    rules: Mapping[str, tuple[str, ...]] = {}  # The labels of an optimizer's rules.
-
-
-def outline_of(tree: PyTree) -> Outline:
-    return getattr(tree, "_from_file", Outline())
 
 
 def merge(*parts: Mapping[str, Any]) -> Params:

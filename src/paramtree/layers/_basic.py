@@ -1,13 +1,10 @@
 """Dense layers, embeddings and dropout, and what all layers share."""
 
-import math
-from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from paramtree import initializers
@@ -54,24 +51,6 @@ def input_of(s: Scope, layer: str, x: Array) -> jax.Array:
 
 def add_bias(y: jax.Array, b: jax.Array) -> jax.Array:
     return y + jnp.expand_dims(b, range(y.ndim - 1))
-
-
-def mapped_axes(s: Scope, *given: Any) -> Hashable:
-    """The names in `given`, or `None`. `pt.init` needs none, so it works outside of the mapping."""
-    names = tuple(dict.fromkeys(name for entry in given for name in axis_names(entry)))
-    return None if s._frame.mode.init else names or None
-
-
-def mean_over(x: Array, axes: tuple[int, ...], axis_name: Hashable) -> Array:
-    """The mean over `axes`, which are kept, and over the mapped axis `axis_name`."""
-    mean = jnp.mean(x, axes, keepdims=True)
-    return mean if axis_name is None else lax.pmean(mean, axis_name)
-
-
-def count_over(x: Array, axes: tuple[int, ...], axis_name: Hashable) -> Array:
-    """Of how many elements `mean_over` takes each mean."""
-    mapped = 1 if axis_name is None else lax.axis_size(axis_name)
-    return math.prod(x.shape[i] for i in axes) * mapped
 
 
 def variable(s: Scope, name: str, shape: Shape, init: Initializer, dtype: DType) -> jax.Array:

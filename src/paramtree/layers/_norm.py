@@ -1,5 +1,6 @@
 """The normalization layers. Statistics are computed in float32 or wider."""
 
+import math
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -11,22 +12,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from paramtree._base import dtypes
 from paramtree._base.arrays import Array, Scalar, as_array, increment, is_one_bool
+from paramtree._base.axes import axis_names
 from paramtree._base.dtypes import DType
 from paramtree._base.mapped import averaged_axes
 from paramtree._base.messages import shorten
 from paramtree._base.tracing import is_tracer
 from paramtree._model.scope import Scope
-from paramtree.layers._basic import (
-    ONES,
-    ZEROS,
-    count_over,
-    input_of,
-    mapped_axes,
-    mean_over,
-    misuse,
-    statistic,
-    variable,
-)
+from paramtree.layers._basic import ONES, ZEROS, input_of, misuse, statistic, variable
 
 T = TypeVar("T")
 
@@ -72,7 +64,7 @@ def batch_norm(
     norm = _Norm(s, "batch_norm", x, [axis], dtype)
     over = tuple(i for i in range(norm.x.ndim) if i not in norm.axes)
     return norm.affine(
-        norm.running(mode, decay, eps, over, mapped_axes(s, axis_name)), scale, offset
+        norm.running(mode, decay, eps, over, _mapped_axes(s, axis_name)), scale, offset
     )
 
 
@@ -176,7 +168,7 @@ class _Norm:
         if mode == "eval":
             var = self.spread(old_var.astype(dtypes.widen(old_var.dtype)))
             return standardize_by(self.x, self.spread(old_mean), var, eps)
-        m = count_over(self.x, over, axis_name)
+        m = _count_over(self.x, over, axis_name)
         if not m or not self.x.size:
             raise self.misuse(f"x has shape {self.x.shape}, and an empty batch has no statistics.")
         y, mean, var = standardize(self.x, eps, over, axis_name)
@@ -229,9 +221,9 @@ def standardize_by(x: Array, mean: Array, var: Array, eps: Scalar) -> Array:
 def standardize(x: Array, eps: Scalar, over: tuple[int, ...], axis_name: Hashable) -> Standardized:
     """Standardize `x` by its mean and biased variance over the axes `over` and `axis_name`."""
     # Two passes: E[x^2] - E[x]^2 loses the variance under a large mean.
-    mean = mean_over(x, over, axis_name)
+    mean = _mean_over(x, over, axis_name)
     centered = x - mean
-    var = mean_over((centered * centered.conj()).real, over, axis_name)
+    var = _mean_over((centered * centered.conj()).real, over, axis_name)
     return Standardized(standardize_by(x, mean, var, eps), mean, var)
 
 
@@ -242,10 +234,10 @@ def _standardize_jvp(
     """It takes fewer reductions than differentiating through both passes."""
     (x, eps), (dx, d_eps) = primals, tangents
     y, mean, var = result = standardize(x, eps, over, axis_name)
-    d_mean = mean_over(dx, over, axis_name)
+    d_mean = _mean_over(dx, over, axis_name)
     # Centering `dx` first changes only the rounding, which a large mean would magnify.
     d_centered = dx - d_mean
-    d_var = 2 * mean_over(((x - mean).conj() * d_centered).real, over, axis_name)
+    d_var = 2 * _mean_over(((x - mean).conj() * d_centered).real, over, axis_name)
     with dtypes.standard_promotion():
         r = lax.rsqrt(var + eps)
         d_spread = r * (d_var if dtypes.is_float0(d_eps) else d_var + d_eps) / 2
@@ -322,7 +314,7 @@ def running_norm(
     x, seen = x.astype(dtype), _Rows._make(_widen(part, dtype) for part in stored)
     if (is_tracer(update) or update) and x.size != 0:
         # The mean of the replicas' statistics would be wrong, so each takes the rows of all.
-        axes = mapped_axes(s, axis_name, averaged_axes.value)
+        axes = _mapped_axes(s, axis_name, averaged_axes.value)
         joined = _join(seen, _of_batch(lax.stop_gradient(x), axes))
         seen = _where(update, joined, seen)
         for name, new, old in zip(_Rows._fields, seen, stored, strict=True):
@@ -373,10 +365,10 @@ def _round(x: _Precise, dtype: DType) -> _Precise:
 def _of_batch(x: jax.Array, axis_name: Hashable) -> _Rows:
     rows = tuple(range(x.ndim - 1))
     # Under a large mean, the first pass is off by more than a small spread allows.
-    rough = mean_over(x, rows, axis_name)
-    rest = mean_over(x - rough, rows, axis_name)
-    var = mean_over(jnp.square(x - rough - rest), rows, axis_name).squeeze(rows)
-    count = jnp.asarray(count_over(x, rows, axis_name), x.dtype)
+    rough = _mean_over(x, rows, axis_name)
+    rest = _mean_over(x - rough, rows, axis_name)
+    var = _mean_over(jnp.square(x - rough - rest), rows, axis_name).squeeze(rows)
+    count = jnp.asarray(_count_over(x, rows, axis_name), x.dtype)
     return _Rows(
         _Precise(count, 0), _Precise(rough.squeeze(rows), rest.squeeze(rows)), _Precise(var, 0)
     )
@@ -398,3 +390,24 @@ def _join(old: _Rows, new: _Rows) -> _Rows:
 def _where(condition: Any, a: T, b: T) -> T:
     chosen: T = jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
     return chosen
+
+
+# Statistics over some axes of an array, and over named axes.
+
+
+def _mapped_axes(s: Scope, *given: Any) -> Hashable:
+    """The names in `given`, or `None`. `pt.init` needs none, so it works outside of the mapping."""
+    names = tuple(dict.fromkeys(name for entry in given for name in axis_names(entry)))
+    return None if s._frame.mode.init else names or None
+
+
+def _mean_over(x: Array, axes: tuple[int, ...], axis_name: Hashable) -> Array:
+    """The mean over `axes`, which are kept, and over the mapped axis `axis_name`."""
+    mean = jnp.mean(x, axes, keepdims=True)
+    return mean if axis_name is None else lax.pmean(mean, axis_name)
+
+
+def _count_over(x: Array, axes: tuple[int, ...], axis_name: Hashable) -> Array:
+    """Of how many elements `_mean_over` takes each mean."""
+    mapped = 1 if axis_name is None else lax.axis_size(axis_name)
+    return math.prod(x.shape[i] for i in axes) * mapped

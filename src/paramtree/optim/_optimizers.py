@@ -11,16 +11,17 @@ import numpy as np
 import optax
 
 from paramtree._base.arrays import PyTree, Scalar
+from paramtree._base.devices import to_numpy
 from paramtree._base.dtypes import DType, is_floating, widen
 from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import shorten
+from paramtree._base.tracing import is_tracer
 from paramtree._exec.regroup import regroup
 from paramtree._tree.flatten import flatten
 from paramtree._tree.optax_state import OptaxState
 from paramtree._tree.params import packed_of
 from paramtree.optim._adam import scale_by_adam
 from paramtree.optim._masks import is_function, weight_decay_within
-from paramtree.optim._numbers import check_numbers
 from paramtree.optim._transforms import TransformInfo, with_info
 
 
@@ -311,3 +312,34 @@ class _PiecewiseConstant:
             edges = [math.floor(edge) for edge in edges if info.min <= edge < info.max]
         column = np.array(edges, widen(step.dtype)).reshape(-1, *[1] * step.ndim)
         return levels[passed + jnp.sum(step.astype(column.dtype)[None] > column, 0)]
+
+
+# The values that an optimizer's numbers may take, in its constructor and in `Optimizer.tune`.
+
+
+_DECAYS, _GUARDS = ("b1", "b2", "decay"), ("eps", "eps_root", "initial_scale")
+
+
+def check_numbers(what: str, numbers: Mapping[str, Any], dtype: DType) -> None:
+    """Raise for a value that gives NaN on a state in `dtype`. Schedules and tracers pass."""
+    for name, value in numbers.items():
+        is_known = value is not None and not callable(value) and not is_tracer(value)
+        if is_known and (remedy := _remedy(name, to_numpy(value), jnp.dtype(dtype))):
+            raise ArgumentError(f"{what}: {name}={shorten(value)} {remedy}")
+
+
+def _remedy(name: str, given: Any, dtype: DType) -> str:
+    with np.errstate(over="ignore"):
+        held = given.real.astype(widen(dtype))
+    if not np.isfinite(held).all():
+        return f"is no finite {held.dtype}, and the next step would spread NaN."
+    if name in _DECAYS and ((held < 0) | (held >= 1)).any():
+        return f"must be at least 0 and below 1, as a {held.dtype}."
+    if name in _GUARDS and (given < 0).any():
+        return "must be 0 or more."
+    if name in _GUARDS and ((given > 0) & (given < (tiny := float(jnp.finfo(dtype).tiny)))).any():
+        return (
+            f"is zero in {dtype}. Make it at least {tiny:.2g}, or keep the state in a wider dtype, "
+            "as pt.Optimizer does for 16-bit parameters."
+        )
+    return ""

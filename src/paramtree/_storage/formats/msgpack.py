@@ -11,8 +11,9 @@ from paramtree._base.arrays import NUMBERS
 from paramtree._base.dtypes import is_numeric
 from paramtree._base.errors import import_extra
 from paramtree._base.paths import join
-from paramtree._storage.archive import Archive, Extras, foreign_entry, refusal, unreadable
+from paramtree._storage.archive import Archive, foreign_entry, refusal, unreadable
 from paramtree._tree.flatten import ROOT
+from paramtree._tree.inventory import Extras
 
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
 _CHUNKED = "__msgpack_chunked_array__"

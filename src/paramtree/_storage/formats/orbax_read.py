@@ -27,7 +27,6 @@ from paramtree._storage.archive import (
     Archive,
     Contents,
     Entry,
-    Extras,
     Manifest,
     as_text,
     crc32,
@@ -42,14 +41,11 @@ from paramtree._storage.archive import (
 )
 from paramtree._storage.places import NO_DIRECTORIES, Place
 from paramtree._tree.flatten import ROOT, key_names
+from paramtree._tree.inventory import Extras
 
 # An Orbax checkpoint of nested dicts, with our manifest as its custom metadata.
 
 STEP_METADATA = "_CHECKPOINT_METADATA"
-OWN_FILES = (
-    r"_(CHECKPOINT_)?METADATA|_sharding|_strings\.json|array_metadatas|commit_success\.txt|d"
-    r"|manifest\.ocdbt|ocdbt\.process_.*"
-)
 _PLAIN_PATH = re.compile(r"(?!.*(\.__lock|/\.\.|//))([A-Z]:)?[\w/.,=+ -]*", re.ASCII)
 UNFINISHED = ".orbax-checkpoint-tmp"
 # Orbax refuses an empty tree. No escaped path gives this name.

@@ -19,7 +19,6 @@ from paramtree._storage.archive import Contents
 from paramtree._storage.formats.orbax_read import (
     FILLER,
     OURS,
-    OWN_FILES,
     UNFINISHED,
     add_manifest,
     import_orbax,
@@ -44,7 +43,7 @@ def write(target: Path, contents: Contents, checksum: bool) -> None:
             checkpointer.save(parent / new.name, args=arguments)
 
     finish = partial(_finish, contents, checksum=checksum)
-    atomic.replace(target, finish, together=together, share=share, ours=OWN_FILES)
+    atomic.replace(target, finish, together=together, share=share)
 
 
 def start(target: Path, contents: Contents, spawn: Callable[[Callable[[], None]], None]) -> None:
@@ -66,9 +65,7 @@ def start(target: Path, contents: Contents, spawn: Callable[[Callable[[], None]]
     def lead() -> None:
         try:
             # A step may have lost its marker, or be the user's files from a removed one.
-            atomic.replace(
-                target, finish, together=False, share=share, ours=OWN_FILES, any_folder=True
-            )
+            atomic.replace(target, finish, together=False, share=share, any_folder=True)
         except FileAccessError as error:
             if not room.done():
                 room.set_exception(error)

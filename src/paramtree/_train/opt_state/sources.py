@@ -28,9 +28,10 @@ from paramtree._train.opt_state.paths import (
 from paramtree._train.state import TrainState
 from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.flax import VALUE
+from paramtree._tree.inventory import Extras, extras_of
 from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import COUNT, AnyOptState
-from paramtree._tree.params import Outline, assemble, outline_of
+from paramtree._tree.params import assemble
 
 _OPT_STATE, _STEP = "opt_state", "step"
 
@@ -47,7 +48,7 @@ def read_carry(carry: Any, params: Flat[Any], trained: Sequence[str]) -> StateIn
         if _is_from_optax(flat, leaves):
             index = _index_optax(leaves, params, trained, _places_in_optax(carry))
         elif is_node(carry) or isinstance(carry, dict) or _STEP in leaves:
-            index = _index_file(flat, outline_of(carry))
+            index = _index_file(flat, extras_of(carry))
         else:
             raise ArgumentTypeError(
                 f"{WHAT}: carry= takes a pt.TrainState, Flax's TrainState, an nnx.Optimizer, or "
@@ -62,7 +63,7 @@ def read_carry(carry: Any, params: Flat[Any], trained: Sequence[str]) -> StateIn
     return index
 
 
-def _index_file(flat: Flat[Any], outline: Outline) -> StateIndex:
+def _index_file(flat: Flat[Any], extras: Extras) -> StateIndex:
     paths, leaves = flat.layout.paths, flat.by_path()
     tagged = zip(paths, flat.layout.tags, strict=True)
     inside = ((path, tags) for path, tags in tagged if segments(path)[0] == "params")
@@ -76,15 +77,15 @@ def _index_file(flat: Flat[Any], outline: Outline) -> StateIndex:
     state = flatten(rest | {_STEP: _as_count(leaves[_STEP])}, numbers=True)
     found = state.types_by_path()
     stages = stages_of(found, fields_in_file(found, params), params)
-    places, rules = _places_in_file(outline), {stage.rule for stage in stages}
-    labels = {n: outline.rules.get(f"{RULES}/{n}") for n in rules}
+    places, rules = _places_in_file(extras), {stage.rule for stage in stages}
+    labels = {n: extras.rules.get(f"{RULES}/{n}") for n in rules}
     return StateIndex(
         flatten(params), state, found, stages, scopes(rest) | places, bool(places), labels
     )
 
 
-def _places_in_file(outline: Outline) -> set[str]:
-    return {f"{path}/{i}" for path, length in outline.lengths.items() for i in range(length)}
+def _places_in_file(extras: Extras) -> set[str]:
+    return {f"{path}/{i}" for path, length in extras.lengths.items() for i in range(length)}
 
 
 def _where_to_find_one(paths: tuple[str, ...]) -> str:
@@ -114,7 +115,7 @@ def _places_in_optax(carry: Any) -> set[str]:
     state = carry.get(_OPT_STATE) if type(carry) is dict else getattr(carry, _OPT_STATE, None)
     if isinstance(state, tuple):
         return places_in_memory((state,))
-    inside = (p for p in _places_in_file(outline_of(carry)) if segments(p)[0] == _OPT_STATE)
+    inside = (p for p in _places_in_file(extras_of(carry)) if segments(p)[0] == _OPT_STATE)
     return {f"{RULES}/0{path.removeprefix(_OPT_STATE)}" for path in inside}
 
 
