@@ -34,6 +34,36 @@ def test_the_recorded_steps_of_oneflow(form, case):
         assert_close(state.params, tree(expected))
 
 
+PYTORCH = {
+    "SGD(momentum=0.9, nesterov=True)": lambda lr: pt.optim.sgd(lr, 0.9, nesterov=True),
+    "SGD(momentum=0.9, weight_decay=0.1)": lambda lr: optax.chain(
+        optax.add_decayed_weights(0.1), pt.optim.sgd(lr, 0.9)
+    ),
+    "Adam()": pt.optim.adam,
+    "Adam(weight_decay=0.1)": lambda lr: optax.chain(
+        optax.add_decayed_weights(0.1), pt.optim.adam(lr)
+    ),
+    "AdamW()": partial(pt.optim.adamw, weight_decay=1e-2),
+    "RMSprop()": partial(pt.optim.rmsprop, decay=0.99, eps_in_sqrt=False),
+    "RMSprop(centered=True)": partial(
+        pt.optim.rmsprop, decay=0.99, eps_in_sqrt=False, centered=True
+    ),
+    "RMSprop(momentum=0.9)": lambda lr: optax.chain(
+        optax.scale_by_rms(0.99, eps_in_sqrt=False), pt.optim.sgd(lr, 0.9)
+    ),
+}
+
+
+@pytest.mark.parametrize("case", PYTORCH)
+def test_the_settings_that_the_manual_gives_take_the_recorded_steps_of_pytorch(case):
+    data = reference("pytorch_optimizers")
+    opt = pt.Optimizer(PYTORCH[case](lambda step: jnp.array(data["rates"])[step]))
+    state = opt.init(np.float32(data["start"]))
+    for gradient in data["gradients"]:
+        state = opt.step(state, np.float32(gradient))
+    assert_close(state.params, np.float32(data["ends"][case]))
+
+
 @pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "rmsprop"])
 def test_arguments_and_defaults_are_optaxs(name):
     ours, theirs = (

@@ -47,7 +47,7 @@ from paramtree._update.packing import pack, ravel, ravel_index, unpack, unravel
 from paramtree._update.targets import clone, copy, polyak
 from paramtree._update.versions import Delayed, Store
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ArgumentError",
