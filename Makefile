@@ -16,7 +16,10 @@ PYTEST := $(BIN)/python -m pytest -n 2 --dist worksteal
 # and rounding must be tested on the one that users get, so the whole suite takes two passes.
 OLDER_GENERATOR := --xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true
 
-PROGRAMS := tests/examples tests/test_benchmarks.py
+# Tests that run whole programs: scripts, pages, long loops, and processes that get killed.
+PROGRAMS := tests/examples tests/sharding/test_training.py \
+  $(patsubst %,tests/test_%.py,benchmarks docs scale types) \
+  $(patsubst %,tests/storage/test_%.py,buckets checkpoint_faults concurrency processes)
 test: WHICH := $(addprefix --ignore=,$(PROGRAMS))
 test-programs: WHICH := $(PROGRAMS)
 
