@@ -6,29 +6,7 @@ theme:
   highlightjs: false # It would load from another host. Pygments highlights at build time instead.
   navigation_depth: 3
 
-nav:
-  - Home: index.md
-  - Tour: tour.md
-  - Guide:
-      - Models and state: models.md
-      - Your own model: your-own-model.md
-      - Updates: updates.md
-      - Arithmetic: arithmetic.md
-      - Flat vectors and packing: vectors.md
-      - Optimizers: optimizers.md
-      - Devices: devices.md
-      - Files: files.md
-      - Published weights: published-weights.md
-      - Checkpoints: checkpoints.md
-      - Buckets: buckets.md
-      - Inspecting trees: inspecting.md
-      - Coming from ...: coming-from.md
-  - Recipes: recipes.md
-  - FAQ: faq.md
-  - Examples: examples.md
-  - API: api.md
-  - Performance: performance.md
-  - Architecture: architecture.md
+hooks: [mkdocs_menu.py]
 
 validation:
   omitted_files: warn
