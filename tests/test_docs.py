@@ -122,5 +122,25 @@ def test_the_reference_lists_every_public_name():
 
 def test_the_performance_tables_are_those_of_the_recorded_run():
     run = json.loads((DOCS / "performance.json").read_text("utf-8"))
+    cases = {case["name"]: case for case in run["cases"]}
     page = (DOCS / "performance.md").read_text("utf-8")
-    assert [table for table in report.overviews(run) if table not in page] == []
+    tables = re.findall(r"^\| Work \|.*?(?=\n\n)", page, re.MULTILINE | re.DOTALL)
+    shown = set()
+    for table in tables:
+        (_, *headings), _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines())
+        for name, *cells in rows:
+            for heading, cell in zip(headings, cells, strict=True):
+                contender, kind = heading.split(", ")
+                row = cases[name]["rows"][contender]
+                figures = {
+                    "time": report.duration(np.median(row["rounds"])),
+                    "ratio": f"{report.ratio(cases[name], contender):.2f}",
+                    "first call": report.duration(row["first"]),
+                    "memory": f"{row['memory'] / 1e6:.0f} MB",
+                }
+                assert cell == figures[kind], (name, heading)
+                shown.add(cell)
+    speed = PAGES[0].read_text("utf-8").split("## Speed")[1].split("|--:|")[1].split("\n\n")[0]
+    headlines = set(re.findall(r"\d+\.\d+", speed))
+    assert headlines
+    assert headlines <= shown
