@@ -26,7 +26,8 @@ def blocking(folder):
 
 
 def ours(folder, sharded):
-    checkpoints = pt.Checkpoints(folder, keep=1, sharded=sharded)
+    # As inside `with`. Each call is followed by `wait`, which is all that the end of a block does.
+    checkpoints = pt.Checkpoints(folder, keep=1, sharded=sharded).__enter__()
     return checkpoints.save, checkpoints.wait
 
 

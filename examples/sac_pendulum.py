@@ -193,7 +193,8 @@ def main(argv: list[str] | None = None) -> None:
             bar.set_postfix(score=f"{score:.0f}", temperature=f"{temperature:.3f}", refresh=False)
 
     noiseless = jax.jit(lambda params, obs: pt.apply(actor, params, obs, 0.0)[0])
-    if checkpoints and (best := checkpoints.best) is not None:
+    if checkpoints and checkpoints.scores:
+        best = checkpoints.best
         _, params = checkpoints.load(like=run.agent.params, step=best, scope="agent/params")
         print(
             f"best round: {best}, return {env.evaluate(partial(noiseless, params), args.seed):.1f}"

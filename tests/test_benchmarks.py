@@ -15,7 +15,7 @@ def test_the_quick_mode_runs_every_kind_of_case(tmp_path, capsys, monkeypatch):
         [
             "--quick",
             "--filter",
-            "many|polyak/deep|train|init|load",
+            "many|polyak/deep|train|init|load|export",
             "--json",
             str(file),
             "--chart",
@@ -24,7 +24,17 @@ def test_the_quick_mode_runs_every_kind_of_case(tmp_path, capsys, monkeypatch):
     )
     run, printed = json.loads(file.read_text()), capsys.readouterr().out
     kinds = {case["name"].split("/")[0] for case in run["cases"]}
-    assert kinds >= {"polyak", "adam", "stochastic", "train", "ravel", "init", "call", "load"}
+    assert kinds >= {
+        "polyak",
+        "adam",
+        "stochastic",
+        "train",
+        "ravel",
+        "init",
+        "call",
+        "load",
+        "export",
+    }
     assert "Equinox is skipped" in printed
     assert picture.read_bytes().startswith(b"\x89PNG")
     main(["--report", str(file)])

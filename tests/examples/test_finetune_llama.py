@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer
 
+import paramtree as pt
 from tests.helpers import ROOT, hub_file, reference
 
 pytestmark = pytest.mark.optimized
@@ -31,7 +32,7 @@ def make_folder(folder, dtype=np.float32, **settings):
 
 
 def bits(folder):
-    found = load_file(folder / "model.safetensors")
+    found = {k: x for file in folder.glob("*.safetensors") for k, x in load_file(file).items()}
     return {name: (x.dtype, x.shape, x.tobytes()) for name, x in found.items()}
 
 
@@ -53,6 +54,10 @@ def test_smollm2_gives_the_logits_that_transformers_gives_and_is_saved_as_it_was
     assert logits.argmax(-1).tolist() == recorded["argmax"]
     example.write_model(tmp_path, model, folder)
     assert bits(tmp_path) == bits(folder)
+    index, half = tmp_path / "shards" / "model.safetensors.index.json", jnp.bfloat16
+    pt.save(index, pt.clone(model, dtype=half), via=example.LLAMA, max_shard_bytes=10**8)
+    assert len(list(index.parent.iterdir())) == 3 + 1
+    assert bits(index.parent) == bits(folder)
 
 
 def test_a_run_changes_the_upper_layers_alone_and_writes_a_whole_folder(tmp_path, capsys):

@@ -213,3 +213,10 @@ def test_the_command_holds_a_few_leaves_at_a_time(tmp_path):
     finally:
         tracemalloc.stop()
     assert 2**19 < peak < 200 * 2**18 / 5
+
+
+def test_the_name_of_a_file_is_no_tree(tmp_path):
+    pt.save(file := tmp_path / "a.safetensors", {"w": 1.0})
+    for a, b in ((str(file), str(file)), (file, file), ({"w": 1.0}, str(file))):
+        with raises(TypeError, "a.safetensors", "pt.diff(pt.load(a), pt.load(b))"):
+            pt.diff(a, b)

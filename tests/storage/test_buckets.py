@@ -230,9 +230,8 @@ def test_a_failed_upload_leaves_the_old_object_and_every_step(bucket, server):
     server.before = refuse(403, "AccessDenied", lambda environ: environ["REQUEST_METHOD"] == "PUT")
     with raises(pt.FileAccessError, "Cannot save", url, "AccessDenied"):
         pt.save(url, 2)
-    checkpoints.save(2, {"n": 2})
     with raises(pt.FileAccessError, "Cannot save", "step-00000002"):
-        checkpoints.wait()
+        checkpoints.save(2, {"n": 2})
     assert (pt.load(url, like=0), checkpoints.steps) == (1, [1])
 
 

@@ -133,3 +133,23 @@ def test_a_dtype_that_cannot_work_raises(saved):
         pt.load(saved, dtype=jnp.int8)
     with raises(ValueError, "pt.clone"):
         pt.load(saved, like={"body": BODY}, dtype=jnp.float16)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        int,
+        np.asarray,
+        lambda x: jnp.zeros(x),
+        lambda x: [0, 1, 2][x],
+        lambda x: jnp.ones(2)[jnp.ones(2) < x],
+    ],
+)
+def test_a_build_that_needs_a_computed_value_is_told_what_works(saved, use):
+    def build():
+        use(jnp.ones(2, int).sum())
+        return {"body": jnp.zeros(8), "head": jnp.zeros(8)}
+
+    with raises(TypeError, "build is traced", "like="):
+        pt.load(saved, build=build, strict=False)
+    assert_same(pt.load(saved, like=build(), strict=False)["body"], BODY)

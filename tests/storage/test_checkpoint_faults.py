@@ -20,8 +20,7 @@ import pytest
 import safetensors
 
 import paramtree as pt
-from paramtree._storage import archive
-from paramtree._storage import checkpoints as checkpoints_module
+from paramtree._storage import manifest, new_step
 from paramtree._storage.formats import detect, orbax_read
 from tests.helpers import (
     MESHES,
@@ -134,7 +133,7 @@ def test_a_kill_before_any_rename_or_removal_loses_nothing(tmp_path, monkeypatch
 
         return call
 
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, checkpoints:
         for name in ("rename", "replace", "unlink", "rmdir"):
             patch.setattr(os, name, copying_first(getattr(os, name)))
         for step, n in ((1, 10), (2, 20)):
@@ -205,7 +204,7 @@ def test_a_follower_tries_a_damaged_step_again_once_it_is_saved_again(folder, ca
 def test_a_step_of_a_newer_format_is_no_damage(folder, monkeypatch):
     checkpoints = saved(folder, [1])
     with monkeypatch.context() as patch:
-        patch.setattr(archive, "FORMAT_VERSION", 2)
+        patch.setattr(manifest, "FORMAT_VERSION", 2)
         saved(folder, [2])
     with raises(ValueError, "Upgrade paramtree"):
         checkpoints.load()
@@ -241,7 +240,7 @@ def room_for(size):
 def test_a_full_disk_raises_at_the_next_call_and_loses_nothing(tmp_path, sharded, next_call):
     checkpoints = saved(tmp_path, [1], keep=1, sharded=sharded)
     arguments = (3, {"n": 3}) if next_call == "save" else ()
-    with room_for(2**21):
+    with checkpoints, room_for(2**21):
         checkpoints.save(2, {"w": np.random.default_rng(0).random(2**19)})
         with raises(OSError, "Cannot save", "step-00000002", "free space"):
             getattr(checkpoints, next_call)(*arguments)
@@ -253,10 +252,10 @@ def test_a_full_disk_raises_at_the_next_call_and_loses_nothing(tmp_path, sharded
 
 def test_a_write_that_cannot_begin_raises_at_the_next_call(tmp_path):
     (tmp_path / "step-00000001").write_text("mine")
-    checkpoints = pt.Checkpoints(tmp_path, sharded=True)
-    checkpoints.save(1, {"n": 1})
-    with raises(OSError, "Cannot save", "unchanged"):
-        checkpoints.wait()
+    with pt.Checkpoints(tmp_path, sharded=True) as checkpoints:
+        checkpoints.save(1, {"n": 1})
+        with raises(OSError, "Cannot save", "unchanged"):
+            checkpoints.wait()
     assert (tmp_path / "step-00000001").read_text() == "mine"
 
 
@@ -275,16 +274,16 @@ def test_a_step_is_saved_over_a_damaged_one_and_over_the_users_files(tmp_path):
 def test_a_reading_thread_leaves_the_failure_to_the_learner(folder, monkeypatch):
     checkpoints = saved(folder, [1])
     monkeypatch.setattr(safetensors, "serialize_file", lambda *_: 1 / 0)
-    checkpoints.save(2, {"n": 2})
-    with ThreadPoolExecutor(1) as pool:
+    with checkpoints, ThreadPoolExecutor(1) as pool:
+        checkpoints.save(2, {"n": 2})
         assert pool.submit(checkpoints.load).result()[0] == 1
-    with raises(OSError, "step-00000002"):
-        checkpoints.close()
+        with raises(OSError, "step-00000002"):
+            checkpoints.close()
 
 
 def test_a_forked_child_waits_for_no_write_of_its_parent(tmp_path, monkeypatch):
     checkpoints = saved(tmp_path, [1])
-    with held_back(monkeypatch), monkeypatch.context() as patch:
+    with checkpoints, held_back(monkeypatch), monkeypatch.context() as patch:
         checkpoints.save(2, {"n": 2})
         write = checkpoints._write
         patch.setattr(write, "_process", -1)
@@ -328,9 +327,74 @@ def test_a_failed_write_does_not_hide_the_programs_own_error(folder, monkeypatch
             checkpoints.save(1, {"n": 1})
             raise LookupError
 
-    with pytest.raises(LookupError):
+    with pytest.raises(LookupError) as caught:
         program()
     assert "Cannot save" in notices(caplog)[0]
+    assert "Cannot save" in caught.value.__notes__[0]
+
+
+@both_formats
+@pytest.mark.parametrize("ending", [None, SystemExit(), SystemExit(0), GeneratorExit()], ids=repr)
+def test_a_block_that_seems_to_end_well_ends_with_its_failed_write(tmp_path, sharded, ending):
+    def program():
+        with room_for(2**21), pt.Checkpoints(tmp_path, sharded=sharded) as checkpoints:
+            checkpoints.save(1, np.random.default_rng(0).random(2**19))
+            if ending is not None:
+                raise ending
+
+    with raises(OSError, "Cannot save", "step-00000001"):
+        program()
+
+
+@pytest.mark.parametrize("code", [0, 3])
+def test_a_block_whose_write_succeeds_exits_as_it_was_told(tmp_path, code):
+    def program():
+        with pt.Checkpoints(tmp_path) as checkpoints:
+            checkpoints.save(1, 1.0)
+            sys.exit(code)
+
+    with pytest.raises(SystemExit, match=str(code)):
+        program()
+    assert os.listdir(tmp_path) == names([1], False)
+
+
+@both_formats
+def test_outside_a_block_a_save_returns_with_a_whole_step_or_raises(tmp_path, sharded):
+    checkpoints = saved(tmp_path, [1], keep=1, sharded=sharded)
+    with room_for(2**21), raises(OSError, "Cannot save", "step-00000002"):
+        checkpoints.save(2, np.random.default_rng(0).random(2**19))
+    assert os.listdir(tmp_path) == names([1], sharded)
+    checkpoints.save(3, {"n": 3})
+    assert os.listdir(tmp_path) == names([3], sharded)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [MemoryError(), jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")],
+    ids=["host", "device"],
+)
+@pytest.mark.parametrize("where", ["snapshot", "write"])
+def test_running_out_of_memory_in_a_save_is_named(tmp_path, monkeypatch, error, where):
+    def fail(*_, **__):
+        raise error
+
+    def in_background():
+        with checkpoints:
+            checkpoints.save(2, 2.0)
+
+    checkpoints = saved(tmp_path / "run", [1])
+    name = {"snapshot": "paramtree._storage.transfer.Transfer", "write": "os.fsync"}[where]
+    monkeypatch.setattr(name, fail)
+    for save in (
+        lambda: pt.save(tmp_path / "a.safetensors", 1.0),
+        lambda: pt.save(tmp_path / "a.safetensors.index.json", 1.0),
+        lambda: pt.save(tmp_path / "a", 1.0),
+        lambda: checkpoints.save(2, 2.0),
+        in_background,
+    ):
+        with raises(pt.FileAccessError, "not enough memory", "max_shard_bytes"):
+            save()
+    assert (os.listdir(tmp_path), checkpoints.steps) == (["run"], [1])
 
 
 @pytest.mark.parametrize("moment", ["before the thread", "after the thread", "in Orbax"])
@@ -344,7 +408,7 @@ def test_a_save_after_ctrl_c_works_and_finds_no_litter(tmp_path, monkeypatch, mo
         raise KeyboardInterrupt
 
     where = (ocp.AsyncCheckpointer, "save") if moment == "in Orbax" else (threading.Thread, "start")
-    with monkeypatch.context() as patch:
+    with checkpoints, monkeypatch.context() as patch:
         patch.setattr(*where, interrupted)
         with pytest.raises(KeyboardInterrupt):
             checkpoints.save(1, {"n": 1})
@@ -355,7 +419,7 @@ def test_a_save_after_ctrl_c_works_and_finds_no_litter(tmp_path, monkeypatch, mo
 
 def test_a_signal_handler_in_the_middle_of_a_save_is_told_what_to_do(tmp_path, monkeypatch):
     checkpoints = pt.Checkpoints(tmp_path)
-    monkeypatch.setattr(checkpoints_module, "snapshot", lambda *_: checkpoints.save(1, {}))
+    monkeypatch.setattr(new_step, "plan_of", lambda *_: checkpoints.save(1, {}))
     with raises(ValueError, "signal handler", "set a flag"):
         checkpoints.save(1, {})
 
@@ -401,6 +465,6 @@ def test_a_follower_that_every_save_overtakes_holds_its_step(tmp_path, monkeypat
         return restore(*args)
 
     monkeypatch.setattr(orbax_read, "_restore", overtaken)
-    assert pt.Checkpoints(tmp_path).load({"n": 0}) == (3, {"n": 3})
-    learner.close()
+    with learner:
+        assert pt.Checkpoints(tmp_path).load({"n": 0}) == (3, {"n": 3})
     assert os.listdir(tmp_path) == names([4], True)

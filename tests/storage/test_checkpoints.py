@@ -8,7 +8,7 @@ import threading
 import tracemalloc
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import fsspec
@@ -20,7 +20,9 @@ import safetensors
 
 import paramtree as pt
 from paramtree._inspect.command import main
-from paramtree._storage import atomic, saving
+from paramtree._storage import atomic, transfer
+from paramtree._storage.formats import orbax_write
+from paramtree._storage.formats import safetensors as our_safetensors
 from tests.helpers import (
     MESHES,
     ROOT,
@@ -49,7 +51,7 @@ each_store = pytest.mark.parametrize(
 
 def listed(folder):
     fs, path = fsspec.url_to_fs(str(folder), use_listings_cache=False)
-    return sorted(Path(name).name for name in fs.ls(path, detail=False)) if fs.exists(path) else []
+    return sorted(Path(x["name"]).name for x in fs.ls(path, detail=True)) if fs.exists(path) else []
 
 
 def names(steps, sharded):
@@ -161,7 +163,7 @@ def test_the_caller_may_donate_or_change_anything_while_it_is_written(
     checkpoints, metadata = pt.Checkpoints(tmp_path, sharded=sharded), {"losses": [1.0]}
     changed, write = threading.Event(), safetensors.serialize_file
     monkeypatch.setattr(safetensors, "serialize_file", lambda *a: (changed.wait(60), write(*a)))
-    with held_back(monkeypatch):
+    with checkpoints, held_back(monkeypatch):
         checkpoints.save(1, run, metadata=metadata)
         rows[:], run["wide"][0] = -1, 0
         metadata["losses"].append(2.0)
@@ -190,8 +192,8 @@ def test_orbax_gets_no_memory_that_the_caller_can_change(tmp_path, monkeypatch):
         save(*args, **kw)
 
     monkeypatch.setattr(ocp.AsyncCheckpointer, "save", change_and_save)
-    checkpoints = pt.Checkpoints(tmp_path, sharded=True)
-    checkpoints.save(1, run)
+    with pt.Checkpoints(tmp_path, sharded=True) as checkpoints:
+        checkpoints.save(1, run)
     _, found = checkpoints.load(where=["replay", "jax/shared", "jax/split", "jax/replicated"])
     assert [float(x.min()) for x in found.values()] == [2 * 2**12, 0, 2**12, 3 * 2**12]
 
@@ -200,12 +202,11 @@ def test_orbax_gets_no_memory_that_the_caller_can_change(tmp_path, monkeypatch):
 @needs_offloading
 def test_offloaded_arrays_are_copied_beside_an_accelerator_too(tmp_path, monkeypatch, sharded):
     """There the host's view of such an array is no copy, and donating it would change the step."""
-    monkeypatch.setattr(saving, "_platform", lambda x: "gpu")
+    monkeypatch.setattr(transfer, "_platform", lambda x: "gpu")
     held, mesh = [], MESHES["auto8"]()
-    monkeypatch.setattr(
-        "paramtree._storage.checkpoints.snapshot",
-        lambda *args: held.append(saving.snapshot(*args)) or held[0],
-    )
+    module, name = (orbax_write, "stage") if sharded else (our_safetensors, "gather_bytes")
+    snapshot = getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *a, **kw: held.append(snapshot(*a, **kw)) or held[0])
     rows = jnp.arange(2.0**13)
     shardings = {"one": rows.sharding, "replicated": named(mesh), "split": named(mesh, "data")}
     tree = {
@@ -213,10 +214,33 @@ def test_offloaded_arrays_are_copied_beside_an_accelerator_too(tmp_path, monkeyp
     }
     with pt.Checkpoints(tmp_path, sharded=sharded) as checkpoints:
         checkpoints.save(1, tree)
-    for x, copy in zip(tree.values(), held[0][0].leaves, strict=True):
+    for x, copy in zip(tree.values(), held[0].leaves, strict=True):
         own = addresses(copy) if isinstance(copy, jax.Array) else {copy.ctypes.data}
         assert own.isdisjoint(addresses(x))
     assert_same(checkpoints.load()[1], dict.fromkeys(tree, rows))
+
+
+@both_formats
+def test_an_accelerator_sends_all_arrays_at_once_and_keeps_no_copy(tmp_path, monkeypatch, sharded):
+    """JAX leaves what it has fetched on the array that it was asked of, so that is none of ours."""
+    split = jax.device_put(jnp.arange(8.0), named(MESHES["auto8"](), "data"))
+    tree = {"a": jnp.ones(3), "b": jnp.zeros(2, jnp.int4), "key": jax.random.key(1), "split": split}
+    kind, events = type(split), []
+    start, wait = kind.copy_to_host_async, transfer.Transfer.result
+    with monkeypatch.context() as patch, pt.Checkpoints(tmp_path, sharded=sharded) as checkpoints:
+        patch.setattr(transfer, "_platform", lambda x: "gpu")
+        patch.setattr(kind, "copy_to_host_async", lambda x: (events.append(x), start(x)))
+        patch.setattr(
+            transfer.Transfer, "result", lambda *a, **kw: events.append(None) or wait(*a, **kw)
+        )
+        checkpoints.save(1, tree)
+    started = [x is not None for x in events]
+    count = 3 if sharded else 3 + 8  # Orbax fetches the shards of a directory.
+    assert started[: count + 1] == [True] * count + [False]
+    ours = [tree["a"], tree["b"], split, *(shard.data for shard in split.addressable_shards)]
+    assert not {*map(id, ours)} & {*map(id, events)}
+    assert [x._npy_value for x in ours] == [None] * len(ours)
+    assert_same(checkpoints.load(tree)[1], tree)
 
 
 @pytest.mark.parametrize("case", ["file", "sharded", "failing"])
@@ -229,12 +253,12 @@ def test_memory_holds_one_snapshot_at_most_and_none_afterwards(tmp_path, monkeyp
     gc.disable()
     tracemalloc.start()
     try:
-        for step in range(4):
-            checkpoints.save(step, tree)
-            if case == "failing":
-                with raises(OSError, "division"):
-                    checkpoints.wait()
-        checkpoints.close()
+        with checkpoints:
+            for step in range(4):
+                checkpoints.save(step, tree)
+                if case == "failing":
+                    with raises(OSError, "division"):
+                        checkpoints.wait()
         now, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -243,13 +267,17 @@ def test_memory_holds_one_snapshot_at_most_and_none_afterwards(tmp_path, monkeyp
     assert size <= peak < 1.25 * size
 
 
-def test_no_copy_stays_with_a_split_array_that_the_caller_keeps(tmp_path):
+@pytest.mark.parametrize("way", ["background", "at once", "pt.save"])
+def test_no_copy_stays_with_a_split_array_that_the_caller_keeps(tmp_path, way):
     if not (pages := Path("/proc/self/statm")).exists():
         pytest.skip("this system does not count a process's pages")
     x = jax.device_put(jnp.ones(2**25), named(MESHES["auto8"](), "data")).block_until_ready()
     checkpoints, before = saved(tmp_path, [0]), int(pages.read_text().split()[1])
-    checkpoints.save(1, x)
-    checkpoints.close()
+    if way == "pt.save":
+        pt.save(tmp_path / "a.safetensors", x)
+    else:
+        with checkpoints if way == "background" else nullcontext():
+            checkpoints.save(1, x)
     grown = int(pages.read_text().split()[1]) - before
     assert grown * os.sysconf("SC_PAGE_SIZE") < x.nbytes / 2
 
@@ -390,6 +418,21 @@ def test_the_command_lists_a_runs_scores_and_compares_an_export_with_it(tmp_path
     assert "did you mean 'params'" in capsys.readouterr().err
 
 
+@both_formats
+@pytest.mark.parametrize("damaged", [2, 3])
+def test_the_command_marks_a_damaged_step(tmp_path, capsys, sharded, damaged):
+    with pt.Checkpoints(tmp_path, sharded=sharded) as checkpoints:
+        for step in (1, 2, 3):
+            checkpoints.save(step, {"n": step}, score=5 if step == damaged else -step)
+    path = checkpoints.path(damaged)
+    (path / "_CHECKPOINT_METADATA" if sharded else path).write_text("{")
+    assert main(["show", str(tmp_path)]) == (2 if damaged == 3 else 0)
+    rows = {1: "score -1, the best", 2: "score -2", 3: "score -3", damaged: "damaged"}
+    shown = capsys.readouterr()
+    assert shown.out.splitlines()[1:4] == [f"  {n}  {text}" for n, text in rows.items()]
+    assert ("paramtree: Cannot load" in shown.err) == (damaged == 3)
+
+
 def test_an_odd_directory_name_works_with_orbax(tmp_path):
     checkpoints = saved(tmp_path / "sweep[lr=0.1]", [1, 2], keep=1, sharded=True)
     assert checkpoints.load({"n": 0}) == (2, {"n": 2})
@@ -407,7 +450,8 @@ threading.Thread(target=learn).start()
 atexit.register(pt.Checkpoints(sys.argv[1]).save, 3, {"n": 3})
 pt.Checkpoints(sys.argv[1]).save(1, {"too big": np.ones(2**20)})
 """
-    done = python("-c", script, tmp_path)
+    done = python("-c", script, tmp_path, check=False)
+    assert done.returncode == 1
     assert f"Cannot save '{tmp_path}/step-00000001.safetensors'" in done.stderr
     assert pt.Checkpoints(tmp_path).load({"n": 0}) == (3, {"n": 3})
     assert sorted(os.listdir(tmp_path)) == names([2, 3], False)
@@ -421,7 +465,10 @@ def learn():
     threading.main_thread().join()
     checkpoints.save(2, {"n": 2})
 threading.Thread(target=learn).start()
-atexit.register(checkpoints.save, 3, {"n": 3})
+def at_exit():
+    with checkpoints:
+        checkpoints.save(3, {"n": 3})
+atexit.register(at_exit)
 checkpoints.save(1, {"n": 1, "w": np.ones(2**22)})
 """
     python("-c", script, tmp_path)

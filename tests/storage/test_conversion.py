@@ -33,6 +33,7 @@ RULES = {
     "{*m}/bias": "{m}.bias",
 }
 TABLE = pt.Conversion(RULES)
+ONES = np.ones(1, np.float32)
 
 
 def draw(shapes):
@@ -261,7 +262,9 @@ def rules_with_tensors(draw_one, scope):
     if draw_one(st.booleans()):
         return {f"{scope}/{{m}}": rule}, sizes, {f"{scope}/{scope}": leaf}, tensors
     axis = draw_one(st.integers(0, len(groups) - 1))
-    parts = np.split(leaf, [draw_one(st.integers(0, wanted[axis]))], len(lead) + axis)
+    outer = shape[groups[axis][0]]
+    at = draw_one(st.integers(0, outer)) * wanted[axis] // outer
+    parts = np.split(leaf, [at], len(lead) + axis)
     fused = {(f"{scope}/{{m}}/z", f"{scope}/{{m}}/y"): (*rule, names[groups[axis][0]])}
     return (
         fused,
@@ -392,7 +395,10 @@ def test_none_keeps_a_scope_and_ignore_drops_its_tensors(write, tmp_path, ignore
     theirs = THEIRS | {"outer.bias": np.array(2.0)}
     loaded = pt.load(write(theirs), like=like, via=table)
     assert_same(loaded, LIKE | {"blocks/q/kernel": OURS["blocks/q/kernel"], "outer/bias": 2.0})
-    pt.save(file := tmp_path / "again.safetensors", loaded, via=table)
+    file = tmp_path / "again.safetensors"
+    with raises(ValueError, "out/fc/bias", "would be lost", "where=~pt.match"):
+        pt.save(file, loaded, via=table)
+    pt.save(file, loaded, via=table, where=~pt.match("out"))
     assert_holds(file, {name: x for name, x in theirs.items() if not name.startswith("out.")})
 
 
@@ -482,3 +488,65 @@ def test_timms_resnet18_gives_pytorchs_logits_in_linen_and_is_saved_as_it_was(tm
     assert logits.argmax() == recorded["argmax"]
     pt.save(again := tmp_path / "again.safetensors", variables, via=table)
     assert_holds(again, {k: x for k, x in load_file(file).items() if "num_batches" not in k})
+
+
+# Rules that would give a wrong result.
+
+
+@pytest.mark.parametrize(
+    "late", [{"head": None}, {"head/w": "head.w"}, {("head/w", "head/b"): ("x", "o -> o", "o")}]
+)
+def test_a_rule_that_an_earlier_one_hides_raises_with_a_remedy_that_works(write, tmp_path, late):
+    tree, general = zeros({"fc/w": 2, "head/w": 2, "head/b": 2}), {"{m}/w": "{m}.weight"}
+    table = pt.Conversion(general | late | {"{m}/b": "{m}.bias"})
+    phrases = "head/w  takes the rule for '{m}/w'", "without captures first"
+    with raises(ValueError, *phrases):
+        pt.load(write(), like=tree, via=table, strict=False)
+    with raises(ValueError, *phrases):
+        pt.save(tmp_path / "a.safetensors", tree, via=table)
+    table = pt.Conversion(late | general | {"{m}/b": "{m}.bias"})
+    pt.save(tmp_path / "a.safetensors", pt.Params(tree).freeze("head"), via=table)
+    assert "head.weight" not in load_file(tmp_path / "a.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("rules", "read"),
+    [
+        ({"head/{n}/w": "head.{n}", "head": None}, 1),
+        ({"head/a/w": "head.a", "head": None}, 1),
+        ({"head": None} | {"head/a/w": "head.a"}, 0),
+    ],
+)
+def test_a_rule_for_a_scope_and_one_within_it_go_by_their_order(write, rules, read):
+    like, theirs = zeros({"w": 1, "head/a/w": 1, "head/b": 1}), {"w": ONES, "head.a": ONES}
+    loaded = pt.load(write(theirs), like=like, via=pt.Conversion(rules | {"w": "w"}, ignore="head"))
+    assert (loaded["head/a/w"], loaded["head/b"]) == (read, 0)
+
+
+def test_a_fused_tensor_is_not_cut_within_an_index_of_its_axis(write):
+    """Twelve heads divide by three, but 8 + 2 + 2 of them are no groups of query, key and value."""
+    table = pt.Conversion({("q", "k", "v"): ("qkv", "(h n k) d -> d (n h) k", "n")}, n=3)
+    like = zeros({"q": (5, 8, 4), "k": (5, 2, 4), "v": (5, 2, 4)})
+    with raises(ValueError, "cut 12 at 8, 10", "3 indexes of 'n'"):
+        pt.load(write(draw({"qkv": (48, 5)})), like=like, via=table)
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "a.safetensors.index.json"])
+def test_a_name_that_continues_another_is_saved_as_it_is_loaded(write, tmp_path, name):
+    theirs = draw({"fc.weight": 2, "fc.weight.absmax": 1})
+    table = pt.Conversion({"w": "fc.weight", "scale": "fc.weight.absmax"})
+    model = pt.load(write(theirs), like=zeros({"w": 2, "scale": 1}), via=table)
+    pt.save(out := tmp_path / "out" / name, model, via=table)
+    assert_holds(*out.parent.glob("*.safetensors"), theirs)
+    assert_same(pt.load(out, like=model, via=table), model)
+    with raises(ValueError, "fc/weight", "collide"):
+        pt.save(tmp_path / "directory", model, via=table)
+
+
+def test_where_saves_whole_fused_tensors_and_needs_no_rule_for_the_rest(tmp_path):
+    table, file = pt.Conversion({("q", "k"): ("qk", "o -> o", "o")}), tmp_path / "a.safetensors"
+    tree = {"q": ONES, "k": 2 * ONES, "other": jax.ShapeDtypeStruct((2,), "f4")}
+    with raises(ValueError, "out of a fused tensor:\n  k"):
+        pt.save(file, tree, via=table, where="q")
+    pt.save(file, tree, via=table, where=["q", "k"])
+    assert_holds(file, {"qk": np.float32([1, 2])})

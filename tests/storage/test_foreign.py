@@ -199,3 +199,43 @@ def test_a_header_that_the_safetensors_library_refuses_is_refused(tmp_path, tens
         safetensors.safe_open(file, "numpy")
     with raises(ValueError, "does not describe"):
         pt.load(file)
+
+
+TENSOR = '{"dtype":"F32","shape":[1],"data_offsets":[0,4]}'
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        f' \n\t\r{{"w":{TENSOR}}}',
+        f'{" " * 200}{{"w":{TENSOR}}}\n',
+        f'{{"w":{{"dtype":"U8","shape":[3],"data_offsets":[0,3]}},"w":{TENSOR}}}',
+        f'{{"__metadata__":{{"dtype":"1","dtype":"2"}},"w":{TENSOR}}}',
+        f'{{"__metadata__":null,"w":{TENSOR}}}',
+        f'{{"__metadata__":{{"paramtree":"yes"}},"w":{TENSOR}}}',
+        '{"w":["F32",[1],[0,4]]}',
+        '{"w":{"dtype":{"F32":null},"shape":[1],"data_offsets":[0,4],"x":1,"x":2}}',
+        *(f'{{"w":{TENSOR}}}'.ljust(int.from_bytes(mark, "little")) for mark in (b"PK", b"<!")),
+    ],
+    ids=range(10),
+)
+def test_a_header_that_the_safetensors_library_opens_loads(tmp_path, header):
+    file, data = tmp_path / "a.safetensors", np.float32(1.5).tobytes()
+    file.write_bytes(len(header).to_bytes(8, "little") + header.encode() + data)
+    assert (
+        pt.load(file)
+        == pt.Params(safetensors.numpy.load_file(file))
+        == pt.Params({"w": np.float32([1.5])})
+    )
+
+
+def test_a_partial_save_of_orbax_loads_once_it_is_finalized(tmp_path):
+    from orbax.checkpoint import v1
+
+    parts = [{"w": np.ones(2, np.float32)}, {"head": {"b": np.arange(3, dtype=np.int32)}}]
+    for part in parts:
+        v1.partial.save(tmp_path / "step", part)
+    with raises(ValueError, "step.partial_save"):
+        pt.load(tmp_path / "step.partial_save")
+    v1.partial.finalize(tmp_path / "step")
+    assert_same(pt.load(tmp_path / "step"), parts[0] | parts[1])

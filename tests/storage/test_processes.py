@@ -16,10 +16,10 @@ multihost_utils.process_allgather = lambda x, **kw: gathered.append(x.nbytes) or
 double = jax.jit(lambda x: 2 * x, donate_argnums=0)
 for sharded in (False, True):
     rows = placement.batch(np.full(2, rank + 1))
-    checkpoints = pt.Checkpoints(f"{folder}/{sharded}", keep=2, sharded=sharded)
-    for step in (1, 2, 3):
-        checkpoints.save(step, {"rows": rows, "n": step}, metadata={"n": step})
-        rows = double(rows)
+    with pt.Checkpoints(f"{folder}/{sharded}", keep=2, sharded=sharded) as checkpoints:
+        for step in (1, 2, 3):
+            checkpoints.save(step, {"rows": rows, "n": step}, metadata={"n": step})
+            rows = double(rows)
     step, found = checkpoints.load({"rows": rows, "n": 0})
     assert (step, found["n"], checkpoints.steps) == (3, 3, [2, 3])
     assert found["rows"].addressable_data(0).tolist() == [4 * (rank + 1)] * 2
@@ -30,9 +30,10 @@ for sharded in (False, True):
     with raises(ValueError, "buffer", "process 1"):
         checkpoints.save(4, {"buffer": np.full(3, rank)})
     fsync, os.fsync = os.fsync, lambda _: 1 / 0
-    checkpoints.save(4, {"rows": rows})
     with raises(OSError, "Cannot save", "division"):
-        checkpoints.close()
+        checkpoints.save(4, {"rows": rows})
+    with raises(OSError, "Cannot save", "division"), checkpoints:
+        checkpoints.save(4, {"rows": rows})
     os.fsync = fsync
     rates = jax.jit(lambda: jax.numpy.full(4, 0.5), out_shardings=rows.sharding)()
     other = pt.Checkpoints(f"{folder}/weak", sharded=sharded)
@@ -45,7 +46,7 @@ for sharded in (False, True):
     with raises(FileNotFoundError, "no finished step 7"):
         checkpoints.remove(7)
     diverged = pt.Checkpoints(f"{folder}/diverged{sharded}", keep=1, sharded=sharded)
-    for step, own in enumerate([1, 1, np.nan, np.nan]):  # Process 0 holds no NaN.
+    for step, own in enumerate([1, 1, np.inf, np.nan]):  # Process 0 holds neither.
         tree = placement.batch(np.full(2**13, own if rank else 1, np.float32))
         diverged.save(step, tree)
     gathered.clear()

@@ -194,7 +194,7 @@ def test_values_that_do_not_fit_raise(file):
 
 def test_a_newer_format_is_refused(file, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr("paramtree._storage.archive.FORMAT_VERSION", 2)
+        later.setattr("paramtree._storage.manifest.FORMAT_VERSION", 2)
         pt.save(file, random_tree())
     with raises(ValueError, file.name, "version 2", "Upgrade"):
         pt.load(file)
@@ -236,7 +236,7 @@ def test_a_python_float_is_an_array_and_an_int_is_a_setting(file):
     assert not pt.diff(tree, pt.load(file))
     assert pt.diff(tree, tree | {"step": 9}).moved == {"step": 2}
     assert pt.load(file).to_tree(tree)["step"] == 7
-    loaded = pt.load(file, like={"w": jnp.zeros(2), "step": 0, "layers": 3})
+    loaded = pt.load(file, like={"w": jnp.zeros(2), "step": 0, "layers": 3}, strict=False)
     assert (loaded["step"], loaded["layers"]) == (7, 3)
     with raises(ValueError, "log_alpha", "not in the file"):
         pt.load(file, like=tree | {"log_alpha": 0.0})

@@ -322,12 +322,22 @@ def test_the_half_of_an_equinox_model_does_not_blank_the_rest(tmp_path):
 
 def test_the_manifest_holds_values_as_the_manual_describes(tmp_path):
     tree = {"s": "ü", "b": b"\xff", "e": [Phase.WARMUP, Parts(3)], "n": None}
+    tree["c"] = Slotted({"z": 1, "a": ()})
     pt.save(tmp_path / "a.safetensors", tree)
     with safetensors.safe_open(tmp_path / "a.safetensors", "numpy") as file:
         manifest = json.loads(file.metadata()["paramtree"])
     members = {"e/0": {"enum": "WARMUP"}, "e/1": {"enum": 3}}
     assert manifest["values"] == {"s": "ü", "b": {"bytes": "/w=="}, "n": None, **members}
-    assert manifest["lengths"] == {"e": 2}
+    assert manifest["lengths"] == {"e": 2, "c/inside/a": 0}
+    containers = {
+        "": "dict",
+        "e": "list",
+        "c": "Slotted",
+        "c/inside": "dict",
+        "c/inside/a": "tuple",
+    }
+    assert manifest["types"] == containers | {"e/0": "Phase", "e/1": "Parts"}
+    assert (manifest["empty"], manifest["orders"]) == (["c/inside/a"], {"c/inside": ["z", "a"]})
 
 
 def nested(depth, make):
@@ -362,8 +372,121 @@ def test_what_is_too_large_for_a_header_is_refused_by_name(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", ["a.msgpack", "a.npz", "model.safetensors.index.json"])
+@pytest.mark.parametrize("name", ["a.msgpack", "a.npz", "flax_model.msgpack.index.json"])
 def test_no_directory_gets_the_name_of_another_format(tmp_path, name):
     with raises(ValueError, name, "End the name in .safetensors"):
         pt.save(tmp_path / name, {"w": ONE})
     assert not list(tmp_path.iterdir())
+
+
+# What comes back is equal to what was saved, or the load raises.
+
+
+@dataclasses.dataclass
+class Other:
+    frames: object = 0
+    returns: object = None
+
+
+@dataclasses.dataclass
+class Nothing:
+    pass
+
+
+@dataclasses.dataclass
+class Blank:
+    pass
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, Slotted], ids=["bare", "in a dataclass"])
+@pytest.mark.parametrize(
+    ("saved", "like", "phrase"),
+    [
+        (Progress(), Other(), "like Other, the file Progress"),
+        (Nothing(), Blank(), "like an empty Blank, the file an empty Nothing"),
+        (Nothing(), None, "like None, the file an empty Nothing"),
+        (Mode.EVAL, enum.Enum("Kind", ["EVAL"]).EVAL, "like Kind, the file Mode"),
+        ([], None, "like None, the file an empty list"),
+        (None, [], "like an empty list, the file None"),
+        ({}, [], "like an empty list, the file an empty dict"),
+        (set(), None, "the file an empty set"),
+        (None, set(), "like an empty set"),
+        (set(), {1}, "not in the file"),
+        (collections.deque(), collections.deque(["a"]), "not in the file"),
+        ([None, None], [None], "the file None, not in like"),
+        ([None], [None, None], "like None, not in the file"),
+        ({"a": [], "b": "x"}, {"b": ""}, "the file an empty list, not in like"),
+        ({"b": "x"}, {"a": None, "b": ""}, "like None, not in the file"),
+        ({"b": "x"}, {"a": "gone", "b": ""}, "not in the file"),
+        ({"b": 1}, {"a": 7, "b": 0}, "not in the file"),
+        ({}, {"a": Progress()}, "not in the file"),
+        ([1], [0, Progress()], "not in the file"),
+    ],
+    ids=range(19),
+)
+def test_what_would_come_back_changed_raises_unless_it_is_allowed(
+    tmp_path, caplog, wrap, saved, like, phrase
+):
+    pt.save(file := tmp_path / "a.safetensors", {"w": ONE, "x": wrap(saved)})
+    like = {"w": 0 * ONE, "x": wrap(like)}
+    with raises(ValueError, phrase, "strict=False"):
+        pt.load(file, like)
+    assert same(pt.load(file, like, where="w"), like | {"w": ONE})
+    assert not notices(caplog)
+    assert same(pt.load(file, like, strict=False)["w"], ONE)
+    assert "  x" in notices(caplog)[0]
+
+
+def test_containers_in_a_dataclass_keep_their_order_and_their_type(file):
+    phases = {"warmup": 10, "main": (1, [2]), "cool": collections.OrderedDict(z=1, a=2)}
+    like = {"cool": collections.OrderedDict(a=0, z=0), "warmup": 0, "main": [0, (0,)]}
+    pt.save(file, Progress(phases, Pair({2: "b", 1: "a"}, ())))
+    found = pt.load(file, Progress(like, Pair({1: "", 2: ""}, [])))
+    assert repr(found) == repr(Progress(phases, Pair({2: "b", 1: "a"}, ())))
+    assert repr(pt.load(file, Progress(like, None), where="frames/warmup").frames) == repr(
+        {"warmup": 10, "main": [0, (0,)], "cool": collections.OrderedDict(a=0, z=0)}
+    )
+
+
+@pytest.mark.parametrize("saved", [2**63 + 5, 2**64 - 1, -(2**63), -5])
+@pytest.mark.parametrize("like", [0, None, 0.0, 2**63, 2**70])
+def test_an_integer_of_64_bits_comes_back(tmp_path, saved, like):
+    pt.save(file := tmp_path / "a.safetensors", Progress(saved))
+    assert same(pt.load(file, Progress(like)), Progress(saved))
+
+
+@pytest.mark.parametrize("first", ["x", None, [], 1])
+@pytest.mark.parametrize("second", ["y", None, {}, ONE], ids=str)
+def test_two_values_with_one_path_are_refused(tmp_path, first, second):
+    with raises(ValueError, "collide", "a/b"):
+        pt.save(tmp_path / "a.safetensors", {"a/b": first, "a": {"b": second}})
+
+
+def test_a_dataclass_may_gain_fields_of_any_python_value(file, caplog):
+    new = {"betas": (0.9, 0.99), "names": {"a": "b"}, "inner": Other(1), "none": None, "list": []}
+    grown = dataclasses.make_dataclass("Progress", ["frames", "returns", *new])
+    pt.save(file, {"config": Progress(7)})
+    found = pt.load(file, {"config": grown(0, None, **new)})
+    assert found == {"config": grown(7, None, **new)}
+    assert pt.load(file, {"config": {"frames": 0}}) == {"config": {"frames": 7}}
+    assert not notices(caplog)
+
+
+def test_refusing_a_deep_tree_leaves_python_its_recursion_limit(tmp_path):
+    for _ in range(20):
+        with raises(ValueError, "over 128 levels deep"):
+            pt.save(tmp_path / "a.safetensors", nested(129, lambda x: [x]))
+
+
+def test_where_saves_these_leaves_alone(file):
+    left_out = {"log": logging.getLogger("agent"), "base": jax.ShapeDtypeStruct((2,), "f4")}
+    packed = pt.pack({"a": ONE, "b": 2 * ONE})
+    tree = {"net": packed, "names": ["x", "y"], "config": Progress(3, []), "other": left_out}
+    pt.save(file, tree, where=["net/b", "names", "config"])
+    assert pt.load(file) == pt.Params({"net/b": 2 * ONE, "config/frames": 3})
+    like = {"net": {"b": 0 * ONE}, "names": ["", ""], "config": Progress(0, [])}
+    assert same(
+        pt.load(file, like), {"net": {"b": 2 * ONE}, "names": ["x", "y"], "config": Progress(3, [])}
+    )
+    with raises(ValueError, "nte"):
+        pt.save(file, tree, where="nte")

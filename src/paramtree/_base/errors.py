@@ -56,7 +56,7 @@ class WaitTimeoutError(ParamtreeError, TimeoutError):
 class FileFormatError(ParamtreeError, ValueError):
     """A file is damaged, unsafe, too new, or of a kind that is not read."""
 
-    _is_damage = True  # Otherwise the file is as it was written, and this library cannot use it.
+    _damaged: str | None = None  # The file, unless it is as it was written and merely of no use.
 
 
 class FileAccessError(ParamtreeError, OSError):

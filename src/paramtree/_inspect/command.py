@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from paramtree._base.errors import ParamtreeError
+from paramtree._base.errors import FileFormatError, ParamtreeError
 from paramtree._base.messages import listing, listings, printable, shorten
 from paramtree._inspect.difference import Diff, Side, compare
 from paramtree._inspect.statistics import count_here, values_of
@@ -20,7 +20,7 @@ from paramtree._storage.archive import Archive
 from paramtree._storage.formats.detect import read_with
 from paramtree._storage.loading import under_scope
 from paramtree._storage.places import full_path
-from paramtree._storage.step_folder import Retention, by_score
+from paramtree._storage.retention import Retention, by_score, scores_of
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -37,7 +37,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> tuple[str, int]:
     if args.command == "show":
-        text = read_with(args.file, partial(_show, args.depth, args.values))
+        try:
+            text = read_with(args.file, partial(_show, args.depth, args.values))
+        except FileFormatError:
+            for line in _steps(args.file):  # They show which steps are left.
+                _print(line)
+            raise
         return "\n".join([*_steps(args.file), text]), 0
 
     def of_files(a: Archive, b: Archive) -> Diff:
@@ -102,13 +107,18 @@ def _parser() -> argparse.ArgumentParser:
 def _steps(path: str) -> list[str]:
     """The lines that come first for a run of `Checkpoints`."""
     folder = full_path(path, "show")
-    scores = Retention().read_scores(folder) if folder.is_dir() else {}
-    if not scores:
+    steps = Retention().survey(folder) if folder.is_dir() else {}
+    if not steps:
         return []
-    texts = {n: "" if score is None else f"score {score:.8g}" for n, score in scores.items()}
-    texts |= {n: f"{texts[n]}, the best" for n in by_score(scores)[:1]}
-    rows = [(str(n), text) for n, text in texts.items()]
-    return [listing("Steps:", rows, f"Step {max(scores)}:", len(rows))]
+    best = by_score(scores_of(steps))[:1]
+    rows = []
+    for n, step in steps.items():
+        score = step.record and step.record.score
+        text = "" if score is None else f"score {score:.8g}"
+        if step.is_damaged:
+            text = "damaged"
+        rows.append((str(n), f"{text}, the best" if n in best else text))
+    return [listing("Steps:", rows, f"Step {max(steps)}:", len(rows))]
 
 
 def _show(depth: int | None, with_values: bool, archive: Archive) -> str:

@@ -1,6 +1,7 @@
 """`diff`: what changed from one tree to another, and how that is shown."""
 
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +14,7 @@ import numpy as np
 from paramtree._base.arrays import ARRAYS, NUMBERS, ArrayType, PyTree, Shape, blocks
 from paramtree._base.devices import to_numpy
 from paramtree._base.dtypes import canonical, holds, is_complex, is_float0, is_floating, is_key
-from paramtree._base.errors import ArgumentError
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import count, listing, shorten, some
 from paramtree._base.paths import segments
 from paramtree._base.tracing import is_concrete, tracing
@@ -23,7 +24,8 @@ from paramtree._inspect.outline import natural, nonfinite_text
 from paramtree._layout.layout import Layout
 from paramtree._layout.pairing import TypesByPath
 from paramtree._layout.selectors import Where, select_paths, tags_by_path
-from paramtree._tree.inventory import Inventory, Member, Plain, as_plain
+from paramtree._tree.extras import Member, Plain, as_plain
+from paramtree._tree.inventory import Inventory
 from paramtree._tree.opaque import is_empty
 
 # How far one leaf is from another, measured on the host.
@@ -350,6 +352,7 @@ def diff(
 
     Raises:
         ArgumentError: Inside a JAX transform, where there are no values to compare.
+        ArgumentTypeError: For the name of a file. Pass what `load` gives.
 
     Examples:
         >>> pt.diff({"w": 1.0, "old": 0.0}, {"w": 1.5})
@@ -359,6 +362,12 @@ def diff(
     """
     if tracing():
         raise ArgumentError("diff needs values, so call it outside JAX transforms.")
+    for name in (a, b):
+        if isinstance(name, (str, os.PathLike)):
+            raise ArgumentTypeError(
+                f"diff compares trees, and {shorten(repr(name))} is none. For files, call "
+                "pt.diff(pt.load(a), pt.load(b)), or run: paramtree diff a b"
+            )
     first, second = Inventory(a, "diff"), Inventory(b, "diff")
     return compare(_side(first, second), _side(second, first), where, rtol, atol)
 

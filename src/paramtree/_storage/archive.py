@@ -1,12 +1,7 @@
-"""What all formats share: an open file's entries, our manifest, and why a file is refused."""
+"""What every kind of file looks like once it is open."""
 
-import base64
-import errno
-import json
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -16,15 +11,12 @@ import numpy as np
 from jax.sharding import Sharding
 
 from paramtree._base.arrays import ArrayType, Shape
-from paramtree._base.devices import to_numpy
-from paramtree._base.dtypes import DType, is_floating, is_key, is_numeric
-from paramtree._base.errors import FileAccessError, FileFormatError, ParamtreeError
-from paramtree._base.messages import listing, printable, shorten
+from paramtree._base.dtypes import DType, is_floating, is_key
+from paramtree._base.messages import listing, shorten
 from paramtree._base.paths import MAX_DEPTH, collisions, join, segments
-from paramtree._layout.layout import Layout, Tags, default_tags, tag_set
-from paramtree._tree.inventory import Extras, Member, Plain
-
-# What every kind of file looks like once it is open.
+from paramtree._layout.layout import Layout, Tags, default_tags
+from paramtree._storage.refusals import refusal, refuse_damage
+from paramtree._tree.extras import Extras
 
 # The dtypes that both formats hold as they are, by their names in a safetensors header.
 NATIVE = {
@@ -75,11 +67,6 @@ class Entry(NamedTuple):
             return self.shape, self.dtype
         return (*self.shape, self.dtype.itemsize), np.dtype(np.uint8)
 
-    def encode(self, leaf: Any) -> Any:
-        if self.key_impl is not None:
-            return jax.random.key_data(leaf)
-        return leaf if self.is_native else as_bytes(to_numpy(leaf)).reshape(self.stored()[0])
-
     def decode(self, raw: Any) -> Any:
         if self.key_impl is not None:
             return jax.random.wrap_key_data(raw, impl=self.key_impl)
@@ -96,6 +83,9 @@ class Archive:
     """An open file, of which only the header has been read.
 
     Its paths need not fit into one tree. `check_readable` asks that of those that are wanted.
+
+    Attributes:
+        unread: The paths that nobody has asked for, and whose checksums are thus not verified.
     """
 
     def __init__(
@@ -108,12 +98,16 @@ class Archive:
         checksum: str = "",
     ) -> None:
         """`checksum` is that of the manifest, which tells this file from any other."""
-        self.file, self.read_raw, self.metadata = file, read, dict(metadata or {})
-        self.extras, self.checksum = extras or Extras(), checksum
+        self.file = file
+        self.metadata = dict(metadata or {})
+        self.extras = extras or Extras()
+        self.checksum = checksum
+        self._read = read
         self.entries: dict[str, Entry] = {}
         for path, entry in sorted(entries, key=lambda item: segments(item[0])):
             problem = "occurs more than once." if path in self.entries else _flaw(path, entry)
             self.entries[path] = unreadable(entry.name, problem) if problem else entry
+        self.unread = set(self.entries)
         self.layout = Layout(self.entries, (entry.tags for entry in self.entries.values()))
         for path, entry in self.entries.items():
             if entry.dtype.itemsize == 1 and is_floating(entry.dtype):
@@ -142,6 +136,10 @@ class Archive:
             cause = listing("some entries cannot be leaves.", rows, remedy)
             raise refusal(self.file, cause, is_damage=False)
 
+    def read_raw(self, wanted: Mapping[str, Sharding | None]) -> Iterator[Any]:
+        self.unread.difference_update(wanted)
+        return self._read(wanted)
+
     def read(self, wanted: Mapping[str, Sharding | None]) -> Iterator[Any]:
         with refuse_damage(self.file):
             arrays = self.read_raw(wanted)
@@ -164,6 +162,7 @@ def join_archives(
     parts: Sequence[tuple[str, Archive, str]],
     metadata: Mapping[str, Any] | None = None,
     extras: Extras | None = None,
+    checksum: str = "",
 ) -> Archive:
     """One archive of several. Each part is a path, and the archive and the path that it is from."""
     homes = {path: (archive, inner) for path, archive, inner in parts}
@@ -177,7 +176,7 @@ def join_archives(
         return (next(readers[homes[path][0]]) for path in wanted)
 
     entries = ((path, archive.entries[inner]) for path, archive, inner in parts)
-    return Archive(file, entries, arrays, metadata, extras)
+    return Archive(file, entries, arrays, metadata, extras, checksum)
 
 
 def as_bytes(array: Any) -> Any:
@@ -187,10 +186,17 @@ def as_bytes(array: Any) -> Any:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
-def entry_of(name: str, leaf: Any, tags: Tags) -> Entry:
-    if is_key(leaf.dtype):
-        return Entry(name, leaf.shape, leaf.dtype, tags, str(jax.random.key_impl(leaf)))
-    return Entry(name, leaf.shape, jnp.dtype(leaf.dtype.name), tags)
+def entry_of(name: str, shape: Shape, buffer: Any, tags: Tags) -> Entry:
+    """The entry of a leaf that stands in `buffer`."""
+    if is_key(buffer.dtype):
+        return Entry(name, shape, buffer.dtype, tags, str(jax.random.key_impl(buffer)))
+    return Entry(name, shape, stored_dtype(buffer.dtype), tags)
+
+
+@cache
+def stored_dtype(dtype: DType) -> DType:
+    """`dtype` in the machine's byte order."""
+    return jnp.dtype(dtype.name)
 
 
 def foreign_entry(name: str, shape: Any, dtype: DType) -> Entry:
@@ -215,210 +221,3 @@ def dots_to_path(name: str) -> str:
 @cache
 def key_dtype(impl: str) -> Any:
     return jax.eval_shape(lambda: jax.random.key(0, impl=impl)).dtype
-
-
-# The manifest in our own files: what they say of the tree, its metadata and its checksums.
-
-FORMAT_VERSION = 1
-MANIFEST, _MANIFEST_SUM = "paramtree", "paramtree_crc32"  # Keys of the format's own metadata.
-_SUMS = "crc32"  # A key of the manifest.
-
-
-class StepRecord(NamedTuple):
-    """What decides whether a step of `Checkpoints` is kept. The names are keys of the manifest."""
-
-    milestone: bool
-    nan: int  # How many leaves hold one.
-    score: float | None = None
-
-
-class Contents(NamedTuple):
-    """What a save writes."""
-
-    entries: Mapping[str, Entry]
-    leaves: Sequence[Any]  # One for each entry.
-    metadata: Mapping[str, Any]
-    extras: Extras
-    step: Callable[[], StepRecord] | None = None  # It takes time, so the writing thread calls it.
-
-
-class Manifest(NamedTuple):
-    """What a load reads first."""
-
-    entries: Sequence[tuple[str, Entry]]
-    metadata: Mapping[str, Any] = {}
-    extras: Extras = Extras()
-    step: StepRecord | None = None
-    sums: Mapping[str, int] | None = None  # Of the stored data.
-    checksum: str = ""  # Its own.
-
-    def archive(self, file: object, read: Read) -> Archive:
-        return Archive(file, self.entries, read, self.metadata, self.extras, self.checksum)
-
-
-def crc32(data: Any, so_far: int = 0) -> int:
-    """The same sum as zlib's, which is too slow for a load."""
-    from zlib_ng import zlib_ng
-
-    return zlib_ng.crc32(data, so_far)
-
-
-def as_text(manifest: Any) -> str:
-    return json.dumps(manifest, separators=(",", ":"))
-
-
-def write_manifest(contents: Contents) -> dict[str, Any]:
-    """The part of it that is known before anything is written."""
-    leaves, extras = {}, contents.extras
-    for path, entry in contents.entries.items():
-        kind = {"key": entry.key_impl} if entry.key_impl else {"dtype": entry.dtype.name}
-        name = {} if entry.name == path else {"name": entry.name}
-        leaves[path] = {"shape": list(entry.shape), "tags": sorted(entry.tags), **kind, **name}
-        if entry.weak:
-            leaves[path]["weak"] = True
-    values = {path: _write_value(value) for path, value in extras.values.items()}
-    others = {"lengths": extras.lengths, "rules": extras.rules, "metadata": contents.metadata}
-    present = {key: part for key, part in others.items() if part}
-    return {"version": FORMAT_VERSION, "leaves": leaves, "values": values, **present}
-
-
-def seal(contents: Contents, sums: Mapping[str, int] | None) -> dict[str, str]:
-    """The whole manifest and its checksum, as texts for the metadata of a format."""
-    manifest = write_manifest(contents)
-    if contents.step is not None:
-        record = contents.step()._asdict()
-        manifest["step"] = {key: value for key, value in record.items() if value is not None}
-    if sums is None:
-        return {MANIFEST: as_text(manifest)}
-    text = as_text(manifest | {_SUMS: sums})
-    return {MANIFEST: text, _MANIFEST_SUM: str(crc32(text.encode()))}
-
-
-def unseal(file: object, notes: Mapping[str, Any]) -> Manifest | None:
-    """The manifest in `notes`, verified, or `None` in other people's files."""
-    text, manifest = notes.get(MANIFEST, ""), None
-    with suppress(ValueError, RecursionError):
-        manifest = json.loads(text)
-    # Either key asks for the check, so that damage to the name of one does not turn it off.
-    has_sums = _MANIFEST_SUM in notes or (isinstance(manifest, dict) and _SUMS in manifest)
-    if has_sums and notes.get(_MANIFEST_SUM) != str(crc32(text.encode())):
-        raise mismatch(file, "its manifest")
-    return _read(file, manifest, notes.get(_MANIFEST_SUM, "")) if MANIFEST in notes else None
-
-
-def _read(file: object, manifest: Any, checksum: str) -> Manifest:
-    try:
-        version = manifest["version"]
-        if version in range(1, FORMAT_VERSION + 1):
-            step = manifest.get("step")
-            return Manifest(
-                [(path, _entry(path, leaf)) for path, leaf in manifest["leaves"].items()],
-                dict(manifest.get("metadata", {})),
-                _read_extras(manifest),
-                step and StepRecord(step["milestone"], step["nan"], step.get("score")),
-                manifest.get(_SUMS),
-                checksum,
-            )
-        newer = version > FORMAT_VERSION
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise refusal(
-            file, f"its paramtree metadata is damaged ({shorten(repr(error), 200)})."
-        ) from None
-    raise refusal(
-        file,
-        f"it has format version {version}, and this paramtree reads versions 1 to "
-        f"{FORMAT_VERSION}. " + ("Upgrade paramtree." if newer else "The file is damaged."),
-        is_damage=not newer,
-    )
-
-
-def _entry(path: str, leaf: Mapping[str, Any]) -> Entry:
-    impl = leaf.get("key")
-    dtype = key_dtype(impl) if impl else jnp.dtype(leaf["dtype"])
-    if not impl and not is_numeric(dtype):
-        raise ValueError(f"{dtype} is no dtype of numbers")
-    return Entry(
-        str(leaf.get("name", path)),
-        tuple(map(int, leaf["shape"])),
-        dtype,
-        tag_set(leaf["tags"]),
-        impl,
-        weak=bool(leaf.get("weak")),
-    )
-
-
-def _read_extras(manifest: Mapping[str, Any]) -> Extras:
-    return Extras(
-        {path: _read_value(value) for path, value in manifest.get("values", {}).items()},
-        {path: int(length) for path, length in manifest.get("lengths", {}).items()},
-        {path: tuple(label) for path, label in manifest.get("rules", {}).items()},
-        is_whole="values" in manifest,
-    )
-
-
-def _write_value(value: Plain) -> Any:
-    if isinstance(value, bytes):
-        return {"bytes": base64.b64encode(value).decode()}
-    return {"enum": value.name} if isinstance(value, Member) else value
-
-
-def _read_value(value: Any) -> Plain:
-    if value is None or isinstance(value, str):
-        return value
-    return base64.b64decode(value["bytes"]) if "bytes" in value else Member(value["enum"])
-
-
-# Why a file does not load. Damage is only what its bytes show, since it makes a run go back.
-
-# Orbax's storage library raises ValueError for everything, with its status in the text. Python
-# raises RuntimeError where it gets no thread.
-_NO_ACCESS = re.compile(
-    r"\b(PERMISSION_DENIED|RESOURCE_EXHAUSTED|UNAVAILABLE): |new thread|new futures|bad_alloc"
-)
-
-
-def refusal(file: object, cause: str, *, is_damage: bool = True) -> FileFormatError:
-    error = FileFormatError(f"Cannot load '{printable(file)}': {cause}")
-    error._is_damage = is_damage
-    return error
-
-
-def mismatch(file: object, part: str) -> FileFormatError:
-    return refusal(
-        file,
-        f"it is damaged, for {part} does not match its checksum. Get it again, or load an earlier "
-        "one.",
-    )
-
-
-def no_access(file: object, cause: str) -> FileAccessError:
-    return FileAccessError(f"Cannot load '{printable(file)}': {cause}.")
-
-
-@contextmanager
-def refuse_damage(file: object) -> Iterator[None]:
-    """Give our error for whatever a parser raises: a damaged file can make that anything."""
-    try:
-        yield
-    except ParamtreeError:
-        raise
-    except Exception as error:
-        link: BaseException | None = error
-        while link is not None:  # Orbax wraps some errors in its own.
-            if _is_of_the_system(link):
-                raise no_access(file, _describe(link)) from None
-            link = link.__cause__
-        raise refusal(
-            file, f"it is truncated, incomplete or damaged ({_describe(error)}). Get it again."
-        ) from error
-
-
-def _is_of_the_system(error: BaseException) -> bool:
-    # A file that is missing from a checkpoint, or a seek to a wrong place, is damage.
-    code = error.errno if isinstance(error, OSError) else None
-    is_refused = code not in (None, errno.ENOENT, errno.EINVAL) or _NO_ACCESS.search(str(error))
-    return bool(is_refused) or isinstance(error, (MemoryError, ImportError))
-
-
-def _describe(error: BaseException) -> str:
-    return shorten(f"{type(error).__name__}: {error}", 400)

@@ -11,6 +11,8 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from paramtree._base.errors import FileAccessError
 from paramtree._base.messages import printable, shorten
 from paramtree._storage.processes import by_lead
@@ -32,6 +34,7 @@ def replace(
     together: bool,
     share: Callable[[Path], None] | None = None,
     any_folder: bool = False,
+    owner: Path | None = None,
 ) -> None:
     """Write to a new path, and put that in the place of `target` if all goes well.
 
@@ -41,25 +44,27 @@ def replace(
         together: All processes are in this call, and wait for each other.
         share: For a directory: writes to the new path before `finish`. Each process runs it.
         any_folder: The old directory need not be a checkpoint.
+        owner: For a shard, its index. The shard takes that one's lock and permissions.
     """
+    owner = owner or target
     with ExitStack() as held:
 
         def prepare() -> str:
             with unchanged_on_error(target):
-                held.enter_context(take_turn(target))
+                held.enter_context(take_turn(owner))
                 if share is not None and (problem := _obstacle(target, any_folder)):
                     raise FileAccessError(
                         f"Cannot save '{printable(target)}': {problem}. It is unchanged. Name a "
                         "new directory, or a file that ends in .safetensors."
                     )
-                return _make_workroom(target).name
+                return _make_workroom(owner).name
 
         def swap() -> str:
             with unchanged_on_error(target), held:
                 finish(new)
                 _flush_all(new)
                 if share is None:
-                    _swap_file(new, target)
+                    _swap_file(new, target, owner)
                 else:
                     _swap_directory(new, target)
                 with suppress(OSError):  # Not every system can open a directory.
@@ -67,7 +72,7 @@ def replace(
             return ""
 
         workroom = by_lead(prepare, together=together)
-        new = _stage(target) / workroom / "new"
+        new = _stage(owner) / workroom / "new"
         if share is not None:
             with unchanged_on_error(target):
                 share(new)
@@ -116,7 +121,8 @@ def take_turn(target: Path) -> Iterator[None]:
             # The saver before us removes the stage as it leaves, perhaps while we enter.
             if not tries_left:
                 raise
-    if lock.lock_counter > 1:  # A signal handler saves, as on preemption, in the middle of a save.
+    # A shard is written within its index's turn, and a signal handler may save within any.
+    if lock.lock_counter > 1:
         try:
             yield
         finally:
@@ -170,12 +176,12 @@ def saved_beside(name: str) -> str:
 
 
 def version(path: Path) -> Hashable:
-    """A value that changes whenever a save replaces `path`."""
+    """A value that changes whenever a save replaces `path`, and that no other path has."""
     try:
         found = os.stat(path / MARKER if os.path.isdir(path) else path)
     except (OSError, ValueError):
-        return os.path.exists(path)
-    return found.st_ino, found.st_mtime_ns
+        return path, os.path.exists(path)
+    return path.name, found.st_dev, found.st_ino, found.st_mtime_ns, found.st_size
 
 
 def _stage(target: Path) -> Path:
@@ -205,7 +211,8 @@ def _make_workroom(target: Path) -> Path:
 def unchanged_on_error(target: object) -> Iterator[None]:
     """Code that fails after it has changed `target` raises a `FileAccessError` of its own."""
     try:
-        yield
+        with out_of_memory(target):
+            yield
     except FileAccessError:
         raise
     except Exception as error:
@@ -214,6 +221,22 @@ def unchanged_on_error(target: object) -> Iterator[None]:
             "What was there before is unchanged. Check the free space, the permissions and the "
             "name."
         ) from error
+
+
+@contextmanager
+def out_of_memory(target: object) -> Iterator[None]:
+    """Give our error where the host or a device has no room for what a save needs."""
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise FileAccessError(
+            f"Cannot save '{printable(target)}': there is not enough memory "
+            f"({shorten(str(error) or 'on the host', 200)}).\nWhat was there before is unchanged. "
+            "Less is needed for shards: give pt.save a name that ends in .safetensors.index.json "
+            "and a small max_shard_bytes=, or give Checkpoints sharded=True."
+        ) from None
 
 
 def _obstacle(target: Path, any_folder: bool) -> str:
@@ -233,9 +256,9 @@ def _obstacle(target: Path, any_folder: bool) -> str:
     return "" if os.access(target, os.W_OK) else "it is read-only"
 
 
-def _swap_file(new: Path, target: Path) -> None:
-    if target.exists():
-        _inherit_access(new, target)
+def _swap_file(new: Path, target: Path, owner: Path) -> None:
+    if owner.exists():
+        _inherit_access(new, owner)
     else:
         # The safetensors library makes its file private. This one shows what the umask allows.
         (usual := new.with_name("usual")).touch()

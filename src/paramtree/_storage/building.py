@@ -14,7 +14,14 @@ from paramtree._base.messages import shorten
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.job import Flat
 from paramtree._layout.layout import Buffers
-from paramtree._tree.inventory import Inventory
+from paramtree._tree.inventory import Inventory, Restored
+
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.NonConcreteBooleanIndexError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 class Builder:
@@ -49,7 +56,17 @@ class Builder:
             return computed
 
         self._program = jax.jit(trace)
-        traced = self._program.trace()
+        try:
+            traced = self._program.trace()
+        except (TypeError, IndexError) as error:
+            # For a shape that is traced, JAX has no error class of its own.
+            if not isinstance(error, _NEEDS_VALUES) and "concrete values" not in str(error):
+                raise
+            raise ArgumentTypeError(
+                f"load: build is traced, and it needs the value of an array that it computes "
+                f"({shorten(str(error).splitlines()[0], 200)}).\nCompute sizes and tables with "
+                "Python or NumPy, or make the tree first and pass it as like=."
+            ) from error
         self.like, self._shapes, is_typed = traces[0]
         # A type shows a split only over Explicit axes. Any other is known to the compiler alone.
         if not is_placed and not is_typed and jax.device_count() > 1:
@@ -83,4 +100,4 @@ def _replace(buffers: Buffers, new: Mapping[int, Array]) -> Buffers:
 
 
 def _with_buffers(tree: Inventory, new: Mapping[int, Array]) -> PyTree:
-    return tree.rebuild(tree.flat.rebuild(_replace(tree.flat.buffers, new)), {})
+    return tree.rebuild(tree.flat.rebuild(_replace(tree.flat.buffers, new)), Restored())

@@ -1,11 +1,8 @@
-"""`Checkpoints`: the numbered steps of a run, written in the background."""
+"""`Checkpoints`: the numbered steps of a run."""
 
-import concurrent.futures.thread
 import operator
-import os
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Mapping
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -16,18 +13,25 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from paramtree._base.arrays import ARRAYS, NUMBERS, PyTree
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, FileAccessError
-from paramtree._base.messages import notice, printable, shorten, some
+from paramtree._base.errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    FileAccessError,
+    MissingFileError,
+)
+from paramtree._base.messages import printable, shorten, some
 from paramtree._base.tracing import is_tracer
-from paramtree._storage import places, step_folder
-from paramtree._storage.formats import orbax_write, safetensors
+from paramtree._storage import step_folder
+from paramtree._storage.atomic import out_of_memory
+from paramtree._storage.background import Write
 from paramtree._storage.formats.orbax_read import import_orbax
 from paramtree._storage.loading import Loader, Specs
-from paramtree._storage.places import PathLike, Place, full_path, on_disk
+from paramtree._storage.new_step import NewStep
+from paramtree._storage.places import PathLike, Place, check_writable, full_path, on_disk
 from paramtree._storage.processes import by_each, by_lead, check_same_file
-from paramtree._storage.saving import contents_of, snapshot
-from paramtree._storage.step_folder import Retention, Search, by_score, no_such_step
-from paramtree._tree.inventory import Inventory
+from paramtree._storage.retention import Retention, by_score, scores_of
+from paramtree._storage.search import Search
+from paramtree._storage.step_folder import no_such_step
 from paramtree._tree.params import Params
 
 T = TypeVar("T")
@@ -39,13 +43,16 @@ _LOAD_KEYWORDS = ("where", "scope", "placement", "strict", "via", "build", "dtyp
 class Checkpoints:
     """The numbered steps of a run, in one directory. Creating one changes nothing on disk.
 
+    Inside `with`, steps are written in the background. A write that fails raises in the next call,
+    or at the end of the block.
+
     With several processes, each of them calls `save`, `remove`, `wait`, `close` and `load`.
 
     Args:
         directory: Where the steps are: a path, or a URL such as `s3://bucket/run`. Other files in
             it are never touched.
-        keep: How many of the newest steps stay. `None` keeps all. The newest step that holds no
-            NaN stays too, or else the newest with NaN in the fewest leaves.
+        keep: How many of the newest steps stay. `None` keeps all. For each leaf that holds a NaN
+            or an infinity in the newest step, the newest step in which it is finite stays too.
         keep_every: A step that is saved as a multiple of this stays until `remove` is called.
         keep_best: How many of the steps with the highest scores stay too.
         sharded: Write Orbax directories, in which each process writes its own shards, and not
@@ -80,6 +87,7 @@ class Checkpoints:
             on_disk(self._folder, "Checkpoints")
             import_orbax()  # A missing extra raises now, and not hours into the run.
         self._write: Write | None = None
+        self._open_blocks = 0  # Of `with`. Only their end would report a failed last write.
         # Reentrant, since a signal handler may call in while the same thread waits.
         self._turn, self._is_starting = threading.RLock(), False
 
@@ -95,14 +103,20 @@ class Checkpoints:
         return {"keep": keep, "keep_every": every, "keep_best": best, "sharded": self._sharded}
 
     def __enter__(self) -> Self:
+        with self._turn:
+            self._open_blocks += 1
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._turn:
+            self._open_blocks -= 1
+        if error is None:
             self.close()
-        elif write := self._write:
-            # The error at hand goes first, and the other processes may not be here to answer.
-            write.failure()
+        # From here on, the other processes may not be there to answer.
+        elif _means_success(error):
+            self._raise_failure()
+        elif (write := self._write) and (failure := write.failure()):
+            error.add_note(failure)
 
     @property
     def steps(self) -> list[int]:
@@ -111,13 +125,27 @@ class Checkpoints:
         return list(step_folder.list_steps(self._folder))
 
     @property
-    def best(self) -> int | None:
-        """The step with the highest score, or `None` where no step has one. It waits like `steps`.
+    def scores(self) -> dict[int, float]:
+        """The score of each step that has one, by rising step. It waits like `steps`.
 
-        Of equal scores the earlier step wins, and NaN is never best.
+        NaN is no score, and a step that was found damaged has none.
         """
         self._let_write_end()
-        return next(iter(by_score(self._retention.read_scores(self._folder))), None)
+        return scores_of(self._retention.survey(self._folder))
+
+    @property
+    def best(self) -> int:
+        """The step with the highest score, and of equals the earlier. It waits like `steps`.
+
+        Raises:
+            MissingFileError: `scores` is empty.
+        """
+        if ranked := by_score(self.scores):
+            return ranked[0]
+        raise MissingFileError(
+            f"No step in '{printable(self._folder)}' has a score, so none is the best. NaN is no "
+            "score.\nPass score= to save, or test .scores first."
+        )
 
     def _let_write_end(self) -> None:
         # A write that is starting may wait for the very thread that a signal handler has stopped.
@@ -141,30 +169,33 @@ class Checkpoints:
         metadata: Mapping[str, Any] | None = None,
         score: ArrayLike | None = None,
     ) -> None:
-        """Wait for the last write, take a snapshot of `tree`, and write that in the background.
+        """Write `tree` as a step. Once that is whole, the steps that are not kept are removed.
 
-        Afterwards the caller may donate or change anything. Once the step is whole, those that
-        are not kept are removed.
+        Inside `with`, it waits for the last write, takes a snapshot, and writes that in the
+        background. Outside, it returns once the step is whole. Either way, the caller may then
+        donate or change anything.
 
         Args:
             step: An integer from 0. Saving the newest step again replaces it.
             tree: Any pytree, as for `pt.save`.
             metadata: A JSON object, which `pt.metadata(checkpoints.path(step))` reads.
             score: One real number, of which more is better. It is stored with the step. For a
-                loss, pass its negative. Without one, a step that is saved again keeps its score.
+                loss, pass its negative. Without one, a step that is saved again keeps its score
+                if its data is the same.
 
         Raises:
             ArgumentError: The directory has a higher step. To go back, `remove` that first.
-            FileAccessError: The last write has failed. This step is then not saved either.
+            FileAccessError: This write has failed, or the last one in the background. Then this
+                step is not saved either.
         """
-        step, number = _integer("step", step), None if score is None else _score(score)
+        step = _integer("step", step)
+        number = None if score is None else _score(score)
+        check_writable(self._folder)
         with self._turn:
             self.wait()
             self._is_starting = True
             try:
-                # Orbax cannot write once the main thread has ended. Such a step is a file.
-                with pools_open() if self._sharded else nullcontext(False) as sharded:
-                    self._start(step, tree, metadata, number, sharded)
+                self._save(step, tree, metadata, number)
             except BaseException:
                 # The caller hears of this now, so it must not fail the save that follows a Ctrl-C.
                 write, self._write = self._write, None
@@ -174,41 +205,36 @@ class Checkpoints:
             finally:
                 self._is_starting = False
 
-    def _start(
-        self, step: int, tree: PyTree, metadata: Any, score: float | None, sharded: bool
-    ) -> None:
-        target, is_lead = (
-            step_folder.path_of(self._folder, step, sharded=sharded),
-            jax.process_index() == 0,
-        )
-        inventory = Inventory(tree, "save")
-        contents = contents_of(inventory, metadata, single=not sharded)
-        self._agree(
-            "save",
-            printable(target) if score is None else f"{printable(target)} with the score {score}",
-        )
+    def _save(self, step: int, tree: PyTree, metadata: Any, score: float | None) -> None:
+        # Once the main thread has ended, Python starts no threads, and Orbax needs them too.
+        has_threads = threading.main_thread().is_alive()
+        sharded = self._sharded and has_threads
+        target = step_folder.path_of(self._folder, step, sharded=sharded)
+        new = NewStep(target, tree, metadata, sharded=sharded)
+        scored = "" if score is None else f" with the score {score}"
+        self._agree("save", f"{printable(target)}{scored}")
         before = self._prepare(step)
-        contents, count_nan = snapshot(contents, inventory.flat.layout, sharded)
-        record = partial(self._retention.new_record, step, before.get(step))
-        contents = contents._replace(step=lambda: record(count_nan(), score))
+        record = partial(self._retention.new_record, step, before.get(step), score)
+
+        def prune() -> None:
+            kept = self._retention.kept(step_folder.list_steps(self._folder), step, list(before))
+            step_folder.prune(target, step, kept)
 
         def spawn(write: Callable[[], None]) -> None:
             def work() -> None:
                 write()
-                if is_lead:
-                    kept = self._retention.kept(step_folder.list_steps(self._folder), list(before))
-                    step_folder.prune(target, step, kept)
+                if jax.process_index() == 0:
+                    prune()
 
             self._write = Write(work)
             self._write.start()
 
-        if sharded:
-            orbax_write.start(on_disk(target, "Checkpoints"), contents, spawn)
-            return
-        data = safetensors.gather_bytes(contents, together=jax.process_count() > 1)
-        finish = partial(safetensors.write_new, data, for_torch=False, checksum=True)
-        write = partial(places.replace_file, target, finish, together=False)
-        spawn(write if is_lead else lambda: None)
+        with out_of_memory(target):
+            if self._open_blocks and has_threads:
+                new.start(record, spawn)
+            else:
+                new.write(record)
+                by_lead(prune, together=jax.process_count() > 1)
 
     def _agree(self, what: str, subject: str) -> None:
         subjects = by_each(lambda: subject, together=jax.process_count() > 1)
@@ -227,7 +253,7 @@ class Checkpoints:
         def find_newest() -> str:
             step_folder.clear_litter(self._folder)
             steps.update(step_folder.list_steps(self._folder))
-            higher = (n for n in steps if n > step and not self._retention.is_passed_over(steps[n]))
+            higher = (n for n in steps if n > step and not step_folder.is_damaged(steps[n]))
             return str(max(higher, default=""))
 
         if newest := by_lead(find_newest, together=jax.process_count() > 1):
@@ -273,16 +299,15 @@ class Checkpoints:
                     "handler. Let the handler set a flag, and save where the loop sees it."
                 )
             if self._write is not None:
-                by_each(self._outcome, together=jax.process_count() > 1)
+                by_each(self._raise_failure, together=jax.process_count() > 1)
 
-    def _outcome(self) -> str:
+    def _raise_failure(self) -> None:
         while write := self._write:  # A signal handler may start another while this one waits.
             failure = write.failure()
             if self._write is write:
                 self._write = None
                 if failure:
                     raise FileAccessError(failure)
-        return ""
 
     def close(self) -> None:
         """The same as `wait`. Leaving a `with` block calls it."""
@@ -356,10 +381,16 @@ class Checkpoints:
             self.wait()
         elif write:
             write.failure()  # A failure is for the thread that saved to hear of.
-        search = Search(self._folder, step, min_step, timeout, self._retention.pass_over)
-        step, (tree, identity) = search.run(Loader(like, **kw).load)
-        check_same_file(tree, identity)
-        return step, tree
+        found, loaded = Search(self._folder, step, min_step, timeout).run(Loader(like, **kw).load)
+        check_same_file(loaded.tree, loaded.identity)
+        if loaded.is_verified:
+            self._retention.trust(found.version)
+        return found.step, loaded.tree
+
+
+def _means_success(error: BaseException) -> bool:
+    """Whether a block that this has ended would pass for one that went well."""
+    return isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
 
 
 def _integer(name: str, value: Any, least: int = 0) -> int:
@@ -390,75 +421,3 @@ def _score(value: Any) -> float:
             "the mean."
         )
     return number
-
-
-# A write in a thread of its own.
-
-_NAME = "paramtree-save"
-_starting, _pools_are_closed = threading.RLock(), threading.Event()
-
-
-class Write:
-    """Work that the program does not end before, once it is started."""
-
-    def __init__(self, work: Callable[[], None]) -> None:
-        self.caller, self._process = threading.current_thread(), os.getpid()
-        self._work, self._failure = [work], concurrent.futures.Future[str]()
-
-    def start(self) -> None:
-        if not self.caller.is_alive():  # An atexit handler. Python has joined its threads by then.
-            self._run()
-            return
-        # No pool: that refuses work once the main thread has ended, while a learner's may run on.
-        threading.Thread(target=self._run, name=_NAME, daemon=False).start()
-
-    def _run(self) -> None:
-        if not self._failure.set_running_or_notify_cancel():
-            return
-        failure = ""
-        try:
-            self._work.pop()()
-        except Exception as error:
-            failure = str(error) or repr(error)
-            _drop_tracebacks(error)
-            # The next call may be hours away, or never come.
-            notice(failure)
-        finally:
-            self._failure.set_result(failure)
-
-    def failure(self) -> str:
-        """Wait for the end, and say what went wrong, if anything did."""
-        has_thread = os.getpid() == self._process and not self._failure.cancelled()
-        return self._failure.result() if has_thread else ""
-
-    def abandon(self) -> None:
-        """Keep the work from beginning, or else wait for it."""
-        self._failure.cancel()
-        self.failure()
-
-
-@contextmanager
-def pools_open() -> Iterator[bool]:
-    """Whether a write that starts in this block can use thread pools to its end, as Orbax does."""
-    with _starting:
-        yield threading.main_thread().is_alive() and not _pools_are_closed.is_set()
-
-
-def _finish_writes() -> None:
-    with _starting:
-        _pools_are_closed.set()
-    for thread in threading.enumerate():
-        if thread.name == _NAME:
-            thread.join()
-
-
-# Python closes all pools as the main thread ends, in a hook of this kind. `atexit` comes too late.
-# The hooks run last to first, and that of the pools was added as their module was imported.
-with suppress(RuntimeError):  # The main thread has ended already.
-    threading._register_atexit(_finish_writes)  # type: ignore[attr-defined]
-
-
-def _drop_tracebacks(error: BaseException | None) -> None:
-    """Their frames hold the snapshot, in cycles that would last until the next full collection."""
-    while error is not None:
-        error = error.with_traceback(None).__context__

@@ -1,9 +1,7 @@
 """Whether a file fits the tree that it is loaded into, and what to say where it does not."""
 
 import enum
-import math
-import re
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +11,7 @@ from paramtree._base.arrays import NUMBERS, Array
 from paramtree._base.dtypes import DType
 from paramtree._base.errors import PlacementError, StructureError
 from paramtree._base.messages import Row, listing, listings, printable, shorten, some
-from paramtree._base.paths import first_in
+from paramtree._base.paths import scopes
 from paramtree._layout.layout import Buffers
 from paramtree._layout.pairing import (
     LEAVE_OUT,
@@ -24,12 +22,13 @@ from paramtree._layout.pairing import (
 )
 from paramtree._layout.selectors import Where, select_paths, tags_by_path
 from paramtree._storage.archive import Archive, Entry
-from paramtree._tree import flax
-from paramtree._tree.inventory import Extras, Inventory, Member, Plain
-from paramtree._tree.optax_state import COUNT, MOMENTS, SECOND_MOMENTS
+from paramtree._storage.containers import Containers
+from paramtree._tree.extras import Member, Plain
+from paramtree._tree.inventory import Inventory, Restored
+from paramtree._tree.opaque import is_empty
 
 _NO_ARRAY: tuple[tuple[int, ...], Any] = (), None
-_NUMBER_DTYPES = tuple(map(np.dtype, NUMBERS))
+_NUMBER_DTYPES = tuple(map(np.dtype, (*NUMBERS, np.uint64)))  # An int may need all 64 bits.
 _RENAME = (
     "For a subtree of the file, pass scope=. For other names or axes, pass "
     "via=pt.Conversion({'our/path': 'their.name', ...})."
@@ -50,7 +49,7 @@ class Fit(NamedTuple):
     """What a load takes from the file."""
 
     arrays: TypesByPath  # As like has them. Without `strict` the file may lack some.
-    values: dict[str, Any]  # The new ones.
+    restored: Restored
     notice: str
 
 
@@ -60,23 +59,23 @@ def as_arrays(buffers: Sequence[Array]) -> Buffers:
 
 def fit_to_like(archive: Archive, like: Inventory, where: "Where | None", strict: bool) -> Fit:
     """Raise unless the file and `like` agree within `where`, as far as `strict` asks for it."""
-    layout, extras = like.flat.layout, archive.extras
-    stored = {path for path, value in extras.values.items() if value is not None}
-    filled = stored.union(path for path, entry in archive.entries.items() if _is_number(entry))
-    plain = {p: x for p, x in like.values.items() if x is not None or p in filled}
-    ours = dict.fromkeys(plain, _NO_ARRAY) | types_by_path(layout, as_arrays(like.flat.buffers))
-    theirs = dict.fromkeys(stored if extras.is_whole else (), _NO_ARRAY) | archive.describe()
+    layout = like.flat.layout
+    containers = Containers(archive, like)
+    ours, theirs = _leaves_to_pair(archive, like)
     # A program names its config whether the file that it resumes from has one or not.
-    named = ours if where is None else [*like.unopened_paths(), *ours]
-    chosen = select_paths(tags_by_path(layout, named), where, "load").intersection(ours)
-    asked = select_paths(tags_by_path(archive.layout, theirs), where, "load", optional=True)
+    unopened = [] if where is None else like.unopened_paths()
+    named = [*unopened, *containers.hollow_in_like, *ours]
+    selected = select_paths(tags_by_path(layout, named), where, "load")
+    chosen = selected.intersection(ours)
+    named = [*containers.hollow_in_file, *theirs]
+    asked = select_paths(tags_by_path(archive.layout, named), where, "load", optional=True)
     dropped = [path for path in theirs if path in asked and path not in ours]
     is_related = not theirs.keys().isdisjoint(ours)
 
     values = _new_values(archive, like, [path for path in ours if path in chosen])
-    # A setting that the file lacks, like a dropout rate, stays as it is.
-    absent = (like.settings | plain.keys()) - archive.entries.keys()
-    settled = values.keys() | {path for path in absent if not _ends_before(extras, path)}
+    no_arrays = like.values.keys() | like.objects.keys() | like.settings
+    absent = no_arrays - archive.entries.keys()
+    settled = values.keys() | set(filter(containers.may_lack, absent))
     ours = {path: ours[path] for path in ours if path in chosen and path not in settled}
     shared = [path for path in ours if path in archive.entries]
     archive.check_readable(shared)
@@ -88,45 +87,71 @@ def fit_to_like(archive: Archive, like: Inventory, where: "Where | None", strict
             f"It has: {some(archive.layout.paths)}.\n"
             f"like has: {some(sorted(chosen))}.\n{_RENAME}"
         )
+
+    touched = scopes(selected | asked).union(selected, asked, [""])
+    unlike = [(path, why) for path, why in containers.differences() if path in touched]
+    if unlike and strict:
+        headline = f"{load_headline(archive)}: these would not come back as they were saved."
+        remedy = (
+            "Give like what was saved there. To keep what like has, as for a class with a new "
+            "name, pass strict=False."
+        )
+        raise StructureError(listing(headline, unlike, remedy))
     kept = [path for path in ours if path not in archive.entries]
-    return Fit(ours, values, report_skipped(archive, kept, dropped))
+    arranged = archive.extras.only(touched)
+    restored = Restored(values, arranged.types, arranged.orders)
+    return Fit(ours, restored, report_skipped(archive, kept, dropped, unlike))
 
 
-def _ends_before(extras: Extras, path: str) -> bool:
-    """Whether the file has `None` or a shorter list above `path`, and so is not merely older."""
-    while path:
-        path, _, name = path.rpartition("/")
-        is_beyond = name.isdecimal() and int(name) >= extras.lengths.get(path, math.inf)
-        if is_beyond or path in extras.values:
-            return True
-    return False
+def _leaves_to_pair(archive: Archive, like: Inventory) -> tuple[TypesByPath, TypesByPath]:
+    """Those of like, and those of the file. A `None` counts only where the other has a value."""
+    extras = archive.extras
+    stored = {path for path, value in extras.values.items() if value is not None}
+    filled = stored.union(path for path, entry in archive.entries.items() if _is_number(entry))
+    plain = [path for path, x in like.values.items() if x is not None or path in filled]
+    # No save takes such an object, so the file is of another tree.
+    holding = [path for path, x in like.objects.items() if extras.is_whole and not is_empty(x)]
+    arrays = types_by_path(like.flat.layout, as_arrays(like.flat.buffers))
+    ours = dict.fromkeys([*plain, *holding], _NO_ARRAY) | arrays
+    theirs = dict.fromkeys(stored if extras.is_whole else (), _NO_ARRAY) | archive.describe()
+    return ours, theirs
 
 
 def _new_values(archive: Archive, like: Inventory, paths: Sequence[str]) -> dict[str, Any]:
     """The file's strings, bytes, members and `None`s, and its numbers that change like's type."""
-    stored, values, rows = archive.extras.values, dict[str, Any](), list[Row]()
-    layout, buffers = like.flat.source
+    stored = archive.extras.values
+    values: dict[str, Any] = {}
+    numbers: list[str] = []
+    rows: list[Row] = []
     for path in paths:
-        is_plain = path in like.values
-        old = like.values[path] if is_plain else buffers[layout.places[layout.index[path]][0]]
-        if path in stored and (stored[path] is not None or is_plain or type(old) in NUMBERS):
+        old = _leaf_at(like, path)
+        is_array = path in like.flat.layout.index
+        entry = archive.entries.get(path)
+        if path in stored and (stored[path] is not None or not is_array or type(old) in NUMBERS):
             try:
                 values[path] = _in_type_of(old, stored[path])
             except (KeyError, ValueError):
-                rows.append(
-                    (path, f"like {type(old).__name__}, the file {shorten(repr(stored[path]))}")
-                )
-        elif (entry := archive.entries.get(path)) and _is_number(entry) and _takes(old, entry):
-            values[path] = np.asarray(next(iter(archive.read({path: None})))).item()
-        elif is_plain and path in archive.entries:
-            rows.append(
-                (path, f"like {type(old).__name__}, the file {archive.entries[path].dtype}")
-            )
+                found = shorten(repr(stored[path]))
+                rows.append((path, f"like {type(old).__name__}, the file {found}"))
+        elif entry and _is_number(entry) and _takes(old, entry):
+            numbers.append(path)
+        elif entry and not is_array:
+            rows.append((path, f"like {type(old).__name__}, the file {entry.dtype}"))
     if rows:
         headline = f"{load_headline(archive)}: these values do not fit the types that like has."
         remedy = "Give like a value of the type that was saved, or pass where=~pt.match(path)."
         raise StructureError(listing(headline, rows, remedy))
-    return values
+    read = zip(numbers, archive.read(dict.fromkeys(numbers)), strict=False)
+    return values | {path: np.asarray(x).item() for path, x in read}
+
+
+def _leaf_at(tree: Inventory, path: str) -> Any:
+    """For a packed leaf, its buffer."""
+    layout, buffers = tree.flat.source
+    if path not in layout.index:
+        return tree.values[path] if path in tree.values else tree.objects[path]
+    buffer, _, _ = layout.places[layout.index[path]]
+    return buffers[buffer]
 
 
 def _is_number(entry: Entry) -> bool:
@@ -136,7 +161,7 @@ def _is_number(entry: Entry) -> bool:
 
 def _takes(old: Any, entry: Entry) -> bool:
     """Python code starts a total at `0` and a best score at `None`, and goes on with floats."""
-    return old is None or (type(old) in NUMBERS and np.dtype(type(old)) != entry.dtype)
+    return old is None or (type(old) in NUMBERS and np.asarray(old).dtype != entry.dtype)
 
 
 def _in_type_of(old: Any, new: Plain) -> Any:
@@ -202,62 +227,15 @@ def _carry_advice(paths: Sequence[str]) -> str:
     return f"{CARRY}\n" if is_optimizer else ""
 
 
-def report_skipped(archive: Archive, kept: Sequence[str], dropped: Sequence[str]) -> str:
+def report_skipped(
+    archive: Archive, kept: Sequence[str], dropped: Sequence[str], unlike: Sequence[Row] = ()
+) -> str:
     """The notice of what `strict=False` let pass, or no text."""
-    sections = {"Kept from like, since the file lacks them:": kept}
-    parts = listings(sections | {"Dropped, since like lacks them:": dropped})
+    sections: dict[str, Sequence[Row]] = {
+        "Kept from like, since the file lacks them:": kept,
+        "Dropped, since like lacks them:": dropped,
+        "As like has them, and not as they were saved:": unlike,
+    }
+    parts = listings(sections)
     lines = [f"{load_headline(archive)} with strict=False.", *parts, _carry_advice(kept)]
     return "\n".join(lines).rstrip() if parts else ""
-
-
-# A load never joins part of a saved optimizer state with part of another.
-
-_COUNT = re.compile(f"(.*/)?{COUNT}(/{flax.VALUE})?", re.DOTALL)
-
-
-def check_optimizers(archive: Archive, like: Inventory, read: Set[str]) -> None:
-    """Raise if an optimizer's state would be read in part, or into a rule of other parameters."""
-    layout, rows, states = like.flat.layout, list[Row](), []
-    for scope, paths in _optimizer_states(like).items():
-        if read.isdisjoint(paths):
-            continue
-        found: list[Row] = [
-            (path, "would stay as it is in like") for path in paths if path not in read
-        ]
-        if scope in like.rules:
-            theirs = (archive.layout.paths[i] for i in archive.layout.under(scope))
-            found += [(path, "is not in like") for path in theirs if path not in layout.index]
-        saved, label = archive.extras.rules.get(scope), like.rules.get(scope)
-        if saved and label and saved != label:
-            found.append((scope, f"is for {some(saved, 3)}, and in like for {some(label, 3)}"))
-        rows += found
-        states += [scope or "**"] * bool(found)
-    if rows:
-        headline = (
-            f"{load_headline(archive)}: the state of an optimizer's rule, with its count, loads "
-            "whole or not at all, and only for the same parameters."
-        )
-        remedy = (
-            "To keep that state as it is in like, leave it out: "
-            f"where=~pt.match({shorten(states, 300)}).\n{CARRY}"
-        )
-        raise StructureError(listing(headline, rows, remedy))
-
-
-def _optimizer_states(like: Inventory) -> dict[str, list[str]]:
-    """The paths of each of our rules, and of each count with moments in any other optimizer."""
-    layout = like.flat.layout
-
-    def below(scope: str) -> list[str]:
-        return [scope] if scope in layout.index else [layout.paths[i] for i in layout.under(scope)]
-
-    states = {scope: below(scope) for scope in like.rules}
-    for count in layout.paths:
-        if (found := _COUNT.fullmatch(count)) and not first_in(like.rules, count):
-            state = found[1] or ""
-            # Users name leaves so too. A moment is a leaf only where the parameters are one array.
-            second = (state + name for name in SECOND_MOMENTS)
-            if any(below(p) if "/opt_state/" in f"/{p}" else layout.under(p) for p in second):
-                moments = [path for name in MOMENTS for path in below(state + name)]
-                states[state.removesuffix("/")] = [count, *moments]
-    return states

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any, TypeAlias, TypeVar, overload
+from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
 import jax
 from jax.sharding import Sharding
@@ -23,20 +23,22 @@ from paramtree._layout.layout import STATE
 from paramtree._layout.selectors import Where
 from paramtree._storage.archive import Archive, join_archives
 from paramtree._storage.building import Builder
-from paramtree._storage.conversion import Conversion, check_conversion, fit_via
+from paramtree._storage.conversion import Conversion, check_conversion
+from paramtree._storage.converting import fit_via
 from paramtree._storage.fitting import (
     as_arrays,
-    check_optimizers,
     check_scales,
     check_splits,
     fit_to_like,
     load_headline,
 )
 from paramtree._storage.formats.detect import make_chooser, read_chosen
+from paramtree._storage.optimizer_states import check_optimizers
 from paramtree._storage.places import PathLike, Place
 from paramtree._storage.processes import check_same_file
+from paramtree._tree.extras import Extras
 from paramtree._tree.flatten import ROOT, flatten
-from paramtree._tree.inventory import Extras, Inventory
+from paramtree._tree.inventory import Inventory
 from paramtree._tree.params import Params, params_of
 from paramtree._tree.spec import Spec
 from paramtree.sharding._placement import Placement, check_placement
@@ -106,9 +108,10 @@ def load(
         where: Read only these leaves. With `like`, the others come from it, and it must have each
             path of the file that is selected.
         placement: Shard the result by this.
-        strict: With `False`, leaves that the file lacks come from `like`, and those that `like`
-            lacks are dropped. A notice lists both. A wrong shape or kind of dtype raises all the
-            same, and so does the state of an optimizer's rule that would be read in part.
+        strict: With `False`, leaves that the file lacks come from `like`, those that `like` lacks
+            are dropped, and a dataclass may be of another class. A notice lists them. A wrong
+            shape or kind of dtype raises all the same, and so does the state of an optimizer's
+            rule that would be read in part.
         scope: Read the subtree under this path as if it were the file. The other arguments then
             see paths without it.
         via: A `Conversion`, for a file with other names or axes than `like` has. `where` then
@@ -127,9 +130,15 @@ def load(
         StructureError: If the file does not fit `like`. It lists the paths.
     """
     loader = Loader(like, where, placement, strict, scope, via, build, dtype)
-    tree, identity = loader.load(make_chooser(path))
-    check_same_file(tree, identity)
-    return tree
+    loaded = loader.load(make_chooser(path))
+    check_same_file(loaded.tree, loaded.identity)
+    return loaded.tree
+
+
+class Loaded(NamedTuple):
+    tree: PyTree
+    identity: str  # Words that tell the file from another.
+    is_verified: bool  # Whether all of the file was read, and so checked.
 
 
 @dataclass
@@ -166,19 +175,19 @@ class Loader:
         is_placed = self.placement is not None
         self._builder = None if self.build is None else Builder(self.build, is_placed=is_placed)
 
-    def load(self, choose: Callable[[], Place]) -> tuple[Any, str]:
-        """The tree, and words that tell the file from another."""
+    def load(self, choose: Callable[[], Place]) -> Loaded:
         like = self.like if self._builder is None else self._builder.like
 
-        def use(archive: Archive) -> tuple[Any, str, str]:
+        def use(archive: Archive) -> tuple[Loaded, str]:
             part = under_scope(archive, self.scope)
             tree, text = self._as_params(part) if like is None else self._as_like(part, like)
-            return tree, text, f"checksum {archive.checksum or 'unknown'}"
+            identity = f"checksum {archive.checksum or 'unknown'}"
+            return Loaded(tree, identity, is_verified=not archive.unread), text
 
-        tree, skipped, identity = read_chosen(choose, use)
+        loaded, skipped = read_chosen(choose, use)
         if skipped:
             notice(skipped)
-        return tree, identity
+        return loaded
 
     def _as_params(self, archive: Archive) -> tuple[Params, str]:
         if not archive.entries and any(archive.extras.values.values()):
@@ -224,7 +233,7 @@ class Loader:
         if self._builder is not None:
             flat = self._builder.complete(flat, dtypes, shardings)
         tree = flat.rebuild(_fill(archive, flat, dtypes, shardings))
-        return inventory.rebuild(tree, fit.values), fit.notice
+        return inventory.rebuild(tree, fit.restored), fit.notice
 
 
 def under_scope(archive: Archive, scope: str | None) -> Archive:

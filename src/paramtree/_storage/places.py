@@ -12,8 +12,10 @@ from pathlib import Path
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, FileAccessError
 from paramtree._base.messages import printable, shorten
 from paramtree._storage import atomic
-from paramtree._storage.bucket import OpenObject, Range, Url, parse_url
+from paramtree._storage.bucket import OpenObject, open_object
+from paramtree._storage.drivers import Range
 from paramtree._storage.processes import by_lead
+from paramtree._storage.url import Url, parse_url
 
 PathLike = str | os.PathLike[str]
 Place = Path | Url
@@ -35,6 +37,11 @@ def full_path(path: PathLike, what: str) -> Place:
     if re.match(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+:/", text):
         return parse_url(text, what)
     return Path(os.path.expanduser(text)).absolute()
+
+
+def check_writable(place: Place) -> None:
+    if isinstance(place, Url):
+        place.check_writable()
 
 
 def on_disk(place: Place, what: str) -> Path:
@@ -77,8 +84,37 @@ def current_path(target: Place) -> Place:
 def version(place: Place, *, as_listed: bool = False) -> Hashable:
     """It changes whenever a save replaces `place`. `as_listed` spares a request to a server."""
     if isinstance(place, Url):
-        return place.listed_version if as_listed else place.version()
+        return place.version(as_listed=as_listed)
     return atomic.version(place)
+
+
+def refresh(place: Place) -> None:
+    """Let the next questions about `place` and its neighbours get current answers."""
+    if isinstance(place, Url):
+        place.refresh()
+
+
+def open_file(file: Place) -> BufferedReader:
+    return open_object(file) if isinstance(file, Url) else file.open("rb")
+
+
+def announce(stream: BufferedReader, start: int, stop: int) -> None:
+    """Say that this range is about to be read, so that a store gets few requests for it."""
+    if isinstance(stream.raw, OpenObject):
+        stream.raw.announced = start, stop
+
+
+def are_unchanged(streams: Sequence[BufferedReader]) -> bool:
+    """Whether all that was read from these is of the versions that were opened. On a disk it is."""
+    objects = [stream.raw for stream in streams if isinstance(stream.raw, OpenObject)]
+    if objects:
+        objects[0].url.refresh()  # They share a driver.
+    return all(found.is_unchanged() for found in objects)
+
+
+def take_turn(target: Place) -> AbstractContextManager[None]:
+    """Keep other savers of `target` waiting. A store has no locks."""
+    return atomic.take_turn(target) if isinstance(target, Path) else nullcontext()
 
 
 def keep_savers_out(target: Place, tries: int) -> AbstractContextManager[None]:
@@ -103,7 +139,7 @@ def range_reader(
 
     @contextmanager
     def open_at(start: int) -> Iterator[BufferedIOBase]:
-        with file.open("rb") if stream.closed else nullcontext(stream) as source:
+        with open_file(file) if stream.closed else nullcontext(stream) as source:
             if source is not stream and _identity(source) != identity:
                 raise FileAccessError(
                     f"Cannot load '{printable(file)}': it was replaced while it was read. Load it "
@@ -125,10 +161,16 @@ def _identity(stream: BufferedReader) -> tuple[int, int]:
     return found.st_size, found.st_mtime_ns
 
 
-def replace_file(target: Place, finish: Callable[[Path], None], *, together: bool) -> None:
-    """Let `finish` write a new file, and put that in the place of `target` if all goes well."""
+def replace_file(
+    target: Place, finish: Callable[[Path], None], *, together: bool, owner: Place | None = None
+) -> None:
+    """Let `finish` write a new file, and put that in the place of `target` if all goes well.
+
+    `owner` is the index of a shard.
+    """
     if isinstance(target, Path):
-        atomic.replace(target, finish, together=together)
+        index = owner if isinstance(owner, Path) else None
+        atomic.replace(target, finish, together=together, owner=index)
         return
 
     def upload() -> str:
@@ -147,4 +189,4 @@ def remove(target: Place) -> None:
     elif target.is_dir():
         raise OSError("it is a directory at a URL")
     else:
-        target.remove()
+        target.unlink()

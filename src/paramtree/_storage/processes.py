@@ -12,23 +12,25 @@ from paramtree._base.arrays import PyTree
 from paramtree._base.devices import from_each_process, processes_agree
 from paramtree._base.errors import FileAccessError, StructureError
 from paramtree._base.messages import listing, some
-from paramtree._storage.archive import Contents, as_bytes, write_manifest
+from paramtree._storage.archive import as_bytes
+from paramtree._storage.manifest import Contents, write_manifest
+from paramtree._storage.transfer import Transfer
 
 _MESSAGE_BYTES = 4096
 
 
-def by_lead(work: Callable[[], str], *, together: bool) -> str:
+def by_lead(work: Callable[[], str | None], *, together: bool) -> str:
     """Run `work` once. Where processes save together, each gets its text or its error."""
     return by_each(work if not together or jax.process_index() == 0 else str, together=together)[0]
 
 
-def by_each(work: Callable[[], str], *, together: bool) -> list[str]:
+def by_each(work: Callable[[], str | None], *, together: bool) -> list[str]:
     """The text of `work` in each process. Where it fails in one, it fails in all."""
     if not together:
-        return [work()]
+        return [work() or ""]
     failure = None
     try:
-        text = work()
+        text = work() or ""
     except FileAccessError as error:
         text, failure = str(error), error
     message = bytes([failure is not None]) + text.encode()
@@ -51,8 +53,8 @@ def check_agreement(contents: Contents) -> None:
             "strings or metadata, and nothing was saved.\nPass the same in each of them."
         )
     digests = {
-        path: _digest(as_bytes(np.asarray(entry.encode(leaf))))
-        for (path, entry), leaf, is_here in zip(entries.items(), leaves, local, strict=True)
+        path: _digest(as_bytes(Transfer(leaf).result()))
+        for path, leaf, is_here in zip(entries, leaves, local, strict=True)
         if is_here
     }
     if not digests:

@@ -3,7 +3,9 @@
 import itertools
 import re
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
+from io import BufferedReader
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,9 +19,16 @@ from paramtree._base.errors import (
 )
 from paramtree._base.messages import printable, shorten, some, suggest
 from paramtree._storage import places, step_folder
-from paramtree._storage.archive import Archive, no_access, refusal, refuse_damage
+from paramtree._storage.archive import Archive
 from paramtree._storage.formats import huggingface, msgpack, npz, orbax_read, safetensors
 from paramtree._storage.places import PathLike, Place, full_path
+from paramtree._storage.refusals import (
+    damaged_file,
+    known_damage,
+    no_access,
+    refusal,
+    refuse_damage,
+)
 
 T = TypeVar("T")
 
@@ -27,6 +36,7 @@ _EQUINOX = (
     "Equinox's .eqx format has no names for its leaves. Read it with eqx.tree_deserialise_leaves, "
     "and write the model with pt.save."
 )
+_WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<[!?a-z][^\0]{8}", re.IGNORECASE)
 _NOT_READ = {
     b"\x93NUMPY": (
         "it is an .npy file, which has no names. Read it with np.load, or if Equinox wrote it as "
@@ -49,16 +59,31 @@ def make_chooser(path: PathLike, what: str = "load") -> Callable[[], Place]:
 
     def choose() -> Place:
         with refuse_damage(target):
-            if not target.is_dir() or orbax_read.is_checkpoint(target):
-                return target
-            steps = step_folder.list_steps(target)
-            if not steps:
-                return target
-            if model := next(filter(huggingface.is_main_file, places.names_in(target)), None):
-                raise _ambiguous(target, steps[max(steps)].name, model)
-            return steps[max(steps)]
+            places.refresh(target)
+            return _resolve(target)
 
     return choose
+
+
+def _resolve(place: Place) -> Place:
+    """What a folder stands for: the newest step of a run, or a model's file or index."""
+    if not place.is_dir() or orbax_read.is_checkpoint(place):
+        return place
+    names = places.names_in(place)
+    if steps := step_folder.list_steps(place):
+        newest = steps[max(steps)]
+        if main := next(filter(huggingface.is_main_file, names), None):
+            raise _ambiguous(place, newest.name, main)
+        return newest
+    model = huggingface.weights_file(place, names, safetensors.SUFFIX)
+    if model is None and orbax_read.is_step(place):
+        return place
+    step = orbax_read.newest_step(place, names) if isinstance(place, Path) else None
+    if model and step:
+        raise _ambiguous(place, step.name, model.name)
+    if step:
+        return _resolve(step)
+    return model or huggingface.weights_file(place, names, ".msgpack") or place
 
 
 def _ambiguous(folder: Place, step: str, model: str) -> FileFormatError:
@@ -69,33 +94,52 @@ def _ambiguous(folder: Place, step: str, model: str) -> FileFormatError:
     )
 
 
+class _Streams(ExitStack):
+    """All that one attempt at a load has opened."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.opened: list[BufferedReader] = []
+
+    def open(self, file: Place) -> BufferedReader:
+        self.opened.append(self.enter_context(places.open_file(file)))
+        return self.opened[-1]
+
+
 def read_chosen(choose: Callable[[], Place], use: Callable[[Archive], T]) -> T:
     """Call `use` on what `choose` names. Start again if a save replaces or removes it meanwhile."""
     for attempt in itertools.count():
         target = choose()
-        with ExitStack() as held:
+        with _Streams() as streams:
             with refuse_damage(target):
-                held.enter_context(places.keep_savers_out(target, attempt))
+                streams.enter_context(places.keep_savers_out(target, attempt))
                 file = places.current_path(target)
-                version, is_file = places.version(file), file.is_file()
+                version = places.version(file)
             try:
-                result = use(_open(file, held))
+                archive = _open(file, streams)
+                result = use(archive)
             except MemoryError:
                 raise no_access(file, "there is not enough memory. Read a part of it") from None
-            except ParamtreeError:
+            except ParamtreeError as error:
+                stands = _still_stands(target, file, version)
                 is_superseded = not places.exists(file) and choose() != target
-                if _still_stands(target, file, version) and not is_superseded:
+                if stands and not is_superseded and places.are_unchanged(streams.opened):
+                    if damaged_file(error) == str(file):
+                        known_damage.add(version)
                     raise
             else:
-                # What is read from an open file is whole, whatever becomes of its name.
-                if is_file or _still_stands(target, file, version):
+                # What is read from a file that is open on a disk is whole, whatever has its name.
+                is_safe = bool(streams.opened) or _still_stands(target, file, version)
+                if is_safe and places.are_unchanged(streams.opened):
                     break
         # The others may not start again, and would keep the old one.
-        if jax.process_count() > 1 and target.suffix != safetensors.SUFFIX:
+        if jax.process_count() > 1 and not streams.opened and target.suffix != safetensors.SUFFIX:
             raise FileAccessError(
                 f"Cannot load '{printable(target)}': another program saved it while this job's "
                 "processes read it. Load it again, or load a copy."
             )
+    if not archive.unread:
+        known_damage.discard(version)  # It has been repaired in place.
     return result
 
 
@@ -103,26 +147,29 @@ def _still_stands(target: Place, file: Place, version: object) -> bool:
     return places.current_path(target) == file and places.version(file) == version
 
 
-def _open(file: Place, streams: ExitStack) -> Archive:
+def _open(file: Place, streams: _Streams) -> Archive:
+    hint = ""
     with refuse_damage(file):
+        if file.is_file():
+            return _open_file(file, streams.open(file), streams)
         if file.is_dir():
-            return _open_folder(file, streams)
+            return _open_folder(file)
         if file.exists():
-            return _open_file(file, streams)
-        hint = suggest(file.name, places.names_in(file.parent)) if file.parent.is_dir() else ""
+            raise refusal(file, "it is neither a file nor a directory.", is_damage=False)
+        with suppress(FileAccessError):  # The rights to a file need not cover its folder.
+            hint = suggest(file.name, places.names_in(file.parent))
     raise MissingFileError(
         f"Cannot load '{printable(file)}': there is no such file or directory{hint}."
     )
 
 
-def _open_shard(file: Place) -> Archive:
+def _open_shard(streams: _Streams, file: Place) -> Archive:
     """A model may have more shards than the process has descriptors, so none is kept open."""
-    with ExitStack() as streams:
-        return _open(file, streams)
+    with refuse_damage(file), streams.open(file) as stream:
+        return _open_file(file, stream, streams)
 
 
-def _open_file(file: Place, streams: ExitStack) -> Archive:
-    stream = streams.enter_context(file.open("rb"))
+def _open_file(file: Place, stream: BufferedReader, streams: _Streams) -> Archive:
     head = stream.read(64)
     if not head:
         raise refusal(
@@ -133,10 +180,12 @@ def _open_file(file: Place, streams: ExitStack) -> Archive:
             file,
             "it is a Git LFS pointer, and not the weights. Run 'git lfs pull' in its repository.",
         )
+    if _WEB_PAGE.match(head):
+        raise _web_page(file, head)
     if huggingface.is_index(file.name):
-        return huggingface.read_index(file, _open_shard)
-    # A safetensors file starts with the length of its header, which can look like anything else.
-    if head[4:9] == b"\0\0\0\0{":
+        places.announce(stream, 0, places.size_of(stream))
+        return huggingface.read_index(file, head + stream.read(), partial(_open_shard, streams))
+    if safetensors.recognizes(head):
         return safetensors.read(file, stream)
     if head.startswith(b"PK"):
         return npz.read(file, stream)
@@ -156,18 +205,24 @@ def _open_file(file: Place, streams: ExitStack) -> Archive:
     )
 
 
-def _open_folder(folder: Place, streams: ExitStack) -> Archive:
+def _web_page(file: Place, head: bytes) -> ParamtreeError:
+    """A server may give one for a folder, or for any file until the user has logged in."""
+    if isinstance(file, Path):
+        cause = f"it is a web page that starts with {head[:16]!r}. Download the weights themselves."
+        return refusal(file, cause)
+    return no_access(
+        file,
+        "the server gives a web page, as for a folder or a login. Name a file or a shard index by "
+        "the address that downloads it",
+    )
+
+
+def _open_folder(folder: Place) -> Archive:
     if orbax_read.is_checkpoint(folder):
         return orbax_read.read(orbax_read.readable(folder))
     names = places.names_in(folder)
-    model = huggingface.weights_file(folder, names, ".safetensors")
-    if model is None and orbax_read.is_step(folder):
+    if orbax_read.is_step(folder):
         return orbax_read.read_step(orbax_read.readable(folder), names)
-    step = orbax_read.newest_step(folder, names) if isinstance(folder, Path) else None
-    if model and step:
-        raise _ambiguous(folder, step.name, model.name)
-    if file := model or step or huggingface.weights_file(folder, names, ".msgpack"):
-        return _open(file, streams)
     if any(re.fullmatch(r".*pytorch_model.*\.bin", name) for name in names):
         raise refusal(folder, f"its only weights are a pytorch_model.bin, and {npz.PICKLE}")
     raise refusal(

@@ -3,18 +3,22 @@
 import json
 import os
 import re
+import uuid
 from collections.abc import Callable, Sequence
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from paramtree._base.errors import MissingFileError
 from paramtree._base.messages import printable, shorten, some
-from paramtree._storage.archive import Archive, join_archives, refusal
+from paramtree._storage.archive import Archive, join_archives
+from paramtree._storage.manifest import crc32
 from paramtree._storage.places import Place
+from paramtree._storage.refusals import refusal
 
 # A variant, such as fp16, stands before the last suffix. Older diffusers put it before "index".
 _INDEX = re.compile(r"(.+)(\.safetensors|\.msgpack)(\.[^.]+)?\.index(\.[^.]+)?\.json", re.I)
-_SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}")
+# Our shards have the mark of their save before their number.
+_SHARD = re.compile(r"(-pt[0-9a-f]{10})?-[0-9]{5,}-of-[0-9]{5,}")
 _STEMS, _ADAPTER = ("model", "flax_model"), "adapter_model"
 
 
@@ -26,8 +30,41 @@ class _Weights(NamedTuple):
     is_shard: bool
 
 
-def is_index(name: str) -> bool:
-    return bool(_INDEX.fullmatch(name))
+def is_index(name: str, suffix: str = "") -> bool:
+    """Whether this names an index of shards with `suffix`, or of any."""
+    found = _INDEX.fullmatch(name)
+    return bool(found and suffix in ("", found[2].lower()))
+
+
+def base_name(name: str) -> str:
+    """What a model's file, its index and its shards have in common, such as `model.fp16`."""
+    if index := _INDEX.fullmatch(name):
+        return index[1] + (index[3] or index[4] or "")
+    return _SHARD.sub("", name.rpartition(".")[0])
+
+
+def index_names(base: str) -> list[str]:
+    """The names that the index of these safetensors shards may have."""
+    names = [f"{base}.safetensors.index.json"]
+    stem, _, variant = base.rpartition(".")
+    if stem:
+        names.append(f"{stem}.safetensors.index.{variant}.json")
+        names.append(f"{stem}.safetensors.{variant}.index.json")
+    return names
+
+
+def new_mark() -> str:
+    """What sets the names of one save's shards apart from those of any other."""
+    return f"pt{uuid.uuid4().hex[:10]}"
+
+
+def shard_names(base: str, mark: str, count: int) -> list[str]:
+    return [f"{base}-{mark}-{n:05d}-of-{count:05d}.safetensors" for n in range(1, count + 1)]
+
+
+def is_shard(name: str, base: str, *, only_ours: bool = False) -> bool:
+    found = re.fullmatch(f"{re.escape(base)}{_SHARD.pattern}\\.safetensors", name)
+    return bool(found and (found[1] or not only_ours))
 
 
 def is_main_file(name: str) -> bool:
@@ -76,11 +113,10 @@ def _parse(name: str, suffix: str) -> _Weights | None:
     is_weights = index[2].lower() == suffix if index else name.lower().endswith(suffix)
     if not is_weights or name.startswith("._"):  # macOS keeps a file's attributes in "._name".
         return None
-    base = index[1] + (index[3] or index[4] or "") if index else name[: -len(suffix)]
-    stem, _, variant = _SHARD.sub("", base).partition(".")
+    stem, _, variant = base_name(name).partition(".")
     if not variant[:1].isalpha():  # As in "model.1000" or "v1.5", which are no variants.
-        stem, variant = _SHARD.sub("", base), ""
-    return _Weights(name, stem, variant, bool(index), bool(_SHARD.search(base)))
+        stem, variant = base_name(name), ""
+    return _Weights(name, stem, variant, bool(index), bool(_SHARD.search(name)))
 
 
 def _named_in_config(folder: Place, found: Sequence[_Weights]) -> str:
@@ -109,16 +145,20 @@ def _check_inside(file: Place, name: str) -> None:
         raise refusal(file, f"it names '{shorten(name)}', which is outside its folder.")
 
 
-def read_index(index: Place, open_shard: Callable[[Place], Archive]) -> Archive:
+def weight_map(index: Place, text: bytes) -> dict[str, str]:
+    """From each tensor's name to that of its shard."""
     try:
-        listed = dict(json.loads(index.read_bytes())["weight_map"])
-        files = sorted({os.fspath(name) for name in listed.values()})
-    except (ValueError, KeyError, TypeError):
+        return {name: os.fspath(file) for name, file in json.loads(text)["weight_map"].items()}
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise refusal(
             index, "it is no shard index: that is JSON, with a 'weight_map' from tensor to file."
         ) from None
-    parts = []
-    for name in files:
+
+
+def read_index(index: Place, text: bytes, open_shard: Callable[[Place], Archive]) -> Archive:
+    listed = weight_map(index, text)
+    shards, parts = [], []
+    for name in sorted(set(listed.values())):
         _check_inside(index, name)
         if is_index(name):
             raise refusal(index, f"it names '{shorten(name)}', which is no shard.")
@@ -128,6 +168,7 @@ def read_index(index: Place, open_shard: Callable[[Place], Archive]) -> Archive:
                 "Download that too."
             )
         shard = open_shard(index.parent / name)
+        shards.append(shard)
         parts += [
             (path, shard, path)
             for path, entry in shard.entries.items()
@@ -137,4 +178,8 @@ def read_index(index: Place, open_shard: Callable[[Place], Archive]) -> Archive:
         raise refusal(
             index, f"its shards lack tensors that it lists: {some(absent)}. Download them again."
         )
-    return join_archives(index, parts)
+    if not shards or not shards[0].extras.is_whole:
+        return join_archives(index, parts)
+    # Of our shards, the first has what the tree holds beside its arrays.
+    checksum = crc32(" ".join(shard.checksum for shard in shards).encode())
+    return join_archives(index, parts, shards[0].metadata, shards[0].extras, str(checksum))

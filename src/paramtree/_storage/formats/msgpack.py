@@ -11,9 +11,11 @@ from paramtree._base.arrays import NUMBERS
 from paramtree._base.dtypes import is_numeric
 from paramtree._base.errors import import_extra
 from paramtree._base.paths import join
-from paramtree._storage.archive import Archive, foreign_entry, refusal, unreadable
+from paramtree._storage import places
+from paramtree._storage.archive import Archive, foreign_entry, unreadable
+from paramtree._storage.refusals import refusal
+from paramtree._tree.extras import Extras
 from paramtree._tree.flatten import ROOT
-from paramtree._tree.inventory import Extras
 
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
 _CHUNKED = "__msgpack_chunked_array__"
@@ -40,7 +42,8 @@ def read(file: object, stream: BufferedReader) -> Archive:
             return _Unknown(f"holds {name} data, not numbers.")
         return np.frombuffer(raw, jnp.dtype(name)).reshape(shape).copy()
 
-    size = stream.seek(0, 2)
+    size = places.size_of(stream)
+    places.announce(stream, 0, size)
     stream.seek(0)
     unpacker = msgpack.Unpacker(
         stream, ext_hook=extension, strict_map_key=False, max_buffer_size=min(size, 2**31 - 1)

@@ -10,15 +10,16 @@ import jax.numpy as jnp
 from numpy.lib import format as npy
 
 from paramtree._base.messages import shorten
+from paramtree._storage import places
 from paramtree._storage.archive import (
     NATIVE,
     Archive,
     Entry,
     dots_to_path,
     foreign_entry,
-    refusal,
     unreadable,
 )
+from paramtree._storage.refusals import refusal
 
 PICKLE = (
     "it is a pickle, as PyTorch's .pt and .bin files are, and opening one can run any code. Get "
@@ -41,6 +42,8 @@ def read(file: object, stream: BufferedReader) -> Archive:
 
     def arrays(wanted: Mapping[str, Any]) -> Iterator[Any]:
         for entry, member in map(by_path.__getitem__, wanted):
+            start = member.header_offset
+            places.announce(stream, start, start + member.compress_size)
             with bundle.open(member) as part:
                 array = npy.read_array(part, allow_pickle=False)
                 # The checksum is compared at the end of a member, which a wrong header never meets.

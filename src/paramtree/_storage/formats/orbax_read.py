@@ -23,25 +23,17 @@ from paramtree._base.errors import import_extra
 from paramtree._base.messages import notice, printable, shorten, some
 from paramtree._storage import atomic
 from paramtree._storage.archive import (
-    MANIFEST,
     Archive,
-    Contents,
     Entry,
-    Manifest,
-    as_text,
-    crc32,
     foreign_entry,
     foreign_key_entry,
     join_archives,
-    mismatch,
-    refusal,
-    refuse_damage,
-    seal,
-    unseal,
 )
+from paramtree._storage.manifest import MANIFEST, Contents, Manifest, as_text, crc32, seal, unseal
 from paramtree._storage.places import NO_DIRECTORIES, Place
+from paramtree._storage.refusals import mismatch, refusal, refuse_damage
+from paramtree._tree.extras import Extras
 from paramtree._tree.flatten import ROOT, key_names
-from paramtree._tree.inventory import Extras
 
 # An Orbax checkpoint of nested dicts, with our manifest as its custom metadata.
 
@@ -137,6 +129,16 @@ def read(folder: Path, key_impls: Mapping[str, str] | None = None) -> Archive:
     return manifest.archive(folder, arrays)
 
 
+def verify_all(folder: Path) -> None:
+    """Raise unless it opens and every checksum is right. It needs no other process."""
+    read(folder)
+    manifest = read_manifest(folder)
+    if manifest and manifest.sums is not None:
+        with plain_path(folder) as place:
+            if compute(place) != manifest.sums:
+                raise mismatch(folder, "a chunk")
+
+
 def _name(keys: Sequence[Any]) -> str:
     return "/".join(key_names(keys)) or ROOT
 
@@ -227,6 +229,8 @@ def plain_path(folder: Path) -> Iterator[Path]:
 # The folders that Orbax puts around a checkpoint: a run of steps, and a step of items.
 
 _COMMIT = "commit_success.txt"
+# Other handlers write a tree too, as that of a partial save does. Their items show it.
+_TREE_HANDLER = re.compile(r"\.(PyTree|Standard)(Checkpoint)?Handler$")
 # Flax's steps may be floats.
 _STEP = re.compile(r"(.*_)?([0-9]+(?:\.[0-9]+)?(?:e[-+][0-9]+)?)")
 
@@ -290,7 +294,7 @@ def read_step(folder: Path, names: Sequence[str]) -> Archive:
             parts.append((name, read(folder / name), "checkpoint"))
         elif name in names and re.search(r"\.Json(Checkpoint)?Handler$", handler):
             metadata[name] = _read_json(folder / name)
-        elif not handler or re.search(r"\.(PyTree|Standard)(Checkpoint)?Handler$", handler):
+        elif _TREE_HANDLER.search(handler) or is_checkpoint(folder / name):
             if name not in names:
                 raise refusal(folder, f"it is incomplete: it lacks the item {some([name])}.")
             items.append((name, read(folder / name)))

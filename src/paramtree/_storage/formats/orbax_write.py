@@ -1,7 +1,7 @@
 """Writing an Orbax directory, at once or in the background."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
@@ -13,9 +13,9 @@ import numpy as np
 
 from paramtree._base.errors import ArgumentError, FileAccessError
 from paramtree._base.messages import printable
-from paramtree._base.paths import nest
-from paramtree._storage import atomic
-from paramtree._storage.archive import Contents
+from paramtree._base.paths import nest, path_order
+from paramtree._storage import atomic, transfer
+from paramtree._storage.archive import as_bytes
 from paramtree._storage.formats.orbax_read import (
     FILLER,
     OURS,
@@ -24,37 +24,53 @@ from paramtree._storage.formats.orbax_read import (
     import_orbax,
     plain_path,
     read,
+    stored_name,
 )
+from paramtree._storage.manifest import Contents
+from paramtree._storage.plan import Plan
 from paramtree._storage.processes import by_lead, check_agreement, is_local
 
 
-def write(target: Path, contents: Contents, checksum: bool) -> None:
-    orbax, together = import_orbax(), jax.process_count() > 1
+def named(plan: Plan) -> Plan:
+    path_order(list(plan.entries), "save")  # A directory holds a tree. An export may be none.
+    return plan.named(stored_name)
+
+
+def write(target: Path, contents: Contents, *, checksum: bool) -> None:
+    write_staged(target, stage(contents, [False] * len(contents.leaves)), checksum=checksum)
+
+
+def write_staged(
+    target: Path, contents: Contents, *, checksum: bool, any_folder: bool = False
+) -> None:
+    orbax = import_orbax()
     target = Path(os.path.realpath(target))
     if UNFINISHED in target.name:
         raise ArgumentError(
             f"save: Orbax takes '{printable(target)}' for an unfinished checkpoint. Choose a name "
             f"without '{UNFINISHED}'."
         )
-    arguments = _arguments(contents, together)
+    arguments = _arguments(contents)
 
     def share(new: Path) -> None:
         with plain_path(new.parent) as parent, orbax.PyTreeCheckpointer() as checkpointer:
             checkpointer.save(parent / new.name, args=arguments)
 
     finish = partial(_finish, contents, checksum=checksum)
-    atomic.replace(target, finish, together=together, share=share)
+    together = jax.process_count() > 1
+    atomic.replace(target, finish, together=together, share=share, any_folder=any_folder)
 
 
 def start(target: Path, contents: Contents, spawn: Callable[[Callable[[], None]], None]) -> None:
-    """Bring a snapshot to the host, and leave the rest to a thread that `spawn` starts.
+    """Bring what `stage` gave to the host, and leave the rest to a thread that `spawn` starts.
 
     The swap runs in that thread, since a lock belongs to one. Orbax must start in this one, since
     it uses collectives. So the swap hands over its new path, and waits to be told what to wait for.
     Whatever fails from then on fails in that thread.
     """
     target, together = Path(os.path.realpath(target)), jax.process_count() > 1
-    arguments, finish = _arguments(contents, together), partial(_finish, contents, checksum=True)
+    arguments = _arguments(contents)
+    finish = partial(_finish, contents, checksum=True)
     room: Future[str] = Future()
     writing: Future[ExitStack] = Future()
 
@@ -111,22 +127,39 @@ def _begin(folder: Path, name: str, arguments: Any) -> ExitStack:
         return stack.pop_all()
 
 
-def _arguments(contents: Contents, together: bool) -> Any:
-    """The `args=` of a checkpointer's `save`."""
-    if together:
+def stage(contents: Contents, copies: Sequence[bool]) -> Contents:
+    """Turn the leaves into the arrays that are stored. Those on several devices stay there.
+
+    `copies` says for each leaf whether its owner may change it before the write ends.
+    """
+    if jax.process_count() > 1:
         check_agreement(contents)
-    arrays = {}
-    for entry, leaf in zip(contents.entries.values(), contents.leaves, strict=True):
-        if 0 not in entry.shape:  # Orbax refuses empty arrays. The manifest says all about them.
-            raw = entry.encode(leaf)
-            arrays[entry.name] = raw if is_by_shard(raw) else np.asarray(raw, entry.stored()[1])
-    return import_orbax().args.PyTreeSave(nest(arrays) or FILLER, custom_metadata=OURS)
+    entries = list(contents.entries.values())
+    leaves = list(contents.leaves)
+    on_host = []
+    for i, entry in enumerate(entries):
+        if _is_by_shard(leaves[i]) and (entry.is_native or entry.key_impl):
+            leaves[i] = transfer.detach(leaves[i], copy=copies[i])
+        else:
+            on_host.append(i)
+    fetched = transfer.fetch_all([leaves[i] for i in on_host], [copies[i] for i in on_host])
+    for i, array in zip(on_host, fetched, strict=True):
+        shape, dtype = entries[i].stored()
+        leaves[i] = as_bytes(array).view(dtype).reshape(shape)
+    return contents._replace(leaves=leaves)
 
 
-def is_by_shard(x: Any) -> bool:
-    """Whether Orbax gets `x` as it lies on its devices."""
+def _is_by_shard(x: Any) -> bool:
     spread = isinstance(x, jax.Array) and len(x.sharding.device_set) > 1
     return spread and not (jax.process_count() > 1 and is_local(x))
+
+
+def _arguments(contents: Contents) -> Any:
+    """The `args=` of a checkpointer's `save`."""
+    rows = zip(contents.entries.values(), contents.leaves, strict=True)
+    # Orbax refuses empty arrays. The manifest says all about them.
+    arrays = {entry.name: leaf for entry, leaf in rows if 0 not in entry.shape}
+    return import_orbax().args.PyTreeSave(nest(arrays) or FILLER, custom_metadata=OURS)
 
 
 def _finish(contents: Contents, new: Path, *, checksum: bool) -> None:

@@ -26,9 +26,9 @@ from paramtree._train.opt_state.paths import (
     stages_of,
 )
 from paramtree._train.state import TrainState
+from paramtree._tree.extras import Extras, extras_of
 from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.flax import VALUE
-from paramtree._tree.inventory import Extras, extras_of
 from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import COUNT, AnyOptState
 from paramtree._tree.params import assemble

@@ -1,0 +1,113 @@
+"""Where a file and `like` differ in what holds no data: classes, `None` and empty containers."""
+
+from collections.abc import Iterable, Iterator
+
+from paramtree._base.messages import shorten
+from paramtree._base.paths import first_in, scopes, segments
+from paramtree._storage.archive import Archive
+from paramtree._tree.extras import DICT, FILTERED, LIST, TUPLE, Extras
+from paramtree._tree.inventory import Inventory
+
+_NONE = "None"
+_BUILTIN = (DICT, LIST, TUPLE)
+
+
+class _Side:
+    """The outline of a file or of a tree.
+
+    Attributes:
+        types: As in `Extras`. A list and a tuple both count as a list.
+        hollow: The same, for each `None` and all that is empty.
+        present: The paths at which it has anything at all, and the scopes above them.
+    """
+
+    def __init__(self, leaves: Iterable[str], extras: Extras) -> None:
+        # A file of 0.3.0 has the lengths of its lists, and no types.
+        nones = {path: _NONE for path, value in extras.values.items() if value is None}
+        self.types = {**extras.types, **dict.fromkeys(extras.lengths, LIST), **nones}
+        empty_lists = (path for path, length in extras.lengths.items() if not length)
+        self.hollow = {path: self.types[path] for path in (*extras.empty, *empty_lists, *nones)}
+        self._leaves = {*leaves, *extras.values}.difference(self.hollow)
+        paths = self._leaves.union(self.types)
+        self.present = scopes(paths).union(paths, [""])
+
+    def has_leaf(self, path: str) -> bool:
+        return path in self._leaves
+
+    def is_plain_at(self, path: str) -> bool:
+        """Whether it holds just what its keys show there, and so none that a class would add."""
+        return self.types.get(path) in (*_BUILTIN, _NONE)
+
+    def omits(self, path: str) -> bool:
+        """Whether it has a dict, a list or `None` where `path` would have to stand."""
+        return path not in self.present and self.is_plain_at(first_in(self.present, path))
+
+    def describe(self, path: str) -> str:
+        name = shorten(self.types[path])
+        return f"an empty {name}" if path in self.hollow and name != _NONE else name
+
+
+class Containers:
+    """Compares one file with one `like`."""
+
+    def __init__(self, archive: Archive, like: Inventory) -> None:
+        self._tree = like
+        self._is_whole = archive.extras.is_whole
+        self._lengths = archive.extras.lengths
+        self._file = _Side(archive.entries, archive.extras)
+        self._like = _Side([*like.flat.layout.paths, *like.objects], like.extras)
+        self.hollow_in_file = list(filter(None, self._file.hollow))
+        self.hollow_in_like = list(filter(None, self._like.hollow))
+
+    def may_lack(self, path: str) -> bool:
+        """Whether like's value may stand in for a Python value that the file does not have."""
+        if not self._is_whole:
+            return True
+        if self._tree.is_in_equinox(path):
+            return not self._file_omits(path)
+        # A dataclass has gained a field. A dict or a list that has lost an entry is no such case.
+        above = first_in(self._file.present, path)
+        return above != path and above in self._tree.dataclasses and not self._file_omits(path)
+
+    def _file_omits(self, path: str) -> bool:
+        """An item of a list leaves no trace if it is code, or all of it has been filtered out."""
+        above = first_in(self._file.present, path)
+        name = segments(path.removeprefix(above).lstrip("/"))[0]
+        is_item = name.isdecimal() and int(name) < self._lengths.get(above, 0)
+        return self._file.omits(path) and not is_item
+
+    def differences(self) -> Iterator[tuple[str, str]]:
+        """Each path with a remark. Leaves that only one side has are not among them."""
+        for path, why in self._all_differences() if self._is_whole else ():
+            # Optimizer state has the containers of one view, and fits under any.
+            if not first_in(self._tree.rules, path):
+                yield path, why
+
+    def _all_differences(self) -> Iterator[tuple[str, str]]:
+        file, like = self._file, self._like
+        for path in like.types:
+            if path in file.types and self._clash_at(path):
+                yield path, f"like {like.describe(path)}, the file {file.describe(path)}"
+        # A class decides for itself which attributes it has, so only dicts and lists count.
+        for path in like.hollow:
+            if like.is_plain_at(_parent(path)) and file.omits(path):
+                yield path, f"like {like.describe(path)}, not in the file"
+        for path in file.hollow:
+            if file.is_plain_at(_parent(path)) and like.omits(path):
+                yield path, f"the file {file.describe(path)}, not in like"
+
+    def _clash_at(self, path: str) -> bool:
+        ours, theirs = self._like.types[path], self._file.types[path]
+        if FILTERED in (ours, theirs):
+            return False
+        # A `None` and a value take each other's place.
+        if _NONE in (ours, theirs) and (self._like.has_leaf(path) or self._file.has_leaf(path)):
+            return False
+        if ours == theirs:
+            return False
+        is_hollow = path in self._like.hollow or path in self._file.hollow
+        return is_hollow or (ours not in _BUILTIN and theirs not in _BUILTIN)
+
+
+def _parent(path: str) -> str:
+    return path.rpartition("/")[0]
