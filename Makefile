@@ -1,11 +1,13 @@
 # Each target makes the virtual environment and installs what it needs.
 PYTHON ?= python3
 VENV ?= .venv
+# More requirements for pip, such as jax==0.11.2.
+PINS ?=
 BIN := $(VENV)/bin
 # pip is told to compile nothing, so Python has to keep the bytecode of what it does import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-programs lint docs bench
+.PHONY: demo test test-programs test-core lint docs bench
 .PRECIOUS: $(VENV)/.has-%
 
 demo: $(VENV)/.has-demo
@@ -22,17 +24,23 @@ PROGRAMS := tests/examples tests/sharding/test_training.py \
   $(patsubst %,tests/storage/test_%.py,buckets checkpoint_faults concurrency processes)
 test: WHICH := $(addprefix --ignore=,$(PROGRAMS))
 test-programs: WHICH := $(PROGRAMS)
+# The other modules may import Flax, which the oldest and the newest JAX cannot.
+test-core: WHICH = $(shell grep -rl --include='test_*.py' pytest.mark.core tests)
+test-core: ALSO := and core
+TESTS := test test-programs test-core
 
 # A second run then compiles nothing. Most of these programs are below both of JAX's thresholds.
-test test-programs: export JAX_COMPILATION_CACHE_DIR = $(abspath $(VENV))/compiled
-test test-programs: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0
-test test-programs: export JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES = -1
+$(TESTS): export JAX_COMPILATION_CACHE_DIR = $(abspath $(VENV))/compiled
+$(TESTS): export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS = 0
+$(TESTS): export JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES = -1
 test test-programs: $(VENV)/.has-test
+test-core: $(VENV)/.has-core-test
+$(TESTS):
 ifdef ARGS
 	$(PYTEST) $(ARGS)
 else
-	XLA_FLAGS="$(OLDER_GENERATOR) $$XLA_FLAGS" $(PYTEST) $(WHICH) -m "not optimized"
-	$(PYTEST) $(WHICH) -m optimized
+	XLA_FLAGS="$(OLDER_GENERATOR) $$XLA_FLAGS" $(PYTEST) $(WHICH) -m "not optimized $(ALSO)"
+	$(PYTEST) $(WHICH) -m "optimized $(ALSO)"
 endif
 
 lint: $(VENV)/.has-dev
@@ -50,5 +58,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]" $(PINS)
 	touch $@

@@ -6,6 +6,8 @@ import pytest
 from paramtree import initializers as init
 from tests.helpers import raises
 
+pytestmark = pytest.mark.core
+
 KEY = jax.random.key(0)
 
 

@@ -11,6 +11,8 @@ import pytest
 import paramtree as pt
 from tests.helpers import both_forms, raises
 
+pytestmark = pytest.mark.core
+
 KEY, ZEROS = jax.random.key(0), pt.initializers.zeros()
 DTYPES = [np.int8, np.uint8, np.int32, np.uint32]
 

@@ -10,6 +10,8 @@ import pytest
 import paramtree as pt
 from tests.helpers import assert_close, both_forms, raises, random_tree, reference
 
+pytestmark = pytest.mark.core
+
 ONEFLOW = {
     "sgd": pt.optim.sgd(0.1),
     "sgd_momentum0.9_lr_drop": pt.optim.sgd(

@@ -12,7 +12,7 @@ import pytest
 import paramtree as pt
 from tests.helpers import ROOT, python, raises
 
-pytestmark = pytest.mark.optimized
+pytestmark = [pytest.mark.core, pytest.mark.optimized]
 
 SOURCE = ROOT / "src" / "paramtree"
 # What each part may import besides itself.

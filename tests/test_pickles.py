@@ -13,6 +13,8 @@ import pytest
 import paramtree as pt
 from tests.helpers import ROOT, assert_same, python
 
+pytestmark = pytest.mark.core
+
 FIXTURES = ROOT / "tests" / "data" / "pickles1"
 RULES = {"fc": pt.optim.adam(0.5), "**": pt.optim.sgd(0.5, 0.5)}
 

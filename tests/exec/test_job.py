@@ -14,6 +14,8 @@ from paramtree._layout.layout import Cover
 from paramtree._tree.flatten import flatten
 from tests.helpers import addresses, alive, assert_same, compilations, make_mesh, named, raises
 
+pytestmark = pytest.mark.core
+
 CPUS = jax.devices("cpu")
 # Where leaf `i` of tree `n` is, and how many programs that takes.
 SITUATIONS = {

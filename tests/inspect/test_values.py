@@ -7,6 +7,8 @@ import paramtree as pt
 from paramtree._inspect.command import main
 from tests.helpers import both_forms, raises, random_tree
 
+pytestmark = pytest.mark.core
+
 
 @both_forms
 def test_stats_are_numpys(form):

@@ -8,6 +8,8 @@ import pytest
 import paramtree as pt
 from tests.helpers import raises
 
+pytestmark = pytest.mark.core
+
 NORMAL = pt.initializers.normal(1.0)
 
 

@@ -5,6 +5,8 @@ import pytest
 import paramtree as pt
 from tests.helpers import assert_close, both_forms, raises, reference
 
+pytestmark = pytest.mark.core
+
 KEY, CHAINER = jax.random.key(0), reference("chainer_batch_norm")
 
 

@@ -10,6 +10,8 @@ import paramtree as pt
 from paramtree import layers
 from tests.helpers import assert_close, both_axis_types, named, raises, reference
 
+pytestmark = pytest.mark.core
+
 KEY = jax.random.key(0)
 PATHS = {
     "weight_ih": "input/w",

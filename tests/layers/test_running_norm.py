@@ -11,7 +11,7 @@ import paramtree as pt
 from paramtree.layers import running_norm
 from tests.helpers import assert_close, assert_same, both_axis_types, make_mesh, named, raises
 
-pytestmark = pytest.mark.optimized
+pytestmark = [pytest.mark.core, pytest.mark.optimized]
 
 KEY = jax.random.key(0)
 LEARN = partial(running_norm, update=True)

@@ -6,6 +6,8 @@ import pytest
 import paramtree as pt
 from tests.helpers import raises, random_tree
 
+pytestmark = pytest.mark.core
+
 KEY = jax.random.key(0)
 
 

@@ -24,6 +24,8 @@ from tests.helpers import (
     random_tree,
 )
 
+pytestmark = pytest.mark.core
+
 CPUS = jax.devices("cpu")
 A, B, C = map(random_tree, range(3))
 

@@ -16,6 +16,8 @@ from tests.helpers import (
     random_tree,
 )
 
+pytestmark = pytest.mark.core
+
 KEY = jax.random.key(0)
 TREE = random_tree(w=(8, 4), v=(8, 4), b=(4,))
 

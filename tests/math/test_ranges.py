@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import paramtree as pt
 
-pytestmark = pytest.mark.optimized
+pytestmark = [pytest.mark.core, pytest.mark.optimized]
 
 SIZES = np.float32([0, 1e-37, 1e-25, 1e-11, 1, 1e17, 1e19, 1e29, 5e37])
 

@@ -9,6 +9,8 @@ from jax import lax
 import paramtree as pt
 from tests.helpers import assert_close, assert_same, compilations, raises
 
+pytestmark = pytest.mark.core
+
 KEY, NORMAL = jax.random.key(0), pt.initializers.normal(1.0)
 
 

@@ -7,6 +7,8 @@ from jax import lax
 import paramtree as pt
 from tests.helpers import assert_close, both_forms, raises
 
+pytestmark = pytest.mark.core
+
 KEY, ZEROS, ONES = jax.random.key(0), pt.initializers.zeros(), pt.initializers.ones()
 
 

@@ -17,7 +17,7 @@ from tests.helpers import (
     random_tree,
 )
 
-pytestmark = needs_offloading
+pytestmark = [pytest.mark.core, needs_offloading]
 
 HOST, DEVICE = "pinned_host", "device"
 PLACES = {

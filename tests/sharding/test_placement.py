@@ -20,6 +20,8 @@ from tests.helpers import (
     random_tree,
 )
 
+pytestmark = pytest.mark.core
+
 KEY = jax.random.key(0)
 
 

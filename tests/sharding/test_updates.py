@@ -20,6 +20,8 @@ from tests.helpers import (
     random_tree,
 )
 
+pytestmark = pytest.mark.core
+
 CPUS = jax.devices("cpu")
 OPTIMIZERS = {
     "sgd": pt.optim.sgd(0.1, 0.9),

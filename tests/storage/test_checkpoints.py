@@ -39,6 +39,8 @@ from tests.helpers import (
 )
 from tests.storage.test_round_trip import awkward, fixture_state
 
+pytestmark = pytest.mark.core
+
 both_formats = pytest.mark.parametrize("sharded", [False, True], ids=["file", "sharded"])
 disk_and_bucket = pytest.mark.parametrize("folder", ["disk", "bucket"], indirect=True)
 each_store = pytest.mark.parametrize(

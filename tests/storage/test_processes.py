@@ -2,8 +2,12 @@
 
 import os
 
+import pytest
+
 from tests.helpers import in_two_processes
 from tests.storage.test_checkpoints import names
+
+pytestmark = pytest.mark.core
 
 JOB = """
 import os, orbax.checkpoint

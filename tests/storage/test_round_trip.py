@@ -21,6 +21,8 @@ from tests.helpers import (
 )
 from tests.sharding import model
 
+pytestmark = pytest.mark.core
+
 
 def awkward():
     """What `tests/data/format1` holds."""

@@ -12,6 +12,8 @@ import pytest
 import paramtree as pt
 from tests.helpers import ROOT, assert_close
 
+pytestmark = pytest.mark.core
+
 FIXTURE = ROOT / "tests" / "data" / "run2"
 X = np.float32([[1, 2], [4, -3], [0, 5]])
 HALVING = partial(operator.pow, 0.5)

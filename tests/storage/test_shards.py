@@ -20,6 +20,8 @@ from tests.helpers import assert_same, both_axis_types, in_two_processes, named,
 from tests.storage.test_checkpoints import disk_and_bucket, listed
 from tests.storage.test_round_trip import awkward
 
+pytestmark = pytest.mark.core
+
 INDEX = "model.safetensors.index.json"
 TABLE = pt.Conversion({"w": ("layers.{i}.weight", "o i -> i o")})
 
@@ -166,6 +168,17 @@ def test_a_load_that_a_save_overtakes_starts_again(folder, monkeypatch, overtake
     opened, open_shard = [], detect._open_shard
     monkeypatch.setattr(detect, "_open_shard", overtaken)
     assert_same(pt.load(folder), model(2))
+
+
+def test_what_a_killed_save_has_left_goes_before_new_shards_take_room(tmp_path, monkeypatch):
+    save(tmp_path, 1)
+    (litter := tmp_path / "model-pt0123456789-00001-of-00003.safetensors").write_text("half")
+    seen, write = [], safetensors.serialize_file
+    monkeypatch.setattr(
+        safetensors, "serialize_file", lambda *args: (seen.append(litter.exists()), write(*args))
+    )
+    save(tmp_path, 2)
+    assert seen == [False] * 3
 
 
 def test_savers_take_turns(tmp_path):

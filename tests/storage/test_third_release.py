@@ -13,6 +13,8 @@ import pytest
 import paramtree as pt
 from tests.helpers import ROOT, assert_same, raises
 
+pytestmark = pytest.mark.core
+
 FIXTURE = ROOT / "tests" / "data" / "run3"
 NOISE = np.random.default_rng(0).integers(0, 256, 2**13, np.uint8)  # It does not compress.
 # A schedule without momentum names no parameter, so the rule's state has a label.

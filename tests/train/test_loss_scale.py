@@ -9,6 +9,8 @@ from jax import lax
 import paramtree as pt
 from tests.helpers import assert_close, assert_same, both_forms, notices, raises, reference
 
+pytestmark = pytest.mark.core
+
 OPT = pt.Optimizer(pt.optim.sgd(0.125), loss_scale=True)
 
 

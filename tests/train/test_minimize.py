@@ -20,6 +20,8 @@ from tests.helpers import (
     raises,
 )
 
+pytestmark = pytest.mark.core
+
 KEY, ZEROS = jax.random.key(0), pt.initializers.zeros()
 X = np.float32(np.random.default_rng(0).normal(size=(8, 3)))
 

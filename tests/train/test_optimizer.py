@@ -20,7 +20,7 @@ from tests.helpers import (
     random_tree,
 )
 
-pytestmark = pytest.mark.optimized
+pytestmark = [pytest.mark.core, pytest.mark.optimized]
 
 SGD, ADAM = pt.optim.sgd(1.0), pt.optim.adam(1e-3)
 
@@ -121,6 +121,7 @@ def test_bad_arguments_raise():
 
 
 @both_forms
+@pytest.mark.one_device
 def test_bad_gradients_raise_before_anything_is_donated(form):
     opt = pt.Optimizer(ADAM)
     state = opt.init(form(random_tree()))
@@ -166,6 +167,7 @@ def test_extra_arguments_reach_optax():
 
 @both_forms
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.one_device
 def test_a_step_compiles_once_and_donates_in_place(form, dtype):
     opt = pt.Optimizer(
         {

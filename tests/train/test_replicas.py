@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import P, lax
 from jax.sharding import Mesh
 
 import paramtree as pt
 from tests.helpers import assert_close, assert_same, in_two_processes, raises
+
+pytestmark = pytest.mark.core
 
 N, KEY, ZEROS = 4, jax.random.key(0), pt.initializers.zeros()
 MESH = Mesh(np.array(jax.devices()[:N]), ("d",))
@@ -75,10 +76,10 @@ def scoped(s, batch, axes):
     return masked_mean((jnp.tanh(h).sum(-1) - x[:, 0]) ** 2, mask)
 
 
-class Net(nnx.Module):
-    def __init__(self, axes):
-        self.fc = nnx.Linear(3, 4, use_bias=False, rngs=nnx.Rngs(0))
-        self.bn = nnx.BatchNorm(4, momentum=0.9, axis_name=axes, rngs=nnx.Rngs(0))
+def nnx_net(axes):
+    nnx = pytest.importorskip("flax.nnx")
+    fc = nnx.Linear(3, 4, use_bias=False, rngs=nnx.Rngs(0))
+    return nnx.Dict(fc=fc, bn=nnx.BatchNorm(4, momentum=0.9, axis_name=axes, rngs=nnx.Rngs(0)))
 
 
 def of_module(net, batch):
@@ -91,7 +92,8 @@ def ten_steps(form, axes):
     opt = pt.Optimizer(pt.optim.adam(0.05, eps=1e-3), clip_norm=0.5)
     options = {"microbatches": 2, "weight": lambda batch: batch[1].sum(), "metrics": True}
     if form == "nnx":
-        params, step = Net(axes), opt.minimize(of_module, scope=False, axis_name=axes, **options)
+        params = nnx_net(axes)
+        step = opt.minimize(of_module, scope=False, axis_name=axes, **options)
     else:
         loss = partial(scoped, axes=axes)
         params = pt.init(loss, KEY, (X[0, 0], MASK[0, 0]))
@@ -187,13 +189,11 @@ def test_a_nan_on_one_replica_drops_the_step_on_all(mapped, axes):
     assert scaled.opt_state.loss_scale.value.tolist() == [2**15] * N
 
 
-class Noisy(nnx.Module):
-    def __init__(self):
-        self.w, self.drop = nnx.Param(jnp.ones(())), nnx.Dropout(0.5, rngs=nnx.Rngs(0))
-
-
 @every_map
 def test_no_two_replicas_draw_the_same_mask(mapped, axes):
+    nnx = pytest.importorskip("flax.nnx")
+    noisy = nnx.Dict(w=nnx.Param(jnp.ones(())), drop=nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+
     def loss(net, x, key):
         masks = jnp.stack([net.drop(x[0]), pt.layers.dropout(key, x[0], 0.5)])
         return pt.Result(net.w * x.sum(), nnx.state(net, nnx.RngState), aux=masks)
@@ -205,7 +205,7 @@ def test_no_two_replicas_draw_the_same_mask(mapped, axes):
         stream = new.params.drop.rngs
         return result.aux, stream.key[...] == state.params.drop.rngs.key[...], stream.count[...]
 
-    masks, is_unfolded, count = mapped(run)(SGD.init(Noisy()), np.ones((N, 2, 64), np.float32))
+    masks, is_unfolded, count = mapped(run)(SGD.init(noisy), np.ones((N, 2, 64), np.float32))
     assert len(np.unique(np.reshape(masks, (-1, 64)), axis=0)) == N * 2 * 2
     assert (is_unfolded.tolist(), count.tolist()) == ([True] * N, [2] * N)
 

@@ -21,6 +21,8 @@ from tests.helpers import (
 )
 from tests.train.runs import Plain, gradient, run
 
+pytestmark = pytest.mark.core
+
 TREE = random_tree()
 ADAM = pt.Optimizer(pt.optim.adam(0.1, tunable=True))
 INJECTED = pt.Optimizer(optax.inject_hyperparams(optax.adam)(0.1))

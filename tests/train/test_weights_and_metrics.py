@@ -9,6 +9,8 @@ import pytest
 import paramtree as pt
 from tests.helpers import assert_close, assert_same, both_axis_types, both_forms, raises
 
+pytestmark = pytest.mark.core
+
 X = np.float32(np.random.default_rng(0).normal(size=(16, 3, 2)))
 # Rows of three, one, two and no tokens. Pieces of up to four rows can be padding alone.
 MASK = np.arange(3) < np.array([3, 1, 2, 0, 0, 0, 0, 0, 1, 3, 3, 2, 0, 0, 1, 0])[:, None]

@@ -13,6 +13,8 @@ from tests.helpers import (
     random_tree,
 )
 
+pytestmark = pytest.mark.core
+
 LAYERS = random_tree(
     **{f"net/h/{i}/{name}": shape for i in range(12) for name, shape in (("w", (8, 8)), ("b", 8))},
     **{"net/head": (8,), "net/h.b": (), "a": ()},

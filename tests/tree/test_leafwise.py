@@ -9,6 +9,8 @@ import pytest
 import paramtree as pt
 from tests.helpers import assert_same, both_forms, raises, random_tree
 
+pytestmark = pytest.mark.core
+
 
 class Layer(NamedTuple):
     w: jax.Array

@@ -9,6 +9,8 @@ import pytest
 import paramtree as pt
 from tests.helpers import addresses, assert_same, both_forms, raises, random_tree
 
+pytestmark = pytest.mark.core
+
 
 def test_leaves_stand_in_the_order_of_the_same_nested_dict():
     nested = {"a": {"z": 0.0, "b": {"c": 1.0}}, "a-b": 2.0, "a.b": 3.0, "l10": 4.0, "l2": 5.0}

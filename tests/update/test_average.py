@@ -20,7 +20,7 @@ from tests.helpers import (
     random_tree,
 )
 
-pytestmark = pytest.mark.optimized
+pytestmark = [pytest.mark.core, pytest.mark.optimized]
 
 VALUES = np.float32(np.random.default_rng(0).normal(size=40))
 
@@ -64,6 +64,7 @@ def test_it_is_float32_and_copies_what_it_does_not_average(form):
 
 
 @both_forms
+@pytest.mark.one_device
 def test_an_update_compiles_once_and_can_donate(form):
     tree = form(random_tree(w=(3, 17), b=(17,)))
     average = pt.MovingAverage.of(tree, 0.5)

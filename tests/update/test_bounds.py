@@ -6,7 +6,7 @@ import pytest
 import paramtree as pt
 from tests.helpers import assert_close, assert_same, both_forms, raises
 
-pytestmark = pytest.mark.optimized
+pytestmark = [pytest.mark.core, pytest.mark.optimized]
 
 TREE = {
     "leak_rate": np.array([-0.5, 0.5, 1.25]),

@@ -8,6 +8,8 @@ from jax import lax
 import paramtree as pt
 from tests.helpers import addresses, both_forms, raises
 
+pytestmark = pytest.mark.core
+
 
 @both_forms
 @pytest.mark.parametrize("scanned", [False, True])

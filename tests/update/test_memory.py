@@ -6,7 +6,7 @@ import pytest
 import paramtree as pt
 from tests.helpers import addresses, both_forms, random_tree
 
-pytestmark = pytest.mark.optimized
+pytestmark = [pytest.mark.core, pytest.mark.optimized]
 
 SHAPES = {f"l{i}/{name}": s for i in range(4) for name, s in (("w", (128, 128)), ("b", (128,)))}
 NBYTES = 4 * 4 * (128 * 128 + 128)

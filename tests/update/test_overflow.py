@@ -8,6 +8,8 @@ import pytest
 import paramtree as pt
 from tests.helpers import alive, both_forms, raises
 
+pytestmark = pytest.mark.core
+
 KEY, SGD = jax.random.key(0), pt.Optimizer(pt.optim.sgd(0.1))
 
 

@@ -8,6 +8,8 @@ import pytest
 import paramtree as pt
 from tests.helpers import assert_close, assert_same, raises, random_tree
 
+pytestmark = pytest.mark.core
+
 
 def shapes(tree):
     return [x.shape for x in jax.tree.leaves(tree)]

@@ -4,9 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import paramtree as pt
 from tests.helpers import addresses, both_forms, raises
+
+pytestmark = pytest.mark.core
 
 increment = jax.jit(lambda tree: jax.tree.map(lambda x: x + 1, tree), donate_argnums=0)
 

@@ -16,7 +16,7 @@ from tests.helpers import (
     random_tree,
 )
 
-pytestmark = pytest.mark.optimized
+pytestmark = [pytest.mark.core, pytest.mark.optimized]
 
 
 def blended(target, source, tau):
@@ -25,6 +25,7 @@ def blended(target, source, tau):
 
 @both_forms
 @pytest.mark.parametrize("source_form", [pt.Params, pt.pack, pt.Params.to_nested])
+@pytest.mark.one_device
 def test_polyak_follows_the_formula(form, source_form):
     target, source = random_tree(0).freeze("head"), random_tree(1)
     result = pt.polyak(form(target), source=source_form(source), tau=0.3)
@@ -53,6 +54,7 @@ def test_counters_and_keys_are_copied(form):
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.one_device
 def test_tau_1_is_a_copy_and_tau_0_changes_no_bit(dtype):
     odd = {"w": np.array([np.nan, np.inf, -0.0, 1e4, 6e-8, 1.0], dtype)}
     plain = {"w": np.array([1.0, 2.0, 3.0, 1e-3, np.nan, -0.0], dtype)}
@@ -112,6 +114,7 @@ def test_stochastic_rounding_picks_a_neighbour_in_proportion(dtype, low, high):
 
 
 @pytest.mark.parametrize("as_step", [int, jnp.int32, lambda n: n + 3 * 2**40])
+@pytest.mark.one_device
 def test_the_soft_update_of_mindspore_rl(as_step):
     target, seen = {"w": 0.0}, []
     for step in range(7):
@@ -131,6 +134,7 @@ def test_copy_keeps_the_targets_dtype_and_works_within_one_tree():
 
 
 @both_forms
+@pytest.mark.one_device
 def test_results_never_share_a_buffer_with_their_source(form):
     source = form(pt.merge(random_tree(), {"n": 1}))
     results = [
@@ -154,6 +158,7 @@ def test_results_never_share_a_buffer_with_their_source(form):
 
 @both_forms
 @pytest.mark.parametrize("update", [pt.copy, lambda *a, **k: pt.polyak(*a, tau=0.5, **k)])
+@pytest.mark.one_device
 def test_only_what_is_asked_for_is_donated(form, update):
     target, source = form(random_tree(0).freeze("head")), form(random_tree(1).freeze("head"))
     target = pt.clone(target)  # XLA reuses only memory that it allocated itself, and not NumPy's.
@@ -169,6 +174,7 @@ def test_only_what_is_asked_for_is_donated(form, update):
         update(target, source=source)
 
 
+@pytest.mark.one_device
 def test_a_buffer_that_stands_twice_is_an_error_and_survives():
     p, x = random_tree(), jnp.arange(3.0)
     with raises(ValueError, "target fc1/b", "source fc1/b", "pt.clone"):
@@ -179,6 +185,7 @@ def test_a_buffer_that_stands_twice_is_an_error_and_survives():
 
 
 @both_forms
+@pytest.mark.one_device
 def test_a_mismatch_raises_before_anything_is_donated(form):
     target = form({"w": jnp.ones((3, 1)), "head/b": jnp.ones(2), "n": 1})
     source = {"w": jnp.ones(3), "head/bias": jnp.ones(2), "n": 1.5}
@@ -215,6 +222,7 @@ def test_bad_arguments_raise(kw, builtin, phrase):
 
 
 @both_forms
+@pytest.mark.one_device
 def test_a_new_tau_step_or_equal_selection_compiles_nothing(form):
     target, source = (
         form(random_tree(0, w=(7, 11), b=(11,))),
@@ -261,6 +269,7 @@ def test_clone_casts_only_floats():
 @pytest.mark.parametrize(
     "use", [pt.clone, pt.pack, pt.stats, pt.ravel, lambda p: pt.diff(p, p), lambda p: pt.stack([p])]
 )
+@pytest.mark.one_device
 def test_a_donated_tree_is_explained_wherever_it_turns_up(use):
     tree = pt.clone(random_tree())
     pt.copy(tree, source=random_tree(1), donate=True)

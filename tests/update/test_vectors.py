@@ -8,6 +8,8 @@ import pytest
 import paramtree as pt
 from tests.helpers import assert_close, assert_same, both_forms, compilations, raises, random_tree
 
+pytestmark = pytest.mark.core
+
 
 def test_every_kind_of_tree_ravels_in_path_order():
     tree = OrderedDict(z=jnp.array([[1.0, 2.0], [3.0, 4.0]]), a=[float(i) for i in range(11)])

@@ -44,6 +44,7 @@ def write(
             with atomic.unchanged_on_error(index):
                 held.enter_context(places.take_turn(index))
                 check_no_twin(index)
+                _sweep(index, (), ())  # Kill after kill would fill the disk.
                 # Whether or not the save succeeds, what the index then does not list goes.
                 held.callback(_sweep, index, _listed_by(index), new)
             return huggingface.new_mark()
