@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import P, lax
+from jax.sharding import AxisType, Mesh
 
 import paramtree as pt
 from benchmarks import trees
@@ -100,6 +101,23 @@ def ours_on_replicas(table, x, form):
     return data_parallel(lambda state, x: learn(state, x)[0], state, x, lambda state: state.params)
 
 
+def in_microbatches(n, kind, quick):
+    """Four layers on 8,192 rows, which are split over all devices under plain `jit`."""
+    rows, width = (32 * jax.device_count(), 8) if quick else (8192, 256)
+
+    def loss(s, x):
+        for i in range(4):
+            x = jnp.tanh(pt.layers.dense(s / f"l{i}", x, width))
+        return jnp.mean(x**2)
+
+    placement = pt.sharding.Placement(Mesh(jax.devices(), ("data",), axis_types=(kind,)))
+    x = 16 * trees.on_host({"x": (rows, width)}, 2)["x"]
+    opt = pt.Optimizer(pt.optim.adam(RATE, eps=EPS))
+    state = opt.init(pt.sharding.place(pt.init(loss, jax.random.key(0), x), placement))
+    learn, batch = opt.minimize(loss, microbatches=n, donate=True), placement.batch(x)
+    return Contender(lambda state: learn(state, batch)[0], state, lambda state: state.params)
+
+
 def cases(args):
     table = trees.shapes("small200", args.quick)
     x = 16 * trees.on_host({"x": (32, table["l0/b"][0])}, 2)["x"]
@@ -119,3 +137,9 @@ def cases(args):
         "Packed": partial(ours_on_replicas, table, x, pt.pack),
     }
     yield Case("train/shard_map", contenders, tolerance=1e-3)
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        contenders = {
+            "whole": partial(in_microbatches, 1, kind, args.quick),
+            "4 microbatches": partial(in_microbatches, 4, kind, args.quick),
+        }
+        yield Case(f"microbatches/{kind.name}", contenders, tolerance=1e-3)

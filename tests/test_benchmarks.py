@@ -15,7 +15,7 @@ def test_the_quick_mode_runs_every_kind_of_case(tmp_path, capsys, monkeypatch):
         [
             "--quick",
             "--filter",
-            "many|polyak/deep|train|init|load|export",
+            "many|polyak/deep|train|init|load|export|microbatches",
             "--json",
             str(file),
             "--chart",

@@ -291,3 +291,47 @@ def test_adam_has_the_state_of_optax_and_its_steps_in_16_bits(mu_dtype):
     )
     assert jax.tree.map(jax.typeof, found) == jax.tree.map(jax.typeof, expected)
     assert found[0]["w"].tolist() == pytest.approx([-1, 1], rel=1e-2)
+
+
+def test_elementwise_refuses_a_state_of_another_shape_than_its_parameter():
+    with raises(ValueError, "factored"):
+        pt.optim.elementwise(optax.scale_by_factored_rms(min_dim_size_to_factor=256))
+
+    def by_rows_if_large(params):
+        return jax.tree.map(lambda x: jnp.zeros(x.shape[:1] if x.size > 10**5 else x.shape), params)
+
+    tx = optax.GradientTransformation(by_rows_if_large, lambda g, state, _=None: (g, state))
+    opt = pt.Optimizer(pt.optim.elementwise(tx))
+    assert opt.step(opt.init({"w": jnp.ones((2, 2))}), {"w": jnp.ones((2, 2))}).step == 1
+    large = {"w": jnp.ones((400, 400)), "b": jnp.ones(2)}
+    for init, params in ((opt.init, large), (jax.jit(opt.init), pt.pack(large))):
+        with raises(ValueError, "shape (400, 400)", "shape (400,)"):
+            init(params)
+
+
+def scale_by_keyword():
+    def update(grads, state, params=None, *, boost=1.0):
+        return jax.tree.map(lambda g: -boost * g, grads), state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda tx: tx, pt.optim.elementwise], ids=["plain", "elementwise"]
+)
+@pytest.mark.parametrize("other", [optax.scale(-1.0), pt.optim.sgd(1.0)], ids=["optax", "ours"])
+@pytest.mark.parametrize("through", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_a_keyword_needs_one_rule_that_takes_it(wrap, other, through):
+    opt = pt.Optimizer({"a": wrap(scale_by_keyword()), "b": wrap(other)})
+    state, grads = opt.init(pt.pack({"a": 0.0, "b": 0.0})), {"a": 1.0, "b": 1.0}
+    assert dict(through(opt.step)(state, grads, boost=3.0, value=1.0).params) == {"a": -3, "b": -1}
+    with raises(TypeError, "no rule takes the keyword learning_rate"):
+        through(opt.step)(state, grads, boost=3.0, learning_rate=0.1)
+
+
+@pytest.mark.parametrize("form", [dict, pt.pack])
+@pytest.mark.skipif(not hasattr(optax, "monitor"), reason="this optax has no monitor")
+def test_a_state_that_changes_its_structure_is_refused_by_path(form):
+    opt = pt.Optimizer(optax.chain(optax.monitor({"norm": optax.tree.norm}), optax.sgd(0.1)))
+    with raises(ValueError, "another structure", "norm  is new", "metrics="):
+        opt.step(opt.init(form({"w": 1.0})), {"w": 1.0})

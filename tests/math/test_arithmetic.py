@@ -199,7 +199,7 @@ def test_strict_promotion_is_kept():
         return combined, average, pt.dot(noise, noise, batch_ndim=1), pt.norm(noise, batch_ndim=1)
 
     tree = {
-        str(dtype): jnp.ones(3, dtype) for dtype in ("bfloat16", "float32", "complex64", "int8")
+        str(dtype): jnp.ones(3, dtype) for dtype in ("bfloat16", "float32", "complex64", "int16")
     }
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         *_, dot, norm = jax.eval_shape(work, tree)
@@ -269,3 +269,15 @@ def test_a_python_weight_of_zero_skips_its_tree_and_a_traced_one_keeps_its_deriv
     assert pt.combine([broken, mask, broken], [0, 1, 0.0])["w"].tolist() == [2, -np.inf]
     assert jax.jit(lambda tree: pt.combine([tree], [0]))(broken)["w"].tolist() == [0, 0]
     assert jax.grad(lambda weight: pt.combine([{"w": 1.0}, {"w": 3.0}], [1, weight])["w"])(0.0) == 3
+
+
+@both_forms
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.uint8, jnp.int4])
+@pytest.mark.parametrize("through", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_quantized_weights_are_not_combined_by_their_scales_alone(form, dtype, through):
+    rest = {"mask": True, "count": jnp.int16(3)}
+    trees = [form({"q": jnp.full(2, n, dtype), "scale": float(n)} | rest) for n in (1, 3)]
+    with raises(TypeError, f"q  is {jnp.dtype(dtype)}", "where=~pt.match"):
+        through(pt.combine)(trees)
+    soup = through(lambda trees: pt.combine(trees, where=~pt.match("q")))(trees)
+    assert (soup["q"].tolist(), soup["scale"]) == ([1, 1], 2)

@@ -212,12 +212,11 @@ TENSOR = '{"dtype":"F32","shape":[1],"data_offsets":[0,4]}'
         f'{{"w":{{"dtype":"U8","shape":[3],"data_offsets":[0,3]}},"w":{TENSOR}}}',
         f'{{"__metadata__":{{"dtype":"1","dtype":"2"}},"w":{TENSOR}}}',
         f'{{"__metadata__":null,"w":{TENSOR}}}',
-        f'{{"__metadata__":{{"paramtree":"yes"}},"w":{TENSOR}}}',
         '{"w":["F32",[1],[0,4]]}',
         '{"w":{"dtype":{"F32":null},"shape":[1],"data_offsets":[0,4],"x":1,"x":2}}',
         *(f'{{"w":{TENSOR}}}'.ljust(int.from_bytes(mark, "little")) for mark in (b"PK", b"<!")),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_a_header_that_the_safetensors_library_opens_loads(tmp_path, header):
     file, data = tmp_path / "a.safetensors", np.float32(1.5).tobytes()

@@ -6,7 +6,6 @@ import functools
 import pickle
 import random
 import types
-import weakref
 
 import jax
 import jax.numpy as jnp
@@ -40,11 +39,16 @@ DATA = {
     "nested": Table(inner={"step": 3}),
     "generator": np.random.default_rng(0),
     "random": random.Random(0),
+    "callable": type("Scale", (), {"__call__": abs})(),
+    "namespace": types.SimpleNamespace(rate=0.1),
+    "set": {1, 2},
+    "frozen": dataclasses.make_dataclass("Frozen", ["value"], frozen=True)([ONE]),
 }
-CYCLE = types.SimpleNamespace(lr=np.float32(0.1), betas=(0.9, 0.99), act=jax.nn.relu)
-CYCLE.gone = weakref.proxy(Table())
-CYCLE.itself, CYCLE.mesh = CYCLE, jax.sharding.Mesh(jax.devices(), ("data",))
-SETTINGS = [CYCLE, jnp.tanh, jnp.add, jnp.float32, functools.partial(max, 1), {1, 2}, b"a", jnp]
+Frozen = dataclasses.make_dataclass("Frozen", ["value"], frozen=True)
+MESH = jax.sharding.Mesh(jax.devices(), ("data",))
+CONFIG = Frozen({"rate": np.float32(0.1), "more": (Frozen(jax.nn.relu), None, "a")})
+CODE = [jnp.tanh, jnp.add, jnp.float32, np.dtype("f2"), functools.partial(max, 1), jax.nn.relu, jnp]
+SETTINGS = [CONFIG, *CODE, b"a", slice(2), MESH, jax.P("data"), jax.NamedSharding(MESH, jax.P())]
 
 
 @pytest.mark.parametrize("kind", DATA)
@@ -58,8 +62,20 @@ def test_an_object_with_data_raises_where_it_would_be_left_behind(kind, file):
             call(tree)
         assert "settings" not in str(error.value)
     safetensors.numpy.save_file({"w": ONE}, file)
-    with raises(TypeError, "held  is a"):
-        pt.load(file, tree)
+    if kind != "callable":  # It has no attributes, so a file cannot lack anything of it.
+        with raises(TypeError, "held  is a"):
+            pt.load(file, tree)
+
+
+@pytest.mark.parametrize("box", [Slotted, lambda x: Frozen(x)], ids=["plain", "frozen"])
+def test_an_object_is_looked_at_on_every_call(box):
+    def copy(x):
+        return pt.copy({"w": ONE, "box": box(x)}, source={"w": ONE, "box": box(x)})
+
+    for _ in range(2):
+        copy(None)
+        with raises(TypeError, "box  is a", f"register_static({type(box(ONE)).__name__})"):
+            copy(ONE)
 
 
 def test_a_static_object_keeps_its_data():

@@ -411,8 +411,7 @@ class Blank:
         ({}, [], "like an empty list, the file an empty dict"),
         (set(), None, "the file an empty set"),
         (None, set(), "like an empty set"),
-        (set(), {1}, "not in the file"),
-        (collections.deque(), collections.deque(["a"]), "not in the file"),
+        (set(), slice(2), "not in the file"),
         ([None, None], [None], "the file None, not in like"),
         ([None], [None, None], "like None, not in the file"),
         ({"a": [], "b": "x"}, {"b": ""}, "the file an empty list, not in like"),
@@ -422,7 +421,7 @@ class Blank:
         ({}, {"a": Progress()}, "not in the file"),
         ([1], [0, Progress()], "not in the file"),
     ],
-    ids=range(19),
+    ids=range(18),
 )
 def test_what_would_come_back_changed_raises_unless_it_is_allowed(
     tmp_path, caplog, wrap, saved, like, phrase
@@ -435,6 +434,13 @@ def test_what_would_come_back_changed_raises_unless_it_is_allowed(
     assert not notices(caplog)
     assert same(pt.load(file, like, strict=False)["w"], ONE)
     assert "  x" in notices(caplog)[0]
+
+
+@pytest.mark.parametrize("kind", [set, collections.deque])
+def test_a_container_that_was_empty_does_not_come_back_with_likes_items(tmp_path, kind):
+    pt.save(file := tmp_path / "a.safetensors", Progress(kind()))
+    with raises(TypeError, f"frames  is a {kind.__name__}"):
+        pt.load(file, Progress(kind([1])))
 
 
 def test_containers_in_a_dataclass_keep_their_order_and_their_type(file):

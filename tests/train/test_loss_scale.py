@@ -99,3 +99,23 @@ def test_only_minimize_can_scale():
         OPT.update(state.params, state.opt_state, state.params)
     with raises(TypeError, "True or False"):
         pt.Optimizer(pt.optim.sgd(0.1), loss_scale=1024.0)
+
+
+@both_forms
+def test_the_scale_falls_below_one_while_the_loss_is_finite(form):
+    """The loss is 4096 and its gradient -2**17, which float16 holds under a scale of 1/4."""
+
+    def loss(p, x):
+        y = x.astype(jnp.float16) @ p["w"].astype(jnp.float16)
+        return jnp.sum((y.astype(jnp.float32) - 1) ** 2)
+
+    step, x = OPT.minimize(loss, scope=False), jnp.full((4096, 4), 16.0)
+    state = lax.fori_loop(0, 18, lambda _, s: step(s, x)[0], OPT.init(form({"w": jnp.zeros(4)})))
+    assert (state.opt_state.loss_scale.value, state.params["w"][0]) == (2**-2, 0)
+    assert step(step(state, x * np.nan)[0], x)[0].params["w"][0] == 0.125 * 2**17
+
+
+def test_a_gradient_that_no_scale_mends_leaves_the_scale_at_its_floor():
+    step = OPT.minimize(lambda p, _: jnp.sqrt(p["w"]), scope=False)
+    state, _ = lax.scan(step, OPT.init({"w": 0.0}), length=50)
+    assert state.opt_state.loss_scale.value == 2**-14

@@ -196,3 +196,38 @@ def test_a_file_with_moments_for_statistics_is_told_the_way_on(make, caplog):
     kept = pt.Params.from_tree(state)
     assert_same(kept, saved.drop(["opt_state/**/mean", "opt_state/**/var"]))
     assert "Dropped" in notices(caplog)[0]
+
+
+@pytest.mark.parametrize("tx", [optax.adam(0.1), optax.sgd(0.1)], ids=["adam", "sgd"])
+@pytest.mark.parametrize("way", ["memory", "jit", "file"])
+def test_the_loss_scale_of_a_flax_job_is_carried(tmp_path, caplog, tx, way):
+    from flax.training import dynamic_scale, train_state
+
+    class Job(train_state.TrainState):
+        scaler: dynamic_scale.DynamicScale
+
+    scaler = dynamic_scale.DynamicScale(scale=128.0, fin_steps=1500)
+    old = Job.create(apply_fn=None, params={"w": jnp.ones(2)}, tx=tx, scaler=scaler)
+    if way == "file":
+        pt.save(tmp_path / "job.safetensors", old)
+        old = pt.load(tmp_path / "job.safetensors")
+    init = pt.Optimizer(tx, loss_scale=True).init
+    state = (jax.jit(init) if way == "jit" else init)({"w": jnp.ones(2)}, carry=old)
+    assert (*state.opt_state.loss_scale, notices(caplog)) == (128, 1500, [])
+    pt.Optimizer(tx).init(state.params, carry=old)
+    assert "loss_scale" in notices(caplog)[0]
+
+
+@pytest.mark.parametrize("name", ["b1", "ns_coeffs", "hyperparams", "hyperparams/b1", "count"])
+@pytest.mark.parametrize("inject", [False, True])
+@pytest.mark.parametrize("form", [dict, pt.pack])
+def test_a_parameter_may_have_a_name_that_optax_uses(tmp_path, name, inject, form):
+    params = pt.Params({name: jnp.ones(2)}).to_nested()
+    tx = (optax.inject_hyperparams(optax.adam) if inject else optax.adam)(0.1)
+    old = pt.TrainState(params, tx.update(params, tx.init(params))[1], jnp.int32(1))
+    opt = pt.Optimizer(pt.optim.adam(0.1, tunable=inject))
+    state = opt.init(form(params), carry=old)
+    pt.save(file := tmp_path / "state.safetensors", state)
+    for found in (state, opt.init(form(params), carry=pt.load(file))):
+        moments = pt.Params.from_tree(found).select(f"**/mu/{name}")
+        np.testing.assert_allclose(*moments.values(), 0.1, rtol=1e-5)

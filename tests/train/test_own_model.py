@@ -1,5 +1,6 @@
 """`scope=False`: other frameworks' models get the whole step."""
 
+import dataclasses
 from functools import cache, partial
 
 import equinox as eqx
@@ -181,8 +182,9 @@ def test_each_structure_and_each_setting_has_its_own_program():
     trees = [w, pt.Params(w), w | {"f": abs}, w | {"f": float}, w | {"n": 1}, w | {"n": True}]
     steps = [step(SGD.init(tree), 0.0)[0].params["w"].item() for tree in trees]
     assert steps == [-3, -6, -3, 3, -3, -30]
-    with raises(TypeError, "no hash", "names  is a set"):
-        step(SGD.init(w | {"names": {"a"}}), 0.0)
+    config = dataclasses.make_dataclass("Config", ["names"], frozen=True)(["a"])
+    with raises(TypeError, "no hash", "config  is a Config"):
+        step(SGD.init(w | {"config": config}), 0.0)
 
 
 def test_dropout_in_an_nnx_module_goes_on_to_new_masks():

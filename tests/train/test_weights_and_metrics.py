@@ -130,3 +130,51 @@ def test_metrics_cost_nothing_unless_asked_for():
     assert metrics_of(TREE, metrics=False) is None
     with raises(TypeError, "metrics is True, False or a function"):
         opt.minimize(loss, metrics=["grad_norm"])
+
+
+@pytest.mark.parametrize("form", [dict, pt.pack])
+@pytest.mark.parametrize("mapping", ["vmap", "shard_map"])
+def test_the_state_of_replicas_is_weighed_as_their_losses_are(form, mapping):
+    def loss(p, batch):
+        x, mask = batch
+        mean = (x * mask).sum() / mask.sum()
+        return pt.Result(p["w"] * mean, state={"running_mean": mean})
+
+    opt = pt.Optimizer(pt.optim.sgd(1.0))
+    step = opt.minimize(loss, scope=False, weight=lambda batch: batch[1].sum(), axis_name="d")
+    x, mask = np.float32([1, 2, 3, 4, 20, 9, 9, 9, 9, 9, 9, 9]), np.arange(12) < 5
+    state = opt.init(form({"w": 0.0, "running_mean": 0.0}))
+    if mapping == "vmap":
+        new, _ = jax.vmap(step, (None, 0), axis_name="d")(
+            state, (x.reshape(3, 4), mask.reshape(3, 4))
+        )
+    else:
+        mesh, specs = jax.sharding.Mesh(jax.devices()[:3], ("d",)), (jax.P(), jax.P("d"))
+        new, _ = jax.jit(jax.shard_map(step, mesh=mesh, in_specs=specs, out_specs=jax.P()))(
+            state, (x, mask)
+        )
+    np.testing.assert_allclose(new.params["running_mean"], x[mask].mean(), rtol=1e-6)
+    np.testing.assert_allclose(new.params["w"], -x[mask].mean(), rtol=1e-6)
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.parametrize(
+    "join", [lambda x: jax.lax.pmean(x, "d"), lambda x: x], ids=["mean", "own"]
+)
+def test_a_weight_varies_only_over_replicas_or_over_models(microbatches, join):
+    opt, mesh = pt.Optimizer(pt.optim.sgd(1.0)), jax.sharding.Mesh(jax.devices()[:2], ("d",))
+
+    def train(loss, prepare):
+        step = opt.minimize(loss, scope=False, weight=jnp.sum, microbatches=microbatches)
+        each = jax.shard_map(
+            lambda w, x: step(opt.init(prepare(w)), x)[0].params[None],
+            mesh=mesh,
+            in_specs=(jax.P(), jax.P("d")),
+            out_specs=jax.P("d"),
+        )
+        return jax.jit(each)(jnp.zeros(()), jnp.float32([1, 1, 3, 3]))
+
+    with raises(ValueError, "weight= differs along 'd'", "axis_name="):
+        train(lambda w, x: join(jnp.mean(w * x)), lambda w: w)
+    apart = train(lambda w, x: jnp.mean(w * x), lambda w: jax.lax.pcast(w, "d", to="varying"))
+    assert apart.tolist() == [-1, -3]

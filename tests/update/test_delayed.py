@@ -54,3 +54,49 @@ def test_bad_input_raises():
         pt.Delayed.of({"w": 0.0}, 0)
     with raises(ValueError, "Delayed.push", "w", "(2,)"):
         pt.Delayed.of({"w": 0.0}, 2).push({"w": jnp.ones(2)})
+
+
+def test_a_ring_has_a_largest_size():
+    with raises(ValueError, "up to 1,024"):
+        pt.Delayed.of({"w": 0.0}, 10**9)
+
+
+@both_forms
+@pytest.mark.parametrize("through", [lambda f: f, jax.jit], ids=["eager", "jit"])
+def test_stacked_rings_and_averages_are_sent_to_vmap(form, through):
+    members = [form({"w": jnp.full(3, n, float), "v": 0.0}) for n in range(3)]
+    rings = pt.stack([pt.Delayed.of(tree, 2) for tree in members])
+    averages = pt.stack([pt.MovingAverage.of(tree, 0.9) for tree in members])
+    new = pt.stack(members[::-1])
+    for call, holder, expected in (
+        (lambda ring, _: ring.value, rings, [0, 1, 2]),
+        (lambda ring, tree: ring.push(tree).push(tree).value, rings, [2, 1, 0]),
+        (lambda average, tree: average.update(tree).value, averages, [2, 1, 0]),
+    ):
+        with raises(ValueError, "population", "jax.vmap"):
+            through(call)(holder, new)
+        assert through(jax.vmap(call))(holder, new)["w"].tolist() == [[n] * 3 for n in expected]
+
+
+def test_editing_the_value_leaves_the_ring_alone():
+    ring = pt.Delayed.of({"fc": {"w": jnp.zeros(())}}, 2)
+    ring.value["fc"]["w"] = 1.0
+    assert ring.value["fc"]["w"] == 0
+
+
+def test_a_push_on_a_gpu_has_no_branch_and_the_same_result(monkeypatch):
+    def branches(fn, *args):
+        text = jax.export.export(jax.jit(fn), platforms=["cuda"])(*args).mlir_module()
+        return re.findall(r"stablehlo\.(case|if|while)", text)
+
+    def fill(ring):
+        return lax.scan(
+            lambda ring, w: (ring.push({"w": w}), ring.value["w"]), ring, jnp.arange(8.0)
+        )
+
+    ring = pt.Delayed.of({"w": -1.0}, 5)
+    # Older versions of JAX lower the choice of a platform to cases with a constant index.
+    choice = branches(lambda: lax.platform_dependent(cpu=lambda: 0, default=lambda: 1))
+    assert branches(pt.Delayed.push, ring, {"w": 1.0}) == choice
+    monkeypatch.setattr(lax, "platform_dependent", lambda *args, cpu, default: default(*args))
+    assert fill(ring)[1].tolist() == [-1] * 5 + [0, 1, 2]

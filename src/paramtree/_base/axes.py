@@ -128,6 +128,14 @@ def on_auto_axes(x: Array) -> bool:
     return is_tracer(x) and AxisType.Auto in jax.typeof(x).sharding.mesh.axis_types
 
 
+def whole_on_auto_axes(x: Array) -> Array:
+    """Tell the compiler to gather `x`. An array that is on no Auto axes stays as it is."""
+    if not on_auto_axes(x):
+        return x
+    whole = NamedSharding(jax.typeof(x).sharding.mesh, PartitionSpec())
+    return jax.lax.with_sharding_constraint(x, whole)
+
+
 def unsplit(x: Array, ndim: int) -> Array:
     """Gather `x` along its last `ndim` axes, so that they can be reshaped, cut or joined."""
     return _respec(x, explicit_spec(x)[: x.ndim - ndim] + (None,) * ndim)

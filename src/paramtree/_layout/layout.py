@@ -60,13 +60,22 @@ TRAINABLE, STATE, RNG, REGULARIZABLE = OUR_TAGS = "trainable", "state", "rng", "
 # On a stack of which only some layers were trainable.
 PARTLY_FROZEN = "partly_frozen"
 _TRAINED, _STATISTIC, _NO_TAGS = Tags([TRAINABLE]), Tags([STATE]), Tags()
-# Where Flax Linen and PyTorch keep the statistics of batch norm. NNX adds "/value" to a name.
-_STATISTICS = re.compile(r"(^|/)(batch_stats(/|$)|running_(mean|var)(/value)?$)")
+# Where Linen, Haiku and PyTorch keep the statistics of batch norm. NNX adds "/value" to a name.
+_STATISTICS = re.compile(r"(^|/)(batch_stats(/|$)|(mean|var)_ema/|running_(mean|var)(/value)?$)")
+
+
+def is_optimizer_state(path: str) -> bool:
+    """Our `TrainState`, Flax's and `nnx.Optimizer` all keep it under this name."""
+    return "/opt_state/" in f"/{path}"
+
+
+def as_state(tags: Tags) -> Tags:
+    return tags - {TRAINABLE} | {STATE}
 
 
 def default_tags(dtype: DType, path: str = "") -> Tags:
     """The tags of a leaf that comes without any."""
-    if _STATISTICS.search(path):
+    if _STATISTICS.search(path) or is_optimizer_state(path):
         return _STATISTIC
     return _TRAINED if is_floating(dtype) else _NO_TAGS
 

@@ -13,16 +13,17 @@ from paramtree._base.arrays import ARRAYS, Array, PyTree, cast, shape_of
 from paramtree._base.axes import split_like, unsplit
 from paramtree._base.dtypes import is_complex, is_float0, is_floating, is_key, widen, widest
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._base.messages import count, shorten
+from paramtree._base.messages import count, listing, shorten
 from paramtree._base.norms import coalesce, norms, sum_all
 from paramtree._base.paths import check_depth, segments
 from paramtree._exec.job import Flat, Job, copy_buffers
 from paramtree._exec.overflow import check_overflow, needs_check
 from paramtree._exec.program import Columns, present
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import CACHE_SIZE, Cover, Layout, Mask, Picks, both
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Cover, Layout, Mask, Picks, both
 from paramtree._layout.pairing import (
     LEAVE_OUT,
+    TypesByPath,
     check_batch_ndim,
     check_leading,
     check_pair,
@@ -112,6 +113,10 @@ class Terms:
         )
         return work.unpacked() if any(inside) else work
 
+    def selected(self, buffers: Buffers) -> TypesByPath:
+        """The selected leaves of the first tree, of any dtype."""
+        return types_by_path(self.first, buffers, self._mask)
+
     def aligned(self, layout: Layout, columns: Columns) -> Columns:
         """The buffers of `layout`, from each tree."""
         pairs = zip(self.covers, columns, strict=True)
@@ -138,6 +143,9 @@ def combine(
 
     Returns:
         A tree with the type, dtypes, tags and devices of the first.
+
+    Raises:
+        ArgumentTypeError: For a selected integer leaf of 8 bits or fewer, as quantized weights are.
 
     Examples:
         >>> float(pt.combine([{"w": 1.0}, {"w": 4.0}], [2, -0.25])["w"])
@@ -197,6 +205,7 @@ def _combine_job(layouts: tuple[Layout, ...], mask: Mask | None) -> Job:
     terms = Terms("combine", [f"tree {n}" for n in range(len(layouts))], layouts, mask)
 
     def body(written: Columns, read: Columns, weights: PyTree, _: None) -> tuple[Columns, None]:
+        _check_not_quantized(terms.selected(written[0]))
         layout = terms.layout(columns := [*written, *read])
         first, *others = terms.aligned(layout, columns)
         real = [layout.buffer_names[i] for i, x in enumerate(first) if not is_complex(x.dtype)]
@@ -210,6 +219,24 @@ def _combine_job(layouts: tuple[Layout, ...], mask: Mask | None) -> Job:
         return [regroup(terms.first, (layout, sums), (terms.first, written[0]))], None
 
     return Job("combine", body, terms.covers[:1], terms.covers[1:])
+
+
+def _check_not_quantized(leaves: TypesByPath) -> None:
+    rows = [
+        (path, f"is {dtype}")
+        for path, (_, dtype) in leaves.items()
+        if jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize == 1
+    ]
+    if rows:
+        headline = (
+            "combine: these leaves may be quantized weights. They would come from the first tree, "
+            "beside combined scales."
+        )
+        remedy = (
+            "Combine the weights as floats, and quantize the result. To keep the first tree's "
+            "values, leave them out with where=~pt.match([...])."
+        )
+        raise ArgumentTypeError(listing(headline, rows, remedy))
 
 
 @jax.jit  # Traced once for each shape, and not for each buffer.

@@ -189,9 +189,9 @@ def probe(
     frame, survey = enter(whole, args, kw)._frame, Recorder()
 
     def run(probe: Recorder | bool, taps: Any) -> tuple[Any, dict[str, jax.Array]]:
-        result = call(
-            fn, root_scope(frame.params, replace(frame.mode, probe=probe), taps), args, kw
-        )
+        scope = root_scope(frame.params, replace(frame.mode, probe=probe), taps)
+        is_frozen = isinstance(params, Scope) and params._frozen
+        result = call(fn, scope.frozen() if is_frozen else scope, args, kw)
         return result.loss if is_loss(result.out) else None, result.watched
 
     loss, _ = jax.eval_shape(lambda: run(survey, None))

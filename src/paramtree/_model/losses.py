@@ -15,12 +15,13 @@ from paramtree._base.dtypes import holds
 from paramtree._base.errors import ArgumentTypeError, ScopeError, StructureError
 from paramtree._base.messages import listing, shorten
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import STATE, Layout
+from paramtree._layout.layout import STATE, Buffers, Layout
 from paramtree._layout.pairing import TypesByPath, check_pair, types_by_path
 from paramtree._model.changes import WatchedCall
 from paramtree._model.frame import Result
 from paramtree._model.running import call, enter
 from paramtree._model.scope import Scope
+from paramtree._model.streams import check_streams_advance
 from paramtree._tree.flatten import flatten
 from paramtree._tree.params import Params, params_of
 from paramtree._tree.structure import Structure, structure_of
@@ -57,6 +58,15 @@ class Loss:
             values = returned.by_path() | check_state(changed, leaves, {})
             layout = params[0].unpacked().subset(bytes(path in values for path in params[0].paths))
             state = params_of(layout, map(values.get, layout.paths))
+        if self.writes:
+            own = flatten(result.state, numbers=True)
+            rows = zip(own.layout.paths, own.layout.places, strict=True)
+            new = {p for p, (n, _, _) in rows if own.buffers[n] is not watched.given.get(p)}
+
+            def again(buffers: Buffers) -> object:
+                return WatchedCall(self._on_tree, self.structure, buffers, args, kw)
+
+            check_streams_advance(again, self.structure.layout, buffers, new.union(changed))
         return replace(result, state=state)
 
     def _on_tree(self, tree: PyTree, args: Any, kw: Any) -> Result:

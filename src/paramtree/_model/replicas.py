@@ -24,7 +24,7 @@ from paramtree._tree.flatten import flatten, key_names
 class OnReplica(NamedTuple):
     result: Result
     grads: Buffers
-    has_rows: Array = True  # One that has nothing but padding adds nothing to the state.
+    weight: Array = 1.0  # What its state counts for. The mean over the replicas is 1, or 0.
 
 
 @dataclass(frozen=True)
@@ -75,14 +75,14 @@ class Replicas:
             fold_keys(x, index) if RNG in layout.tags[group[0]] else x
             for group, x in zip(layout.groups, buffers, strict=True)
         ]
-        result, grads, has_rows = gradient((layout, tuple(own)), fold_keys(arguments, index))
+        result, grads, weight = gradient((layout, tuple(own)), fold_keys(arguments, index))
         state = flatten(result.state)
         keys = zip(regroup(state.layout, params), regroup(state.layout, (layout, own)), strict=True)
         values = list(map(_unfolded, state.buffers, keys))
         self._check_state(state.layout, values)
         means = jax.tree.map(jnp.asarray, (result.out, result.losses, grads))
         parts = jax.tree.map(lambda x: x.astype(_wide(x)) / n, means)
-        share = jnp.where(has_rows, 1 / n, 0) if values else None
+        share = jnp.asarray(weight / n) if values else None
         states = [_parts_of_state(x, share, index) for x in values]
         sums, totals, share = self._sum((parts, states, share))
         out, losses, grads = jax.tree.map(_rounded_like, sums, means)
@@ -135,7 +135,7 @@ class Replicas:
         exact = [0 if is_floating(x.dtype) or is_key(x.dtype) else x for x in values]
         if varying := _varying(layout, exact, self.axes):
             headline = f"{self.what}: the replicas write different values, which have no mean."
-            remedy = "Join them in the loss, as with jax.lax.psum, or keep them as floats."
+            remedy = "Join them in the loss, as with jax.lax.psum of what each replica adds."
             raise ScopeError(listing(headline, varying, remedy))
 
 

@@ -22,6 +22,7 @@ from paramtree._base.errors import (
 )
 from paramtree._base.messages import shorten, some, suggest
 from paramtree._base.paths import check_path, join
+from paramtree._base.tracing import is_tracer
 from paramtree._exec.overflow import check_cast
 from paramtree._layout.layout import STATE, TRAINABLE, Tags, tag_set
 from paramtree._layout.pairing import transpose_hint
@@ -54,6 +55,7 @@ class Scope:
     _frame: Frame
     _prefix: str = ""
     _frozen: bool = False
+    _gathers: bool = True  # Whether a read gathers over the Explicit axes that split the batch.
     _stack: Shape = ()
     # An array whose shape is the stack axes that no transform has mapped over yet. It also gives
     # `scan` and `vmap` a length during init, when there are no other leaves.
@@ -85,7 +87,7 @@ class Scope:
             raise ArgumentError(
                 f"stack at '{shorten(self._path(name))}': n is an int of 1 or more, not {n!r}."
             )
-        marker = np.zeros((*shape_of(self._marker), n), np.float32)
+        marker = jnp.zeros((*shape_of(self._marker), n), jnp.float32)  # A tracer can index it.
         return replace(self / name, _stack=(*self._stack, int(n)), _marker=marker)
 
     def param(
@@ -189,7 +191,7 @@ class Scope:
         """The `state` leaves below this scope, by full path, to start a `scan` carry with."""
         frame = self._frame
         frame.carried_at = frame.clock
-        return Params() if frame.mode.init else frame.current(self._prefix).select(IS_STATE)
+        return Params() if frame.mode.init else self._current().select(IS_STATE)
 
     def with_state(self, state: Mapping[str, Any]) -> "Scope":
         """This scope with `state` as its current state, for `pt.run` inside a `scan`."""
@@ -251,7 +253,12 @@ class Scope:
             if depth >= len(self._stack)
         }
         static = frame.mode, frame.clock, prefix, self._frozen, self._stack
-        return (frame.current(prefix), taps, self._marker), static
+        return (self._current(), taps, self._marker), static
+
+    def _current(self) -> Params:
+        """The variables below this scope, as any reader of them is to get them."""
+        params = self._frame.current(self._prefix)
+        return jax.tree.map(_without_gradient, params) if self._frozen else params
 
     def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         children, static = self._flatten()
@@ -261,7 +268,11 @@ class Scope:
     def _unflatten(cls, static: tuple[Any, ...], children: Any) -> "Scope":
         (mode, clock, prefix, frozen, stack), (params, taps, marker) = static, children
         return cls(
-            Frame(mode, params, taps, live=False, clock=clock), prefix, frozen, stack, marker
+            Frame(mode, params, taps, live=False, clock=clock),
+            prefix,
+            frozen,
+            _stack=stack,
+            _marker=marker,
         )
 
     def _path(self, name: str) -> str:
@@ -282,7 +293,8 @@ class Scope:
             recorder.declare(path, Spec(self._stack + shape, dtype, stacked, tags))
             return recorder.placeholder(visible, recorder.specs[path].dtype)
         self._require(path, frame.params)
-        value: jax.Array = gather_along(frame.read(path), frame.mode.batch_axes)
+        axes = frame.mode.batch_axes if self._gathers else ()
+        value: jax.Array = gather_along(frame.read(path), axes)
         if value.shape != visible:
             remedy = transpose_hint(value.shape, visible) or (
                 "Check the input's shape, or call pt.init again. Map over stacked trees with "
@@ -345,6 +357,11 @@ class Scope:
             )
             return x
         return x + frame.taps[path, depth]
+
+
+def _without_gradient(x: Any) -> Any:
+    """JAX also flattens scopes whose leaves are placeholders."""
+    return lax.stop_gradient(x) if is_tracer(x) else x
 
 
 jax.tree_util.register_pytree_with_keys(

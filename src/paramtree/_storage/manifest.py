@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from paramtree._base.dtypes import is_numeric
 from paramtree._base.messages import shorten
-from paramtree._layout.layout import tag_set
+from paramtree._layout.layout import as_state, is_optimizer_state, tag_set
 from paramtree._storage.archive import Archive, Entry, Read, key_dtype
 from paramtree._storage.refusals import mismatch, refusal
 from paramtree._tree.extras import Extras, Member, Plain
@@ -110,9 +110,7 @@ def unseal(file: object, notes: Mapping[str, Any]) -> Manifest | None:
     has_sums = _MANIFEST_SUM in notes or (isinstance(manifest, dict) and _SUMS in manifest)
     if has_sums and notes.get(_MANIFEST_SUM) != str(crc32(text.encode())):
         raise mismatch(file, "its manifest")
-    # Ours is a JSON object. Another program may have its own use for the key.
-    is_ours = has_sums or "{" in text or "}" in text
-    return _read(file, manifest, notes.get(_MANIFEST_SUM, "")) if is_ours else None
+    return _read(file, manifest, notes.get(_MANIFEST_SUM, "")) if MANIFEST in notes else None
 
 
 def _read(file: object, manifest: Any, checksum: str) -> Manifest:
@@ -146,11 +144,12 @@ def _entry(path: str, leaf: Mapping[str, Any]) -> Entry:
     dtype = key_dtype(impl) if impl else jnp.dtype(leaf["dtype"])
     if not impl and not is_numeric(dtype):
         raise ValueError(f"{dtype} is no dtype of numbers")
+    tags = tag_set(leaf["tags"])
     return Entry(
         str(leaf.get("name", path)),
         tuple(map(int, leaf["shape"])),
         dtype,
-        tag_set(leaf["tags"]),
+        as_state(tags) if is_optimizer_state(path) else tags,  # Before 0.4.0, moments were not.
         impl,
         weak=bool(leaf.get("weak")),
     )

@@ -6,6 +6,7 @@ from collections.abc import Set
 from paramtree._base.errors import StructureError
 from paramtree._base.messages import Row, listing, shorten, some
 from paramtree._base.paths import first_in
+from paramtree._layout.layout import is_optimizer_state
 from paramtree._storage.archive import Archive
 from paramtree._storage.fitting import CARRY, load_headline
 from paramtree._tree import flax
@@ -57,7 +58,7 @@ def _optimizer_states(like: Inventory) -> dict[str, list[str]]:
             state = found[1] or ""
             # Users name leaves so too. A moment is a leaf only where the parameters are one array.
             second = (state + name for name in SECOND_MOMENTS)
-            if any(below(p) if "/opt_state/" in f"/{p}" else layout.under(p) for p in second):
+            if any(below(p) if is_optimizer_state(p) else layout.under(p) for p in second):
                 moments = [path for name in MOMENTS for path in below(state + name)]
                 states[state.removesuffix("/")] = [count, *moments]
     return states

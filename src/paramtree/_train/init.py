@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import lru_cache
 from itertools import compress
 from typing import Any, TypeVar
@@ -31,12 +31,15 @@ from paramtree._exec.job import Flat, copy_buffers
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import TRAINABLE, Buffers, Layout
 from paramtree._layout.pairing import types_by_path
+from paramtree._train.loss_scale import first_scale
 from paramtree._train.optax_call import start_transform
 from paramtree._train.rules import ResolvedRule, ResolvedRules
-from paramtree._train.skipping import first_scale
 from paramtree._train.state import TrainState
 from paramtree._train.step import narrow_part
+from paramtree._tree.equinox import is_equinox_module
 from paramtree._tree.flatten import flatten, key_path, paths_in_fields, settings
+from paramtree._tree.flax import is_nnx
+from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import (
     AnyOptState,
     OptaxState,
@@ -214,6 +217,30 @@ def check_no_lost_settings(params: PyTree, flat: Flat[Any], resolved: ResolvedRu
         remedy = (
             "Give a parameter a dtype, as in jnp.float32(1.0). Make a setting static or a float "
             "again, or leave it out with where=."
+        )
+        raise ArgumentTypeError(listing(headline, paths, remedy))
+
+
+def check_no_floats_in_tuples(params: PyTree, settings: Container[str]) -> None:
+    """Raise for a setting that is a field of a NamedTuple outside any module."""
+    paths: list[str] = []
+
+    def visit(keys: Any, node: Any) -> bool:
+        if isinstance(node, tuple):
+            fields = (join(key_path(keys), name) for name in getattr(node, "_fields", ()))
+            paths.extend(path for path in fields if path in settings)
+        return is_node(node) or is_nnx(node) or is_equinox_module(node)
+
+    if settings:
+        jax.tree.leaves_with_path(params, visit, is_leaf_takes_path=True)
+    if paths:
+        headline = (
+            "Optimizer.init: these Python floats stand in a NamedTuple. optax would train them, "
+            "and here they would stay as they are."
+        )
+        remedy = (
+            "Make a parameter an array, as in jnp.float32(0.0). To keep them all as they are, give "
+            "the Optimizer where='**'."
         )
         raise ArgumentTypeError(listing(headline, paths, remedy))
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from paramtree._base.arrays import ARRAYS, Array, PyTree, shape_of
-from paramtree._base.axes import count_parts, explicit_sharding, explicit_spec, split_like
+from paramtree._base.axes import count_parts, explicit_sharding, explicit_spec, on_mesh, split_like
 from paramtree._base.dtypes import is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
-from paramtree._base.mapped import scan_varying, vary
+from paramtree._base.mapped import scan_varying, varies_over, vary
 from paramtree._base.messages import listing, shorten
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.regroup import Source, regroup
@@ -80,6 +80,8 @@ class Split:
                 f"minimize: microbatches={n} gives pieces of {rows // n} rows, which Explicit mesh "
                 f"axes cannot split over {parts} devices. Use a multiple of {n * parts} rows."
             )
+        if sharding is None:
+            return jnp.moveaxis(_cut_on_auto_axes(x, n, axis), axis, 0)
         shape = (*x.shape[:axis], n, rows // n, *x.shape[axis + 1 :])
         return jnp.moveaxis(lax.reshape(x, shape, out_sharding=sharding), axis, 0)
 
@@ -96,6 +98,23 @@ class Split:
         return jnp.asarray(value, float)
 
 
+def _cut_on_auto_axes(x: Array, n: int, axis: int) -> Array:
+    """`x` with `axis` as `(n, rows)`, of which the rows are split over the devices as it was.
+
+    After a plain reshape, XLA gives each device whole pieces, and all devices then compute all of
+    them. A tracer shows no sharding to ask for, so that has to reach the rows by propagation.
+    """
+    devices = jax.typeof(x).sharding.mesh.size if on_mesh(x) else jax.device_count()
+    if n % devices:
+        return jnp.stack(jnp.split(x, n, axis), axis)  # Each slice is split as `x` is.
+    # This takes one all-to-all, where slices take a transfer for each piece and device. Pieces of
+    # every n-th row are split rightly, and the selection hands that on before XLA removes it.
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    rows = x.shape[axis] // n
+    strided = x.reshape(*before, rows, n, *after).swapaxes(axis, axis + 1)
+    return jnp.where(False, strided, x.reshape(*before, n, rows, *after))
+
+
 class _Share(NamedTuple):
     """What a piece counts for. Each microbatch has one piece on every replica."""
 
@@ -110,8 +129,8 @@ def _shares(weights: Array, replicas: Replicas) -> _Share:
     return _Share(means / jnp.where(total == 0, 1, total), own if replicas.axes else None)
 
 
-def _has_rows(share: _Share | None) -> Array:
-    return True if share is None or share.own is None else jnp.any(share.own != 0)
+def _weight_of_replica(share: _Share | None) -> Array:
+    return 1.0 if share is None or share.own is None else jnp.sum(share.of_batch * share.own)
 
 
 @dataclass(frozen=True)
@@ -129,7 +148,7 @@ class Microbatches:
         first, n, shares = regroup(self.state, self.params), split.n, None
         if n == 1:
             share = None if split.weight is None else _shares(split.weigh(batch), self.replicas)
-            return OnReplica(*self._one(first, batch, extra, share), _has_rows(share))
+            return OnReplica(*self._one(first, batch, extra, share), _weight_of_replica(share))
         split.check_rows(batch)
         check_no_raw_keys("minimize", extra, "microbatch")
         arrays, rest = split_static(batch, lambda x: isinstance(x, ARRAYS))
@@ -154,7 +173,19 @@ class Microbatches:
         out, losses = jax.tree.map(reduce, (results.out, results.losses))
         state = results.state.fill(regroup(results.state.layout, (self.state, last)))
         result = replace(results, out=out, losses=losses, state=state)
-        return OnReplica(result, mean, _has_rows(shares))
+        return OnReplica(result, mean, _weight_of_replica(shares))
+
+    def _check_weight(self, share: _Share, loss: Array) -> None:
+        """Outside `axis_name=`, a weight may vary only where each device has a model of its own."""
+        if not (axes := varies_over(share.of_batch)):
+            return
+        own = varies_over(loss).intersection(*map(varies_over, regroup(self.trained, self.params)))
+        if names := ", ".join(sorted(map(repr, axes - own))):
+            raise ArgumentError(
+                f"minimize: weight= differs along {shorten(names)}, over which the devices share "
+                "one model. Each would take a step of its own.\nAdd that to axis_name=, and leave "
+                "the mean over the devices out of the loss."
+            )
 
     def _zeros_like(self, x: Array) -> Array:
         # On the mesh of `x`, and split as it is.
@@ -190,6 +221,7 @@ class Microbatches:
         # A replica's loss may depend on the others' rows, so it is weighed before its gradient.
         buffers, batch, extra = jax.tree.map(guard, inputs)
         result, grads = self.gradient(buffers, batch, extra, share.own)
+        self._check_weight(share, result.loss)
         new = flatten(result.state)
         pairs = zip(regroup(new.layout, (self.state, state)), new.buffers, strict=True)
         kept = new.rebuild(jnp.where(is_dropped(x), old, split_like(x, old)) for old, x in pairs)

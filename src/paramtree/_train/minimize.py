@@ -23,9 +23,9 @@ from paramtree._model.gradients import differentiate
 from paramtree._model.losses import Loss
 from paramtree._model.replicas import OnReplica, Replicas
 from paramtree._model.running import with_all_state
+from paramtree._train.loss_scale import unscale
 from paramtree._train.microbatches import Microbatches, Split
 from paramtree._train.rules import ResolvedRules
-from paramtree._train.skipping import unscale
 from paramtree._train.step import Report, StepJob, make_step_job, take_step
 from paramtree._tree.flatten import flatten
 from paramtree._tree.params import Params, params_of

@@ -7,20 +7,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from paramtree._base.arrays import PyTree, broadcasts, shape_of
-from paramtree._base.axes import split_like
+from paramtree._base.arrays import Array, PyTree, broadcasts, shape_of
+from paramtree._base.axes import split_like, whole_on_auto_axes
 from paramtree._base.dtypes import DType
 from paramtree._base.errors import StructureError
 from paramtree._base.messages import listing
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import Buffers, Picks
+from paramtree._layout.layout import Buffers, Layout, Picks
 from paramtree._layout.pairing import check_pair, types_by_path
 from paramtree._train.rules import START_OVER, ResolvedRule
 from paramtree._train.views import BUFFERS, View, check_last_key, fit_view, from_optax_tree
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import OptaxState, check_served, fields_of, has_mask
-from paramtree.optim._transforms import OBJECTIVES, call_update, info_of
+from paramtree.optim._transforms import OBJECTIVES, Updated, call_update, info_of
 
 EVERY_LEAF = (
     "Every trained leaf needs a gradient, at its path from the root of the parameters. To train "
@@ -49,13 +49,19 @@ def start_transform(rule: ResolvedRule, leaves: Source) -> OptaxState:
 
 def call_transform(
     rule: ResolvedRule, state: OptaxState, params: Source, grads: Source, extra: Keywords
-) -> tuple[Source, OptaxState]:
-    """Compute the updates of the leaves of `rule`, and its new state."""
+) -> Updated:
+    """Compute the updates of the leaves of `rule`, as a `Source`, and its new state."""
     fields = [field for _, field in fields_of((state,), rule.structure)]
     layout, models = _find_leader(rule, fields)
 
+    def whole_if_packed(buffers: Sequence[Array]) -> Buffers:
+        """XLA would otherwise split a packed buffer as its state is, and gather it again."""
+        rows = zip(buffers, layout.groups, strict=True)
+        return tuple(whole_on_auto_axes(x) if _is_cut_out(rule, layout, g) else x for x, g in rows)
+
     def to_state_layout(source: Source, dtypes: Sequence[DType] | None = None) -> Buffers:
-        return tuple(map(_split_like_state, regroup(layout, source, dtypes=dtypes), models))
+        buffers = whole_if_packed(regroup(layout, source, dtypes=dtypes))
+        return tuple(map(_split_like_state, buffers, models))
 
     rule_params, keywords = to_state_layout(params), dict(extra)
     reader = _StateReader(rule, (layout, rule_params), state)
@@ -69,7 +75,7 @@ def call_transform(
     tree, gradient = (view.show(layout, x) for x in (rule_params, to_state_layout(grads)))
     try:
         with view.showing():
-            updates, new = call_update(rule.tx, gradient, reader.shown, tree, keywords)
+            updates, new, refused = call_update(rule.tx, gradient, reader.shown, tree, keywords)
     except (ValueError, TypeError, AttributeError):
         if given[1]:
             _check_grad((layout, rule_params), given)
@@ -83,7 +89,19 @@ def call_transform(
     if reshaped:
         raise StructureError(listing(_RESHAPED[0], reshaped, _RESHAPED[1]))
     buffers = [jnp.broadcast_to(u, x.shape) for u, x in zip(buffers, rule_params, strict=True)]
-    return (layout, buffers), reader.write(new)
+    return Updated((layout, whole_if_packed(buffers)), reader.write(new), refused)
+
+
+def _is_cut_out(rule: ResolvedRule, layout: Layout, group: Sequence[int]) -> bool:
+    """Whether this buffer of `layout` is one leaf, which shares a buffer among the parameters."""
+    first, *others = group
+    return not others and rule.tree.index[layout.paths[first]] in rule.tree.packed_shapes
+
+
+def has_state_apart(rule: ResolvedRule, state: OptaxState) -> bool:
+    """Whether packed parameters have their state leaf by leaf, as they do where it is split."""
+    layout, _ = _find_leader(rule, [field for _, field in fields_of((state,), rule.structure)])
+    return len(layout.groups) > len(rule.layout.groups)
 
 
 class _StateReader:
@@ -114,8 +132,27 @@ class _StateReader:
 
     def write(self, new: OptaxState) -> OptaxState:
         """Put `new`, which is like `shown`, into the nodes that the state came in."""
-        source = self._layout, self._picks.pick(self._treedef.flatten_up_to(new))
+        if jax.tree.structure(new) != self._treedef:
+            raise self._changed_structure(new)
+        source = self._layout, self._picks.pick(jax.tree.leaves(new))
         return self._found.rebuild(regroup(self._found.layout, source))[self._name]
+
+    def _changed_structure(self, new: OptaxState) -> StructureError:
+        before, after = (
+            set(flatten({self._name: state}, numbers=True).layout.paths)
+            for state in (self.shown, new)
+        )
+        rows = [(path, "is new") for path in sorted(after - before)]
+        rows += [(path, "is gone") for path in sorted(before - after)]
+        headline = (
+            "Optimizer: this transformation's update gives a state of another structure than its "
+            "init, and a compiled step keeps one."
+        )
+        remedy = (
+            "Let init make every part. In place of optax.monitor, give minimize a function as "
+            "metrics=."
+        )
+        return StructureError(listing(headline, rows, remedy))
 
 
 def _find_leader(rule: ResolvedRule, fields: list[PyTree]) -> Source:

@@ -26,7 +26,12 @@ from paramtree._layout.selectors import (
 from paramtree._model.frame import Result
 from paramtree._model.replicas import Replicas
 from paramtree._model.running import Model
-from paramtree._train.init import StateInitializer, check_no_lost_settings, find_settings
+from paramtree._train.init import (
+    StateInitializer,
+    check_no_floats_in_tuples,
+    check_no_lost_settings,
+    find_settings,
+)
 from paramtree._train.microbatches import Split, Weight
 from paramtree._train.minimize import LossStep, Metrics, Objective
 from paramtree._train.opt_state.carry import carry_over
@@ -69,7 +74,8 @@ class Optimizer(Unpicklable):
         tx_or_rules: An optax transformation, or a rule table of them, in which `None` freezes. A
             leaf with no rule raises, and so does a rule that gets no leaf.
         where: The part of the tree that this optimizer looks at. It is needed where a dict beside
-            `params` would be trained unnamed, since that may hold Linen's constants.
+            `params` would be trained unnamed, since that may hold Linen's constants. It is also
+            needed where a NamedTuple has a Python float, which is not trained.
         clip_norm: Scale the gradients of all that it trains down to this global norm.
         constraints: Rules for `pt.project`, applied to the trained leaves after each update.
         skip_nonfinite: Where a gradient is NaN or infinite, or a parameter, its optimizer state or
@@ -82,7 +88,8 @@ class Optimizer(Unpicklable):
             of the rule's leaves, and so is `None` for `Params`.
         loss_scale: For float16. `minimize` multiplies the loss by a scale, and divides the gradient
             by it. A gradient that is not finite halves the scale and drops the step, and 2,000
-            good steps double it. `step` and `update` then raise.
+            good steps double it. It falls below 1 only while the loss is finite. `step` and
+            `update` then raise.
         conjugate: For complex leaves, whether `step` and `update` are given JAX's gradient, which
             they must conjugate. Pass `False` for a direction of ascent. `minimize` needs neither.
 
@@ -136,7 +143,8 @@ class Optimizer(Unpicklable):
         options = skip_nonfinite, view, loss_scale, conjugate
         table = RuleTable(within, selectors, transforms, clip_norm, bounded, bounds, *options)
         self._resolver, self._shows_tree = make_resolver(table), table.shows_tree
-        trains_the_rest = where is IS_TRAINABLE and rules.get("**") is not None
+        self._has_where = where is not IS_TRAINABLE
+        trains_the_rest = not self._has_where and rules.get("**") is not None
         self._catch_all = list(rules).index("**") if trains_the_rest else None
         self._initializer = lru_cache(TREES)(StateInitializer)
         self._plan_step = lru_cache(TREES)(plan_step)
@@ -181,6 +189,8 @@ class Optimizer(Unpicklable):
             (1, 0.1)
         """
         params, settings = find_settings(params, settings_of(getattr(carry, "opt_state", None)))
+        if not self._has_where:
+            check_no_floats_in_tuples(params, settings)
         flat = flatten(params).on_device()
         if not any(TRAINABLE in tags for tags in flat.layout.tags):
             require_floats(flat.layout, flat.describe(), flat.layout.everything, "Optimizer")

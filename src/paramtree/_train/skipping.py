@@ -13,13 +13,13 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from paramtree._base.arrays import Array, PyTree
 from paramtree._base.axes import explicit_spec
-from paramtree._base.dtypes import is_floating, widen
+from paramtree._base.dtypes import is_floating
 from paramtree._base.mapped import varies_over
 from paramtree._base.norms import any_true
 from paramtree._exec.regroup import Source
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._tree.flatten import flatten
-from paramtree._tree.optax_state import LossScale, fields_of
+from paramtree._tree.optax_state import fields_of
 from paramtree._tree.structure import Structure
 
 # Whether a step stands.
@@ -126,26 +126,3 @@ def _in_place(jaxpr: Any, *args: Any) -> Any:
 
 
 _in_place.defjvp(lambda jaxpr, *pair: jax.jvp(partial(_guarded, jaxpr), *pair))
-
-
-# The factor that keeps a float16 gradient in range. It adapts as PyTorch's `GradScaler` does.
-
-
-_LOWEST, _FIRST, _HIGHEST = 1.0, 2.0**16, 2.0**24
-_GROWTH_INTERVAL = 2000
-
-
-def first_scale() -> LossScale:
-    return LossScale(jnp.asarray(_FIRST, jnp.float32), jnp.zeros((), jnp.int32))
-
-
-def unscale(gradient: Array, scale: Array) -> Array:
-    dtype = widen(gradient.dtype)
-    return gradient.astype(dtype) * (1 / scale).astype(dtype)
-
-
-def next_scale(scale: LossScale, is_finite: Array) -> LossScale:
-    good_steps = jnp.where(is_finite, scale.good_steps + 1, 0)
-    grows, old = good_steps >= _GROWTH_INTERVAL, scale.value
-    value = jnp.where(is_finite, jnp.where(grows, old * 2, old), old / 2)
-    return LossScale(value.clip(_LOWEST, _HIGHEST), jnp.where(grows, 0, good_steps))

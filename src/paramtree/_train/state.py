@@ -7,12 +7,11 @@ from typing import Any, Generic, Self, TypeVar
 
 import jax
 
-from paramtree._base.arrays import Array, shape_of
-from paramtree._base.errors import ArgumentError
+from paramtree._base.arrays import Array
 from paramtree._exec.job import Flat
 from paramtree._layout.layout import CACHE_SIZE, Layout, layout_of_names
 from paramtree._tree.flatten import key_path
-from paramtree._tree.node import Holder, register_export
+from paramtree._tree.node import Holder, check_not_stacked, register_export
 
 T = TypeVar("T")
 
@@ -69,11 +68,7 @@ def state_layout_of(treedef: Any) -> Layout:
 
 
 def check_one_state(step: Any, what: str) -> None:
-    if shape_of(step):
-        raise ArgumentError(
-            f"{what} takes one state, and this is a population, with a step of shape "
-            f"{shape_of(step)}. Call it under jax.vmap."
-        )
+    check_not_stacked(step, what, "state", "step")
 
 
 def flatten_state(state: TrainState[Any]) -> StateLeaves:

@@ -20,12 +20,18 @@ from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Cover, Layout, complement
 from paramtree._layout.pairing import check_pair, types_by_path
 from paramtree._layout.selectors import SelectorLog
-from paramtree._train.optax_call import EVERY_LEAF, Keywords, call_transform, complete_objectives
+from paramtree._train.loss_scale import next_scale
+from paramtree._train.optax_call import (
+    EVERY_LEAF,
+    Keywords,
+    call_transform,
+    complete_objectives,
+    has_state_apart,
+)
 from paramtree._train.rules import START_OVER, ResolvedRules, check_opt_state
 from paramtree._train.skipping import (
     finite_in_derivatives,
     finite_or_one,
-    next_scale,
     select,
     select_in_place,
     state_changes,
@@ -78,9 +84,16 @@ def _compute_step(
     _check_residual(narrow, state.residual)
     exact, clipped = _add_residual(narrow, old, state.residual), gradient.clipped()
     given, parts, states = ((trained, exact), (trained, clipped)), [], list(state.rules)
+    untaken = extra.keys() - _OPTAX_KEYWORDS
     for rule in resolved.active:
-        part, states[rule.index] = call_transform(rule, states[rule.index], *given, extra)
-        parts.append(part)
+        done = call_transform(rule, states[rule.index], *given, extra)
+        states[rule.index] = done.state
+        parts.append(done.updates)
+        untaken &= done.refused
+    if untaken:
+        raise ArgumentTypeError(
+            f"Optimizer: no rule takes the keyword {some(sorted(untaken))}. {CHANGE_A_SETTING}"
+        )
     pairs = zip(exact, regroup(trained, *parts), strict=True)
     updates = tuple(split_like(update.astype(x.dtype), x) for x, update in pairs)
     free = tuple(map(operator.add, exact, updates))
@@ -219,12 +232,14 @@ def take_step(
 
     finite = jax.tree.map(finite_or_one, gradient) if table.may_drop else gradient
     # Our own arithmetic takes less time to repeat than its result takes to store.
-    repeats = table.may_drop and resolved.is_ours
+    # The gather that follows a split state does not.
+    apart = (has_state_apart(rule, opt_state.rules[rule.index]) for rule in resolved.active)
+    repeats = table.may_drop and resolved.is_ours and not any(apart)
     done, is_kept = compute(gradient if repeats else finite, *old), None
     new = done.params, done.state
     if table.loss_scale:
         is_kept = stays_finite((trained, gradient.buffers))
-        scale = next_scale(opt_state.loss_scale, is_kept)
+        scale = next_scale(opt_state.loss_scale, is_kept, extra["value"])
     if table.skip_nonfinite:
         changes = [(part, regroup(part, params), tuple(values)) for part, values in writes]
         changes += [(trained, old[0], new[0]), *state_changes(old[1], new[1], resolved.structure)]

@@ -159,7 +159,7 @@ def _read(rule: ResolvedRule, params: Buffers, state: OptaxState) -> list[dict[s
         buffers = regroup(rule.layout, (rule.tree, to_device_memory(params)))
         ones = rule.layout, [jnp.ones_like(x, dtypes.widen(x.dtype)) for x in buffers]
         keywords = dummy_keywords(tree_of(*ones))
-        _, state = call_transform(replace(rule, tx=tx), state, ones, ones, keywords)
+        state = call_transform(replace(rule, tx=tx), state, ones, ones, keywords).state
     tables = [dict(node.hyperparams.items()) for node in find_injected(state)] or [{}]
     for name, schedule in info_of(tx).settings.items():
         if callable(schedule):  # All schedules of one of our optimizers stand at one count.

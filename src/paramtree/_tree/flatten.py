@@ -3,8 +3,8 @@
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -25,13 +25,15 @@ from paramtree._layout.layout import (
     Picks,
     Shared,
     Tags,
+    as_state,
     default_tags,
     getter,
+    is_optimizer_state,
 )
 from paramtree._tree import flax
 from paramtree._tree.equinox import is_equinox_module, is_equinox_state
 from paramtree._tree.node import Key, Node, is_node
-from paramtree._tree.opaque import OpaqueLeaves, opaque_leaves_of
+from paramtree._tree.opaque import check_settings, is_always_a_setting
 from paramtree._tree.spec import Spec
 
 # What the nodes above a leaf say of it: its tags, and whether a Python number is an array.
@@ -98,7 +100,7 @@ def flatten(tree: T, *, numbers: bool = False) -> Flat[T]:
     Args:
         tree: Any pytree. `Params` and `Packed` inside it keep their tags and their buffers.
         numbers: Count every Python number as a leaf, and leave it as it is. Otherwise an object
-            that holds arrays and is no pytree raises.
+            that is no pytree and no setting raises.
     """
     if isinstance(tree, Node):
         return tree._flat
@@ -109,8 +111,8 @@ def flatten(tree: T, *, numbers: bool = False) -> Flat[T]:
     if info.has_odd_keys:
         # The keys 1, 1.0 and True are equal, and so are their treedefs. Their paths are not.
         info = _read_treedef(treedef, kinds, numbers, repr(treedef))
-    if not numbers:
-        info.opaque.check(leaves)
+    if info.objects and not numbers:
+        check_settings([(path, leaves[i]) for i, path in info.objects])
     rebuild, pick = Rebuilder(info, treedef, leaves), info.picks.pick
     # A tied variable shows as one object twice, which is quicker to see than the variable.
     if info.variables and len(set(map(id, held := info.variables(leaves)))) < len(held):
@@ -159,7 +161,30 @@ def nodes_by_path(tree: PyTree, test: Callable[[Any], bool]) -> dict[str, Any]:
 
 def settings(tree: PyTree) -> set[str]:
     """The paths of the Python numbers that count as no arrays."""
-    return flatten(tree, numbers=True).layout.index.keys() - flatten(tree).layout.paths
+    rebuild = flatten(tree, numbers=True).rebuild
+    return set(rebuild.info.setting_paths if isinstance(rebuild, Rebuilder) else ())
+
+
+def has_python_ints(flat: Flat[Any]) -> bool:
+    return type(flat.rebuild) is Rebuilder and bool(flat.rebuild.info.ints)
+
+
+def python_ints(flat: Flat[Any]) -> dict[str, int]:
+    """Those that count as no arrays, by path."""
+    if not isinstance(rebuild := flat.rebuild, Rebuilder):
+        return {}
+    return {path: rebuild.leaves[i] for path, i in rebuild.info.ints.items()}
+
+
+def with_python_ints(flat: Flat[T], new: Mapping[str, Any]) -> T:
+    """The tree of `flat`, with `new` values at some paths of `python_ints`."""
+    rebuild = flat.rebuild
+    assert isinstance(rebuild, Rebuilder)
+    leaves = list(rebuild.leaves)
+    for path, value in new.items():
+        leaves[rebuild.info.ints[path]] = value
+    tree: T = replace(rebuild, leaves=leaves)(flat.buffers)
+    return tree
 
 
 @lru_cache(CACHE_SIZE)
@@ -179,12 +204,24 @@ class _Entry(NamedTuple):
     shapes: tuple[Shape, ...] = ()
     role: Role = FIELD
     odd_keys: bool = False  # Whether a key on the way to it is neither a string nor a position.
+    in_optimizer: bool = False
 
 
-def _walk(tree: PyTree, prefix: str = "") -> Iterator[_Entry]:
+def _is_optax_state(node: object) -> bool:
+    """Those of optax and our own are NamedTuples that say so by their name."""
+    kind = type(node)
+    is_ours = kind.__module__.startswith(("optax.", "paramtree"))
+    return is_ours and issubclass(kind, tuple) and kind.__name__.endswith("State")
+
+
+def _walk(tree: PyTree, prefix: str = "", *, in_optimizer: bool = False) -> Iterator[_Entry]:
     within, roles = [PLAIN], {}  # For each node on the way down, and for each leaf.
 
+    optimizers: set[tuple[Any, ...]] = set()  # The keys of each optimizer's state.
+
     def visit(keys: tuple[Any, ...], x: Any) -> bool:
+        if _is_optax_state(x):
+            optimizers.add(keys)
         roles[id(x)] = outer = within[len(keys)]
         if type(x) is not object:
             within[len(keys) + 1 :] = [role_within(x, outer)]
@@ -193,20 +230,22 @@ def _walk(tree: PyTree, prefix: str = "") -> Iterator[_Entry]:
     for keys, leaf in jax.tree.flatten_with_path(tree, visit, is_leaf_takes_path=True)[0]:
         path = join(prefix, key_path(keys))
         odd = any(isinstance(key, DictKey) and type(key.key) is not str for key in keys)
+        is_below = bool(optimizers) and any(keys[:n] in optimizers for n in range(len(keys)))
+        entry = partial(_Entry, odd_keys=odd, in_optimizer=in_optimizer or is_below)
         if not isinstance(leaf, Node):
             is_field = bool(keys) and not isinstance(keys[-1], (DictKey, SequenceKey))
             role = FIELD if is_field and roles[id(leaf)] is PLAIN else roles[id(leaf)]
             hidden = any(key is Key.HIDDEN for key in keys)
-            yield _Entry(() if hidden else (path or ROOT,), None, role=role, odd_keys=odd)
+            yield entry(() if hidden else (path or ROOT,), None, role=role)
             continue
         layout = leaf._layout
         for group, child in zip(layout.groups, leaf._buffers, strict=True):
             paths = tuple(join(path, layout.paths[i]) for i in group)
             if jax.tree_util.all_leaves([child]):
                 shapes = tuple(layout.packed_shapes.get(i, ()) for i in group)
-                yield _Entry(paths, tuple(layout.tags[i] for i in group), shapes, odd_keys=odd)
+                yield entry(paths, tuple(layout.tags[i] for i in group), shapes)
             else:  # optax puts empty nodes and lists in the place of leaves.
-                yield from _walk(child, paths[0])
+                yield from _walk(child, paths[0], in_optimizer=in_optimizer or is_below)
 
 
 def key_names(keys: Sequence[Any]) -> list[str]:
@@ -230,7 +269,9 @@ class _TreeInfo(NamedTuple):
     numbers: list[tuple[int, str]]  # The Python numbers among those, with their paths.
     settings: list[int]  # The other pytree leaves.
     treedef: Any  # One object for all equal ones, so that it compares quickly.
-    opaque: OpaqueLeaves
+    objects: list[tuple[int, str]]  # The leaves whose type does not show that they are settings.
+    setting_paths: list[str]  # Those of the Python numbers that are no arrays without `numbers`.
+    ints: dict[str, int]  # The positions of the ints among them.
     has_odd_keys: bool
     variables: Callable[[list[Any]], Any] | None  # Picks the leaves that are in NNX variables.
     fields: frozenset[str]  # The paths at which a Python float is a setting.
@@ -250,21 +291,29 @@ def _read_treedef(
     paths: list[str] = []
     tags: list[Tags] = []
     found, converted, others = [], [], {}
+    setting_paths: list[str] = []
+    ints: dict[str, int] = {}
     entries = list(_walk(treedef.unflatten([object() for _ in kinds])))
     for i, entry in enumerate(entries):
         kind, leaf_tags, role = kinds[i], entry.tags, entry.role
         if not entry.paths:
             continue
+        is_number = leaf_tags is None and isinstance(kind, type) and kind in NUMBERS
+        if is_number and kind not in role.numbers:
+            setting_paths += entry.paths
+            ints |= dict.fromkeys(entry.paths if kind is int else (), i)
         if leaf_tags is None and not isinstance(kind, type):
             leaf_tags = (kind if isinstance(kind, frozenset) else role.tags_of(kind, *entry.paths),)
         elif leaf_tags is None and kind in (NUMBERS if numbers else role.numbers):
             leaf_tags = (role.tags_of(np.dtype(kind), *entry.paths),)
             converted += [] if numbers else [(i, entry.paths[0])]
         if leaf_tags is not None:
+            if entry.in_optimizer or all(map(is_optimizer_state, entry.paths)):
+                leaf_tags = tuple(map(as_state, leaf_tags))
             found.append((i, range(len(paths), len(paths) + len(leaf_tags)), entry.shapes))
             paths += entry.paths
             tags += leaf_tags
-        elif kind not in (*NUMBERS, str):
+        elif not is_always_a_setting(kind):
             others[i] = entry.paths[0]
     flax.check_no_refs((path, kinds[i]) for i, path in others.items() if entries[i].role.in_module)
     order = path_order(paths, "Reading a tree by path")
@@ -273,7 +322,6 @@ def _read_treedef(
     layout = Layout((paths[j] for j in order), (tags[j] for j in order), shared)
     by_first_member = sorted((rank[members[0]], i) for i, members, _ in found)
     picks = Picks([i for _, i in by_first_member], len(kinds))
-    opaque = opaque_leaves_of(treedef, tuple((i, path, kinds[i]) for i, path in others.items()))
     rest = sorted(set(range(len(kinds))).difference(i for i, _, _ in found))
     has_odd_keys = any(entry.odd_keys for entry in entries)
     held = [i for i, entry in enumerate(entries) if entry.role.in_variable]
@@ -282,5 +330,16 @@ def _read_treedef(
     used = frozenset(picks.pick(kinds))
     dtypes = used if all(isinstance(kind, np.dtype) for kind in used) else None
     return _TreeInfo(
-        layout, picks, converted, rest, treedef, opaque, has_odd_keys, variables, fields, dtypes
+        layout=layout,
+        picks=picks,
+        numbers=converted,
+        settings=rest,
+        treedef=treedef,
+        objects=list(others.items()),
+        setting_paths=setting_paths,
+        ints=ints,
+        has_odd_keys=has_odd_keys,
+        variables=variables,
+        fields=fields,
+        dtypes=dtypes,
     )

@@ -19,7 +19,13 @@ from paramtree._tree.extras import DICT, FILTERED, LIST, TUPLE, Extras, as_plain
 from paramtree._tree.flatten import ARRAY_LIKE, ROOT, flatten, key_names, settings
 from paramtree._tree.flax import check_no_ties, find_ties, is_variable
 from paramtree._tree.node import is_node
-from paramtree._tree.opaque import find_captured, has_only_attributes, is_code, is_empty
+from paramtree._tree.opaque import (
+    check_settings,
+    find_captured,
+    has_only_attributes,
+    is_code,
+    is_empty,
+)
 from paramtree._tree.optax_state import AnyOptState, labels_of
 from paramtree._tree.spec import Spec
 
@@ -109,9 +115,17 @@ class Inventory:
         return [*closed, *inside.values, *inside.flat.layout.paths]
 
     def check_rebuild(self) -> None:
-        """Raise if what `rebuild` gives would no longer share what this tree shares."""
+        """Raise if `rebuild` would leave data behind, or no longer share what this tree shares."""
         self.check_functions()
         check_no_ties(find_ties(self.variables))
+        objects = self.objects.items()
+        check_settings((p, x) for p, x in objects if not is_empty(x) and not self._is_config(x))
+
+    def _is_config(self, x: Any) -> bool:
+        """Whether it is a dataclass without arrays. One that a file lacks stays as it is."""
+        if not _is_dataclass(x):
+            return False
+        return all(type(leaf) in NUMBERS for leaf in Inventory(x, self._what).flat.buffers)
 
     def check_functions(self) -> None:
         """Raise if a function would go on using a dataclass that `rebuild` replaces."""

@@ -9,7 +9,8 @@ from typing import Any, Self
 
 import jax
 
-from paramtree._base.arrays import Array, PyTree
+from paramtree._base.arrays import Array, PyTree, shape_of
+from paramtree._base.errors import ArgumentError
 from paramtree._exec.job import Flat
 from paramtree._layout.layout import Buffers, Layout, Shared
 
@@ -78,6 +79,15 @@ class Holder:
 
     def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
         raise NotImplementedError
+
+
+def check_not_stacked(counter: Array, what: str, noun: str, name: str) -> None:
+    """Raise if a holder's `counter` shows that it is a stack of holders."""
+    if shape := shape_of(counter):
+        raise ArgumentError(
+            f"{what} takes one {noun}, and this is a population, with a {name} of shape {shape}. "
+            "Call it under jax.vmap."
+        )
 
 
 def is_holder(x: object) -> bool:

@@ -1,16 +1,15 @@
-"""Objects that hold data and are no pytrees. No function here reaches what is inside them."""
+"""Leaves that are no arrays. Their type says whether they may stand in a tree."""
 
-import array
+import dataclasses
 import enum
 import functools
-import gc
-import inspect
-import random
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from numbers import Number
 from types import (
     BuiltinFunctionType,
+    EllipsisType,
     FunctionType,
     MethodDescriptorType,
     MethodType,
@@ -24,24 +23,18 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec, Sharding
 
-from paramtree._base.arrays import NUMBERS
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import listing, shorten
-from paramtree._layout.layout import CACHE_SIZE
 
-_GENERATORS = (np.random.Generator, np.random.BitGenerator, np.random.RandomState, random.Random)
 _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType, MethodDescriptorType)
 _CODE = (*_FUNCTIONS, functools.partial, np.ufunc, jax.numpy.ufunc, type, np.dtype, ModuleType)
 # These belong to the machine, and a run may go on with others.
 _DEVICES = (jax.Device, Mesh, AbstractMesh, PartitionSpec, Sharding)
-# The types whose instances are nothing but what they refer to.
-_CONTAINERS = (dict, OrderedDict, defaultdict, list, tuple, set, frozenset, deque, SimpleNamespace)
-# An environment or a logger can lead to the whole program, so a search is bounded.
-_MAX_OBJECTS = 2000
+_VALUES = (Number, np.number, np.bool_, str, bytes, enum.Enum, slice, EllipsisType)
 _REMEDY = (
     "Use plain dicts, lists and NamedTuples, or jax.tree_util.register_dataclass, and "
-    "jax.random keys for generators.\nKeep out of the tree what is to stay as it is, or make it "
-    "static, as with jax.tree_util.register_static."
+    "jax.random keys for generators. Make a config a frozen dataclass, or keep it out of the tree."
+    "\nFor a class of your own whose objects never change, call jax.tree_util.register_static({})."
 )
 
 
@@ -50,26 +43,71 @@ def _is(x: Any, *kinds: type) -> bool:
     return issubclass(type(x), kinds)
 
 
+def wrapped_by(x: Any) -> Any:
+    """JAX's own function objects, such as the result of `jit`, say what they wrap."""
+    if not callable(x):
+        return None
+    return getattr(x, "__dict__", {}).get("__wrapped__") or getattr(type(x), "__wrapped__", None)
+
+
 def is_code(x: Any) -> bool:
     """Whether `x` is a function, a class or their like, which the program makes anew."""
-    # JAX's own function objects, such as the result of `jit`, say what they wrap.
-    wraps = callable(x) and inspect.getattr_static(x, "__wrapped__", None) is not None
-    return wraps or _is(x, NoneType, *_CODE, *_DEVICES)
+    return _is(x, NoneType, *_CODE, *_DEVICES) or wrapped_by(x) is not None
+
+
+def is_always_a_setting(kind: type) -> bool:
+    """Whether the type alone shows it. A wrapper or a dataclass needs a look of its own."""
+    return issubclass(kind, (*_VALUES, *_CODE, *_DEVICES))
+
+
+def is_setting(x: Any) -> bool:
+    """Whether `x` may stand in a tree beside the arrays, and pass through each call unchanged."""
+    if _is(x, *_VALUES) or is_code(x) or (is_empty(x) and not callable(x)):
+        return True
+    options = getattr(type(x), "__dataclass_params__", None)
+    if options is None or not options.frozen:
+        return False
+    fields = [getattr(x, field.name, None) for field in dataclasses.fields(x)]
+    return all(map(is_setting, jax.tree.leaves(fields)))
+
+
+def check_settings(objects: Iterable[tuple[str, Any]]) -> None:
+    """Raise for those of these leaves, each with its path, that are no settings."""
+    if refused := {path: x for path, x in objects if not is_setting(x)}:
+        headline = (
+            "These objects are no pytrees, so any data in them would not be copied, updated, "
+            "trained or loaded."
+        )
+        rows = [(path, f"is a {shorten(type(x).__name__)}") for path, x in refused.items()]
+        own = (type(x).__name__ for x in refused.values() if has_only_attributes(x))
+        remedy = _REMEDY.format(shorten(next(own, "ThatClass")))
+        raise ArgumentTypeError(listing(headline, rows, remedy))
+
+
+def held_by(function: Any) -> list[Any]:
+    """What `function` wraps, is bound to, has as defaults or closes over."""
+    if _is(function, MethodType):
+        return [function.__func__, function.__self__]
+    if _is(function, functools.partial):
+        return [function.func, function.args, function.keywords]
+    held = [wrapped_by(function)]
+    if _is(function, FunctionType):
+        held += [function.__defaults__, function.__kwdefaults__]
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # The variable has no value yet.
+                held.append(cell.cell_contents)
+    return held
 
 
 def find_captured(function: Any) -> Iterator[Any]:
-    """What `function` is bound to or closes over, and likewise for the functions among that."""
-    stack, seen = [function], {id(function): function}
+    """All that is `held_by` `function`, and likewise for the functions among that."""
+    stack = [function]
+    seen = {id(function): function}
     while stack:
-        x = stack.pop()
-        held = [inspect.getattr_static(x, "__wrapped__", None)]
-        if _is(x, MethodType):
-            held += [x.__self__]
-        elif _is(x, functools.partial):
-            held += [x.func, *x.args, *x.keywords.values()]
-        elif _is(x, FunctionType):
-            held += [*gc.get_referents(*x.__closure__ or ()), *(x.__defaults__ or ())]
-        new = {id(y): y for y in held if id(y) not in seen}
+        held = held_by(stack.pop())
+        held += [x for group in held if type(group) is tuple for x in group]
+        held += [x for group in held if type(group) is dict for x in group.values()]
+        new = {id(x): x for x in held if id(x) not in seen}
         seen |= new
         yield from new.values()
         stack += filter(is_code, new.values())
@@ -81,67 +119,14 @@ def has_only_attributes(x: Any) -> bool:
     return kind is object or (kind.__new__ is object.__new__ and kind.__module__ != "builtins")
 
 
-def _reachable(root: Any) -> Iterator[tuple[Any, bool]]:
-    """What `root` leads to, but for code, and whether the way there is through containers alone.
-
-    None of the objects' own code runs.
-    """
-    queue, seen = deque([(root, True)]), {id(root): root}
-    while queue:
-        x, contained = queue.popleft()
-        if is_code(x):
-            continue
-        yield x, contained
-        new = {id(y): y for y in gc.get_referents(x) if id(y) not in seen}
-        seen |= new
-        queue.extend((y, contained and _is(x, Mapping, Sequence)) for y in new.values())
-
-
-def holds_arrays(root: Any) -> bool:
-    """Whether `root` leads to an array or a random generator, or through containers to a number."""
-
-    def counts(x: Any, contained: bool) -> bool:
-        if _is(x, *NUMBERS, np.generic):  # As an attribute of a config, it is a setting.
-            return contained and x is not root and not _is(x, enum.Enum, str)
-        return hasattr(type(x), "__array__") or _is(x, *_GENERATORS, array.array, bytearray)
-
-    return any(counts(*found) for found in islice(_reachable(root), _MAX_OBJECTS))
-
-
-def is_empty(root: Any) -> bool:
-    """Whether `root` surely holds nothing but code, so that leaving it out loses nothing."""
-
-    def is_transparent(x: Any) -> bool:
-        return has_only_attributes(x) or _is(x, *_CONTAINERS)
-
-    return all(n < _MAX_OBJECTS and is_transparent(x) for n, (x, _) in enumerate(_reachable(root)))
-
-
-@functools.lru_cache(CACHE_SIZE)
-def opaque_leaves_of(treedef: Any, found: tuple[tuple[int, str, type], ...]) -> "OpaqueLeaves":
-    """One record for each structure, whatever its dtypes, from positions, paths and types."""
-    return OpaqueLeaves({i: path for i, path, _ in found})
-
-
-class OpaqueLeaves:
-    """The leaves of one structure that are no arrays."""
-
-    def __init__(self, places: Mapping[int, str]) -> None:
-        self._unchecked = places
-
-    def check(self, leaves: Sequence[Any]) -> None:
-        """Raise if one holds arrays. The search is slow, so one tree passes for all like it."""
-        if not self._unchecked:
-            return
-        rows = [
-            (path, f"is a {shorten(type(leaves[i]).__name__)}")
-            for i, path in self._unchecked.items()
-            if holds_arrays(leaves[i])
-        ]
-        if rows:
-            headline = (
-                "These objects hold data and are no pytrees, so that data would not be copied, "
-                "updated, trained or loaded."
-            )
-            raise ArgumentTypeError(listing(headline, rows, _REMEDY))
-        self._unchecked = {}
+def is_empty(x: Any) -> bool:
+    """Whether `x` is code or surely holds nothing, so that nothing is lost without it."""
+    if type(x) in (set, frozenset, deque):
+        return not x
+    if is_code(x):
+        return True
+    is_plain = has_only_attributes(x) or type(x) is SimpleNamespace
+    # The state is `None`, a dict of attributes, or a pair of those for a class with slots.
+    state: Any = object.__getstate__(x) if is_plain else None
+    tables = state if type(state) is tuple else (state,)
+    return is_plain and all(value is None for table in tables for value in (table or {}).values())

@@ -1,15 +1,9 @@
 """A leading axis over trees or over numbered layers, and back."""
 
-import dataclasses
-import enum
-import functools
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-import jax
-import numpy as np
-
-from paramtree._base.arrays import NUMBERS, PyTree, Shape, shape_of
+from paramtree._base.arrays import Shape, shape_of
 from paramtree._base.axes import rows_of, stack_rows
 from paramtree._base.errors import ArgumentError, PathError, StructureError
 from paramtree._base.messages import listing, shorten, some
@@ -19,9 +13,9 @@ from paramtree._exec.overflow import check_overflow
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import PARTLY_FROZEN, TRAINABLE, Tags
 from paramtree._layout.pairing import check_pair
-from paramtree._tree.flatten import flatten, key_path
-from paramtree._tree.node import is_node
+from paramtree._tree.flatten import flatten
 from paramtree._tree.params import Params, as_params, assemble, merge
+from paramtree._tree.sameness import check_same_settings
 
 T = TypeVar("T")
 
@@ -149,6 +143,7 @@ def stack(trees: Iterable[T]) -> T:
     """One tree like the first, whose leaves have a leading axis over `trees`.
 
     Numbers, strings and functions that are no arrays are kept once, so they raise if they differ.
+    Two functions are the same if their code is, and all that they are bound to or close over.
     """
     members = list(trees)
     flats = [flatten(tree).on_device() for tree in members]
@@ -161,60 +156,8 @@ def stack(trees: Iterable[T]) -> T:
         check_pair("stack", ("tree 0", ours), theirs, "All trees need the same paths and shapes.")
         check_overflow("stack", flat, first)
         columns.append(regroup(first.layout, flat.source, dtypes=dtypes))
-    _check_same_settings([_settings(tree, first.layout.index) for tree in members])
+    check_same_settings(members, first.layout.index)
     return first.rebuild(stack_rows(row) for row in zip(*columns, strict=True))
-
-
-def _settings(tree: PyTree, arrays: Container[str]) -> dict[str, Any]:
-    """What `tree` holds beside its `arrays`: as leaves, and in the static fields of each node."""
-    found = {}
-
-    def visit(keys: Any, x: Any) -> bool:
-        if jax.tree_util.all_leaves([x]):
-            if (path := key_path(keys)) not in arrays and not hasattr(x, "shape"):
-                found[path] = ", ".join(_show(x))
-        elif not isinstance(x, Mapping):
-            node: Any = jax.tree.structure(x, lambda child: child is not x)
-            if static := ", ".join(_show(node.node_data()[1])):
-                found[f"{key_path(keys) or type(x).__name__} (static fields)"] = static
-        return is_node(x)
-
-    jax.tree.leaves_with_path(tree, visit, is_leaf_takes_path=True)
-    return found
-
-
-def _show(setting: Any) -> Iterator[str]:
-    """Equal text for equal settings. Each tree may have made its own closure from one function."""
-    for x in jax.tree.leaves(setting):
-        if isinstance(x, (*NUMBERS, np.number, str, bytes, enum.Enum)):
-            x = x.item() if isinstance(x, np.generic) else x
-            yield repr(int(x) if type(x) is float and x.is_integer() else x)
-        elif isinstance(x, functools.partial):
-            yield from _show([x.func, x.args, x.keywords])
-        elif dataclasses.is_dataclass(type(x)):
-            yield from _show([getattr(x, f.name, None) for f in dataclasses.fields(x) if f.compare])
-        elif isinstance(x, np.dtype):
-            yield x.name
-        elif callable(x) and (name := getattr(x, "__name__", "")):
-            code = getattr(x, "__code__", None) if name == "<lambda>" else None
-            yield f"the lambda of line {code.co_firstlineno}" if code else name
-
-
-def _check_same_settings(settings: list[dict[str, str]]) -> None:
-    first = settings[0]
-    for n, other in enumerate(settings):
-        rows = [
-            (path, f"tree 0 has {shorten(first[path])}, tree {n} has {shorten(x)}")
-            for path, x in other.items()
-            if first.get(path, x) != x
-        ]
-        if rows:
-            headline = "stack: these settings differ, and a stack has room for only one."
-            remedy = (
-                "Make a number an array, with jnp.asarray, in a field that is not static. Make "
-                "strings and functions equal, or keep them out of the trees."
-            )
-            raise StructureError(listing(headline, rows, remedy))
 
 
 def unstack(tree: T) -> list[T]:

@@ -22,7 +22,7 @@ from paramtree._exec.overflow import check_overflow
 from paramtree._layout.layout import CACHE_SIZE, Layout, Mask, complement
 from paramtree._layout.selectors import Where, require_some, resolve
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import Holder, register_export
+from paramtree._tree.node import Holder, check_not_stacked, register_export
 from paramtree._update.elementwise import Update, update_job
 from paramtree._update.targets import BLEND, blend
 from paramtree.sharding._placement import Placement, place
@@ -137,6 +137,7 @@ class MovingAverage(Holder, Generic[T]):
         return type(self)(value, to_memory_of(count, self.count), self._update, self._mask)
 
     def _fold_in(self, tree: PyTree, donate: bool, *scalars: jax.Array) -> list[Any]:
+        check_not_stacked(self.count, _WHAT, "average", "count")
         flat, given = flatten(self.value), flatten(tree)
         job = update_job(self._update, _masks(self._mask, flat.layout), flat.layout, given.layout)
         check_overflow(_WHAT, given, flat)

@@ -2,6 +2,7 @@
 
 import operator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -27,8 +28,9 @@ from paramtree._exec.job import Flat, Job, copy_buffers
 from paramtree._exec.overflow import check_casts, check_overflow
 from paramtree._layout.layout import STATE, Buffers, Layout, both, complement
 from paramtree._layout.selectors import IS_RNG, Planner, Where, require_some, resolve
-from paramtree._tree.flatten import flatten
+from paramtree._tree.flatten import flatten, has_python_ints
 from paramtree._update.elementwise import Update, update_job
+from paramtree._update.integers import update_with_ints
 from paramtree._update.rounding import round_stochastic, with_gradient_of
 
 T = TypeVar("T")
@@ -93,6 +95,8 @@ def copy(
 ) -> T:
     """`target` with the values of `source`, in the target's dtypes, tags and devices.
 
+    Python ints are copied too, where `source` has them. Bools and a module's floats stay.
+
     Args:
         target: Any pytree.
         source: A tree of any type with the same paths and shapes.
@@ -119,10 +123,16 @@ def copy(
     """
     flat, given = flatten(target), flatten(source)
     phase = None if step is None and every == 1 else _phase(step, every, "copy")
-    job = _plan_copy.given(where)(flat.layout, given.layout, where, every)
-    check_overflow("copy", given, flat, where)
-    new: T = job((flat, given), (phase,), donate=donate)[0]
-    return new
+
+    def update(flat: Flat[T], given: Flat[Any], where: "Where | None") -> T:
+        job = _plan_copy.given(where)(flat.layout, given.layout, where, every)
+        check_overflow("copy", given, flat, where)
+        new: T = job((flat, given), (phase,), donate=donate)[0]
+        return new
+
+    if has_python_ints(flat) or has_python_ints(given):
+        return update_with_ints("copy", update, flat, given, where, partial(_is_due, phase, every))
+    return update(flat, given, where)
 
 
 def polyak(
@@ -174,12 +184,18 @@ def polyak(
         # Nothing is rounded at 0 or 1. Other trees keep their one program for every `tau`.
         if type(tau) is float and tau in (0, 1) and any(is_narrow(x.dtype) for x in flat.buffers):
             allow_narrow = True
-    job = _plan_polyak.given(where, hard)(
-        flat.layout, given.layout, where, hard, every, allow_narrow
-    )
-    check_overflow("polyak", given, flat, where)
-    new: T = job((flat, given), (phase, tau, key), donate=donate)[0]
-    return new
+
+    def update(flat: Flat[T], given: Flat[Any], where: "Where | None") -> T:
+        plan = _plan_polyak.given(where, hard)
+        job = plan(flat.layout, given.layout, where, hard, every, allow_narrow)
+        check_overflow("polyak", given, flat, where)
+        new: T = job((flat, given), (phase, tau, key), donate=donate)[0]
+        return new
+
+    if has_python_ints(flat) or has_python_ints(given):
+        is_due = partial(_is_due, phase, every)
+        return update_with_ints("polyak", update, flat, given, where, is_due)
+    return update(flat, given, where)
 
 
 def overwrite(held: T, tree: PyTree, what: str, *, donate: bool = False) -> T:

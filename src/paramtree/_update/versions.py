@@ -7,14 +7,16 @@ from functools import partial
 from typing import Any, Generic, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
-from paramtree._base.arrays import PyTree
+from paramtree._base.arrays import Array, PyTree
 from paramtree._base.axes import make_counter
 from paramtree._base.errors import ArgumentError, Unpicklable, WaitTimeoutError
 from paramtree._base.tracing import is_tracer, tracing
+from paramtree._layout.layout import Buffers
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import Holder, register_export
+from paramtree._tree.node import Holder, check_not_stacked, register_export
 from paramtree._update.targets import clone, overwrite
 
 T = TypeVar("T")
@@ -22,13 +24,16 @@ T = TypeVar("T")
 
 # `Delayed`: a tree as it was some pushes ago.
 
+_MOST_SLOTS = 1024
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class Delayed(Holder, Generic[T]):
     """A ring of past versions of a tree, and itself a pytree. Make one with `of`.
 
-    Each slot has arrays of its own, so a push writes one slot even where nothing is donated.
+    Each slot has arrays of its own, so a push writes one slot even where nothing is donated. Inside
+    `jit` on an accelerator it passes over all slots, and takes no branch.
 
     Attributes:
         slots: The versions.
@@ -45,10 +50,12 @@ class Delayed(Holder, Generic[T]):
 
     @classmethod
     def of(cls, tree: T, buffer_size: int) -> "Delayed[T]":
-        """`buffer_size` copies of `tree`. A size of 1 has no lag."""
-        if not isinstance(buffer_size, int) or buffer_size < 1:
+        """`buffer_size` copies of `tree`, at most 1,024. A size of 1 has no lag."""
+        if not isinstance(buffer_size, int) or not 1 <= buffer_size <= _MOST_SLOTS:
             raise ArgumentError(
-                f"Delayed: buffer_size must be a Python int of 1 or more, not {buffer_size!r}."
+                f"Delayed: buffer_size must be a Python int of 1 or more, up to {_MOST_SLOTS:,}, "
+                f"not {buffer_size!r}. Each slot is a copy of the tree. For a longer lag, push "
+                "less often."
             )
         slots = tuple(clone(tree) for _ in range(buffer_size))
         return cls(slots, make_counter(0, flatten(slots[0]).buffers))
@@ -56,8 +63,9 @@ class Delayed(Holder, Generic[T]):
     @property
     def value(self) -> T:
         """The tree of `buffer_size - 1` pushes before the last."""
+        check_not_stacked(self.cursor, "Delayed.value", "ring", "cursor")
         if not is_tracer(self.cursor):
-            return self.slots[int(self.cursor)]
+            return _in_new_containers(self.slots[int(self.cursor)])
         flats = [flatten(slot) for slot in self.slots]
         branches = [partial(_pick, i) for i in range(len(flats))]
         return flats[0].rebuild(lax.switch(self.cursor, branches, [f.buffers for f in flats]))
@@ -67,18 +75,22 @@ class Delayed(Holder, Generic[T]):
 
         `donate` reuses the memory of that version, which is what `value` gave last.
         """
+        check_not_stacked(self.cursor, "Delayed.push", "ring", "cursor")
         slots = list(self.slots)
         if not is_tracer(self.cursor):
             i = int(self.cursor)
             slots[i] = overwrite(slots[i], tree, "Delayed.push", donate=donate)
             return type(self)(tuple(slots), make_counter((i + 1) % len(slots), [self.cursor]))
         new = flatten(overwrite(slots[0], tree, "Delayed.push")).buffers
-        for i, flat in enumerate(map(flatten, self.slots)):
-            # A `where` would rewrite every slot. XLA leaves one that `cond` passes on in place.
-            both = (new, flat.buffers)
-            slots[i] = flat.rebuild(
-                lax.cond(self.cursor == i, partial(_pick, 0), partial(_pick, 1), both)
-            )
+        flats = list(map(flatten, slots))
+        written = lax.platform_dependent(
+            self.cursor,
+            new,
+            [flat.buffers for flat in flats],
+            cpu=_write_by_branches,
+            default=_write_by_selections,
+        )
+        slots = [flat.rebuild(buffers) for flat, buffers in zip(flats, written, strict=True)]
         return type(self)(tuple(slots), (self.cursor + 1) % len(slots))
 
     def _parameters(self) -> Any:
@@ -89,6 +101,17 @@ class Delayed(Holder, Generic[T]):
 
 
 register_export(Delayed)
+
+
+def _write_by_branches(cursor: Array, new: Buffers, slots: list[Buffers]) -> list[Buffers]:
+    """A selection would rewrite every slot. XLA leaves one that `cond` passes on in place."""
+    first, second = partial(_pick, 0), partial(_pick, 1)
+    return [lax.cond(cursor == i, first, second, (new, old)) for i, old in enumerate(slots)]
+
+
+def _write_by_selections(cursor: Array, new: Buffers, slots: list[Buffers]) -> list[Buffers]:
+    """An accelerator's host would wait for each branch."""
+    return [tuple(map(partial(jnp.where, cursor == i), new, old)) for i, old in enumerate(slots)]
 
 
 def _pick(i: int, options: Any) -> Any:
@@ -171,9 +194,13 @@ class Store(Unpicklable, Generic[T]):
                     f"at {self.version}. Check that the writer runs, or raise timeout=."
                 )
             version, held = self._current
-        # New containers, so that a reader who edits a dict does not edit everyone's.
-        flat = flatten(held)
-        return version, flat.rebuild(flat.buffers)
+        return version, _in_new_containers(held)
+
+
+def _in_new_containers(tree: T) -> T:
+    """The same arrays, so that a reader who edits a dict or a module does not edit the held one."""
+    flat = flatten(tree)
+    return flat.rebuild(flat.buffers, flat)
 
 
 def _check_outside_trace(what: str) -> None:

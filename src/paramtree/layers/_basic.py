@@ -1,5 +1,6 @@
 """Dense layers, embeddings and dropout, and what all layers share."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,8 +12,10 @@ from paramtree import initializers
 from paramtree._base.arrays import Array, Shape, as_array, typed_key
 from paramtree._base.axes import (
     axis_names,
+    constrain,
     explicit_sharding,
     explicit_spec,
+    gather_along,
     split_like,
     without_axes,
     without_reduced,
@@ -145,11 +148,24 @@ def embedding(
             remedy = "Raise vocab_size" if outside[0] > 0 else "Give padding an id of 0 or more"
             raise misuse(s, "embedding", f"id {outside[0]} is outside [0, {vocab_size}). {remedy}.")
     ids = jnp.asarray(ids)
-    w = variable(
-        s, "w", (vocab_size, features), w_init or initializers.normal(features**-0.5), dtype
+    init = w_init or initializers.normal(features**-0.5)
+    w = variable(replace(s, _gathers=False), "w", (vocab_size, features), init, dtype)
+    return _look_up(w, ids)
+
+
+def _look_up(w: jax.Array, ids: jax.Array) -> jax.Array:
+    """The ids travel to the devices of a split table, and the rows come back."""
+    table_axes = {name for entry in explicit_spec(w) for name in axis_names(entry)}
+    everywhere = gather_along(ids, table_axes)
+    # The gradient is summed in the dtype that is indexed. In bfloat16, a sum stalls at 256 terms.
+    wide = w.astype(widen(w.dtype)) if is_tracer(w) else w
+    rows = wide.at[everywhere].get(
+        mode="fill",
+        wrap_negative_indices=False,
+        out_sharding=_rows_by_columns(everywhere, ids.ndim, w),
     )
     sharding = _rows_by_columns(ids, ids.ndim, w)
-    return w.at[ids].get(mode="fill", wrap_negative_indices=False, out_sharding=sharding)
+    return (rows if sharding is None else constrain(rows, sharding)).astype(w.dtype)
 
 
 def _rows_by_columns(x: Array, ndim: int, w: Array) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import jax
 import numpy as np
 import optax
 
@@ -22,7 +23,8 @@ from paramtree.optim._transforms import shown_scope
 
 def is_function(mask: Any) -> bool:
     """Whether `mask` is optax's function of the tree, which needs a leaf for each parameter."""
-    return callable(mask) and not isinstance(mask, type)
+    is_tree = not all(map(callable, jax.tree.leaves(mask)))  # A module of bools is callable too.
+    return callable(mask) and not isinstance(mask, type) and not is_tree
 
 
 def weight_decay_within(weight_decay: Scalar, mask: Any) -> Any:
@@ -73,7 +75,9 @@ def _of_the_tree(mask: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def _masked(inner: Any, mask: Any) -> Any:
     """Run `inner` on the leaves of `mask`, which in a `Packed` may be parts of buffers."""
-    selector = match(mask) if is_selector(mask) else None
+    selector = (
+        match(mask) if all(map(is_selector, jax.tree.leaves(mask))) and is_selector(mask) else None
+    )
 
     def part_of(tree: PyTree) -> Any:
         flat, scope = flatten(tree), shown_scope.get()

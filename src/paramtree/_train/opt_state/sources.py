@@ -1,10 +1,11 @@
 """What `carry=` takes: our own state or one of plain optax, in memory or from a file."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from paramtree._base.arrays import NUMBERS, to_host
@@ -15,6 +16,7 @@ from paramtree._base.paths import first_in, join, scopes, segments
 from paramtree._exec.job import Flat
 from paramtree._layout.layout import TRAINABLE
 from paramtree._train.opt_state.paths import (
+    LOSS_SCALE,
     OURS,
     RULES,
     WHAT,
@@ -30,7 +32,7 @@ from paramtree._tree.extras import Extras, extras_of
 from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.flax import VALUE
 from paramtree._tree.node import is_node
-from paramtree._tree.optax_state import COUNT, AnyOptState
+from paramtree._tree.optax_state import COUNT, HYPERPARAMS, SCHEDULES, WRAPPED, AnyOptState
 from paramtree._tree.params import assemble
 
 _OPT_STATE, _STEP = "opt_state", "step"
@@ -107,7 +109,8 @@ def _is_from_optax(flat: Flat[Any], leaves: dict[str, Any]) -> bool:
     # Plain SGD has no state. Flax's `TrainState` may have statistics beside its `params`.
     tagged = zip(flat.layout.paths, flat.layout.tags, strict=True)
     others = [tags for path, tags in tagged if not first_in(("params", _STEP), path)]
-    return bool(others) and not any(TRAINABLE in tags for tags in others)
+    has_scale = bool(_find_loss_scale(leaves))
+    return has_scale or (bool(others) and not any(TRAINABLE in tags for tags in others))
 
 
 def _places_in_optax(carry: Any) -> set[str]:
@@ -128,7 +131,8 @@ def _index_optax(
         if segments(path)[0] == _OPT_STATE
     }
     scope, fields = _find_model(state, trained)
-    renamed = {_STEP: _as_count(leaves[_STEP])}
+    renamed = {ours: leaves[theirs] for theirs, ours in _find_loss_scale(leaves).items()}
+    renamed[_STEP] = _as_count(leaves[_STEP])
     for path, x in state.items():
         if field := first_in(fields, path):
             name = join(scope, path[len(field) + 1 :])
@@ -154,8 +158,11 @@ def _find_model(state: dict[str, Any], trained: Sequence[str]) -> tuple[str, set
         for scope, name in {*_splits(path), *_splits(path.removesuffix(f"/{VALUE}"))}:
             by_name[name].append((scope, path))
     matched, heads = defaultdict(set), defaultdict(set)
-    for head, name in (pair for path in state if not is_setting(path) for pair in _splits(path)):
-        for scope, path in by_name.get(name, ()) if name not in (COUNT, VALUE) else ():
+    splits = (
+        pair for path, x in state.items() for pair in _splits(path) if _may_be_moment(*pair, x)
+    )
+    for head, name in splits:
+        for scope, path in by_name.get(name, ()):
             matched[scope].add(path)
             heads[scope].add(head)
     most = max(map(len, matched.values()), default=0)
@@ -176,6 +183,29 @@ def _find_model(state: dict[str, Any], trained: Sequence[str]) -> tuple[str, set
         )
     scope = best.pop() if best else ""
     return scope, _outermost(heads[scope])
+
+
+def _may_be_moment(head: str, name: str, value: Any) -> bool:
+    """Whether `value` may be that of the parameter `name` in the field `head`.
+
+    optax has its own uses for some names, but never within a field such as `mu`.
+    """
+    *_, last = above = segments(head)
+    if name == VALUE or HYPERPARAMS in above or SCHEDULES in above:
+        return False
+    is_named_field = not last.isdigit() and last not in WRAPPED
+    if name == COUNT:
+        return is_named_field and is_floating(jnp.result_type(value))
+    return is_named_field or not is_setting(name)
+
+
+def _find_loss_scale(leaves: Mapping[str, Any]) -> dict[str, str]:
+    """For each path of a `DynamicScale` of Flax, the path that it has in our state."""
+    for path in leaves:
+        scope, _, name = path.rpartition("/")
+        if name == "fin_steps" and (scale := join(scope, "scale")) in leaves:
+            return {scale: f"{LOSS_SCALE}/value", path: f"{LOSS_SCALE}/good_steps"}
+    return {}
 
 
 def _splits(path: str) -> Iterator[tuple[str, str]]:

@@ -1,0 +1,60 @@
+"""Python ints in a copy. A user's `jit` makes arrays of them, so they are copied outside it too."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from paramtree._base.arrays import to_host
+from paramtree._base.errors import ArgumentError
+from paramtree._base.messages import listing
+from paramtree._base.tracing import is_tracer
+from paramtree._exec.job import Flat
+from paramtree._layout.layout import Layout
+from paramtree._layout.selectors import Planner, Where, match, select_paths, tags_by_path
+from paramtree._tree.flatten import flatten, python_ints, with_python_ints
+
+T = TypeVar("T")
+
+
+def update_with_ints(
+    what: str,
+    update: Callable[[Flat[T], Flat[Any], "Where | None"], T],
+    target: Flat[T],
+    source: Flat[Any],
+    where: "Where | None",
+    is_due: Callable[[], Any],
+) -> T:
+    """`update(target, source, where)` for the arrays, and the source's values for the ints.
+
+    `is_due` gives a bool, which may be traced, or `None` for always. It is asked only where ints
+    differ.
+    """
+    ours, theirs = python_ints(target), python_ints(source)
+    chosen = _selection.given(where)(target.layout, tuple(ours), where, what)
+    # An int whose partner is an array becomes one.
+    arrays = {p: to_host(p, n) for p, n in ours.items() if p in chosen and p in source.layout.index}
+    partners = {p: to_host(p, n) for p, n in theirs.items() if p in target.layout.index}
+    new = {p: n for p, n in theirs.items() if p in chosen and ours.get(p, n) != n}
+    due = is_due() if new else None
+    if is_tracer(due):
+        headline = f"{what}: these Python ints differ, and a traced step cannot choose among them."
+        remedy = "Make them arrays, with jnp.asarray, or leave them out with where=."
+        rows = [(path, f"target {ours[path]}, source {n}") for path, n in new.items()]
+        raise ArgumentError(listing(headline, rows, remedy))
+    if due is not None and not due:
+        new = {}
+    if arrays or new:
+        target = flatten(with_python_ints(target, arrays | new))
+    if partners:
+        source = flatten(with_python_ints(source, partners))
+    if where is not None and not chosen.isdisjoint(ours):
+        where = match(where, optional=True)  # A part of it may name nothing but ints.
+    if chosen.isdisjoint(target.layout.paths) and not chosen.isdisjoint(ours):
+        return target.rebuild(target.buffers)
+    return update(target, source, where)
+
+
+@Planner
+def _selection(
+    layout: Layout, ints: tuple[str, ...], where: "Where | None", what: str
+) -> frozenset[str]:
+    return frozenset(select_paths(tags_by_path(layout, ints), where, what))
