@@ -523,6 +523,12 @@ def test_a_rule_for_a_scope_and_one_within_it_go_by_their_order(write, rules, re
     assert (loaded["head/a/w"], loaded["head/b"]) == (read, 0)
 
 
+def test_a_fused_rule_hides_no_later_one(tmp_path):
+    table = pt.Conversion({("q", "k"): ("qk", "o -> o", "o"), "k": "key"})
+    with raises(ValueError, "not that for 'k'"):
+        pt.save(tmp_path / "a.safetensors", {"q": ONES, "k": ONES}, via=table)
+
+
 def test_a_fused_tensor_is_not_cut_within_an_index_of_its_axis(write):
     """Twelve heads divide by three, but 8 + 2 + 2 of them are no groups of query, key and value."""
     table = pt.Conversion({("q", "k", "v"): ("qkv", "(h n k) d -> d (n h) k", "n")}, n=3)

@@ -435,3 +435,16 @@ def test_a_step_that_cannot_be_judged_stays(tmp_path, monkeypatch, caplog):
         assert saved(tmp_path, [2], keep=1).steps == [1, 2]
     assert "no descriptor" in notices(caplog)[0]
     assert saved(tmp_path, [3], keep=1).steps == [3]
+
+
+def test_a_new_step_that_cannot_be_read_back_costs_no_good_one(tmp_path, monkeypatch):
+    def refuse(path):
+        raise pt.FileAccessError("the server is busy")
+
+    checkpoints = pt.Checkpoints(tmp_path, keep=1)
+    checkpoints.save(1, 1.0)
+    with monkeypatch.context() as patch:
+        patch.setattr(retention, "_read_manifest", refuse)
+        checkpoints.save(2, np.nan)
+    checkpoints.save(3, np.nan)
+    assert checkpoints.steps == [1, 3]

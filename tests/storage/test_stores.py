@@ -240,3 +240,12 @@ def test_shards_that_are_replaced_under_their_names_are_not_mixed(web):
     web.put("/pkg@1.0/m.safetensors.index.json", json.dumps(index).encode())
     web.before, turns = replace, [2]
     assert_same(pt.load(f"{web.url}/pkg@1.0/m.safetensors.index.json"), version(2))
+
+
+@pytest.mark.parametrize("size", [4, 2**14])
+def test_parts_of_a_file_load_from_a_server_without_ranges(web, size):
+    tensors = {name: np.full(size, n, np.float32) for n, name in enumerate("abc")}
+    web.put("/m.safetensors", to_bytes(tensors))
+    web.without = {"Range"}
+    loaded = pt.load(f"{web.url}/m.safetensors", where=["a", "c"])
+    assert_same(loaded, {name: tensors[name] for name in "ac"})

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import json
 import pickle
 import shutil
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import safetensors.numpy
 
 import paramtree as pt
 from tests.helpers import ROOT, assert_same, raises
@@ -120,3 +122,13 @@ def test_the_pickled_state_and_conversion_go_on_working(folder):
     theirs = {"layer/w": np.float32([0, 1, 2, 3, 4, 5]), "unused": 0.0}
     pt.save(file := folder / "theirs.safetensors", theirs)
     assert pt.load(file, state.params, via=table)["fc/w"].tolist() == [0, 3, 1, 4, 2, 5]
+
+
+def test_empty_containers_that_this_release_did_not_record_come_from_like(tmp_path):
+    leaves = {"0/w": {"shape": [], "tags": [], "dtype": "float64"}}
+    manifest = {"version": 1, "leaves": leaves, "values": {}, "lengths": {"": 3}}
+    file = tmp_path / "a.safetensors"
+    safetensors.numpy.save_file({"0/w": np.array(2.0)}, file, {"paramtree": json.dumps(manifest)})
+    assert pt.load(file, like=({"w": 0.0}, {}, {"a": {}})) == ({"w": 2.0}, {}, {"a": {}})
+    with raises(ValueError, "3  like an empty dict"):
+        pt.load(file, like=({"w": 0.0}, {}, {}, {}))

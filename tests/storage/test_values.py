@@ -388,6 +388,12 @@ class Other:
     returns: object = None
 
 
+Cosine, Linear = (
+    jax.tree_util.register_dataclass(dataclasses.make_dataclass(name, ["rate"]))
+    for name in ("Cosine", "Linear")
+)
+
+
 @dataclasses.dataclass
 class Nothing:
     pass
@@ -420,8 +426,12 @@ class Blank:
         ({"b": 1}, {"a": 7, "b": 0}, "not in the file"),
         ({}, {"a": Progress()}, "not in the file"),
         ([1], [0, Progress()], "not in the file"),
+        (None, jnp.float16, "like code, the file None"),
+        (jax.nn.relu, None, "like None, the file code"),
+        (Cosine(0.1), Linear(0.2), "like Linear, the file Cosine"),
+        (Slotted(Slotted(5)), Slotted({"inside": 0}), "like dict, the file Slotted"),
     ],
-    ids=range(18),
+    ids=range(22),
 )
 def test_what_would_come_back_changed_raises_unless_it_is_allowed(
     tmp_path, caplog, wrap, saved, like, phrase

@@ -78,11 +78,11 @@ class OpenObject(io.RawIOBase):
             return b"".join(self._whole[start:stop] for start, stop in ordered)
         pieces = _as_requests(ordered)
         data = self.url.read_ranges(pieces) if pieces else b""
-        if len(data) == sum(map(_length, pieces)):
-            return data
-        if len(pieces) == 1 and len(data) == self.size:  # The server knows no ranges.
+        if len(pieces) == 1 and len(data) == self.size:  # It is small, or there are no ranges.
             self._whole = data
             return self._fetch(ordered)
+        if len(data) == sum(map(_length, pieces)):
+            return data
         raise FileAccessError(
             f"Cannot load '{printable(self.url)}': it was replaced while it was read, or its "
             "server sends other bytes than were asked for. Load it again, or load a copy."

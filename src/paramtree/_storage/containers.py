@@ -7,6 +7,7 @@ from paramtree._base.paths import first_in, scopes, segments
 from paramtree._storage.archive import Archive
 from paramtree._tree.extras import DICT, FILTERED, LIST, TUPLE, Extras
 from paramtree._tree.inventory import Inventory
+from paramtree._tree.opaque import is_code
 
 _NONE = "None"
 _BUILTIN = (DICT, LIST, TUPLE)
@@ -55,7 +56,8 @@ class Containers:
         self._is_whole = archive.extras.is_whole
         self._lengths = archive.extras.lengths
         self._file = _Side(archive.entries, archive.extras)
-        self._like = _Side([*like.flat.layout.paths, *like.objects], like.extras)
+        data = (path for path, x in like.objects.items() if not is_code(x))
+        self._like = _Side([*like.flat.layout.paths, *data], like.extras)
         self.hollow_in_file = list(filter(None, self._file.hollow))
         self.hollow_in_like = list(filter(None, self._like.hollow))
 
@@ -70,7 +72,7 @@ class Containers:
         return above != path and above in self._tree.dataclasses and not self._file_omits(path)
 
     def _file_omits(self, path: str) -> bool:
-        """An item of a list leaves no trace if it is code, or all of it has been filtered out."""
+        """An item of a list may leave no trace: in 0.3.0, an empty dict did not."""
         above = first_in(self._file.present, path)
         name = segments(path.removeprefix(above).lstrip("/"))[0]
         is_item = name.isdecimal() and int(name) < self._lengths.get(above, 0)
@@ -90,7 +92,7 @@ class Containers:
                 yield path, f"like {like.describe(path)}, the file {file.describe(path)}"
         # A class decides for itself which attributes it has, so only dicts and lists count.
         for path in like.hollow:
-            if like.is_plain_at(_parent(path)) and file.omits(path):
+            if like.is_plain_at(_parent(path)) and self._file_omits(path):
                 yield path, f"like {like.describe(path)}, not in the file"
         for path in file.hollow:
             if file.is_plain_at(_parent(path)) and like.omits(path):
@@ -105,8 +107,12 @@ class Containers:
             return False
         if ours == theirs:
             return False
-        is_hollow = path in self._like.hollow or path in self._file.hollow
-        return is_hollow or (ours not in _BUILTIN and theirs not in _BUILTIN)
+        if path in self._like.hollow or path in self._file.hollow:
+            return True
+        # A dict may stand for a dataclass whose class is not at hand, but not in another's field.
+        classes = sum(name not in _BUILTIN for name in (ours, theirs))
+        is_field = bool(path) and _parent(path) in self._tree.dataclasses
+        return classes == 2 or (classes == 1 and is_field)
 
 
 def _parent(path: str) -> str:

@@ -106,7 +106,7 @@ class Linked(NamedTuple):
     links: list[Link]
     left_out: list[str]  # Their rule is `None`.
     unruled: list[str]
-    hidden: list[Row]  # A rule names them in full, and an earlier one with captures takes them.
+    hidden: list[Row]  # A rule names them in full, and an earlier one takes them.
 
 
 def link_leaves(via: Conversion, types: TypesByPath) -> Linked:
@@ -119,10 +119,12 @@ def link_leaves(via: Conversion, types: TypesByPath) -> Linked:
             unruled.append(path)
             continue
         (rule, member, captures), *later = matches
+        # As in `{"head": None} | rules`. Any tensor that this leaves unused is reported.
+        is_override = not rule.name and not rule.has_captures
         hidden += [
             (path, f"takes the rule for {rule.label}, and not that for {other.rule.label}")
             for other in later
-            if rule.has_captures and not rule.lies_within(other.rule)
+            if not (is_override or other.rule.has_captures or rule.lies_within(other.rule))
         ]
         if rule.name:
             groups[rule, frozenset(captures.items())][member] = path

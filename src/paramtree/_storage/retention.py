@@ -127,6 +127,8 @@ class Retention:
         versions = {n: step_folder.version(path) for n, path in paths.items()}
         self.trust(versions[saved])
         steps = {n: self._read_or_spare(path) for n, path in paths.items()}
+        if steps[saved].is_unread:  # Nothing then shows which steps are the last good ones.
+            return set(paths)
         self._known = {v: self._known[v] for v in versions.values() if v in self._known}
         self._trusted.intersection_update(versions.values())
         while True:

@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 # Names in `Extras.types`. Any other is that of a class.
 DICT, LIST, TUPLE = "dict", "list", "tuple"
+CODE = "code"  # A function, a class, a dtype or their like, which comes from `like`.
 FILTERED = "-"  # A `None` in an Equinox module, which stands for what `eqx.filter` has left out.
 
 
@@ -39,8 +40,8 @@ class Extras(NamedTuple):
         values: The strings, bytes and enum members, and each `None`.
         lengths: Those of the lists and tuples.
         rules: For the state of each optimizer rule, its label.
-        types: The type's name for each dict, list, tuple, plain dataclass and enum member, and
-            for each other object that is not code.
+        types: The type's name for each dict, list, tuple, enum member and other object. A
+            dataclass that is a pytree has one only if it holds no arrays.
         empty: The same, for the containers and objects among those that hold nothing.
         orders: The keys of each dict within a plain dataclass, in their order.
         is_whole: False in other people's files, and in ours before 0.3.0. They leave values out.

@@ -15,7 +15,7 @@ from paramtree._base.messages import listing, shorten
 from paramtree._base.paths import MAX_DEPTH, first_in, join, path_order
 from paramtree._exec.job import Flat
 from paramtree._tree.equinox import is_equinox_module
-from paramtree._tree.extras import DICT, FILTERED, LIST, TUPLE, Extras, as_plain
+from paramtree._tree.extras import CODE, DICT, FILTERED, LIST, TUPLE, Extras, as_plain
 from paramtree._tree.flatten import ARRAY_LIKE, ROOT, flatten, key_names, settings
 from paramtree._tree.flax import check_no_ties, find_ties, is_variable
 from paramtree._tree.node import is_node
@@ -184,7 +184,9 @@ class Inventory:
             return None, lambda _, restored: restored.values.get(path, x)
         elif type(x) not in NUMBERS:
             self.objects[path] = x
-            if not is_code(x):
+            if is_code(x):
+                self._note_type(scope, CODE)
+            else:
                 self._note_type(scope, type(x).__name__, is_empty=is_empty(x))
         return x, lambda new, restored: restored.values.get(path, new)
 
@@ -276,6 +278,9 @@ class Inventory:
             self.variables[path()] = x
         elif dataclasses.is_dataclass(type(x)):
             self.dataclasses.add(path())
+            # With arrays it is a tree, and trees pair by path. Without, it is a Python value.
+            if not any(isinstance(leaf, (*ARRAY_LIKE, Spec)) for leaf in jax.tree.leaves(x)):
+                self._note_type(path(), type(x).__name__)
         return x is None or is_node(x)
 
 
