@@ -113,6 +113,36 @@ def test_ints_follow_the_period_and_bools_and_a_modules_floats_stay():
         jax.jit(lambda t: pt.copy(tree(0), source=tree(1), step=t, every=2)["w"])(4)
 
 
+@pytest.mark.parametrize("update", [pt.copy, partial(pt.polyak, tau=1.0)], ids=["copy", "polyak"])
+def test_a_selector_may_leave_an_int_out(update):
+    target, source = {"w": jnp.ones(2), "step": 1}, {"w": jnp.zeros(2), "step": 3}
+    new = update(target, source=source, where=~pt.match("step"))
+    assert (new["step"], new["w"].tolist()) == (1, [0, 0])
+    with raises(pt.SelectorError, "steps"):
+        update(target, source=source, where=~pt.match("steps"))
+
+
+def test_hard_may_name_an_int():
+    blend = partial(pt.polyak, {"w": 0.0, "step": 1}, source={"w": 4.0, "step": 3}, tau=0.5)
+    assert blend(hard="step") == blend(hard=pt.match("none", optional=True)) == {"w": 2, "step": 3}
+    with raises(pt.SelectorError, "steps"):
+        blend(hard="steps")
+
+
+def test_a_frozen_config_is_refused_with_the_name_of_its_field():
+    config = dataclasses.make_dataclass("Config", ["width", "folder"], frozen=True)
+    with raises(TypeError, "is a Config, with a PosixPath in its field folder", "static(Config)"):
+        pt.clone({"w": 1.0, "config": config(3, ROOT)})
+
+
+def test_a_partial_that_is_a_pytree_is_a_function_as_a_mask():
+    mask = jax.tree_util.Partial(lambda n, tree: jax.tree.map(lambda x: x.ndim > n, tree), 1)
+    opt = pt.Optimizer(pt.optim.adamw(1.0, weight_decay=0.5, mask=mask))
+    tree = {"w": jnp.ones((1, 1)), "b": jnp.ones(1)}
+    new = opt.step(opt.init(tree), jax.tree.map(jnp.zeros_like, tree)).params
+    assert (new["w"].item(), new["b"].item()) == (0.5, 1)
+
+
 class Agent(NamedTuple):
     w: object
     log_alpha: float
@@ -164,7 +194,30 @@ def recursive(slope):
     return f
 
 
+def reversal(slope):
+    f = jax.custom_vjp(lambda x: x)
+    f.defvjp(lambda x: (x, None), lambda _, g: (-slope * g,))
+    return f
+
+
+def surrogate(slope):
+    f = jax.custom_jvp(jnp.sign)
+    f.defjvp(lambda x, t: (jnp.sign(x[0]), slope * t[0]))
+    return f
+
+
+class Wrapper:
+    def __init__(self, by):
+        self.__wrapped__, self.by = abs, by
+
+    def __call__(self, x):
+        return self.by * abs(x)
+
+
 FUNCTIONS = {
+    "custom_vjp": reversal,
+    "custom_jvp": surrogate,
+    "wrapper": Wrapper,
     "closure": lambda n: lambda x: jax.nn.leaky_relu(x, n),
     "array": lambda n: (lambda a: lambda x: a * x)(np.full(2, n)),
     "default": lambda n: lambda x, slope=n: x * slope,
@@ -254,6 +307,30 @@ def test_a_loss_that_would_draw_the_same_noise_each_step_raises(form, copy, how,
     if not form:
         with raises(ValueError, "same noise"):
             losses(lambda loss, _, tree: pt.Result(loss, state=nnx.state(tree, nnx.RngCount)))
+
+
+def test_a_copy_of_a_count_is_no_new_count():
+    def loss(model, x):
+        copy = pt.clone(model)
+        return pt.Result(jax.checkpoint(call)(copy, x), state=nnx.state(copy, nnx.RngCount))
+
+    with raises(ValueError, "same noise", "NNX's own transforms"):
+        SGD.minimize(loss, scope=False)(SGD.init(noisy()), jnp.ones((2, 3)))
+
+
+def test_the_streams_of_a_copy_in_a_dict_are_returned_under_its_name():
+    def loss(tree, x):
+        copy = pt.clone(tree["q"])
+        return pt.Result(nnx.remat(call)(copy, x), state={"q": nnx.state(copy, nnx.RngCount)})
+
+    state, _ = SGD.minimize(loss, scope=False)(SGD.init({"q": noisy()}), jnp.ones((2, 3)))
+    assert state.params["q"].layers[1].rngs.count[...] == 1
+
+
+def test_a_key_for_a_carry_of_zeros_is_no_noise():
+    model, x = nnx.RNN(nnx.GRUCell(3, 4, rngs=nnx.Rngs(0))), jnp.ones((2, 5, 3))
+    step = SGD.minimize(lambda m, x: call(jax.tree.map(lambda x: x, m), x), scope=False)
+    assert_close(step(SGD.init(model), x)[1].loss, call(model, x))
 
 
 def test_a_stream_that_is_idle_beside_one_that_advances_is_no_fault():

@@ -4,14 +4,14 @@ from collections.abc import Callable, Container
 from typing import Any
 
 import jax
-from jax.extend.core import Literal
 
 from paramtree._base.arrays import ARRAYS, NUMBERS, PyTree
 from paramtree._base.errors import ScopeError
 from paramtree._base.messages import Row, listing
 from paramtree._base.paths import first_in
-from paramtree._base.tracing import current_trace, jaxprs_in_params
+from paramtree._base.tracing import current_trace
 from paramtree._layout.layout import STATE, TRAINABLE, Buffers, Layout
+from paramtree._model.aliases import find_aliases
 from paramtree._model.frame import Result
 from paramtree._tree import flax
 from paramtree._tree.equinox import is_used_up
@@ -167,7 +167,7 @@ class WatchedCall:
             traced.extend(filter(again._pair, places))
             return [x for place in traced for x in again._pair(place)]
 
-        aliases = _find_aliases(jax.make_jaxpr(trace)(buffers).jaxpr) if places else []
+        aliases = find_aliases(jax.make_jaxpr(trace)(buffers).jaxpr) if places else []
         pairs = zip(traced, aliases[::2], aliases[1::2], strict=True)
         return {place for place, old, new in pairs if old is new}
 
@@ -214,27 +214,3 @@ def _unwritable(tree: _Watched, changes: dict[str, Any]) -> list[Row]:
 def _raise_for(rows: list[Any], text: tuple[str, str]) -> None:
     if rows:
         raise ScopeError(listing(text[0], rows, text[1]))
-
-
-def _find_aliases(jaxpr: Any) -> list[Any]:
-    """For each output the variable that it is, also through `jit`, `checkpoint`, `scan`, `cond`."""
-    aliases: dict[Any, Any] = {}
-
-    def first(atom: Any) -> Any:
-        return atom if isinstance(atom, Literal) else aliases.get(atom, atom)
-
-    for eqn in jaxpr.eqns:
-        bodies = [j for j in jaxprs_in_params(eqn.params) if len(j.outvars) == len(eqn.outvars)]
-        for var, (n, *others) in zip(
-            eqn.outvars, zip(*map(_forwarded, bodies), strict=True), strict=False
-        ):
-            is_operand = n is not None and -n <= len(eqn.invars) and all(m == n for m in others)
-            if is_operand and eqn.invars[n].aval.shape == var.aval.shape:
-                aliases[var] = first(eqn.invars[n])
-    return list(map(first, jaxpr.outvars))
-
-
-def _forwarded(body: Any) -> list[int | None]:
-    """For each output the input that it is. They count from the end, as operands do."""
-    inputs = {id(var): n - len(body.invars) for n, var in enumerate(body.invars)}
-    return [inputs.get(id(var)) for var in _find_aliases(body)]

@@ -59,14 +59,12 @@ class Loss:
             layout = params[0].unpacked().subset(bytes(path in values for path in params[0].paths))
             state = params_of(layout, map(values.get, layout.paths))
         if self.writes:
-            own = flatten(result.state, numbers=True)
-            rows = zip(own.layout.paths, own.layout.places, strict=True)
-            new = {p for p, (n, _, _) in rows if own.buffers[n] is not watched.given.get(p)}
 
-            def again(buffers: Buffers) -> object:
-                return WatchedCall(self._on_tree, self.structure, buffers, args, kw)
+            def returned_state(buffers: Buffers) -> dict[str, Any]:
+                again = WatchedCall(self._on_tree, self.structure, buffers, args, kw)
+                return flatten(again.returned.state, numbers=True).by_path()
 
-            check_streams_advance(again, self.structure.layout, buffers, new.union(changed))
+            check_streams_advance(returned_state, self.structure.layout, buffers, changed)
         return replace(result, state=state)
 
     def _on_tree(self, tree: PyTree, args: Any, kw: Any) -> Result:

@@ -33,7 +33,8 @@ _DEVICES = (jax.Device, Mesh, AbstractMesh, PartitionSpec, Sharding)
 _VALUES = (Number, np.number, np.bool_, str, bytes, enum.Enum, slice, EllipsisType)
 _REMEDY = (
     "Use plain dicts, lists and NamedTuples, or jax.tree_util.register_dataclass, and "
-    "jax.random keys for generators. Make a config a frozen dataclass, or keep it out of the tree."
+    "jax.random keys for generators. Make a config a frozen dataclass of numbers, strings and "
+    "functions, or keep it out of the tree."
     "\nFor a class of your own whose objects never change, call jax.tree_util.register_static({})."
 )
 
@@ -64,11 +65,25 @@ def is_setting(x: Any) -> bool:
     """Whether `x` may stand in a tree beside the arrays, and pass through each call unchanged."""
     if _is(x, *_VALUES) or is_code(x) or (is_empty(x) and not callable(x)):
         return True
-    options = getattr(type(x), "__dataclass_params__", None)
-    if options is None or not options.frozen:
-        return False
-    fields = [getattr(x, field.name, None) for field in dataclasses.fields(x)]
-    return all(map(is_setting, jax.tree.leaves(fields)))
+    return _is_frozen(x) and not _refused_fields(x)
+
+
+def _is_frozen(x: Any) -> bool:
+    return bool(getattr(getattr(type(x), "__dataclass_params__", None), "frozen", False))
+
+
+def _refused_fields(config: Any) -> list[str]:
+    return [
+        f"a {type(x).__name__} in its field {field.name}"
+        for field in dataclasses.fields(config)
+        for x in jax.tree.leaves(getattr(config, field.name, None))
+        if not is_setting(x)
+    ]
+
+
+def _describe(x: Any) -> str:
+    cause = f", with {_refused_fields(x)[0]}" if _is_frozen(x) else ""
+    return f"is a {shorten(type(x).__name__)}{cause}"
 
 
 def check_settings(objects: Iterable[tuple[str, Any]]) -> None:
@@ -78,7 +93,7 @@ def check_settings(objects: Iterable[tuple[str, Any]]) -> None:
             "These objects are no pytrees, so any data in them would not be copied, updated, "
             "trained or loaded."
         )
-        rows = [(path, f"is a {shorten(type(x).__name__)}") for path, x in refused.items()]
+        rows = [(path, _describe(x)) for path, x in refused.items()]
         own = (type(x).__name__ for x in refused.values() if has_only_attributes(x))
         remedy = _REMEDY.format(shorten(next(own, "ThatClass")))
         raise ArgumentTypeError(listing(headline, rows, remedy))
@@ -91,6 +106,8 @@ def held_by(function: Any) -> list[Any]:
     if _is(function, functools.partial):
         return [function.func, function.args, function.keywords]
     held = [wrapped_by(function)]
+    if _is(function, jax.custom_jvp, jax.custom_vjp) or has_only_attributes(function):
+        held.append(getattr(function, "__dict__", None))  # Such as the rules of a derivative.
     if _is(function, FunctionType):
         held += [function.__defaults__, function.__kwdefaults__]
         for cell in function.__closure__ or ():

@@ -9,7 +9,14 @@ from paramtree._base.messages import listing
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.job import Flat
 from paramtree._layout.layout import Layout
-from paramtree._layout.selectors import Planner, Where, match, select_paths, tags_by_path
+from paramtree._layout.selectors import (
+    Planner,
+    Where,
+    is_optional,
+    match,
+    select_paths,
+    tags_by_path,
+)
 from paramtree._tree.flatten import flatten, python_ints, with_python_ints
 
 T = TypeVar("T")
@@ -30,6 +37,7 @@ def update_with_ints(
     """
     ours, theirs = python_ints(target), python_ints(source)
     chosen = _selection.given(where)(target.layout, tuple(ours), where, what)
+    for_arrays = among_arrays(target, where, what)
     # An int whose partner is an array becomes one.
     arrays = {p: to_host(p, n) for p, n in ours.items() if p in chosen and p in source.layout.index}
     partners = {p: to_host(p, n) for p, n in theirs.items() if p in target.layout.index}
@@ -46,15 +54,22 @@ def update_with_ints(
         target = flatten(with_python_ints(target, arrays | new))
     if partners:
         source = flatten(with_python_ints(source, partners))
-    if where is not None and not chosen.isdisjoint(ours):
-        where = match(where, optional=True)  # A part of it may name nothing but ints.
     if chosen.isdisjoint(target.layout.paths) and not chosen.isdisjoint(ours):
         return target.rebuild(target.buffers)
-    return update(target, source, where)
+    return update(target, source, for_arrays)
+
+
+def among_arrays(target: Flat[Any], where: "Where | None", what: str) -> "Where | None":
+    """`where`, checked against the arrays and the ints, for a call that sees no ints."""
+    if where is None or not (ints := tuple(python_ints(target))):
+        return where
+    _selection.given(where)(target.layout, ints, where, what)
+    return match(where, optional=True)
 
 
 @Planner
 def _selection(
     layout: Layout, ints: tuple[str, ...], where: "Where | None", what: str
 ) -> frozenset[str]:
-    return frozenset(select_paths(tags_by_path(layout, ints), where, what))
+    optional = where is not None and is_optional(match(where))
+    return frozenset(select_paths(tags_by_path(layout, ints), where, what, optional=optional))

@@ -30,7 +30,7 @@ from paramtree._layout.layout import STATE, Buffers, Layout, both, complement
 from paramtree._layout.selectors import IS_RNG, Planner, Where, require_some, resolve
 from paramtree._tree.flatten import flatten, has_python_ints
 from paramtree._update.elementwise import Update, update_job
-from paramtree._update.integers import update_with_ints
+from paramtree._update.integers import among_arrays, update_with_ints
 from paramtree._update.rounding import round_stochastic, with_gradient_of
 
 T = TypeVar("T")
@@ -193,7 +193,7 @@ def polyak(
         return new
 
     if has_python_ints(flat) or has_python_ints(given):
-        is_due = partial(_is_due, phase, every)
+        hard, is_due = among_arrays(flat, hard, "polyak: hard="), partial(_is_due, phase, every)
         return update_with_ints("polyak", update, flat, given, where, is_due)
     return update(flat, given, where)
 

@@ -122,6 +122,9 @@ def embedding(
 ) -> jax.Array:
     """The rows `ids` of a table `w` of shape `(vocab_size, features)`.
 
+    One call sums its gradient in float32. JAX sums those of several calls, and of the steps of a
+    `scan`, in the dtype of `w`. So with a 16-bit table, look a sequence up before the loop.
+
     Args:
         s: The scope of the table.
         ids: Integers of any shape. A negative one does not count from the end.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import jax
@@ -24,7 +25,8 @@ from paramtree.optim._transforms import shown_scope
 def is_function(mask: Any) -> bool:
     """Whether `mask` is optax's function of the tree, which needs a leaf for each parameter."""
     is_tree = not all(map(callable, jax.tree.leaves(mask)))  # A module of bools is callable too.
-    return callable(mask) and not isinstance(mask, type) and not is_tree
+    is_callable = callable(mask) and not isinstance(mask, type)
+    return isinstance(mask, partial) or (is_callable and not is_tree)
 
 
 def weight_decay_within(weight_decay: Scalar, mask: Any) -> Any:
