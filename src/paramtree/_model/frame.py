@@ -18,6 +18,7 @@ from paramtree._base.paths import scopes
 from paramtree._base.tracing import current_trace
 from paramtree._layout.layout import STATE, TRAINABLE, Layout
 from paramtree._model.materialize import Deferred
+from paramtree._model.wide import WideCopies
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import register_export
 from paramtree._tree.params import Params, params_of
@@ -168,6 +169,7 @@ class Frame:
         self.mode, self.params, self.taps = mode, params, taps
         self.trace = current_trace() if live else None
         self.bound: frozenset[str] = frozenset()  # The paths that `with_state` was given.
+        self.wide = WideCopies(params)
         self.is_used = False  # Whether one of its scopes was asked for a name.
         self.state: dict[str, Any] = {}
         self.losses: dict[str, Any] = {}

@@ -156,6 +156,7 @@ def enter(params: PyTree, args: Any, kw: Any) -> Scope:
     visible, taps = outer.current(params.path, outer.bound), outer.taps_below(params.path)
     frame = Frame(outer.mode, visible, taps, live=True, clock=int(outer.clock))
     frame.bound = outer.bound
+    frame.wide = outer.wide
     return replace(params, _frame=frame)
 
 

@@ -202,6 +202,7 @@ class Scope:
             frame.mode, params, frame.taps_below(self._prefix), live=False, clock=clock
         )
         snapshot.bound = frozenset(given)
+        snapshot.wide = frame.wide
         return replace(self, _frame=snapshot)
 
     def absorb(self, result: Result, *, state: Mapping[str, Any] | None = None) -> None:

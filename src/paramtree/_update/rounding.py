@@ -15,6 +15,7 @@ from jax import lax
 
 from paramtree._base.arrays import Array
 from paramtree._base.axes import split_like
+from paramtree._base.derivatives import with_gradient_of
 from paramtree._base.dtypes import DType
 
 _BIAS, _MANTISSA = 127, 23
@@ -48,18 +49,6 @@ def _reciprocal(power_of_two: Array) -> Array:
     """Exact, and unlike a division it is cheap enough for XLA to fuse into one pass."""
     word = (2 * _BIAS << _MANTISSA) - lax.bitcast_convert_type(power_of_two, jnp.int32)
     return lax.bitcast_convert_type(word, jnp.float32)
-
-
-@jax.custom_jvp
-def with_gradient_of(x: Array, rounded: Array) -> Array:
-    """Return `rounded`, bit for bit, and differentiate it as if it were `x`."""
-    return rounded
-
-
-@with_gradient_of.defjvp
-def _with_gradient_of_jvp(primals: Any, tangents: Any) -> Any:
-    # Under `shard_map` the tangent must vary over the same devices as `rounded`, as these ones do.
-    return with_gradient_of(*primals), tangents[0] * jnp.ones_like(primals[1])
 
 
 def _uniform(shape: tuple[int, ...], seed: Array, position: int) -> Any:

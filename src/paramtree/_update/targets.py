@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from paramtree._base.arrays import Array, PyTree, cast, typed_key
+from paramtree._base.derivatives import with_gradient_of
 from paramtree._base.dtypes import (
     DType,
     after_cast,
@@ -31,7 +32,7 @@ from paramtree._layout.selectors import IS_RNG, Planner, Where, require_some, re
 from paramtree._tree.flatten import flatten, has_python_ints
 from paramtree._update.elementwise import Update, update_job
 from paramtree._update.integers import among_arrays, update_with_ints
-from paramtree._update.rounding import round_stochastic, with_gradient_of
+from paramtree._update.rounding import round_stochastic
 
 T = TypeVar("T")
 

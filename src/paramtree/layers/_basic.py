@@ -20,6 +20,7 @@ from paramtree._base.axes import (
     without_axes,
     without_reduced,
 )
+from paramtree._base.derivatives import with_gradient_of
 from paramtree._base.dtypes import DType, is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import shorten
@@ -122,8 +123,9 @@ def embedding(
 ) -> jax.Array:
     """The rows `ids` of a table `w` of shape `(vocab_size, features)`.
 
-    One call sums its gradient in float32. JAX sums those of several calls, and of the steps of a
-    `scan`, in the dtype of `w`. So with a 16-bit table, look a sequence up before the loop.
+    The gradient of a 16-bit table is summed in float32, over all lookups of one run, also those in
+    a `scan` that closes over the scope. Across runs, and across transforms that take the scope as
+    an argument, JAX sums it in the table's dtype, as for any parameter.
 
     Args:
         s: The scope of the table.
@@ -153,22 +155,26 @@ def embedding(
     ids = jnp.asarray(ids)
     init = w_init or initializers.normal(features**-0.5)
     w = variable(replace(s, _gathers=False), "w", (vocab_size, features), init, dtype)
-    return _look_up(w, ids)
+    rows = _look_up(w, ids)
+    if not is_tracer(w) or widen(w.dtype) == w.dtype:
+        return rows
+    # Only a gradient uses the copy, so the compiler drops it from a forward pass.
+    wide = s._frame.wide.of(join(s.path, "w"), w)
+    summed: jax.Array = with_gradient_of(_look_up(wide, ids).astype(w.dtype), rows)
+    return summed
 
 
 def _look_up(w: jax.Array, ids: jax.Array) -> jax.Array:
     """The ids travel to the devices of a split table, and the rows come back."""
     table_axes = {name for entry in explicit_spec(w) for name in axis_names(entry)}
     everywhere = gather_along(ids, table_axes)
-    # The gradient is summed in the dtype that is indexed. In bfloat16, a sum stalls at 256 terms.
-    wide = w.astype(widen(w.dtype)) if is_tracer(w) else w
-    rows = wide.at[everywhere].get(
+    rows = w.at[everywhere].get(
         mode="fill",
         wrap_negative_indices=False,
         out_sharding=_rows_by_columns(everywhere, ids.ndim, w),
     )
     sharding = _rows_by_columns(ids, ids.ndim, w)
-    return (rows if sharding is None else constrain(rows, sharding)).astype(w.dtype)
+    return rows if sharding is None else constrain(rows, sharding)
 
 
 def _rows_by_columns(x: Array, ndim: int, w: Array) -> Any:
