@@ -12,9 +12,7 @@ _core: Any = jax.core if jax.__version_info__ < (0, 10) else jax.extend.core
 _find_top_trace = _core.find_top_trace
 current_trace: Callable[[], object] = _core.get_opaque_trace_state
 jaxprs_in_params: Callable[[Any], Iterator[Any]] = _core.jaxprs_in_params
-with warnings.catch_warnings(
-    action="ignore"
-):  # JAX 0.9 has it only under a deprecated name.
+with warnings.catch_warnings(action="ignore"):  # JAX 0.9 has it only under a deprecated name.
     in_trace: Callable[[object], AbstractContextManager[None]] = _core.set_current_trace
 
 with jax.core.eval_context():

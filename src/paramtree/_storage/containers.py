@@ -86,7 +86,8 @@ class Containers:
                 yield path, why
 
     def _all_differences(self) -> Iterator[tuple[str, str]]:
-        file, like = self._file, self._like
+        file = self._file
+        like = self._like
         for path in like.types:
             if path in file.types and self._clash_at(path):
                 yield path, f"like {like.describe(path)}, the file {file.describe(path)}"
@@ -99,7 +100,8 @@ class Containers:
                 yield path, f"the file {file.describe(path)}, not in like"
 
     def _clash_at(self, path: str) -> bool:
-        ours, theirs = self._like.types[path], self._file.types[path]
+        ours = self._like.types[path]
+        theirs = self._file.types[path]
         if FILTERED in (ours, theirs):
             return False
         # A `None` and a value take each other's place.

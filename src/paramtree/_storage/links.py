@@ -111,7 +111,8 @@ class Linked(NamedTuple):
 
 def link_leaves(via: Conversion, types: TypesByPath) -> Linked:
     groups = defaultdict[tuple[Rule, Any], dict[int, str]](dict)
-    left_out, unruled = [], []
+    left_out = []
+    unruled = []
     hidden: list[Row] = []
     for path, name in variable_names(types).items():
         matches = via._matches(path, name)

@@ -145,11 +145,13 @@ def _entry(path: str, leaf: Mapping[str, Any]) -> Entry:
     if not impl and not is_numeric(dtype):
         raise ValueError(f"{dtype} is no dtype of numbers")
     tags = tag_set(leaf["tags"])
+    if is_optimizer_state(path):  # Files before 0.4.0 tag an optimizer's moments as trainable.
+        tags = as_state(tags)
     return Entry(
         str(leaf.get("name", path)),
         tuple(map(int, leaf["shape"])),
         dtype,
-        as_state(tags) if is_optimizer_state(path) else tags,  # Before 0.4.0, moments were not.
+        tags,
         impl,
         weak=bool(leaf.get("weak")),
     )

@@ -56,7 +56,7 @@ def write(
             notes, extras = (metadata, plan.extras) if name == new[0] else ({}, Extras())
             shard = Contents(entries, plan.leaves_at(list(entries)), notes, extras)
             safetensors.write(index.parent / name, shard, options, owner=index)
-            del shard  # Or the next one would be made beside it.
+            del shard  # The host is to hold one shard at a time.
             weight_map |= {entry.name: name for entry in entries.values()}
         total = sum(map(_nbytes, plan.entries.values()))
         finish = partial(

@@ -109,7 +109,8 @@ def _cut_on_auto_axes(x: Array, n: int, axis: int) -> Array:
         return jnp.stack(jnp.split(x, n, axis), axis)  # Each slice is split as `x` is.
     # This takes one all-to-all, where slices take a transfer for each piece and device. Pieces of
     # every n-th row are split rightly, and the selection hands that on before XLA removes it.
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    before = x.shape[:axis]
+    after = x.shape[axis + 1 :]
     rows = x.shape[axis] // n
     strided = x.reshape(*before, rows, n, *after).swapaxes(axis, axis + 1)
     return jnp.where(False, strided, x.reshape(*before, n, rows, *after))

@@ -232,7 +232,7 @@ def take_step(
 
     finite = jax.tree.map(finite_or_one, gradient) if table.may_drop else gradient
     # Our own arithmetic takes less time to repeat than its result takes to store.
-    # The gather that follows a split state does not.
+    # With split state, repeating it would also repeat the gather of the updates.
     apart = (has_state_apart(rule, opt_state.rules[rule.index]) for rule in resolved.active)
     repeats = table.may_drop and resolved.is_ours and not any(apart)
     done, is_kept = compute(gradient if repeats else finite, *old), None

@@ -1,8 +1,8 @@
 """What a file says of its tree beside the arrays."""
 
 import enum
-from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from paramtree._base.arrays import PyTree
 from paramtree._tree.flatten import ROOT
@@ -10,7 +10,9 @@ from paramtree._tree.flatten import ROOT
 T = TypeVar("T")
 
 # Names in `Extras.types`. Any other is that of a class.
-DICT, LIST, TUPLE = "dict", "list", "tuple"
+DICT = "dict"
+LIST = "list"
+TUPLE = "tuple"
 CODE = "code"  # A function, a class, a dtype or their like, which comes from `like`.
 FILTERED = "-"  # A `None` in an Equinox module, which stands for what `eqx.filter` has left out.
 
@@ -62,29 +64,20 @@ class Extras(NamedTuple):
             paths = (path for path in table if f"{path}/".startswith(f"{scope}/"))
             return {path[len(scope) + 1 :] or root: table[path] for path in paths}
 
-        return Extras(
-            values=inside(self.values, ROOT),
-            lengths=inside(self.lengths),
-            rules=inside(self.rules),
-            types=inside(self.types),
-            empty=inside(self.empty),
-            orders=inside(self.orders),
-            is_whole=self.is_whole,
-        )
+        return self._map_tables(inside)._replace(values=inside(self.values, ROOT))
 
     def only(self, paths: set[str]) -> "Extras":
         """Those at `paths`."""
+        return self._map_tables(lambda table: {p: x for p, x in table.items() if p in paths})
 
-        def kept(table: Mapping[str, T]) -> dict[str, T]:
-            return {path: value for path, value in table.items() if path in paths}
-
+    def _map_tables(self, change: Callable[[Mapping[str, Any]], Mapping[str, Any]]) -> "Extras":
         return Extras(
-            values=kept(self.values),
-            lengths=kept(self.lengths),
-            rules=kept(self.rules),
-            types=kept(self.types),
-            empty=kept(self.empty),
-            orders=kept(self.orders),
+            values=change(self.values),
+            lengths=change(self.lengths),
+            rules=change(self.rules),
+            types=change(self.types),
+            empty=change(self.empty),
+            orders=change(self.orders),
             is_whole=self.is_whole,
         )
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
 from numbers import Number
 from types import FunctionType, MethodType
@@ -28,11 +28,11 @@ def check_same_settings(trees: Sequence[PyTree], arrays: Container[str]) -> None
         other = _settings(tree, arrays)
         # Trees of different types are paired by their arrays, and one may have no place for more.
         paths = first | other if type(tree) is type(trees[0]) else first.keys() & other.keys()
-        rows = [
-            (path, f"tree 0 has {_show(a)}, tree {n} has {_show(b)}")
-            for path in sorted(paths)
-            for a, b in _Comparison().first_difference(first.get(path), other.get(path))
-        ]
+        rows = []
+        for path in sorted(paths):
+            if difference := _first_difference(first.get(path), other.get(path)):
+                a, b = difference
+                rows.append((path, f"tree 0 has {_show(a)}, tree {n} has {_show(b)}"))
         if rows:
             headline = "stack: these settings differ, and a stack has room for only one."
             remedy = (
@@ -73,26 +73,21 @@ def _show(x: Any) -> str:
     return shorten(getattr(x, "__name__", None) or repr(x))
 
 
-class _Comparison:
-    """Each tree may have made its own closures and configs, so identity says too little."""
-
-    def __init__(self) -> None:
-        # A function may close over itself. The values keep the ids from being used again.
-        self._seen: dict[tuple[int, int], tuple[Any, Any]] = {}
-
-    def first_difference(self, a: Any, b: Any) -> Iterator[tuple[Any, Any]]:
-        """The innermost pair in which they differ, if there is one."""
-        waiting = [(a, b)]
-        while waiting:
-            a, b = waiting.pop()
-            if a is b or (id(a), id(b)) in self._seen:
-                continue
-            self._seen[id(a), id(b)] = a, b
-            parts = _pairs_within(a, b)
-            if parts is None:
-                yield a, b
-                return
-            waiting += reversed(parts)
+def _first_difference(a: Any, b: Any) -> tuple[Any, Any] | None:
+    """The innermost pair in which they differ. Each tree may have made its own equal closures."""
+    # A function may close over itself. The values keep the ids from being used again.
+    seen: dict[tuple[int, int], tuple[Any, Any]] = {}
+    waiting = [(a, b)]
+    while waiting:
+        a, b = waiting.pop()
+        if a is b or (id(a), id(b)) in seen:
+            continue
+        seen[id(a), id(b)] = a, b
+        parts = _pairs_within(a, b)
+        if parts is None:
+            return a, b
+        waiting += reversed(parts)
+    return None
 
 
 def _pairs_within(a: Any, b: Any) -> list[tuple[Any, Any]] | None:
@@ -106,7 +101,8 @@ def _pairs_within(a: Any, b: Any) -> list[tuple[Any, Any]] | None:
         return [] if a is not None and b is not None and _are_equal(a, b) else None
     if type(a) is not type(b) or (isinstance(a, FunctionType) and a.__code__ != b.__code__):
         return None
-    ours, theirs = _parts_of(a), _parts_of(b)
+    ours = _parts_of(a)
+    theirs = _parts_of(b)
     if ours is None or theirs is None:
         return [] if _are_equal(a, b) else None
     return list(zip(ours, theirs, strict=True)) if len(ours) == len(theirs) else None

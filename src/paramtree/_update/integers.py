@@ -35,7 +35,8 @@ def update_with_ints(
     `is_due` gives a bool, which may be traced, or `None` for always. It is asked only where ints
     differ.
     """
-    ours, theirs = python_ints(target), python_ints(source)
+    ours = python_ints(target)
+    theirs = python_ints(source)
     chosen = _selection.given(where)(target.layout, tuple(ours), where, what)
     for_arrays = among_arrays(target, where, what)
     # An int whose partner is an array becomes one.

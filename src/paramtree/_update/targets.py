@@ -194,7 +194,8 @@ def polyak(
         return new
 
     if has_python_ints(flat) or has_python_ints(given):
-        hard, is_due = among_arrays(flat, hard, "polyak: hard="), partial(_is_due, phase, every)
+        hard = among_arrays(flat, hard, "polyak: hard=")
+        is_due = partial(_is_due, phase, every)
         return update_with_ints("polyak", update, flat, given, where, is_due)
     return update(flat, given, where)
 

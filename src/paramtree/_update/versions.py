@@ -105,7 +105,8 @@ register_export(Delayed)
 
 def _write_by_branches(cursor: Array, new: Buffers, slots: list[Buffers]) -> list[Buffers]:
     """A selection would rewrite every slot. XLA leaves one that `cond` passes on in place."""
-    first, second = partial(_pick, 0), partial(_pick, 1)
+    first = partial(_pick, 0)
+    second = partial(_pick, 1)
     return [lax.cond(cursor == i, first, second, (new, old)) for i, old in enumerate(slots)]
 
 

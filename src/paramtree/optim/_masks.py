@@ -77,9 +77,9 @@ def _of_the_tree(mask: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def _masked(inner: Any, mask: Any) -> Any:
     """Run `inner` on the leaves of `mask`, which in a `Packed` may be parts of buffers."""
-    selector = (
-        match(mask) if all(map(is_selector, jax.tree.leaves(mask))) and is_selector(mask) else None
-    )
+    # A module of bools is callable, and would pass for a function of the path.
+    has_only_selectors = all(map(is_selector, jax.tree.leaves(mask)))
+    selector = match(mask) if has_only_selectors and is_selector(mask) else None
 
     def part_of(tree: PyTree) -> Any:
         flat, scope = flatten(tree), shown_scope.get()

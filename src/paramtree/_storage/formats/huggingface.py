@@ -115,7 +115,8 @@ def _parse(name: str, suffix: str) -> _Weights | None:
         return None
     stem, _, variant = base_name(name).partition(".")
     if not variant[:1].isalpha():  # As in "model.1000" or "v1.5", which are no variants.
-        stem, variant = base_name(name), ""
+        stem = base_name(name)
+        variant = ""
     return _Weights(name, stem, variant, bool(index), bool(_SHARD.search(name)))
 
 
@@ -157,7 +158,8 @@ def weight_map(index: Place, text: bytes) -> dict[str, str]:
 
 def read_index(index: Place, text: bytes, open_shard: Callable[[Place], Archive]) -> Archive:
     listed = weight_map(index, text)
-    shards, parts = [], []
+    shards = []
+    parts = []
     for name in sorted(set(listed.values())):
         _check_inside(index, name)
         if is_index(name):
