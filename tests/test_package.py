@@ -58,7 +58,7 @@ def test_imports_follow_the_arrows():
         for node in ast.walk(module):
             for other in imported_parts(node) - ARROWS[part] - {part}:
                 against.add((file.name, other, "eager" if node in module.body else "lazy"))
-    assert against == {("params.py", "_inspect", "lazy")}
+    assert against == {("path_mapping.py", "_inspect", "lazy")}
 
 
 def signature(fn):

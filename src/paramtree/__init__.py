@@ -24,11 +24,12 @@ from paramtree._inspect.difference import Diff, diff
 from paramtree._inspect.statistics import Stats, check_finite, stats
 from paramtree._inspect.summary import Summary, summary
 from paramtree._layout.selectors import Selector, match, tagged
-from paramtree._math.arithmetic import combine, dot, norm
+from paramtree._math.combine import combine
 from paramtree._math.noise import random_like
-from paramtree._model.frame import Result
+from paramtree._math.reductions import dot, norm
 from paramtree._model.gradients import probe, value_and_grad
 from paramtree._model.materialize import materialize
+from paramtree._model.result import Result
 from paramtree._model.running import apply, init, run, specs
 from paramtree._model.scope import Scope
 from paramtree._storage.checkpoints import Checkpoints
@@ -37,15 +38,19 @@ from paramtree._storage.loading import load, metadata
 from paramtree._storage.saving import save
 from paramtree._train.optimizer import Optimizer
 from paramtree._train.state import TrainState
-from paramtree._tree.leafwise import find, map
+from paramtree._tree.find import find
+from paramtree._tree.leafwise import map
 from paramtree._tree.params import Packed, Params, merge
 from paramtree._tree.spec import Spec
 from paramtree._tree.stacking import stack, stack_layers, unstack, unstack_layers
 from paramtree._update.average import MovingAverage
 from paramtree._update.bounds import project, violations
-from paramtree._update.packing import pack, ravel, ravel_index, unpack, unravel
-from paramtree._update.targets import clone, copy, polyak
-from paramtree._update.versions import Delayed, Store
+from paramtree._update.clone import clone
+from paramtree._update.delayed import Delayed
+from paramtree._update.packing import pack, unpack
+from paramtree._update.store import Store
+from paramtree._update.targets import copy, polyak
+from paramtree._update.vectors import ravel, ravel_index, unravel
 
 __version__ = "0.3.0"
 

@@ -10,13 +10,14 @@ from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from paramtree._exec.job import Flat
+from paramtree._exec.flat import Flat
 from paramtree._inspect.difference import Diff
 from paramtree._inspect.outline import Line
 from paramtree._inspect.summary import Summary
 from paramtree._layout.layout import Layout, Shared
-from paramtree._model.frame import Outside
-from paramtree._model.materialize import Stacked, TracedInitializerError
+from paramtree._model.deferred import TracedInitializerError
+from paramtree._model.materialize import Stacked
+from paramtree._model.result import Outside
 from paramtree._tree.node import _load_node
 from paramtree._tree.optax_state import LabelledRules, LossScale, OptState, ScaledOptState
 from paramtree._update.average import ScheduledAverage, _Average
@@ -52,6 +53,7 @@ _OLD_MODULES = (
     "_tree.selectors",
     "_update.delayed",
     "_update.store",
+    "_update.targets",
     "_update.vectors",
     "_view.difference",
     "_view.outline",

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import paramtree as pt
+from paramtree._exec.device_sets import present
 from paramtree._exec.job import Job
-from paramtree._exec.program import present
 from paramtree._layout.layout import Cover
 from paramtree._tree.flatten import flatten
 from tests.helpers import addresses, alive, assert_same, compilations, make_mesh, named, raises

@@ -13,15 +13,10 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from paramtree._base.arrays import Array
-from paramtree._base.devices import (
-    move_beside,
-    out_shardings,
-    put,
-    replicated,
-    to_device_memory,
-    to_memory_of,
-)
+from paramtree._base.devices import move_beside, put
 from paramtree._base.dtypes import DType, canonical, is_floating
+from paramtree._base.offload import to_device_memory, to_memory_of
+from paramtree._base.shardings import out_shardings, replicated
 from paramtree._base.tracing import is_concrete, is_tracer, tracing
 
 T = TypeVar("T")

@@ -1,136 +1,28 @@
-"""Where an array is, on devices or offloaded, and how it moves."""
+"""Moving arrays between the host, devices and processes."""
 
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
-from operator import attrgetter
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import NamedSharding, Sharding
 
-from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, Array, PyTree, to_host
+from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, Array, to_host
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentTypeError, PlacementError
 from paramtree._base.messages import shorten
-from paramtree._base.tracing import is_concrete, is_tracer
+from paramtree._base.offload import is_offloaded, not_offloaded, to_device_memory
+from paramtree._base.shardings import home_of, replicated, shardings_of
+from paramtree._base.tracing import is_concrete
 
-# Arrays that are offloaded: they belong to a device, but stand in the host's memory.
-
-_OWN_MEMORY = "device"
-# From 0.12.1 on, `device_put` on the CPU refuses an offloaded array that a program computed.
-# A compiled move works there, but not under 0.9.
-_PUT_REFUSES_OFFLOADED = jax.__version_info__ >= (0, 12, 1)
-
-
-def is_offloaded(sharding: Sharding | None) -> bool:
-    return sharding is not None and sharding.memory_kind not in (None, _OWN_MEMORY)
-
-
-def not_offloaded(sharding: Sharding) -> Sharding:
-    return sharding.with_memory_kind(_OWN_MEMORY) if is_offloaded(sharding) else sharding
-
-
-def to_device_memory(tree: PyTree) -> Any:
-    """The arrays of `tree` where arithmetic can combine them."""
-    return jax.tree.map(_to_device_memory, tree)
-
-
-def _to_device_memory(x: Any) -> Any:
-    if is_tracer(x):
-        return _to_space(x, jax.memory.Space.Device)
-    if not (is_concrete(x) and is_offloaded(x.sharding)):
-        return x
-    if _PUT_REFUSES_OFFLOADED:
-        return _bring_back(x)
-    return jax.device_put(x, not_offloaded(x.sharding))
-
-
-@jax.jit
-def _bring_back(x: Array) -> Array:
-    return _to_space(x, jax.memory.Space.Device)
-
-
-def to_memory_of(x: Array, model: Array) -> Array:
-    """Offload `x` if `model` is offloaded."""
-    if is_tracer(x):
-        return _to_space(x, jax.typeof(model).memory_space)
-    if is_concrete(model) and is_offloaded(model.sharding):
-        return jax.device_put(x, x.sharding.with_memory_kind(model.sharding.memory_kind))
-    return x
-
-
-def _to_space(x: Array, space: Any) -> Array:
-    return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
-
-
-# Shardings of arrays that live on devices, and moving arrays between them.
-
-Shardings = Sequence[Any]  # One for each buffer, or `None` where that is on no device.
-_SHARDING = attrgetter("sharding")
 # Before 0.11.1, a warm program on a mesh kills the process where XLA refuses one of its buffers.
 MESH_CRASHES_ON_REFUSAL = jax.__version_info__ < (0, 11, 1)
-
-
-def sharding_of(x: Any) -> Any:
-    """The sharding of `x`, or `None` for a value that is on no device."""
-    return getattr(x, "sharding", None)
-
-
-def shardings_of(arrays: Sequence[Array]) -> Shardings:
-    try:
-        return tuple(map(_SHARDING, arrays))
-    except AttributeError:
-        return tuple(map(sharding_of, arrays))
 
 
 def ambient_settings() -> Hashable:
     """Those of JAX's settings that decide where a host value lands, and in which dtype."""
     return jax.default_device.value, jax.enable_x64.value
-
-
-def distinct(shardings: Shardings) -> list[Sharding]:
-    """Each once, in order. Most are the same few objects, and their hash is slow."""
-    objects = dict(zip(map(id, shardings), shardings, strict=True)).values()
-    return list(filter(None, objects if len(objects) < 2 else dict.fromkeys(objects)))
-
-
-def are_together(shardings: Shardings) -> bool:
-    """Whether one program can take arrays in all of these."""
-    return len(found := distinct(shardings)) < 2 or len(set(map(home_of, found))) < 2
-
-
-def home_of(sharding: Sharding | None) -> Any:
-    """Equal for arrays that one program can take together."""
-    if isinstance(sharding, NamedSharding):
-        return sharding.mesh
-    return sharding and frozenset(sharding.device_set)
-
-
-def replicated(sharding: Sharding) -> Sharding:
-    """A whole copy on each of the devices of `sharding`, in their own memory."""
-    if isinstance(sharding, NamedSharding):
-        return NamedSharding(sharding.mesh, PartitionSpec())
-    return not_offloaded(sharding)
-
-
-def with_leading(sharding: Sharding, ndim: int) -> Sharding:
-    """Extend `sharding` by `ndim` leading axes, which are not split."""
-    if not ndim or not isinstance(sharding, NamedSharding):
-        return sharding
-    return sharding.update(spec=PartitionSpec(*[None] * ndim, *sharding.spec))
-
-
-def out_shardings(shardings: Sequence[Any]) -> tuple[Sharding, ...] | None:
-    """`shardings` as one program can give them, or `None` where JAX needs no telling.
-
-    Naming a single device would commit the results to it, and the next call would compile again.
-    """
-    named = next((s for s in shardings if isinstance(s, NamedSharding)), None)
-    if named is not None:
-        whole = replicated(named)
-        return tuple(s if isinstance(s, NamedSharding) else whole for s in shardings)
-    return tuple(shardings) if any(map(is_offloaded, shardings)) else None
 
 
 def keep_on(sharding: Sharding | None, program: Callable[..., Any]) -> Callable[..., Any]:
@@ -154,31 +46,6 @@ def make_resident(sharding: Any, value: Any) -> jax.Array:
         return from_host(np.asarray(value), replicated(sharding))
     result: jax.Array = keep_on(sharding, jax.device_put)(value)
     return result
-
-
-def on_real_devices(shardings: Sequence[Any]) -> list[Any]:
-    """Find devices for the abstract meshes that `jax.eval_shape` gives.
-
-    They are those of an equal mesh beside it or of `jax.set_mesh`, and else `jax.make_mesh`'s.
-    """
-    meshes = {s.mesh for s in shardings if isinstance(s, NamedSharding)}
-    abstract = [mesh for mesh in meshes if isinstance(mesh, AbstractMesh)]
-    if not abstract:
-        return list(shardings)
-    real = {m.abstract_mesh: m for m in (jax.sharding.get_mesh(), *meshes) if isinstance(m, Mesh)}
-    for mesh in set(abstract) - real.keys():
-        if mesh.size > jax.device_count():
-            raise PlacementError(
-                f"The abstract shapes are split over {mesh.size} devices, and there are "
-                f"{jax.device_count()}. Pass placement= with a mesh that exists."
-            )
-        real[mesh] = jax.make_mesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types)
-    return [
-        NamedSharding(real[s.mesh], s.spec)
-        if isinstance(s, NamedSharding) and isinstance(s.mesh, AbstractMesh)
-        else s
-        for s in shardings
-    ]
 
 
 def put(x: Array, sharding: Sharding) -> Array:

@@ -2,7 +2,6 @@
 
 import importlib
 from types import ModuleType
-from typing import ClassVar, NoReturn, Self
 
 
 class ParamtreeError(Exception):
@@ -80,19 +79,3 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
             f"{purpose} needs {module}, which could not be imported ({error}).\n"
             f'In a clone of paramtree, run: pip install ".[{extra}]"'
         ) from error
-
-
-# Objects that belong to one process, and say so when they are pickled.
-
-
-class Unpicklable:
-    _why_not: ClassVar[str]
-
-    def __reduce__(self) -> NoReturn:
-        raise ArgumentTypeError(f"{type(self).__name__} cannot be pickled: {self._why_not}")
-
-    def __copy__(self) -> Self:
-        # Without this method, `copy.copy` would go through `__reduce__`.
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin

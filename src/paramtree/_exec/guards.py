@@ -9,10 +9,11 @@ from weakref import WeakValueDictionary
 import jax
 
 from paramtree._base.arrays import Array, PyTree
-from paramtree._base.devices import MESH_CRASHES_ON_REFUSAL, home_of, to_device
+from paramtree._base.devices import MESH_CRASHES_ON_REFUSAL, to_device
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import DonationError, PlacementError
 from paramtree._base.messages import Row, listing, shorten
+from paramtree._base.shardings import home_of
 from paramtree._base.tracing import is_concrete
 from paramtree._layout.layout import Buffers, Cover
 

@@ -1,142 +1,26 @@
 """The executor: it picks the buffers of some trees, runs a body on them, and puts them back."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
-from paramtree._base.arrays import NUMBERS, Array, ArrayType, PyTree, Shape, cast
-from paramtree._base.devices import (
-    Shardings,
-    ambient_settings,
-    are_together,
-    is_offloaded,
-    shardings_of,
-    with_leading,
-)
-from paramtree._base.dtypes import DType
+from paramtree._base.arrays import PyTree
+from paramtree._base.devices import ambient_settings
 from paramtree._base.errors import ParamtreeError
+from paramtree._base.offload import is_offloaded
+from paramtree._base.shardings import Shardings, are_together, with_leading
 from paramtree._base.tracing import tracing
 from paramtree._exec import program
+from paramtree._exec.device_sets import Merge, ProgramPerDeviceSet
+from paramtree._exec.flat import Flat
 from paramtree._exec.guards import Call, Guard, explain, guard_for, on_device
-from paramtree._exec.program import Body, Columns, Merge, Program, ProgramPerDeviceSet
-from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import (
-    CACHE_SIZE,
-    Buffers,
-    Cover,
-    Layout,
-    Mask,
-    Picks,
-    layout_of_names,
-)
-from paramtree._layout.pairing import TypesByPath, types_by_path
-
-# A tree, seen as a layout and buffers.
-
-T_co = TypeVar("T_co", covariant=True)
-
-
-class Rebuild(Protocol[T_co]):
-    def __call__(self, buffers: Iterable[Array], like: "Flat[Any] | None" = None, /) -> T_co:
-        """Make a tree around other buffers, which have the shardings and dtypes of `like`."""
-
-
-@dataclass(frozen=True, eq=False)
-class Types:
-    """The shape and dtype of each buffer, as a key that hashes in constant time."""
-
-    each: tuple[ArrayType, ...]
-
-
-_interned = lru_cache(CACHE_SIZE)(Types)
-
-
-def _stand_in(leaf: object) -> Array:
-    """What is no number counts as a float, so that a job takes it and says what it is."""
-    return np.asarray(leaf if type(leaf) in NUMBERS else 0.0)
-
-
-def _as_tuple(buffers: Iterable[Array], like: object = None) -> Any:
-    return tuple(buffers)
-
-
-class Flat(Generic[T_co]):
-    """The arrays of a tree by path, and the way back to a tree of its type.
-
-    Arrays never change, so their shardings, shapes and dtypes are read once.
-
-    Args:
-        layout: The tree's paths.
-        buffers: One for each group of `layout`.
-        rebuild: By default the result is a tuple of buffers.
-        like: A tree whose buffers have the same shardings and dtypes.
-        pick: Finds the buffers among the tree's pytree leaves.
-    """
-
-    __slots__ = ("_pick", "buffers", "dtypes", "layout", "rebuild", "shardings", "types")
-
-    def __init__(
-        self,
-        layout: Layout,
-        buffers: Buffers,
-        rebuild: Rebuild[T_co] = _as_tuple,
-        like: "Flat[Any] | None" = None,
-        pick: Callable[[Sequence[Any]], Buffers] = tuple,
-    ) -> None:
-        self.layout, self.buffers, self.rebuild, self._pick = layout, buffers, rebuild, pick
-        self.shardings: Shardings | None = None if like is None else like.shardings
-        self.dtypes: frozenset[DType] | None = None if like is None else like.dtypes
-        self.types: Types | None = None
-
-    def read_shardings(self) -> Shardings:
-        self.shardings = shardings_of(self.buffers)
-        return self.shardings
-
-    def read_dtypes(self) -> frozenset[DType]:
-        self.dtypes = frozenset([x.dtype for x in self.buffers if hasattr(x, "dtype")])
-        return self.dtypes
-
-    def read_types(self) -> Types:
-        arrays = [x if hasattr(x, "dtype") else _stand_in(x) for x in self.buffers]
-        self.types = _interned(tuple([(x.shape, x.dtype) for x in arrays]))
-        return self.types
-
-    @property
-    def source(self) -> tuple[Layout, Buffers]:
-        return self.layout, self.buffers
-
-    def leaves(self) -> Buffers:
-        """One array for each path."""
-        return regroup(self.layout.unpacked(), self.source)
-
-    def by_path(self) -> dict[str, Any]:
-        return dict(zip(self.layout.paths, self.leaves(), strict=True))
-
-    def buffers_of(self, twin: PyTree) -> Buffers:
-        """What stands in the place of each buffer in `twin`, a tree of the same structure."""
-        return self._pick(jax.tree.leaves(twin))
-
-    def describe(self) -> list[ArrayType]:
-        return self.layout.describe(self.buffers)
-
-    def types_by_path(self, mask: Mask | None = None) -> TypesByPath:
-        return types_by_path(self.layout, self.buffers, mask)
-
-    def with_buffers(self, buffers: Buffers) -> "Flat[T_co]":
-        return Flat(self.layout, buffers, self.rebuild, None, self._pick)
-
-    def on_device(self) -> "Flat[T_co]":
-        return self.with_buffers(on_device(self.layout.buffer_names, self.buffers))
-
-
-# Jobs.
+from paramtree._exec.program import Body, Program
+from paramtree._layout.layout import Cover
 
 
 @dataclass(slots=True)
@@ -271,35 +155,3 @@ class Job:
 def _situation(trees: Sequence[Flat[Any]], donate: bool) -> tuple[Any, ...]:
     """All that a plan depends on. Shardings compare quickly where they are the same objects."""
     return [tree.shardings or tree.read_shardings() for tree in trees], donate, ambient_settings()
-
-
-def copy_buffers(
-    buffers: Sequence[jax.Array], dtypes: Sequence[DType | None] = (), *, lead: Shape = ()
-) -> Buffers:
-    """Copy `buffers` where they are, in `dtypes` and with the leading axes `lead`."""
-    if not buffers:
-        return ()
-    job, layout = _copy_job(len(buffers), len(lead))
-    new: Buffers = job([Flat(layout, tuple(buffers))], (), (tuple(dtypes), lead))[0]
-    return new
-
-
-def copy_passed_on(new: Buffers, old: Buffers) -> Buffers:
-    """Copy those of `new` that are among `old`, or donating one tree would delete part of both."""
-    if (given := set(map(id, old))).isdisjoint(map(id, new)):
-        return new
-    passed_on = Picks([i for i, buffer in enumerate(new) if id(buffer) in given], len(new))
-    return passed_on.put(new, copy_buffers(passed_on.pick(new)))
-
-
-@lru_cache(CACHE_SIZE)
-def _copy_job(n: int, ndim: int) -> tuple[Job, Layout]:
-    def body(written: Columns, read: Columns, traced: PyTree, static: Any) -> tuple[Columns, None]:
-        (dtypes, lead), new = static, []
-        for x, dtype in zip(written[0], dtypes or [None] * n, strict=True):
-            x = cast(x, x.dtype if dtype is None else dtype)
-            new.append(jnp.broadcast_to(x, lead + x.shape).copy())
-        return [tuple(new)], None
-
-    layout = layout_of_names(["a leaf"] * n)
-    return Job("clone", body, [Cover(layout)], lead=ndim), layout

@@ -11,12 +11,15 @@ import jax.numpy as jnp
 from paramtree._base.arrays import Array, to_host
 from paramtree._base.devices import to_numpy
 from paramtree._base.dtypes import DType, canonical, castable, is_floating, widen
-from paramtree._base.norms import any_true, coalesce
+from paramtree._base.sums import any_true, coalesce
 from paramtree._base.tracing import tracing
-from paramtree._exec.job import Flat, Job, Types
-from paramtree._exec.program import Columns, present
+from paramtree._exec.device_sets import present
+from paramtree._exec.flat import Flat, Types
+from paramtree._exec.job import Job
+from paramtree._exec.program import Columns
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import CACHE_SIZE, Cover, Layout, Mask, both, layout_of_names
+from paramtree._layout.layout import CACHE_SIZE, Cover, Layout, layout_of_names
+from paramtree._layout.masks import Mask, both
 from paramtree._layout.selectors import Where, resolve
 
 

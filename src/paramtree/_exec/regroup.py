@@ -16,14 +16,17 @@ import numpy as np
 from jax import lax
 from jax.sharding import Sharding
 
-from paramtree._base import devices
 from paramtree._base.arrays import Array, PyTree, Shape, cast
 from paramtree._base.axes import in_windows, split_like, unsplit
+from paramtree._base.devices import ambient_settings, gather
 from paramtree._base.dtypes import DType, is_complex, widest
+from paramtree._base.offload import is_offloaded, to_memory_of
+from paramtree._base.shardings import are_together, distinct, sharding_of, shardings_of
 from paramtree._base.tracing import tracing
 from paramtree._exec.guards import check_alive
 from paramtree._exec.program import Columns, Program, keep_placement
-from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, getter
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout
+from paramtree._layout.picks import getter
 
 Source = tuple[Layout, Sequence[Array]]
 _Spans = tuple[tuple[int, int, Shape | None], ...]  # The start, the stop and the shape of each cut.
@@ -187,14 +190,14 @@ def _call(
     """`fn(static, arrays, *indices)`. Outside a trace it is one compiled call."""
     if tracing():
         return fn(static, arrays, *indices)
-    shardings = devices.shardings_of(arrays) if place is None else [place]
-    found = devices.distinct(shardings)
-    program = _program(found[0] if found else None, devices.ambient_settings())
-    column = tuple(arrays) if devices.are_together(found) else devices.gather(arrays)
+    shardings = shardings_of(arrays) if place is None else [place]
+    found = distinct(shardings)
+    program = _program(found[0] if found else None, ambient_settings())
+    column = tuple(arrays) if are_together(found) else gather(arrays)
     _, result = program([], [column], indices, (fn, static))
-    if offloaded := next(filter(devices.is_offloaded, found), None):
+    if offloaded := next(filter(is_offloaded, found), None):
         model = arrays[shardings.index(offloaded)]
-        return jax.tree.map(lambda x: devices.to_memory_of(x, model), result)
+        return jax.tree.map(lambda x: to_memory_of(x, model), result)
     return result
 
 
@@ -214,7 +217,7 @@ def _convert(x: Array, dtype: DType) -> Array:
 def _in_dtypes(buffers: Buffers, dtypes: Sequence[DType]) -> Buffers:
     by_sharding, results = dict[Sharding | None, list[int]](), list(buffers)
     for i in [i for i, x in enumerate(buffers) if x.dtype != dtypes[i]]:
-        by_sharding.setdefault(None if tracing() else devices.sharding_of(buffers[i]), []).append(i)
+        by_sharding.setdefault(None if tracing() else sharding_of(buffers[i]), []).append(i)
     for window in (window for same in by_sharding.values() for window in in_windows(same)):
         pick = getter(window)
         converted = _call(None, _convert_all, pick(dtypes), pick(buffers))

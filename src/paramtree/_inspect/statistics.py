@@ -9,14 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from paramtree._base.arrays import HOST_ARRAYS, Array, PyTree, blocks
-from paramtree._base.devices import distinct_shards, to_device_memory
+from paramtree._base.devices import distinct_shards
 from paramtree._base.dtypes import is_complex, is_float0, is_floating, is_key, widen
 from paramtree._base.errors import ArgumentError, NonFiniteError
 from paramtree._base.messages import count, listing
 from paramtree._base.norms import norm
+from paramtree._base.offload import to_device_memory
 from paramtree._base.tracing import is_concrete, tracing
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import Layout, Mask
+from paramtree._layout.layout import Layout
+from paramtree._layout.masks import Mask
 from paramtree._tree.flatten import flatten
 
 

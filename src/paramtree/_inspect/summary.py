@@ -16,14 +16,13 @@ from paramtree._base.errors import import_extra
 from paramtree._base.messages import count, shorten, shorten_all, some
 from paramtree._base.paths import MAX_DEPTH, check_depth
 from paramtree._inspect import markup
+from paramtree._inspect.footprint import footprint, fullest
 from paramtree._inspect.outline import (
     HEADINGS,
     NUMERIC,
     Line,
     fewer,
     fold,
-    footprint,
-    fullest,
     narrow,
     natural,
     outline,
@@ -32,9 +31,11 @@ from paramtree._inspect.outline import (
     with_warnings,
 )
 from paramtree._inspect.statistics import Values, nonfinite, sample_values
-from paramtree._layout.layout import TRAINABLE, Layout, Mask
+from paramtree._layout.layout import Layout
+from paramtree._layout.masks import Mask
+from paramtree._layout.tags import TRAINABLE
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import is_holder, parameters_of
+from paramtree._tree.holder import is_holder, parameters_of
 from paramtree.sharding._placement import Placement, check_placement, find_unsplit
 
 _ROWS = 60

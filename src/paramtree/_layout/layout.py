@@ -1,106 +1,27 @@
 """The static half of a tree: its paths, its tags, and which paths share a buffer."""
 
 import math
-import re
 import threading
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import compress
-from operator import itemgetter
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
-import numpy as np
-import numpy.typing as npt
-
 from paramtree._base.arrays import MAX_ELEMENTS, Array, ArrayType, Shape, shape_of
-from paramtree._base.dtypes import DType, is_floating
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
+from paramtree._base.dtypes import is_floating
+from paramtree._base.errors import ArgumentError, StructureError
 from paramtree._base.messages import shorten
 from paramtree._base.paths import segments
-
-# Taking some items out of a tuple and putting new ones back, with no Python code for each.
-
-Items = tuple[Any, ...]
-
-
-def getter(positions: Sequence[int]) -> Callable[[Sequence[Any]], Items]:
-    """`itemgetter`, which gives a tuple for one position and for none too."""
-    if len(positions) > 1:
-        return itemgetter(*positions)
-    return lambda items: tuple([items[i] for i in positions])
-
-
-class Picks:
-    """The items at `positions`, in that order, among `total`."""
-
-    def __init__(self, positions: Sequence[int], total: int) -> None:
-        self.whole = list(positions) == list(range(total))
-        self.pick: Callable[[Sequence[Any]], Items] = tuple if self.whole else getter(positions)
-        newer = {position: total + n for n, position in enumerate(positions)}
-        self._merge = getter([newer.get(i, i) for i in range(total)])
-
-    def put(self, items: Sequence[Any], new: Sequence[Any]) -> Items:
-        """Replace the picked `items` with `new`."""
-        return tuple(new) if self.whole else self._merge((*items, *new))
-
-
-# The static half of a tree: its paths, its tags, and which paths share a buffer.
+from paramtree._layout.masks import Mask, union
+from paramtree._layout.picks import Picks
+from paramtree._layout.tags import Tags
 
 # The bound of every cache of plans and programs.
 CACHE_SIZE = 128
 
-Tags = frozenset[str]
 Buffers = tuple[Array, ...]
-# One byte per path, 0 or 1. Bytes remember their hash, so a mask is a cheap cache key.
-Mask = bytes
-
-TRAINABLE, STATE, RNG, REGULARIZABLE = OUR_TAGS = "trainable", "state", "rng", "regularizable"
-# On a stack of which only some layers were trainable.
-PARTLY_FROZEN = "partly_frozen"
-_TRAINED, _STATISTIC, _NO_TAGS = Tags([TRAINABLE]), Tags([STATE]), Tags()
-# Where Linen, Haiku and PyTorch keep the statistics of batch norm. NNX adds "/value" to a name.
-_STATISTICS = re.compile(r"(^|/)(batch_stats(/|$)|(mean|var)_ema/|running_(mean|var)(/value)?$)")
-
-
-def is_optimizer_state(path: str) -> bool:
-    """Our `TrainState`, Flax's and `nnx.Optimizer` all keep it under this name."""
-    return "/opt_state/" in f"/{path}"
-
-
-def as_state(tags: Tags) -> Tags:
-    return tags - {TRAINABLE} | {STATE}
-
-
-def default_tags(dtype: DType, path: str = "") -> Tags:
-    """The tags of a leaf that comes without any."""
-    if _STATISTICS.search(path) or is_optimizer_state(path):
-        return _STATISTIC
-    return _TRAINED if is_floating(dtype) else _NO_TAGS
-
-
-def tag_set(tags: str | Iterable[str]) -> Tags:
-    names = [tags] if isinstance(tags, str) else list(tags)
-    if not all(isinstance(name, str) and name for name in names):
-        raise ArgumentTypeError(f"A tag is a non-empty string, but got {shorten(repr(names))}.")
-    return frozenset(names)
-
-
-def bits(mask: Mask) -> npt.NDArray[np.bool_]:
-    return np.frombuffer(mask, np.bool_)
-
-
-def union(masks: Sequence[Mask]) -> Mask:
-    return bytes(np.any([bits(mask) for mask in masks], axis=0).tobytes())
-
-
-def both(a: Mask, b: Mask) -> Mask:
-    return (bits(a) & bits(b)).tobytes()
-
-
-def complement(mask: Mask) -> Mask:
-    return (~bits(mask)).tobytes()
 
 
 class Shared(NamedTuple):

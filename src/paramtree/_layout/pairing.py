@@ -10,7 +10,8 @@ from paramtree._base.arrays import ArrayType, Shape
 from paramtree._base.dtypes import castable
 from paramtree._base.errors import ArgumentError, StructureError
 from paramtree._base.messages import Row, count, listing, suggest
-from paramtree._layout.layout import Layout, Mask
+from paramtree._layout.layout import Layout
+from paramtree._layout.masks import Mask
 
 TypesByPath = dict[str, ArrayType]
 Fits = Callable[[ArrayType, ArrayType], bool]

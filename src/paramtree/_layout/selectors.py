@@ -1,34 +1,21 @@
 """The one selector language, behind every `where` and every rule table."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import compress, groupby
-from typing import Any, Generic, NamedTuple, ParamSpec, TypeAlias, TypeVar
+from itertools import compress
+from typing import Any, Generic, ParamSpec, TypeAlias, TypeVar
 
 from paramtree._base.arrays import ArrayType
 from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentTypeError, SelectorError
 from paramtree._base.messages import listing, shorten, some, suggest
 from paramtree._base.paths import scopes, segments
-from paramtree._layout.layout import (
-    CACHE_SIZE,
-    OUR_TAGS,
-    RNG,
-    STATE,
-    TRAINABLE,
-    Layout,
-    Mask,
-    Tags,
-    both,
-    complement,
-    only_floating,
-    tag_set,
-    union,
-)
+from paramtree._layout.globs import compile_glob
+from paramtree._layout.layout import CACHE_SIZE, Layout, only_floating
+from paramtree._layout.masks import Mask, both, complement, union
+from paramtree._layout.tags import OUR_TAGS, RNG, STATE, TRAINABLE, Tags, tag_set
 
 P = ParamSpec("P")
 V = TypeVar("V")
@@ -335,93 +322,3 @@ def rule_table(rules: Mapping[Any, V], what: str) -> tuple[tuple[Selector, ...],
             "For one value everywhere, write {'**': value}."
         )
     return tuple(map(match, rules)), tuple(rules.values())
-
-
-# Globs over whole segments, matched without backtracking.
-
-
-def compile_glob(pattern: str) -> Callable[[str], bool]:
-    """A test for the paths that `pattern` matches, and all paths below them."""
-    if "*" not in pattern:
-        below = pattern + "/"
-        return lambda path: path == pattern or path.startswith(below)
-    parts = segments(pattern)
-    anchored = parts[0] != "**"
-    runs = [
-        [part.split("*") for part in run]
-        for is_gap, run in groupby(parts, lambda part: part == "**")
-        if not is_gap
-    ]
-
-    def matches(path: str) -> bool:
-        # Whatever follows the last run is allowed, so the earliest fit of each run is the best.
-        names, at = segments(path), 0
-        for n, run in enumerate(runs):
-            last = len(names) - len(run)
-            for start in range(at, (min(last, 0) if anchored and n == 0 else last) + 1):
-                if all(map(_fits, run, names[start : start + len(run)])):
-                    at = start + len(run)
-                    break
-            else:
-                return False
-        return True
-
-    return matches
-
-
-def _fits(pieces: Sequence[str], name: str) -> bool:
-    if len(pieces) == 1:
-        return name == pieces[0]
-    at, end = len(pieces[0]), len(name) - len(pieces[-1])
-    if at > end or not name.startswith(pieces[0]) or not name.endswith(pieces[-1]):
-        return False
-    for piece in pieces[1:-1]:
-        if (found := name.find(piece, at, end)) < 0:
-            return False
-        at = found + len(piece)
-    return True
-
-
-# Selector functions that are asked while JAX traces, where no cache sees their answers.
-
-
-class _Asked(NamedTuple):
-    layout: Layout
-    selector: Selector
-    what: str
-    first_answer: Mask
-
-
-class SelectorLog:
-    """What one program's traces have asked, so that each call can ask it again."""
-
-    def __init__(self) -> None:
-        self._asked: list[_Asked] = []
-
-    @contextmanager
-    def recording(self) -> Iterator[None]:
-        token = _recorder.set(self._asked)
-        try:
-            yield
-        finally:
-            _recorder.reset(token)
-
-    def changes(self) -> tuple[tuple[int, Mask], ...]:
-        """The answers that are no longer the first ones: a key for the program that fits them."""
-        if not self._asked:
-            return ()
-        answers = (resolve(q.layout, q.selector, q.what) for q in self._asked)
-        return tuple((i, a) for i, a in enumerate(answers) if a != self._asked[i].first_answer)
-
-
-_recorder: ContextVar[list[_Asked] | None] = ContextVar("paramtree questions", default=None)
-
-
-def resolve_and_log(layout: Layout, selector: Selector, what: str) -> Mask:
-    """`resolve`, for code that runs inside someone else's program."""
-    answer, asked = resolve(layout, selector, what), _recorder.get()
-    if asked is None or not holds_function(selector):
-        return answer
-    if not any((q.layout, q.selector) == (layout, selector) for q in asked):
-        asked.append(_Asked(layout, selector, what, answer))
-    return answer

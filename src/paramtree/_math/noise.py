@@ -11,15 +11,19 @@ from jax.sharding import NamedSharding
 
 from paramtree._base.arrays import Array, Shape, typed_key
 from paramtree._base.axes import explicit_sharding, explicit_spec, follow_sharding, on_auto_axes
-from paramtree._base.devices import not_offloaded, replicated, with_leading
 from paramtree._base.dtypes import is_floating
+from paramtree._base.offload import not_offloaded
+from paramtree._base.shardings import replicated, with_leading
 from paramtree._base.tracing import tracing
-from paramtree._exec.job import Flat, Job
+from paramtree._exec.flat import Flat
+from paramtree._exec.job import Job
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import CACHE_SIZE, Cover, Layout, Mask, complement
+from paramtree._layout.layout import CACHE_SIZE, Cover, Layout
+from paramtree._layout.masks import Mask, complement
 from paramtree._layout.selectors import IS_TRAINABLE, Where, require_floats, resolve
-from paramtree._model.materialize import Stacked, check_initializer, draw_all
+from paramtree._model.deferred import check_initializer
+from paramtree._model.materialize import Stacked, draw_all
 from paramtree._tree.flatten import flatten
 from paramtree._tree.spec import Initializer, Spec, as_shape
 from paramtree.initializers import normal

@@ -1,14 +1,12 @@
-"""One call of a model: what it has written so far, and the `Result` that it gives."""
+"""The state of one call of a model, which all scopes of that call share."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from types import GenericAlias
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import GetAttrKey
 
 from paramtree._base.arrays import Shape
 from paramtree._base.dtypes import DType, is_key
@@ -16,85 +14,13 @@ from paramtree._base.errors import ScopeError, StructureError
 from paramtree._base.messages import shorten
 from paramtree._base.paths import scopes
 from paramtree._base.tracing import current_trace
-from paramtree._layout.layout import STATE, TRAINABLE, Layout
-from paramtree._model.materialize import Deferred
+from paramtree._layout.layout import Layout
+from paramtree._layout.tags import STATE, TRAINABLE
+from paramtree._model.deferred import Deferred
 from paramtree._model.wide import WideCopies
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import register_export
 from paramtree._tree.params import Params, params_of
 from paramtree._tree.spec import Spec
-
-# What a run of a model gives.
-
-if TYPE_CHECKING:  # Python's own type variables take no default before 3.13.
-    import typing_extensions
-
-    Out = typing_extensions.TypeVar("Out", covariant=True, default=Any)
-    Aux = typing_extensions.TypeVar("Aux", covariant=True, default=Any)
-else:
-    Out, Aux = TypeVar("Out", covariant=True), TypeVar("Aux", covariant=True)
-
-
-class Outside(int):
-    """The start of a run on a tree. It equals 0, so all such results have one pytree structure."""
-
-
-@dataclass(frozen=True, eq=False)
-class Result(Generic[Out, Aux]):
-    """A model's output and its writes, by full path. It is a pytree.
-
-    A loss under `scope=False` may make one itself. In an annotation, `Result[Out, Aux]` gives the
-    types of `out` and `aux`.
-
-    Attributes:
-        out: What the function returned, without `aux`.
-        state: From a scope, all the `state` leaves, written or not, so `params.set(state)` is the
-            next tree. From a loss under `scope=False`, any tree of new values, at the paths of
-            leaves that are not trained.
-        losses: The sum of the `add_loss` calls at each path.
-        watched: The values at each `watch`. It is empty except under `probe`.
-        aux: The function's second result under `has_aux`, and otherwise `None`.
-        metrics: What `minimize(metrics=)` asked for, and otherwise `None`.
-    """
-
-    out: Out
-    state: Any = None
-    # `None` stands for no entries. The results that this package makes always have a dict.
-    losses: dict[str, jax.Array] = None  # type: ignore[assignment]
-    watched: dict[str, jax.Array] = None  # type: ignore[assignment]
-    aux: Aux = None  # type: ignore[assignment]
-    metrics: Any = field(default=None, kw_only=True)
-    # For a run inside a model, how many of the outer call's writes it saw.
-    _started: int = field(default=0, kw_only=True, repr=False)
-
-    def __class_getitem__(cls, types: Any) -> GenericAlias:
-        return GenericAlias(cls, types)  # Unlike `Generic`, this lets the second be left out.
-
-    @property
-    def loss(self) -> jax.Array:
-        """`out` plus the added losses."""
-        total: jax.Array = sum((self.losses or {}).values(), cast(Any, self.out))
-        return total
-
-
-_CHILDREN = ("out", "state", "losses", "watched", "aux", "metrics")
-
-
-def _flatten_with_keys(result: Result) -> tuple[list[tuple[Any, Any]], tuple[int]]:
-    # Functions that version 0.1.0 exported hold results with five children.
-    names = _CHILDREN[:-1] if result.metrics is None else _CHILDREN
-    return [(GetAttrKey(name), getattr(result, name)) for name in names], (result._started,)
-
-
-def _unflatten(static: tuple[int], children: Any) -> Result:
-    return Result(**dict(zip(_CHILDREN, children, strict=False)), _started=static[0])
-
-
-jax.tree_util.register_pytree_with_keys(Result, _flatten_with_keys, _unflatten)
-register_export(Result)
-
-
-# The state of one call of a model, which all scopes of that call share.
 
 # A watched path, and the number of `stack` axes around it.
 Tap = tuple[str, int]

@@ -15,10 +15,11 @@ from paramtree._base.dtypes import holds
 from paramtree._base.errors import ArgumentTypeError, ScopeError, StructureError
 from paramtree._base.messages import listing, shorten
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import STATE, Buffers, Layout
+from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.pairing import TypesByPath, check_pair, types_by_path
+from paramtree._layout.tags import STATE
 from paramtree._model.changes import WatchedCall
-from paramtree._model.frame import Result
+from paramtree._model.result import Result
 from paramtree._model.running import call, enter
 from paramtree._model.scope import Scope
 from paramtree._model.streams import check_streams_advance

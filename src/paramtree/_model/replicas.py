@@ -9,16 +9,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from paramtree._base.arrays import Array, PyTree, are_raw_keys
+from paramtree._base.arrays import Array, PyTree
 from paramtree._base.axes import axis_names
 from paramtree._base.dtypes import is_floating, is_key, widen
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, ScopeError
+from paramtree._base.errors import ArgumentError, ScopeError
 from paramtree._base.mapped import Axes, varies_over, vary
 from paramtree._base.messages import listing, shorten
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import RNG, Buffers, Layout
-from paramtree._model.frame import Result
-from paramtree._tree.flatten import flatten, key_names
+from paramtree._layout.layout import Buffers, Layout
+from paramtree._layout.tags import RNG
+from paramtree._model.keys import check_no_raw_keys, fold_keys
+from paramtree._model.result import Result
+from paramtree._tree.flatten import flatten
 
 
 class OnReplica(NamedTuple):
@@ -189,27 +191,3 @@ def _state_from(x: Array, sums: tuple[Array, ...], share: Array, n: int) -> Arra
 
 
 # Keys of its own for each replica, and for each microbatch.
-
-
-def fold_keys(tree: PyTree, index: Array) -> PyTree:
-    def fold(x: Any) -> Any:
-        if not isinstance(x, jax.Array) or not is_key(x.dtype):
-            return x
-        return jax.vmap(fold)(x) if x.ndim else jax.random.fold_in(x, index)
-
-    return jax.tree.map(fold, tree)
-
-
-def check_no_raw_keys(what: str, arguments: PyTree, part: str) -> None:
-    rows = [
-        ("/".join(key_names(keys)), f"is uint32{list(x.shape)}")
-        for keys, x in jax.tree.leaves_with_path(arguments)
-        if are_raw_keys(x)
-    ]
-    if rows:
-        headline = f"{what}: these arguments may be raw keys, of which each {part} needs its own."
-        remedy = (
-            "Make a key with jax.random.key, or convert one with jax.random.wrap_key_data. Give "
-            "other data another dtype."
-        )
-        raise ArgumentTypeError(listing(headline, rows, remedy))

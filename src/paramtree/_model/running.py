@@ -14,14 +14,16 @@ from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.paths import path_order
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.selectors import IS_STATE, resolve
-from paramtree._model.frame import Frame, Mode, Outside, Recorder, Result, Tap
-from paramtree._model.materialize import TracedInitializerError, materialize
+from paramtree._model.deferred import TracedInitializerError
+from paramtree._model.frame import Frame, Mode, Recorder, Tap
+from paramtree._model.materialize import materialize
+from paramtree._model.result import Outside, Result
 from paramtree._model.scope import Scope
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Node
 from paramtree._tree.params import Packed, Params, params_of, tree_of
 from paramtree._tree.spec import Spec
-from paramtree._tree.structure import split_static
+from paramtree._tree.static_args import split_static
 
 P = ParamSpec("P")
 T = TypeVar("T")

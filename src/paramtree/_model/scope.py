@@ -24,11 +24,13 @@ from paramtree._base.messages import shorten, some, suggest
 from paramtree._base.paths import check_path, join
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.overflow import check_cast
-from paramtree._layout.layout import STATE, TRAINABLE, Tags, tag_set
 from paramtree._layout.pairing import transpose_hint
 from paramtree._layout.selectors import IS_STATE
-from paramtree._model.frame import Frame, Outside, Recorder, Result
-from paramtree._model.materialize import Deferred, Stacked
+from paramtree._layout.tags import STATE, TRAINABLE, Tags, tag_set
+from paramtree._model.deferred import Deferred
+from paramtree._model.frame import Frame, Recorder
+from paramtree._model.materialize import Stacked
+from paramtree._model.result import Outside, Result
 from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.node import Key
 from paramtree._tree.params import Params

@@ -14,7 +14,9 @@ from jax.extend.core import Literal
 from paramtree._base.errors import ScopeError
 from paramtree._base.messages import listing
 from paramtree._base.tracing import jaxprs_in_params
-from paramtree._layout.layout import RNG, Buffers, Layout, Picks
+from paramtree._layout.layout import Buffers, Layout
+from paramtree._layout.picks import Picks
+from paramtree._layout.tags import RNG
 from paramtree._model.aliases import find_aliases
 
 _Origins = frozenset[int]  # The counts that a value was computed from.

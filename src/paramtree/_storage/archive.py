@@ -14,7 +14,8 @@ from paramtree._base.arrays import ArrayType, Shape
 from paramtree._base.dtypes import DType, is_floating, is_key
 from paramtree._base.messages import listing, shorten
 from paramtree._base.paths import MAX_DEPTH, collisions, join, segments
-from paramtree._layout.layout import Layout, Tags, default_tags
+from paramtree._layout.layout import Layout
+from paramtree._layout.tags import Tags, default_tags
 from paramtree._storage.refusals import refusal, refuse_damage
 from paramtree._tree.extras import Extras
 

@@ -8,11 +8,11 @@ import jax
 
 from paramtree._base.arrays import Array, PyTree
 from paramtree._base.axes import on_auto_axes, on_mesh
-from paramtree._base.devices import out_shardings
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import shorten
+from paramtree._base.shardings import out_shardings
 from paramtree._base.tracing import is_tracer
-from paramtree._exec.job import Flat
+from paramtree._exec.flat import Flat
 from paramtree._layout.layout import Buffers
 from paramtree._tree.inventory import Inventory, Restored
 

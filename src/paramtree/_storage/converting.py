@@ -12,9 +12,9 @@ from paramtree._base.dtypes import is_key
 from paramtree._base.errors import StructureError
 from paramtree._base.messages import Row, listing, shorten, suggest
 from paramtree._base.paths import check_path
-from paramtree._layout.layout import RNG, TRAINABLE, Tags, default_tags
 from paramtree._layout.pairing import TypesByPath, takes_any_integers, types_by_path
 from paramtree._layout.selectors import Where, select_paths, tags_by_path
+from paramtree._layout.tags import RNG, TRAINABLE, Tags, default_tags
 from paramtree._storage import transfer
 from paramtree._storage.archive import Archive, Entry, dots_to_path
 from paramtree._storage.conversion import Conversion, check_conversion

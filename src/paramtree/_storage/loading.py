@@ -11,16 +11,17 @@ from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
 from paramtree._base.arrays import ARRAYS, HOST_ARRAYS, NUMBERS, PyTree, cast, to_host, weak
-from paramtree._base.devices import from_host, on_real_devices, put, replicated, to_device, to_numpy
+from paramtree._base.devices import from_host, put, to_device, to_numpy
 from paramtree._base.dtypes import DType, after_cast, canonical, castable, floating_dtype
 from paramtree._base.errors import ArgumentError, PathError, StructureError
 from paramtree._base.messages import listing, notice
 from paramtree._base.paths import check_path, no_scope, scopes
-from paramtree._exec.job import Flat
+from paramtree._base.shardings import on_real_devices, replicated
+from paramtree._exec.flat import Flat
 from paramtree._exec.overflow import check_cast
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import STATE
 from paramtree._layout.selectors import Where
+from paramtree._layout.tags import STATE
 from paramtree._storage.archive import Archive, join_archives
 from paramtree._storage.building import Builder
 from paramtree._storage.conversion import Conversion, check_conversion

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from paramtree._base.dtypes import is_numeric
 from paramtree._base.messages import shorten
-from paramtree._layout.layout import as_state, is_optimizer_state, tag_set
+from paramtree._layout.tags import as_state, is_optimizer_state, tag_set
 from paramtree._storage.archive import Archive, Entry, Read, key_dtype
 from paramtree._storage.refusals import mismatch, refusal
 from paramtree._tree.extras import Extras, Member, Plain

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from paramtree._base.arrays import Array, PyTree, blocks
-from paramtree._base.devices import to_device_memory
 from paramtree._base.dtypes import DType, is_floating
+from paramtree._base.offload import to_device_memory
 from paramtree._storage import places
 from paramtree._storage.formats import orbax_write, safetensors
 from paramtree._storage.manifest import Contents, Manifest, StepRecord, Sums

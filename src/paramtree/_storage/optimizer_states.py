@@ -6,7 +6,7 @@ from collections.abc import Set
 from paramtree._base.errors import StructureError
 from paramtree._base.messages import Row, listing, shorten, some
 from paramtree._base.paths import first_in
-from paramtree._layout.layout import is_optimizer_state
+from paramtree._layout.tags import is_optimizer_state
 from paramtree._storage.archive import Archive
 from paramtree._storage.fitting import CARRY, load_headline
 from paramtree._tree import flax

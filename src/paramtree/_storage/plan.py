@@ -14,7 +14,7 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import listing, shorten
 from paramtree._base.paths import scopes
 from paramtree._base.tracing import is_concrete
-from paramtree._exec.job import Flat
+from paramtree._exec.flat import Flat
 from paramtree._exec.regroup import regroup
 from paramtree._layout.selectors import Where, select_paths, tags_by_path
 from paramtree._storage.archive import Entry, entry_of

@@ -12,8 +12,10 @@ import jax
 import numpy as np
 
 from paramtree._base.arrays import Array, Shape
-from paramtree._base.devices import distinct_shards, is_offloaded, replicated
+from paramtree._base.devices import distinct_shards
 from paramtree._base.dtypes import is_key
+from paramtree._base.offload import is_offloaded
+from paramtree._base.shardings import replicated
 
 
 def _platform(x: jax.Array) -> str:

@@ -1,45 +1,35 @@
 """`Optimizer.init`: the first `TrainState`, sharded as every later one will be."""
 
-import dataclasses
-import re
-from collections.abc import Container, Sequence
 from functools import lru_cache
 from itertools import compress
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from paramtree._base.arrays import PyTree, to_strong
+from paramtree._base.arrays import to_strong
 from paramtree._base.axes import constrain, explicit_sharding, explicit_spec, make_counter
-from paramtree._base.devices import (
-    home_of,
-    is_offloaded,
-    not_offloaded,
-    out_shardings,
-    put,
-    to_device_memory,
-)
+from paramtree._base.devices import put
 from paramtree._base.dtypes import is_floating, widen
 from paramtree._base.errors import ArgumentTypeError, PlacementError
 from paramtree._base.mapped import varies_over, vary
 from paramtree._base.messages import listing, shorten
-from paramtree._base.paths import first_in, join, scopes
-from paramtree._base.tracing import is_tracer, tracing
-from paramtree._exec.job import Flat, copy_buffers
+from paramtree._base.offload import is_offloaded, not_offloaded, to_device_memory
+from paramtree._base.paths import scopes
+from paramtree._base.shardings import home_of, out_shardings
+from paramtree._base.tracing import tracing
+from paramtree._exec.copying import copy_buffers
+from paramtree._exec.flat import Flat
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import TRAINABLE, Buffers, Layout
+from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.pairing import types_by_path
 from paramtree._train.loss_scale import first_scale
 from paramtree._train.optax_call import start_transform
+from paramtree._train.residual import narrow_part
 from paramtree._train.rules import ResolvedRule, ResolvedRules
 from paramtree._train.state import TrainState
-from paramtree._train.step import narrow_part
-from paramtree._tree.equinox import is_equinox_module
-from paramtree._tree.flatten import flatten, key_path, paths_in_fields, settings
-from paramtree._tree.flax import is_nnx
-from paramtree._tree.node import is_node
+from paramtree._tree.flatten import flatten
 from paramtree._tree.optax_state import (
     AnyOptState,
     OptaxState,
@@ -49,13 +39,8 @@ from paramtree._tree.optax_state import (
     with_labels,
 )
 from paramtree._tree.params import tree_of
-from paramtree.sharding._placement import (
-    Placement,
-    ShardingTable,
-    is_split,
-    shard_like_params,
-    sharding_table,
-)
+from paramtree.sharding._placement import Placement, is_split
+from paramtree.sharding._state import ShardingTable, shard_like_params, sharding_table
 
 
 class StateInitializer:
@@ -182,83 +167,3 @@ def _shardings_to_follow(
     else:
         shardings = out_shardings([x.sharding for x in flat.buffers])
     return sharding_table(*flat.source, shardings) if shardings else {}, frozenset()
-
-
-# Python floats that are settings. Under a user's `jit` they are arrays, so a state names them.
-
-
-T = TypeVar("T")
-
-
-def find_settings(params: T, earlier: Sequence[str]) -> tuple[T, tuple[str, ...]]:
-    """Find their paths. Those that were settings `earlier` and went through `jit` are so again."""
-    if earlier:
-        flat = flatten(params)
-        rows = zip(flat.layout.buffer_names, flat.buffers, strict=True)
-        params = flat.rebuild(
-            float(x) if path in earlier and _is_weak(x) and not is_tracer(x) else x
-            for path, x in rows
-        )
-    layout, found = flatten(params, numbers=True).layout, settings(params)
-    return params, tuple(sorted(p for p in found if TRAINABLE in layout.tags[layout.index[p]]))
-
-
-def check_no_lost_settings(params: PyTree, flat: Flat[Any], resolved: ResolvedRules) -> None:
-    """Raise for a field to be trained that looks like a Python float after `jit`."""
-    fields = paths_in_fields(flat)
-    rows = zip(flat.layout.buffer_names, flat.buffers, strict=True)
-    weak = {p: x for p, x in rows if p in fields and p in resolved.trained.index and _is_weak(x)}
-    declared = _declared_as_float(params) if weak else set()
-    if paths := [path for path, x in weak.items() if is_tracer(x) or first_in(declared, path)]:
-        headline = (
-            "Optimizer.init: these fields may be parameters, or Python floats that a JAX transform "
-            "has made arrays."
-        )
-        remedy = (
-            "Give a parameter a dtype, as in jnp.float32(1.0). Make a setting static or a float "
-            "again, or leave it out with where=."
-        )
-        raise ArgumentTypeError(listing(headline, paths, remedy))
-
-
-def check_no_floats_in_tuples(params: PyTree, settings: Container[str]) -> None:
-    """Raise for a setting that is a field of a NamedTuple outside any module."""
-    paths: list[str] = []
-
-    def visit(keys: Any, node: Any) -> bool:
-        if isinstance(node, tuple):
-            fields = (join(key_path(keys), name) for name in getattr(node, "_fields", ()))
-            paths.extend(path for path in fields if path in settings)
-        return is_node(node) or is_nnx(node) or is_equinox_module(node)
-
-    if settings:
-        jax.tree.leaves_with_path(params, visit, is_leaf_takes_path=True)
-    if paths:
-        headline = (
-            "Optimizer.init: these Python floats stand in a NamedTuple. optax would train them, "
-            "and here they would stay as they are."
-        )
-        remedy = (
-            "Make a parameter an array, as in jnp.float32(0.0). To keep them all as they are, give "
-            "the Optimizer where='**'."
-        )
-        raise ArgumentTypeError(listing(headline, paths, remedy))
-
-
-def _declared_as_float(tree: PyTree) -> set[str]:
-    """The paths of the dataclasses' fields whose types name `float` and no array."""
-    found: set[str] = set()
-
-    def visit(keys: Any, node: Any) -> bool:
-        for field in dataclasses.fields(node) if dataclasses.is_dataclass(node) else ():
-            if re.search(r"\bfloat\b", text := str(field.type)) and "array" not in text.lower():
-                found.add(join(key_path(keys), field.name))
-        return False
-
-    jax.tree.leaves_with_path(tree, visit, is_leaf_takes_path=True)
-    return found
-
-
-def _is_weak(x: Any) -> bool:
-    """Whether `x` is what JAX makes of a Python number."""
-    return isinstance(x, jax.Array) and not x.shape and jax.typeof(x).weak_type

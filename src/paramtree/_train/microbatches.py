@@ -17,10 +17,12 @@ from paramtree._base.messages import listing, shorten
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout
-from paramtree._model.frame import Result
-from paramtree._model.replicas import OnReplica, Replicas, check_no_raw_keys, fold_keys
+from paramtree._model.keys import check_no_raw_keys, fold_keys
+from paramtree._model.replicas import OnReplica, Replicas
+from paramtree._model.result import Result
 from paramtree._tree.flatten import flatten, key_path
-from paramtree._tree.structure import split_static, structure_of
+from paramtree._tree.static_args import split_static
+from paramtree._tree.structure import structure_of
 
 Weight = Callable[[Any], Any] | None
 

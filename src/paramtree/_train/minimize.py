@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,48 +12,25 @@ from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, ScopeError
 from paramtree._base.mapped import varies_over
 from paramtree._base.messages import listing, shorten
-from paramtree._base.norms import norm
-from paramtree._exec.job import Flat
+from paramtree._exec.flat import Flat
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import Buffers, Cover, Layout, Mask, both, complement, union
+from paramtree._layout.layout import Buffers, Cover
+from paramtree._layout.masks import Mask, both, complement, union
 from paramtree._layout.selectors import IS_STATE, IS_TRAINABLE, resolve
-from paramtree._model.frame import Result
 from paramtree._model.gradients import differentiate
 from paramtree._model.losses import Loss
 from paramtree._model.replicas import OnReplica, Replicas
+from paramtree._model.result import Result
 from paramtree._model.running import with_all_state
 from paramtree._train.loss_scale import unscale
+from paramtree._train.metrics import Metrics, compute_metrics
 from paramtree._train.microbatches import Microbatches, Split
 from paramtree._train.rules import ResolvedRules
-from paramtree._train.step import Report, StepJob, make_step_job, take_step
+from paramtree._train.step import StepJob, make_step_job, take_step
 from paramtree._tree.flatten import flatten
-from paramtree._tree.params import Params, params_of
-from paramtree._tree.structure import StaticArgs, Structure, split_static
-
-# What a step reports about itself.
-
-Metrics: TypeAlias = bool | Callable[[Params, Params], Any]
-
-
-def compute_metrics(metrics: Metrics, trained: Layout, done: Report, scale: Array | None) -> Any:
-    if metrics is False:
-        return None
-    changes, is_kept = tuple(done.changes()), done.is_kept
-    if is_kept is not None:
-        changes = tuple(jnp.where(is_kept, x, 0) for x in changes)
-    if callable(metrics):
-        leaves = trained.unpacked()
-        pair = (done.gradient, changes)
-        return metrics(*(params_of(leaves, regroup(leaves, (trained, side))) for side in pair))
-    return {
-        "grad_norm": norm(done.gradient),
-        "update_norm": norm(changes),
-        "skipped": jnp.zeros((), bool) if is_kept is None else ~is_kept,
-    } | ({} if scale is None else {"loss_scale": scale})
-
-
-# The compiled step of `minimize`: from a loss and a batch to the next state.
+from paramtree._tree.static_args import StaticArgs, split_static
+from paramtree._tree.structure import Structure
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,14 +13,17 @@ from paramtree._base.dtypes import DType
 from paramtree._base.errors import StructureError
 from paramtree._base.messages import listing
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import Buffers, Layout, Picks
+from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.pairing import check_pair, types_by_path
+from paramtree._layout.picks import Picks
+from paramtree._train.last_key import check_last_key
 from paramtree._train.rules import START_OVER, ResolvedRule
-from paramtree._train.views import BUFFERS, View, check_last_key, fit_view, from_optax_tree
+from paramtree._train.views import BUFFERS, View, fit_view, from_optax_tree
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import OptaxState, check_served, fields_of, has_mask
-from paramtree.optim._transforms import OBJECTIVES, Updated, call_update, info_of
+from paramtree.optim._keywords import OBJECTIVES, Updated, call_update
+from paramtree.optim._transforms import info_of
 
 EVERY_LEAF = (
     "Every trained leaf needs a gradient, at its path from the root of the parameters. To train "

@@ -9,12 +9,14 @@ import optax
 from jax.typing import ArrayLike
 
 from paramtree._base.arrays import ARRAYS, PyTree
-from paramtree._base.errors import ArgumentError, ArgumentTypeError, Unpicklable
+from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.mapped import AxisName
 from paramtree._base.tracing import is_tracer
-from paramtree._exec.job import Flat
+from paramtree._base.unpicklable import Unpicklable
+from paramtree._exec.flat import Flat
 from paramtree._exec.overflow import check_overflow
-from paramtree._layout.layout import CACHE_SIZE, TRAINABLE, Mask
+from paramtree._layout.layout import CACHE_SIZE
+from paramtree._layout.masks import Mask
 from paramtree._layout.selectors import (
     IS_TRAINABLE,
     Where,
@@ -23,31 +25,36 @@ from paramtree._layout.selectors import (
     resolve,
     rule_table,
 )
-from paramtree._model.frame import Result
+from paramtree._layout.tags import TRAINABLE
 from paramtree._model.replicas import Replicas
+from paramtree._model.result import Result
 from paramtree._model.running import Model
-from paramtree._train.init import (
-    StateInitializer,
+from paramtree._train.hyperparams import make_reader, read_hyperparams
+from paramtree._train.init import StateInitializer
+from paramtree._train.metrics import Metrics
+from paramtree._train.microbatches import Split, Weight
+from paramtree._train.minimize import LossStep, Objective
+from paramtree._train.opt_state.carry import carry_over
+from paramtree._train.opt_state.reset import read_mask, reset_job
+from paramtree._train.rules import TREES, ResolvedRules, RuleTable, make_resolver, trained_within
+from paramtree._train.settings import (
     check_no_floats_in_tuples,
     check_no_lost_settings,
     find_settings,
 )
-from paramtree._train.microbatches import Split, Weight
-from paramtree._train.minimize import LossStep, Metrics, Objective
-from paramtree._train.opt_state.carry import carry_over
-from paramtree._train.opt_state.reset import read_mask, reset_job
-from paramtree._train.rules import TREES, ResolvedRules, RuleTable, make_resolver, trained_within
 from paramtree._train.state import TrainState, check_one_state, flatten_state, unflatten_state
 from paramtree._train.step import plan_step
-from paramtree._train.tune import make_reader, read_hyperparams, tune_state
+from paramtree._train.tune import tune_state
 from paramtree._tree import flax
 from paramtree._tree.flatten import flatten, paths_in_fields
 from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import settings_of
 from paramtree._tree.params import Packed
-from paramtree._tree.structure import check_integers, split_static, structure_of
+from paramtree._tree.static_args import check_integers, split_static
+from paramtree._tree.structure import structure_of
 from paramtree._update.bounds import Bound, read_bounds
-from paramtree.optim._transforms import OBJECTIVES, check_transformation
+from paramtree.optim._keywords import OBJECTIVES
+from paramtree.optim._transforms import check_transformation
 from paramtree.sharding._placement import Placement, check_placement
 
 P = ParamSpec("P")

@@ -7,7 +7,8 @@ from typing import Any
 
 from paramtree._base.errors import SelectorError, StructureError
 from paramtree._base.messages import listing, shorten, some
-from paramtree._layout.layout import PARTLY_FROZEN, Buffers, Layout, Mask, both, union
+from paramtree._layout.layout import Buffers, Layout
+from paramtree._layout.masks import Mask, both, union
 from paramtree._layout.selectors import (
     IS_TRAINABLE,
     Planner,
@@ -21,6 +22,7 @@ from paramtree._layout.selectors import (
     resolve,
     trained_by,
 )
+from paramtree._layout.tags import PARTLY_FROZEN
 from paramtree._train.views import BUFFERS, PARAMS, View, make_view
 from paramtree._tree import flax
 from paramtree._tree.optax_state import AnyOptState, OptaxState, labels_of

@@ -15,7 +15,7 @@ from paramtree._base.arrays import Array, PyTree
 from paramtree._base.axes import explicit_spec
 from paramtree._base.dtypes import is_floating
 from paramtree._base.mapped import varies_over
-from paramtree._base.norms import any_true
+from paramtree._base.sums import any_true
 from paramtree._exec.regroup import Source
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._tree.flatten import flatten

@@ -8,10 +8,11 @@ from typing import Any, Generic, Self, TypeVar
 import jax
 
 from paramtree._base.arrays import Array
-from paramtree._exec.job import Flat
+from paramtree._exec.flat import Flat
 from paramtree._layout.layout import CACHE_SIZE, Layout, layout_of_names
+from paramtree._tree.export import register_export
 from paramtree._tree.flatten import key_path
-from paramtree._tree.node import Holder, check_not_stacked, register_export
+from paramtree._tree.holder import Holder, check_not_stacked
 
 T = TypeVar("T")
 

@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from paramtree._base.arrays import Array, PyTree, cast, increment, to_strong
+from paramtree._base.arrays import Array, PyTree, increment, to_strong
 from paramtree._base.axes import split_like
-from paramtree._base.dtypes import is_complex, is_floating, is_narrow, widen
+from paramtree._base.dtypes import is_complex, is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import listing, some
 from paramtree._base.norms import clipping_factors
-from paramtree._exec.job import Flat, Job
+from paramtree._exec.flat import Flat
+from paramtree._exec.job import Job
 from paramtree._exec.program import Body, Columns
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import Buffers, Cover, Layout, complement
+from paramtree._layout.layout import Buffers, Cover, Layout
+from paramtree._layout.masks import complement
 from paramtree._layout.pairing import check_pair, types_by_path
-from paramtree._layout.selectors import SelectorLog
+from paramtree._layout.selector_log import SelectorLog
 from paramtree._train.loss_scale import next_scale
 from paramtree._train.optax_call import (
     EVERY_LEAF,
@@ -27,6 +29,13 @@ from paramtree._train.optax_call import (
     call_transform,
     complete_objectives,
     has_state_apart,
+)
+from paramtree._train.residual import (
+    add_residual,
+    check_residual,
+    narrow_part,
+    next_residual,
+    round_like,
 )
 from paramtree._train.rules import START_OVER, ResolvedRules, check_opt_state
 from paramtree._train.skipping import (
@@ -39,11 +48,10 @@ from paramtree._train.skipping import (
 )
 from paramtree._train.state import check_one_state, state_layout_of
 from paramtree._train.views import PARAMS, make_view
-from paramtree._tree.flatten import flatten
 from paramtree._tree.optax_state import AnyOptState, ScaledOptState, labelled_like
-from paramtree._tree.structure import StaticArgs, Structure
-from paramtree._update.rounding import round_to, spacing
-from paramtree.optim._transforms import CHANGE_A_SETTING, OBJECTIVES
+from paramtree._tree.static_args import StaticArgs
+from paramtree._tree.structure import Structure
+from paramtree.optim._keywords import CHANGE_A_SETTING, OBJECTIVES
 
 # The arithmetic of one step: from a gradient to new parameters and a new optimizer state.
 
@@ -81,8 +89,8 @@ def _compute_step(
     resolved: ResolvedRules, old: Buffers, state: AnyOptState, gradient: _Gradient, extra: Keywords
 ) -> StepResult:
     trained, narrow = resolved.trained, narrow_part(resolved.trained, old)
-    _check_residual(narrow, state.residual)
-    exact, clipped = _add_residual(narrow, old, state.residual), gradient.clipped()
+    check_residual(narrow, state.residual)
+    exact, clipped = add_residual(narrow, old, state.residual), gradient.clipped()
     given, parts, states = ((trained, exact), (trained, clipped)), [], list(state.rules)
     untaken = extra.keys() - _OPTAX_KEYWORDS
     for rule in resolved.active:
@@ -98,10 +106,10 @@ def _compute_step(
     updates = tuple(split_like(update.astype(x.dtype), x) for x, update in pairs)
     free = tuple(map(operator.add, exact, updates))
     bounded = resolved.project(free)
-    new, residual = _round_like(bounded, old), None
+    new, residual = round_like(bounded, old), None
     if state.residual is not None:
         new = resolved.project(new, functions=False)  # Rounding may have crossed a bound.
-        residual = _next_residual(narrow, bounded, new, state.residual)
+        residual = next_residual(narrow, bounded, new, state.residual)
     new_state = state._replace(rules=labelled_like(states, state.rules), residual=residual)
     changes = partial(map, _change, exact, updates, free, bounded)
     return StepResult(new, jax.tree.map(_cast_like, new_state, state), changes)
@@ -278,43 +286,3 @@ def make_step_job(
 
 
 # What rounding takes from 16-bit parameters. It is kept in float32, so small steps add up.
-
-
-def narrow_part(layout: Layout, buffers: Buffers) -> Cover:
-    """The buffers of 16 bits or fewer."""
-    return Cover(layout, bytes(is_narrow(dtype) for _, dtype in layout.describe(buffers)))
-
-
-def _check_residual(narrow: Cover, residual: Any) -> None:
-    if changed := set(narrow.layout.paths).symmetric_difference(residual or ()):
-        headline = "Optimizer: the 16-bit leaves that are trained are not those of opt_state."
-        raise StructureError(listing(headline, sorted(changed), START_OVER))
-
-
-def _add_residual(narrow: Cover, buffers: Buffers, residual: Any) -> Buffers:
-    """Restore the float32 value behind each narrow buffer."""
-    if residual is None:
-        return buffers
-    lost = regroup(narrow.layout, flatten(residual).source)
-    return narrow.put(buffers, tuple(map(_restore, narrow.pick(buffers), lost)))
-
-
-def _restore(rounded: Array, lost: Array) -> Array:
-    value, lost = rounded.astype(jnp.float32), split_like(lost, rounded)
-    # More than rounding could have left means that the parameter has been replaced since.
-    return value + jnp.where(jnp.abs(lost) <= spacing(value, rounded.dtype) / 2, lost, 0)
-
-
-def _round_like(exact: Buffers, old: Buffers) -> Buffers:
-    """Round `exact` to the dtypes of `old`."""
-    return tuple(
-        cast(round_to(x, like.dtype) if is_narrow(like.dtype) else x, like.dtype)
-        for x, like in zip(exact, old, strict=True)
-    )
-
-
-def _next_residual(narrow: Cover, exact: Buffers, kept: Buffers, residual: Any) -> Any:
-    """What `kept` lacks of `exact`, in the buffers of the last `residual`."""
-    pairs = zip(narrow.pick(exact), narrow.pick(kept), strict=True)
-    flat, lost = flatten(residual), [x - rounded.astype(x.dtype) for x, rounded in pairs]
-    return flat.rebuild(regroup(flat.layout, (narrow.layout, lost)))

@@ -12,77 +12,18 @@ import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
 from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, Array, PyTree, Shape, to_host
-from paramtree._base.dtypes import DType, canonical, is_floating
+from paramtree._base.dtypes import canonical
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.paths import check_path, join, path_order
-from paramtree._exec.job import Flat
-from paramtree._layout.layout import (
-    CACHE_SIZE,
-    RNG,
-    STATE,
-    TRAINABLE,
-    Layout,
-    Picks,
-    Shared,
-    Tags,
-    as_state,
-    default_tags,
-    getter,
-    is_optimizer_state,
-)
+from paramtree._exec.flat import Flat
+from paramtree._layout.layout import CACHE_SIZE, Layout, Shared
+from paramtree._layout.picks import Picks, getter
+from paramtree._layout.tags import Tags, as_state, is_optimizer_state
 from paramtree._tree import flax
-from paramtree._tree.equinox import is_equinox_module, is_equinox_state
 from paramtree._tree.node import Key, Node, is_node
 from paramtree._tree.opaque import check_settings, is_always_a_setting
+from paramtree._tree.roles import FIELD, PLAIN, Role, role_within
 from paramtree._tree.spec import Spec
-
-# What the nodes above a leaf say of it: its tags, and whether a Python number is an array.
-
-
-class Role(NamedTuple):
-    tags: Tags | None = None  # With `None` they go by the leaf's name.
-    numbers: tuple[type, ...] = ()  # The Python numbers that are arrays. Others are settings.
-    in_module: bool = False
-
-    @property
-    def in_variable(self) -> bool:
-        return self.numbers is NUMBERS
-
-    def tags_of(self, dtype: DType, path: str) -> Tags:
-        if self.tags is None:
-            return default_tags(dtype, path)
-        return self.tags if is_floating(dtype) else self.tags - {TRAINABLE}
-
-
-PLAIN, FIELD = Role(numbers=(float,)), Role()
-
-
-def role_within(node: object, outer: Role) -> Role:
-    """The role of what stands in `node`, which itself has the role `outer`."""
-    if type(node) in (dict, list, tuple) and (outer is PLAIN or outer.in_module):
-        return outer
-    if flax.is_variable(node):
-        return Role(_tags_of_variable(node), NUMBERS, in_module=True)
-    if outer.tags:
-        return outer
-    if flax.is_nnx(node):
-        return Role(Tags(), in_module=True)
-    if is_equinox_state(node):
-        return Role(Tags([STATE]), in_module=True)
-    if is_equinox_module(node):
-        return outer._replace(numbers=(), in_module=True)
-    if outer.in_module or isinstance(node, (list, tuple)):
-        return outer
-    return PLAIN if isinstance(node, Mapping) else FIELD
-
-
-def _tags_of_variable(variable: object) -> Tags:
-    if isinstance(variable, flax.nnx_class("Param")):
-        return Tags([TRAINABLE])
-    return Tags([STATE, RNG] if isinstance(variable, flax.nnx_class("RngState")) else [STATE])
-
-
-# Trees by path.
 
 # The path of a tree that is one bare array.
 ROOT = "value"

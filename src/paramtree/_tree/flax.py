@@ -59,9 +59,6 @@ def make_state(parts: Mapping[tuple[str | int, ...], Any]) -> Any:
     return sys.modules["flax.nnx"].from_flat_state(parts)
 
 
-# What a pytree cannot hold.
-
-
 def check_no_refs(kinds: Iterable[tuple[str, type]]) -> None:
     """`kinds` has the path and the type of a module's leaves that are no arrays."""
     rows = [p for p, k in kinds if issubclass(k, jax.Ref) or k.__name__ == "HijaxVariable"]

@@ -1,20 +1,16 @@
-"""Our own pytree nodes, as JAX and the rest of the package see them."""
+"""The storage of `Params` and `Packed`, as JAX sees it."""
 
 import enum
-import json
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 from operator import attrgetter
 from typing import Any, Self
 
 import jax
 
-from paramtree._base.arrays import Array, PyTree, shape_of
-from paramtree._base.errors import ArgumentError
-from paramtree._exec.job import Flat
-from paramtree._layout.layout import Buffers, Layout, Shared
-
-# The two kinds of pytree node that the rest of the package recognizes inside any tree.
+from paramtree._base.arrays import Array
+from paramtree._exec.flat import Flat
+from paramtree._layout.layout import Buffers, Layout
 
 
 class Key(enum.Enum):
@@ -66,61 +62,3 @@ def _flatten_with_keys(node: Any) -> tuple[list[tuple[Any, Any]], Layout]:
 
 def is_node(x: object) -> bool:
     return isinstance(x, Node)
-
-
-class Holder:
-    """A pytree that keeps parameters beside state that follows them, as `TrainState` does.
-
-    Placement rules name the parameters' own paths, and reach the rest through these methods.
-    """
-
-    def _parameters(self) -> Any:
-        raise NotImplementedError
-
-    def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
-        raise NotImplementedError
-
-
-def check_not_stacked(counter: Array, what: str, noun: str, name: str) -> None:
-    """Raise if a holder's `counter` shows that it is a stack of holders."""
-    if shape := shape_of(counter):
-        raise ArgumentError(
-            f"{what} takes one {noun}, and this is a population, with a {name} of shape {shape}. "
-            "Call it under jax.vmap."
-        )
-
-
-def is_holder(x: object) -> bool:
-    return isinstance(x, Holder)
-
-
-def parameters_of(tree: PyTree) -> Any:
-    """Replace each `Holder` in `tree` with its parameters."""
-    return jax.tree.map(lambda x: x._parameters() if is_holder(x) else x, tree, is_leaf=is_holder)
-
-
-# Telling `jax.export` how to write our pytree nodes. The names and the JSON are kept for good.
-
-
-def register_export(
-    cls: type,
-    write: Callable[[Any], Any] = list,
-    read: Callable[[Any], Any] = tuple,
-) -> None:
-    """Register `cls`. `write` and `read` take its static data to and from what JSON holds."""
-    jax.export.register_pytree_node_serialization(
-        cls,
-        serialized_name=f"paramtree.{cls.__name__}",
-        serialize_auxdata=lambda static: json.dumps(write(static)).encode(),
-        deserialize_auxdata=lambda data: read(json.loads(data)),
-    )
-
-
-def write_layout(layout: Layout) -> Any:
-    data = {"paths": layout.paths, "tags": list(map(sorted, layout.tags)), "shared": layout.shared}
-    return data | {"origin": layout.origin} if layout.origin else data
-
-
-def read_layout(data: Any) -> Layout:
-    shared = (Shared(tuple(group), tuple(map(tuple, shapes))) for group, shapes in data["shared"])
-    return Layout(data["paths"], map(frozenset, data["tags"]), shared, data.get("origin", ""))

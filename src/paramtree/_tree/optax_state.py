@@ -11,8 +11,9 @@ from paramtree._base.arrays import shape_of
 from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentError
 from paramtree._base.paths import first_in
+from paramtree._tree.export import register_export
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import is_node, register_export
+from paramtree._tree.node import is_node
 from paramtree._tree.params import Packed, Params
 from paramtree._tree.structure import Structure
 

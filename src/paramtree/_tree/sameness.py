@@ -18,7 +18,7 @@ from paramtree._base.tracing import is_tracer
 from paramtree._tree.flatten import key_path
 from paramtree._tree.node import is_node
 from paramtree._tree.opaque import has_only_attributes, held_by, wrapped_by
-from paramtree._tree.params import same_leaf
+from paramtree._tree.path_mapping import same_leaf
 
 
 def check_same_settings(trees: Sequence[PyTree], arrays: Container[str]) -> None:

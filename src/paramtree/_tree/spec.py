@@ -12,7 +12,7 @@ from paramtree._base.arrays import Shape
 from paramtree._base.dtypes import DType, canonical
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import shorten
-from paramtree._layout.layout import Tags, default_tags, tag_set
+from paramtree._layout.tags import Tags, default_tags, tag_set
 
 Initializer = Callable[[jax.Array, Shape, Any], Any]
 

@@ -11,8 +11,8 @@ from paramtree._base.paths import check_path, join, no_scope
 from paramtree._exec.guards import on_device
 from paramtree._exec.overflow import check_overflow
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import PARTLY_FROZEN, TRAINABLE, Tags
 from paramtree._layout.pairing import check_pair
+from paramtree._layout.tags import PARTLY_FROZEN, TRAINABLE, Tags
 from paramtree._tree.flatten import flatten
 from paramtree._tree.params import Params, as_params, assemble, merge
 from paramtree._tree.sameness import check_same_settings

@@ -1,23 +1,22 @@
 """A tree without its arrays, which serves as the key of a compiled program."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from paramtree._base.arrays import Array, PyTree, Shape, check_fits_int32, shape_of
-from paramtree._base.errors import ArgumentError, ArgumentTypeError
+from paramtree._base.arrays import Array, PyTree, Shape, shape_of
+from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import listing, shorten
-from paramtree._exec.job import Flat
-from paramtree._layout.layout import CACHE_SIZE, Layout, Picks
+from paramtree._exec.flat import Flat
+from paramtree._layout.layout import CACHE_SIZE, Layout
+from paramtree._layout.picks import Picks
 from paramtree._tree.flatten import Rebuilder, flatten, key_names
 from paramtree._tree.node import Node, is_node
 from paramtree._tree.params import Packed, params_of, tree_of
-
-# All that a tree is besides its arrays: the key of a program that shows users their own type.
 
 # It stands for any array, in a tree of which only the structure counts.
 BLANK = jax.ShapeDtypeStruct((), np.float32)
@@ -110,41 +109,3 @@ def _is_hashable(x: Any) -> bool:
     except TypeError:
         return False
     return True
-
-
-# Splitting a call's arguments into the part that is traced and the part that is not.
-
-_TRACED = object()
-
-
-class StaticArgs(NamedTuple):
-    """A pytree with holes where its traced leaves were."""
-
-    treedef: Any
-    leaves: tuple[Any, ...]
-
-    def fill(self, traced: Sequence[Any]) -> Any:
-        values = iter(traced)
-        return self.treedef.unflatten([next(values) if x is _TRACED else x for x in self.leaves])
-
-
-def check_integers(tree: PyTree, traced: Sequence[Any]) -> None:
-    """Raise if one of `traced`, the leaves of `tree` that go to a program, would wrap there."""
-    try:
-        for x in traced:
-            check_fits_int32("an argument", x)
-    except ArgumentError:
-        # Only now is its path worth finding.
-        for keys, x in jax.tree.leaves_with_path(tree):
-            try:
-                check_fits_int32("/".join(key_names(keys)), x)
-            except ArgumentError as error:
-                raise ArgumentError(f"{error} If nothing uses it, leave it out.") from None
-        raise
-
-
-def split_static(tree: PyTree, is_traced: Callable[[Any], bool]) -> tuple[list[Any], StaticArgs]:
-    leaves, treedef = jax.tree.flatten(tree)
-    holes = tuple([_TRACED if is_traced(x) else x for x in leaves])
-    traced = [x for x, hole in zip(leaves, holes, strict=True) if hole is _TRACED]
-    return traced, StaticArgs(treedef, holes)

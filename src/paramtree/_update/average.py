@@ -13,18 +13,22 @@ from jax.typing import ArrayLike
 
 from paramtree._base.arrays import Array, PyTree, cast, increment
 from paramtree._base.axes import make_counter
-from paramtree._base.devices import to_memory_of
 from paramtree._base.dtypes import is_complex, is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
+from paramtree._base.offload import to_memory_of
 from paramtree._base.tracing import is_tracer
-from paramtree._exec.job import Flat, copy_buffers
+from paramtree._exec.copying import copy_buffers
+from paramtree._exec.flat import Flat
 from paramtree._exec.overflow import check_overflow
-from paramtree._layout.layout import CACHE_SIZE, Layout, Mask, complement
+from paramtree._layout.layout import CACHE_SIZE, Layout
+from paramtree._layout.masks import Mask, complement
 from paramtree._layout.selectors import Where, require_some, resolve
+from paramtree._tree.export import register_export
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import Holder, check_not_stacked, register_export
+from paramtree._tree.holder import Holder, check_not_stacked
+from paramtree._update.blend import blend
 from paramtree._update.elementwise import Update, update_job
-from paramtree._update.targets import BLEND, blend
+from paramtree._update.targets import BLEND
 from paramtree.sharding._placement import Placement, place
 
 T = TypeVar("T")

@@ -10,7 +10,8 @@ from paramtree._base.axes import split_like
 from paramtree._exec.job import Job
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import CACHE_SIZE, Buffers, Cover, Layout, Mask, union
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Cover, Layout
+from paramtree._layout.masks import Mask, union
 from paramtree._layout.pairing import LEAVE_OUT, check_pair, types_by_path, types_within
 
 

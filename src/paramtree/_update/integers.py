@@ -7,7 +7,7 @@ from paramtree._base.arrays import to_host
 from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import listing
 from paramtree._base.tracing import is_tracer
-from paramtree._exec.job import Flat
+from paramtree._exec.flat import Flat
 from paramtree._layout.layout import Layout
 from paramtree._layout.selectors import (
     Planner,

@@ -1,4 +1,4 @@
-"""Target networks: `clone`, `copy` and `polyak`."""
+"""Target networks: `copy` and `polyak`."""
 
 import operator
 from dataclasses import dataclass
@@ -8,28 +8,22 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from paramtree._base.arrays import Array, PyTree, cast, typed_key
 from paramtree._base.derivatives import with_gradient_of
-from paramtree._base.dtypes import (
-    DType,
-    after_cast,
-    floating_dtype,
-    is_complex,
-    is_floating,
-    is_narrow,
-    widen,
-    widest,
-)
+from paramtree._base.dtypes import is_floating, is_narrow
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import listing, shorten
 from paramtree._base.tracing import is_tracer
-from paramtree._exec.job import Flat, Job, copy_buffers
-from paramtree._exec.overflow import check_casts, check_overflow
-from paramtree._layout.layout import STATE, Buffers, Layout, both, complement
+from paramtree._exec.flat import Flat
+from paramtree._exec.job import Job
+from paramtree._exec.overflow import check_overflow
+from paramtree._layout.layout import Buffers, Layout
+from paramtree._layout.masks import both, complement
 from paramtree._layout.selectors import IS_RNG, Planner, Where, require_some, resolve
 from paramtree._tree.flatten import flatten, has_python_ints
+from paramtree._update.blend import blend
 from paramtree._update.elementwise import Update, update_job
 from paramtree._update.integers import among_arrays, update_with_ints
 from paramtree._update.rounding import round_stochastic
@@ -38,51 +32,6 @@ T = TypeVar("T")
 
 
 BLEND, KEEP = 0, 2  # The modes of the first and third mask. The leaves of the second are copied.
-
-
-def clone(tree: T, *, dtype: DTypeLike | None = None, where: "Where | None" = None) -> T:
-    """`tree` in new buffers, on the same devices.
-
-    Args:
-        tree: Any pytree.
-        dtype: Cast the floating leaves to this. Complex leaves change only for a complex dtype.
-        where: The leaves to cast. By default all, except that `state` is never narrowed: a running
-            mean in 16 bits is too coarse.
-
-    Returns:
-        A tree in the type of `tree`, which shares no buffer with it.
-
-    Raises:
-        ArgumentError: If a value is too large for `dtype`. Inside `jit` it becomes infinite.
-
-    Examples:
-        >>> half = pt.clone({"w": 1.0, "running_mean": 0.0}, dtype=jnp.bfloat16)
-        >>> half["w"].dtype.name, half["running_mean"].dtype.name
-        ('bfloat16', 'float32')
-    """
-    flat = flatten(tree).on_device()
-    if dtype is None:
-        if where is not None:
-            raise ArgumentError("clone: where= selects the leaves to cast. Pass dtype= too.")
-        return flat.rebuild(copy_buffers(flat.buffers))
-    dtypes = _cast_dtypes(flat, floating_dtype(dtype, "clone"), where)
-    check_casts("clone", flat, dtypes)
-    return flat.rebuild(copy_buffers(flat.buffers, dtypes))
-
-
-def _cast_dtypes(flat: Flat[Any], new: DType, where: "Where | None") -> list[DType]:
-    layout, dtypes = flat.layout, []
-    mask = resolve(layout, where, "clone")
-    for name, group, x in zip(layout.buffer_names, layout.groups, flat.buffers, strict=True):
-        narrow = where is not None or STATE not in layout.tags[group[0]]
-        chosen = {after_cast(x.dtype, new, narrow=narrow) if mask[i] else x.dtype for i in group}
-        if len(chosen) > 1:
-            raise ArgumentError(
-                f"clone: where= selects part of the buffer of '{shorten(name)}', which has one "
-                "dtype. Pack with by= that selector, or cast before packing."
-            )
-        dtypes.append(chosen.pop())
-    return dtypes
 
 
 def copy(
@@ -200,19 +149,6 @@ def polyak(
     return update(flat, given, where)
 
 
-def overwrite(held: T, tree: PyTree, what: str, *, donate: bool = False) -> T:
-    """The next version of a tree that `Delayed` or `Store` holds: a copy of all of `tree`."""
-    flat, source = flatten(held), flatten(tree)
-    job = update_job(_Overwrite(what, 1), (flat.layout.everything,), flat.layout, source.layout)
-    if source.layout is flat.layout and operator.eq(*map(jax.tree.structure, (tree, held))):
-        flat = source.with_buffers(
-            flat.buffers
-        )  # The leaves that are no arrays are the new tree's.
-    check_overflow(what, source, flat)
-    new: T = job((flat, source), (None,), donate=donate)[0]
-    return new
-
-
 def _is_due(step: Any, every: int) -> Any:
     """Whether `step` is a multiple of `every`. `None`, for no step, stands for always."""
     if step is None:
@@ -225,7 +161,7 @@ def _is_due(step: Any, every: int) -> Any:
 
 
 @dataclass(frozen=True)
-class _Copy(Update):
+class Copy(Update):
     every: int
 
     def prepare(self, *scalars: Any) -> tuple[tuple[Any, ...], Any]:
@@ -236,13 +172,8 @@ class _Copy(Update):
         return new.copy() if due is None else jnp.where(due, new, old)
 
 
-class _Overwrite(_Copy):
-    sides = ("the held tree", "the new tree")
-    remedy = unfit_remedy = "Every version needs the paths and shapes of the first."
-
-
 @dataclass(frozen=True)
-class _Polyak(_Copy):
+class _Polyak(Copy):
     allow_narrow: bool
 
     def check(self, layout: Layout, modes: list[int], old: Buffers) -> None:
@@ -287,7 +218,7 @@ def _plan_copy(target: Layout, source: Layout, where: "Where | None", every: int
     mask = resolve(target, where, "copy")
     require_some(target, mask, "copy")
     return update_job(
-        _Copy("copy", int(every)), (mask,), target, source, allow_extra=where is not None
+        Copy("copy", int(every)), (mask,), target, source, allow_extra=where is not None
     )
 
 
@@ -344,33 +275,3 @@ def _phase(step: Any, every: int, what: str) -> Any:
         raise ArgumentTypeError(
             f"{what}: step is one integer, not {shorten(repr(step))}."
         ) from None
-
-
-# The weighted mean of two arrays, as Polyak updates and moving averages take it.
-
-
-def blend(old: Array, new: Array, weight: Any) -> Array:
-    """`old + weight * (new - old)`, in float32 or wider. A weight of 0 or 1 is exact."""
-    dtype = widest([widen(old.dtype), widen(new.dtype)])
-    return _blend(old.astype(dtype), new.astype(dtype), jnp.asarray(weight).astype(dtype))
-
-
-@jax.custom_jvp
-def _mix(old: Array, new: Array, weight: Any) -> Array:
-    # Clamped, because inf - inf would make a NaN in an attention mask.
-    limit = jnp.finfo(old.dtype).max
-    finite = old if is_complex(old.dtype) else jax.lax.clamp(-limit, old, limit)
-    mixed = old + weight * (new - finite)
-    # Select, don't blend: 0 * NaN would keep a NaN that a weight of 1 must replace.
-    return jnp.where(weight == 1, new, jnp.where(weight == 0, old, mixed))
-
-
-@_mix.defjvp
-def _mix_jvp(primals: Any, tangents: Any) -> Any:
-    """The derivative of the formula, which the selections would cut off at both ends."""
-    (old, new, weight), (d_old, d_new, d_weight) = primals, tangents
-    gap = jnp.where(jnp.isfinite(new - old), new - old, 0)
-    return _mix(old, new, weight), (1 - weight) * d_old + weight * d_new + gap * d_weight
-
-
-_blend = jax.jit(_mix)  # Traced once for each shape, and not for each buffer.

@@ -1,212 +1,38 @@
-"""Holding versions of a tree: `Delayed` the past ones, and `Store` the latest."""
+"""The next version of a tree that `Delayed` or `Store` holds."""
 
-import threading
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Generic, Self, TypeVar
+import operator
+from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
-from paramtree._base.arrays import Array, PyTree
-from paramtree._base.axes import make_counter
-from paramtree._base.errors import ArgumentError, Unpicklable, WaitTimeoutError
-from paramtree._base.tracing import is_tracer, tracing
-from paramtree._layout.layout import Buffers
+from paramtree._base.arrays import PyTree
+from paramtree._exec.overflow import check_overflow
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import Holder, check_not_stacked, register_export
-from paramtree._update.targets import clone, overwrite
+from paramtree._update.elementwise import update_job
+from paramtree._update.targets import Copy
 
 T = TypeVar("T")
 
 
-# `Delayed`: a tree as it was some pushes ago.
-
-_MOST_SLOTS = 1024
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True, eq=False)
-class Delayed(Holder, Generic[T]):
-    """A ring of past versions of a tree, and itself a pytree. Make one with `of`.
-
-    Each slot has arrays of its own, so a push writes one slot even where nothing is donated. Inside
-    `jit` on an accelerator it passes over all slots, and takes no branch.
-
-    Attributes:
-        slots: The versions.
-        cursor: The slot with the oldest one.
-
-    Examples:
-        >>> stale = pt.Delayed.of({"w": 0.0}, buffer_size=2).push({"w": 1.0})
-        >>> float(stale.value["w"]), float(stale.push({"w": 2.0}).value["w"])
-        (0.0, 1.0)
-    """
-
-    slots: tuple[T, ...]
-    cursor: jax.Array
-
-    @classmethod
-    def of(cls, tree: T, buffer_size: int) -> "Delayed[T]":
-        """`buffer_size` copies of `tree`, at most 1,024. A size of 1 has no lag."""
-        if not isinstance(buffer_size, int) or not 1 <= buffer_size <= _MOST_SLOTS:
-            raise ArgumentError(
-                f"Delayed: buffer_size must be a Python int of 1 or more, up to {_MOST_SLOTS:,}, "
-                f"not {buffer_size!r}. Each slot is a copy of the tree. For a longer lag, push "
-                "less often."
-            )
-        slots = tuple(clone(tree) for _ in range(buffer_size))
-        return cls(slots, make_counter(0, flatten(slots[0]).buffers))
-
-    @property
-    def value(self) -> T:
-        """The tree of `buffer_size - 1` pushes before the last."""
-        check_not_stacked(self.cursor, "Delayed.value", "ring", "cursor")
-        if not is_tracer(self.cursor):
-            return _in_new_containers(self.slots[int(self.cursor)])
-        flats = [flatten(slot) for slot in self.slots]
-        branches = [partial(_pick, i) for i in range(len(flats))]
-        return flats[0].rebuild(lax.switch(self.cursor, branches, [f.buffers for f in flats]))
-
-    def push(self, tree: PyTree, *, donate: bool = False) -> Self:
-        """The ring with a copy of `tree` in place of its oldest version.
-
-        `donate` reuses the memory of that version, which is what `value` gave last.
-        """
-        check_not_stacked(self.cursor, "Delayed.push", "ring", "cursor")
-        slots = list(self.slots)
-        if not is_tracer(self.cursor):
-            i = int(self.cursor)
-            slots[i] = overwrite(slots[i], tree, "Delayed.push", donate=donate)
-            return type(self)(tuple(slots), make_counter((i + 1) % len(slots), [self.cursor]))
-        new = flatten(overwrite(slots[0], tree, "Delayed.push")).buffers
-        flats = list(map(flatten, slots))
-        written = lax.platform_dependent(
-            self.cursor,
-            new,
-            [flat.buffers for flat in flats],
-            cpu=_write_by_branches,
-            default=_write_by_selections,
-        )
-        slots = [flat.rebuild(buffers) for flat, buffers in zip(flats, written, strict=True)]
-        return type(self)(tuple(slots), (self.cursor + 1) % len(slots))
-
-    def _parameters(self) -> Any:
-        return self.slots[0]
-
-    def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
-        return type(self)(tuple(map(on_parameters, self.slots)), on_rest(self.cursor))
+def overwrite(held: T, tree: PyTree, what: str, *, donate: bool = False) -> T:
+    """The next version of a tree that `Delayed` or `Store` holds: a copy of all of `tree`."""
+    flat, source = flatten(held), flatten(tree)
+    job = update_job(_Overwrite(what, 1), (flat.layout.everything,), flat.layout, source.layout)
+    if source.layout is flat.layout and operator.eq(*map(jax.tree.structure, (tree, held))):
+        flat = source.with_buffers(
+            flat.buffers
+        )  # The leaves that are no arrays are the new tree's.
+    check_overflow(what, source, flat)
+    new: T = job((flat, source), (None,), donate=donate)[0]
+    return new
 
 
-register_export(Delayed)
+class _Overwrite(Copy):
+    sides = ("the held tree", "the new tree")
+    remedy = unfit_remedy = "Every version needs the paths and shapes of the first."
 
 
-def _write_by_branches(cursor: Array, new: Buffers, slots: list[Buffers]) -> list[Buffers]:
-    """A selection would rewrite every slot. XLA leaves one that `cond` passes on in place."""
-    first = partial(_pick, 0)
-    second = partial(_pick, 1)
-    return [lax.cond(cursor == i, first, second, (new, old)) for i, old in enumerate(slots)]
-
-
-def _write_by_selections(cursor: Array, new: Buffers, slots: list[Buffers]) -> list[Buffers]:
-    """An accelerator's host would wait for each branch."""
-    return [tuple(map(partial(jnp.where, cursor == i), new, old)) for i, old in enumerate(slots)]
-
-
-def _pick(i: int, options: Any) -> Any:
-    return options[i]
-
-
-# `Store`: one current version of a tree, shared between threads.
-
-
-class Store(Unpicklable, Generic[T]):
-    """The latest version of a tree, for a learner that writes and actors that read.
-
-    A write copies the tree and then publishes the copy whole, so the writer may donate its own
-    afterwards. Readers never wait for the copy, and share its arrays: they must not donate them.
-
-    Args:
-        tree: Version 0. Every version has its type, dtypes and devices.
-
-    Examples:
-        >>> store = pt.Store({"w": 0.0})
-        >>> store.write({"w": 1.0})
-        1
-        >>> version, tree = store.read(min_version=1, timeout=5)
-    """
-
-    _why_not = (
-        "its locks work among the threads of one process, and a copy would never see a later "
-        "write. Send store.read()[1], or let other processes follow pt.Checkpoints."
-    )
-
-    def __init__(self, tree: T) -> None:
-        _check_outside_trace("Store")
-        self._current = (0, clone(tree))
-        self._writing = threading.RLock()
-        self._published = threading.Condition()
-
-    @property
-    def version(self) -> int:
-        """The number of the current version."""
-        return self._current[0]
-
-    def write(self, tree: PyTree) -> int:
-        """Publish a copy of `tree`, and return its version."""
-        _check_outside_trace("Store.write")
-        with self._writing:
-            version, held = self._current
-            new = overwrite(held, tree, "Store.write")
-            with self._published:
-                self._current = (version + 1, new)
-                self._published.notify_all()
-            return version + 1
-
-    def update(self, fn: Callable[[T], Any]) -> int:
-        """Publish `fn(current tree)` with no other write in between, and return its version.
-
-        `fn` gets a copy, which it may donate.
-        """
-        with self._writing:
-            version, held = self._current
-            new = fn(clone(held))
-            if self.version != version:
-                raise ArgumentError(
-                    "Store.update: fn wrote to the store, and its result would undo that write. "
-                    "Let fn return the new tree instead."
-                )
-            return self.write(new)
-
-    def read(self, *, min_version: int = 0, timeout: float | None = None) -> tuple[int, T]:
-        """The current version and its tree. No array is copied.
-
-        Args:
-            min_version: Wait until the version is at least this.
-            timeout: Raise `WaitTimeoutError` after this many seconds. `None` waits for ever.
-        """
-        _check_outside_trace("Store.read")
-        with self._published:
-            if not self._published.wait_for(lambda: self.version >= min_version, timeout):
-                raise WaitTimeoutError(
-                    f"Store.read: waited {timeout} s for version {min_version}, but the store is "
-                    f"at {self.version}. Check that the writer runs, or raise timeout=."
-                )
-            version, held = self._current
-        return version, _in_new_containers(held)
-
-
-def _in_new_containers(tree: T) -> T:
+def in_new_containers(tree: T) -> T:
     """The same arrays, so that a reader who edits a dict or a module does not edit the held one."""
     flat = flatten(tree)
     return flat.rebuild(flat.buffers, flat)
-
-
-def _check_outside_trace(what: str) -> None:
-    if tracing():
-        raise ArgumentError(
-            f"{what} was called inside a JAX transform, where it would run only once, at trace "
-            "time. Call it outside, and pass the tree as an argument or a result."
-        )

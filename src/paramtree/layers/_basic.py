@@ -26,7 +26,7 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import shorten
 from paramtree._base.paths import join
 from paramtree._base.tracing import is_tracer
-from paramtree._layout.layout import REGULARIZABLE
+from paramtree._layout.tags import REGULARIZABLE
 from paramtree._model.scope import Scope
 from paramtree._tree.spec import Initializer
 

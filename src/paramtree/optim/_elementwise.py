@@ -16,12 +16,11 @@ from paramtree._tree.flatten import flatten
 from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import OptaxState, has_mask
 from paramtree._tree.params import Params, params_of
+from paramtree.optim._keywords import call_update, dummy_keywords
 from paramtree.optim._transforms import (
     Transform,
     TransformInfo,
-    call_update,
     check_transformation,
-    dummy_keywords,
     info_of,
     with_info,
 )

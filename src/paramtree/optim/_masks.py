@@ -14,7 +14,8 @@ from paramtree._base.errors import ArgumentError, SelectorError
 from paramtree._base.messages import shorten, some
 from paramtree._exec.regroup import regroup
 from paramtree._layout.pairing import check_pair
-from paramtree._layout.selectors import is_optional, is_selector, match, resolve_and_log
+from paramtree._layout.selector_log import resolve_and_log
+from paramtree._layout.selectors import is_optional, is_selector, match
 from paramtree._tree.flatten import flatten
 from paramtree._tree.flax import PARAMS
 from paramtree._tree.optax_state import OptaxState

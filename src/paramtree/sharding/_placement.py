@@ -1,4 +1,4 @@
-"""Putting trees on a mesh: `Placement`, `place` and `parallel_cast`."""
+"""`Placement`: a mesh, and a rule table that shards a tree over it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -6,24 +6,24 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from paramtree._base.arrays import Array, PyTree, Shape, shape_of, to_host
-from paramtree._base.axes import constrain, explicit_axes
-from paramtree._base.devices import put, replicated, to_device, with_leading
+from paramtree._base.axes import constrain
+from paramtree._base.devices import put, to_device
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentTypeError, PlacementError
 from paramtree._base.messages import count, listing, shorten
-from paramtree._base.paths import first_in
 from paramtree._base.tracing import tracing
+from paramtree._exec.copying import copy_buffers
+from paramtree._exec.flat import Flat
 from paramtree._exec.guards import check_alive
-from paramtree._exec.job import Flat, copy_buffers
-from paramtree._layout.layout import Buffers, Layout, Mask
+from paramtree._layout.layout import Buffers, Layout
+from paramtree._layout.masks import Mask
 from paramtree._layout.selectors import first_matches, rule_table
 from paramtree._tree.flatten import flatten
-from paramtree._tree.node import Holder, is_holder, parameters_of
-from paramtree._tree.optax_state import is_field, parts_of
-from paramtree._tree.structure import Structure, structure_of
+from paramtree._tree.holder import Holder, is_holder, parameters_of
+from paramtree._tree.structure import structure_of
 from paramtree.sharding._rules import (
     Over,
     Rule,
@@ -33,52 +33,9 @@ from paramtree.sharding._rules import (
     partition_spec,
     split,
 )
+from paramtree.sharding._state import shard_like_params, sharding_table
 
 T = TypeVar("T")
-
-
-# State goes where its parameter goes.
-
-ShardingTable = dict[str, tuple[Shape, Sharding]]
-
-
-def sharding_table(
-    layout: Layout, buffers: Sequence[Array], shardings: Sequence[Sharding]
-) -> ShardingTable:
-    """The shape and the sharding of each buffer, under the path of its first member."""
-    rows = zip(layout.groups, buffers, shardings, strict=True)
-    return {layout.paths[group[0]]: (shape_of(x), sharding) for group, x, sharding in rows}
-
-
-def shard_like_params(
-    state: Any, structure: Structure | None, table: ShardingTable, anywhere: Sharding
-) -> Any:
-    """Shardings for `state`: its parameter's for an array of that path and shape, else whole."""
-    whole = replicated(anywhere)
-
-    def shardings_of(keys: Any, node: Any) -> Any:
-        if not is_field(structure, keys, node):
-            return jax.tree.map(lambda _: whole, node)
-        flat, children = flatten(node), []
-        for group, child in zip(flat.layout.groups, flat.buffers, strict=True):
-            shape, sharding = table.get(first_in(table, flat.layout.paths[group[0]]), ((), whole))
-            leaves, treedef = jax.tree.flatten(child)
-            found = [_like(shape_of(x), shape, sharding) for x in leaves]
-            children.append(jax.tree.unflatten(treedef, found))
-        return flat.rebuild(children)
-
-    parts, treedef = parts_of(state, structure)
-    return treedef.unflatten(shardings_of(*part) for part in parts)
-
-
-def _like(state_shape: Shape, shape: Shape, sharding: Sharding) -> Sharding:
-    """An array may have more leading axes than its parameter, as the history of L-BFGS does."""
-    lead = len(state_shape) - len(shape)
-    fits = state_shape[max(lead, 0) :] == shape
-    return with_leading(sharding, lead) if fits else replicated(sharding)
-
-
-# `Placement`: a mesh, and a rule table that shards a tree over it.
 
 
 class Placement:
@@ -296,52 +253,3 @@ def _specs(
         )
         raise PlacementError(listing(headline, rows, remedy))
     return specs
-
-
-# One sharding for a value, and another for its gradient.
-
-
-def parallel_cast(
-    x: T,
-    placement: Placement,
-    distribute: Rule | PartitionSpec | None = None,
-    gradient_distribute: Rule | PartitionSpec | None = None,
-) -> T:
-    """The identity, with one sharding forward and another for the gradient.
-
-    Args:
-        x: An array or a tree.
-        placement: Gives the mesh. Its rules are not used.
-        distribute: The sharding of the result. `None` leaves it as it is.
-        gradient_distribute: The sharding of the gradient with respect to `x`. It needs Auto mesh
-            axes and rules out `jvp`. Without it this is a plain constraint.
-
-    Returns:
-        `x` in its own type, with the same values.
-
-    Raises:
-        PlacementError: For `gradient_distribute` on a mesh with Explicit axes.
-    """
-    mesh, flat = check_placement(placement, "parallel_cast").mesh, flatten(x).on_device()
-    if gradient_distribute is not None and explicit_axes(mesh):
-        raise PlacementError(
-            f"parallel_cast: gradient_distribute needs Auto mesh axes, but "
-            f"{sorted(explicit_axes(mesh))} are Explicit, where a gradient has the sharding "
-            "of its value. Leave it out, or make the mesh with jax.sharding.Mesh."
-        )
-    buffers = flat.buffers
-    for rule, lay_out in ((gradient_distribute, _on_gradient), (distribute, constrain)):
-        if rule is not None and buffers:
-            buffers = tuple(map(lay_out, buffers, Placement(mesh, {"**": rule})._of_buffers(flat)))
-    return flat.rebuild(buffers)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _on_gradient(x: Array, sharding: Any) -> Array:
-    return x
-
-
-_on_gradient.defvjp(
-    lambda x, sharding: (x, None),
-    lambda sharding, _, gradient: (constrain(gradient, sharding),),
-)

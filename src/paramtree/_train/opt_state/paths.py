@@ -9,7 +9,7 @@ import jax
 
 from paramtree._base.dtypes import is_floating
 from paramtree._base.paths import first_in, join, scopes, segments
-from paramtree._exec.job import Flat
+from paramtree._exec.flat import Flat
 from paramtree._layout.pairing import TypesByPath
 from paramtree._train.state import TrainState
 from paramtree._tree import optax_state

@@ -12,10 +12,12 @@ from paramtree._base.arrays import ARRAYS, broadcasts, is_one_bool
 from paramtree._base.axes import split_like
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import listing, shorten, some
-from paramtree._exec.job import Flat, Job
+from paramtree._exec.flat import Flat
+from paramtree._exec.job import Job
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import Source, regroup
-from paramtree._layout.layout import Buffers, Cover, Layout, Mask, union
+from paramtree._layout.layout import Buffers, Cover, Layout
+from paramtree._layout.masks import Mask, union
 from paramtree._layout.pairing import check_pair, types_by_path, types_within
 from paramtree._train.init import init_opt_state
 from paramtree._train.opt_state.paths import RESIDUAL, Stage, fields_in_memory, stages_of

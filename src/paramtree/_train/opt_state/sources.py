@@ -13,8 +13,8 @@ from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import shorten, some
 from paramtree._base.paths import first_in, join, scopes, segments
-from paramtree._exec.job import Flat
-from paramtree._layout.layout import TRAINABLE
+from paramtree._exec.flat import Flat
+from paramtree._layout.tags import TRAINABLE
 from paramtree._train.opt_state.paths import (
     LOSS_SCALE,
     OURS,

@@ -1,0 +1,96 @@
+"""Reading, comparing and deriving shardings. Nothing here moves an array."""
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
+
+from paramtree._base.arrays import Array
+from paramtree._base.errors import PlacementError
+from paramtree._base.offload import is_offloaded, not_offloaded
+
+Shardings = Sequence[Any]  # One for each buffer, or `None` where that is on no device.
+_SHARDING = attrgetter("sharding")
+
+
+def sharding_of(x: Any) -> Any:
+    """The sharding of `x`, or `None` for a value that is on no device."""
+    return getattr(x, "sharding", None)
+
+
+def shardings_of(arrays: Sequence[Array]) -> Shardings:
+    try:
+        return tuple(map(_SHARDING, arrays))
+    except AttributeError:
+        return tuple(map(sharding_of, arrays))
+
+
+def distinct(shardings: Shardings) -> list[Sharding]:
+    """Each once, in order. Most are the same few objects, and their hash is slow."""
+    objects = dict(zip(map(id, shardings), shardings, strict=True)).values()
+    return list(filter(None, objects if len(objects) < 2 else dict.fromkeys(objects)))
+
+
+def are_together(shardings: Shardings) -> bool:
+    """Whether one program can take arrays in all of these."""
+    return len(found := distinct(shardings)) < 2 or len(set(map(home_of, found))) < 2
+
+
+def home_of(sharding: Sharding | None) -> Any:
+    """Equal for arrays that one program can take together."""
+    if isinstance(sharding, NamedSharding):
+        return sharding.mesh
+    return sharding and frozenset(sharding.device_set)
+
+
+def replicated(sharding: Sharding) -> Sharding:
+    """A whole copy on each of the devices of `sharding`, in their own memory."""
+    if isinstance(sharding, NamedSharding):
+        return NamedSharding(sharding.mesh, PartitionSpec())
+    return not_offloaded(sharding)
+
+
+def with_leading(sharding: Sharding, ndim: int) -> Sharding:
+    """Extend `sharding` by `ndim` leading axes, which are not split."""
+    if not ndim or not isinstance(sharding, NamedSharding):
+        return sharding
+    return sharding.update(spec=PartitionSpec(*[None] * ndim, *sharding.spec))
+
+
+def out_shardings(shardings: Sequence[Any]) -> tuple[Sharding, ...] | None:
+    """`shardings` as one program can give them, or `None` where JAX needs no telling.
+
+    Naming a single device would commit the results to it, and the next call would compile again.
+    """
+    named = next((s for s in shardings if isinstance(s, NamedSharding)), None)
+    if named is not None:
+        whole = replicated(named)
+        return tuple(s if isinstance(s, NamedSharding) else whole for s in shardings)
+    return tuple(shardings) if any(map(is_offloaded, shardings)) else None
+
+
+def on_real_devices(shardings: Sequence[Any]) -> list[Any]:
+    """Find devices for the abstract meshes that `jax.eval_shape` gives.
+
+    They are those of an equal mesh beside it or of `jax.set_mesh`, and else `jax.make_mesh`'s.
+    """
+    meshes = {s.mesh for s in shardings if isinstance(s, NamedSharding)}
+    abstract = [mesh for mesh in meshes if isinstance(mesh, AbstractMesh)]
+    if not abstract:
+        return list(shardings)
+    real = {m.abstract_mesh: m for m in (jax.sharding.get_mesh(), *meshes) if isinstance(m, Mesh)}
+    for mesh in set(abstract) - real.keys():
+        if mesh.size > jax.device_count():
+            raise PlacementError(
+                f"The abstract shapes are split over {mesh.size} devices, and there are "
+                f"{jax.device_count()}. Pass placement= with a mesh that exists."
+            )
+        real[mesh] = jax.make_mesh(mesh.axis_sizes, mesh.axis_names, mesh.axis_types)
+    return [
+        NamedSharding(real[s.mesh], s.spec)
+        if isinstance(s, NamedSharding) and isinstance(s.mesh, AbstractMesh)
+        else s
+        for s in shardings
+    ]

@@ -1,0 +1,58 @@
+"""A traced computation as plain values, so that two of them can be compared."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from paramtree._tree.path_mapping import same_leaf
+
+_ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
+
+
+class Computation:
+    """The operations of a jaxpr and of all within it, with their wiring, settings and constants."""
+
+    def __init__(self, traced: ClosedJaxpr) -> None:
+        self._facts = list(_facts(traced))
+
+    def is_same(self, other: "Computation") -> bool:
+        ours, theirs = self._facts, other._facts
+        with jax.core.eval_context():  # The data of a key would be traced otherwise.
+            return len(ours) == len(theirs) and all(map(same_leaf, ours, theirs))
+
+
+def _facts(x: Any) -> Iterator[Any]:
+    """A jaxpr, a constant or the settings of an operation, as arrays, numbers and text."""
+    if isinstance(x, (Jaxpr, ClosedJaxpr)):
+        yield from _facts(list(getattr(x, "consts", ())))
+        yield from _facts_of_jaxpr(getattr(x, "jaxpr", x))
+    elif isinstance(x, (tuple, list)):
+        yield len(x)
+        for part in x:
+            yield from _facts(part)
+    elif isinstance(x, jax.Array):
+        yield x
+    elif hasattr(x, "__array__") and not isinstance(x, type):
+        yield np.array(x)  # A copy: the model may go on to change it in place.
+    else:
+        # A trace makes new functions for derivative rules and callbacks. They count by name.
+        yield _ADDRESS.sub("", repr(x))
+
+
+def _facts_of_jaxpr(jaxpr: Any) -> Iterator[Any]:
+    numbers = {var: n for n, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
+
+    def operands(atoms: Any) -> Iterator[Any]:
+        return _facts([a.val if isinstance(a, Literal) else f"#{numbers[a]}" for a in atoms])
+
+    for eqn in jaxpr.eqns:
+        yield eqn.primitive.name
+        yield from operands(eqn.invars)
+        yield from _facts(sorted(eqn.params.items()))
+        for var in eqn.outvars:
+            numbers[var] = len(numbers)
+    yield from operands(jaxpr.outvars)

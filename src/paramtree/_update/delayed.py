@@ -1,0 +1,117 @@
+"""`Delayed`: a tree as it was some pushes ago."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from paramtree._base.arrays import Array, PyTree
+from paramtree._base.axes import make_counter
+from paramtree._base.errors import ArgumentError
+from paramtree._base.tracing import is_tracer
+from paramtree._layout.layout import Buffers
+from paramtree._tree.export import register_export
+from paramtree._tree.flatten import flatten
+from paramtree._tree.holder import Holder, check_not_stacked
+from paramtree._update.clone import clone
+from paramtree._update.versions import in_new_containers, overwrite
+
+T = TypeVar("T")
+
+_MOST_SLOTS = 1024
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Delayed(Holder, Generic[T]):
+    """A ring of past versions of a tree, and itself a pytree. Make one with `of`.
+
+    Each slot has arrays of its own, so a push writes one slot even where nothing is donated. Inside
+    `jit` on an accelerator it passes over all slots, and takes no branch.
+
+    Attributes:
+        slots: The versions.
+        cursor: The slot with the oldest one.
+
+    Examples:
+        >>> stale = pt.Delayed.of({"w": 0.0}, buffer_size=2).push({"w": 1.0})
+        >>> float(stale.value["w"]), float(stale.push({"w": 2.0}).value["w"])
+        (0.0, 1.0)
+    """
+
+    slots: tuple[T, ...]
+    cursor: jax.Array
+
+    @classmethod
+    def of(cls, tree: T, buffer_size: int) -> "Delayed[T]":
+        """`buffer_size` copies of `tree`, at most 1,024. A size of 1 has no lag."""
+        if not isinstance(buffer_size, int) or not 1 <= buffer_size <= _MOST_SLOTS:
+            raise ArgumentError(
+                f"Delayed: buffer_size must be a Python int of 1 or more, up to {_MOST_SLOTS:,}, "
+                f"not {buffer_size!r}. Each slot is a copy of the tree. For a longer lag, push "
+                "less often."
+            )
+        slots = tuple(clone(tree) for _ in range(buffer_size))
+        return cls(slots, make_counter(0, flatten(slots[0]).buffers))
+
+    @property
+    def value(self) -> T:
+        """The tree of `buffer_size - 1` pushes before the last."""
+        check_not_stacked(self.cursor, "Delayed.value", "ring", "cursor")
+        if not is_tracer(self.cursor):
+            return in_new_containers(self.slots[int(self.cursor)])
+        flats = [flatten(slot) for slot in self.slots]
+        branches = [partial(_pick, i) for i in range(len(flats))]
+        return flats[0].rebuild(lax.switch(self.cursor, branches, [f.buffers for f in flats]))
+
+    def push(self, tree: PyTree, *, donate: bool = False) -> Self:
+        """The ring with a copy of `tree` in place of its oldest version.
+
+        `donate` reuses the memory of that version, which is what `value` gave last.
+        """
+        check_not_stacked(self.cursor, "Delayed.push", "ring", "cursor")
+        slots = list(self.slots)
+        if not is_tracer(self.cursor):
+            i = int(self.cursor)
+            slots[i] = overwrite(slots[i], tree, "Delayed.push", donate=donate)
+            return type(self)(tuple(slots), make_counter((i + 1) % len(slots), [self.cursor]))
+        new = flatten(overwrite(slots[0], tree, "Delayed.push")).buffers
+        flats = list(map(flatten, slots))
+        written = lax.platform_dependent(
+            self.cursor,
+            new,
+            [flat.buffers for flat in flats],
+            cpu=_write_by_branches,
+            default=_write_by_selections,
+        )
+        slots = [flat.rebuild(buffers) for flat, buffers in zip(flats, written, strict=True)]
+        return type(self)(tuple(slots), (self.cursor + 1) % len(slots))
+
+    def _parameters(self) -> Any:
+        return self.slots[0]
+
+    def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
+        return type(self)(tuple(map(on_parameters, self.slots)), on_rest(self.cursor))
+
+
+register_export(Delayed)
+
+
+def _write_by_branches(cursor: Array, new: Buffers, slots: list[Buffers]) -> list[Buffers]:
+    """A selection would rewrite every slot. XLA leaves one that `cond` passes on in place."""
+    first = partial(_pick, 0)
+    second = partial(_pick, 1)
+    return [lax.cond(cursor == i, first, second, (new, old)) for i, old in enumerate(slots)]
+
+
+def _write_by_selections(cursor: Array, new: Buffers, slots: list[Buffers]) -> list[Buffers]:
+    """An accelerator's host would wait for each branch."""
+    return [tuple(map(partial(jnp.where, cursor == i), new, old)) for i, old in enumerate(slots)]
+
+
+def _pick(i: int, options: Any) -> Any:
+    return options[i]
