@@ -9,7 +9,7 @@ import pytest
 
 import paramtree as pt
 from paramtree._exec.device_sets import present
-from paramtree._exec.job import Job
+from paramtree._exec.jobs import ReductionJob, UpdateJob
 from paramtree._layout.layout import Cover
 from paramtree._tree.flatten import flatten
 from tests.helpers import addresses, alive, assert_same, compilations, make_mesh, named, raises
@@ -32,16 +32,21 @@ def jobs(runs):
     layout = flatten([0.0] * 4).layout
     a, b, c = (Cover(layout, b"\0\1\1\1", side) for side in "abc")
 
-    def update(written, read, traced, static):
+    def update(old, sources, scalars, static):
         runs.append(1)
-        rows = zip(*written, *read, strict=True)
-        return [tuple(a * b + traced[0] * c for a, b, c in rows)], None
+        rows = zip(old, *sources, strict=True)
+        return tuple(a * b + scalars[0] * c for a, b, c in rows), None
 
-    def reduction(written, read, traced, static):
+    def reduction(read, static):
         rows = compress(zip(*read, strict=True), present(a.layout, read[0]))
-        return [], {"dot": sum(jnp.sum(x * y) for x, y in rows)}
+        return {"dot": sum(jnp.sum(x * y) for x, y in rows)}
 
-    return Job("test", update, [a], [b, c]), Job("test", reduction, [], [a, b], merge=jnp.add)
+    job = UpdateJob("test", update, a, [b, c])
+
+    def run_update(trees, scalars, donate=False):
+        return job(trees[0], trees[1:], scalars, donate=donate)
+
+    return run_update, ReductionJob("test", reduction, [a, b], jnp.add)
 
 
 def trees(situation, seed, size=8):
@@ -65,7 +70,7 @@ def test_a_tree_is_written_from_two_others_and_reduced(situation, donate):
     for seed, scale in enumerate([2.0, 2.0, 2.0, 3.0]):
         values, given = trees(situation, seed)
         before = [x.sharding for x in given[0]]
-        (found,) = reduction(list(map(flatten, given[:2])))
+        found = reduction(list(map(flatten, given[:2])))
         assert found == {"dot": np.sum((values[0] * values[1])[1:])}
         result, _ = update(list(map(flatten, given)), (scale,), donate=donate)
         check(result, values, scale)

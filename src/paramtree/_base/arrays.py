@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpy.typing as npt
+from jax.typing import ArrayLike
 
 from paramtree._base.dtypes import (
     DType,
@@ -23,10 +25,12 @@ from paramtree._base.messages import shorten
 T = TypeVar("T")
 Shape = tuple[int, ...]
 PyTree: TypeAlias = Any
-Array: TypeAlias = Any  # Of JAX or of NumPy, or a tracer.
-Scalar: TypeAlias = Any  # A Python number, or an array of one.
-ArrayType = tuple[Shape, DType]
-HOST_ARRAYS = (np.ndarray, np.number, np.bool_, jnp.dtype(jnp.bfloat16).type)
+Array: TypeAlias = jax.Array  # On devices, or a tracer.
+HostArray: TypeAlias = npt.NDArray[Any]
+AnyArray: TypeAlias = Array | HostArray
+Scalar: TypeAlias = float | Array
+_BFLOAT16: type[np.generic] = jnp.dtype(jnp.bfloat16).type
+HOST_ARRAYS = (np.ndarray, np.number, np.bool_, _BFLOAT16)
 ARRAYS = (jax.Array, *HOST_ARRAYS)
 NUMBERS = (bool, int, float, complex)
 # XLA indexes one axis with 32-bit integers.
@@ -34,15 +38,36 @@ MAX_ELEMENTS = 2**31 - 1
 _BLOCK = 2**18
 
 
+class ArrayType(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+
+# The type of a leaf that is no array, and of a path that an error may only suggest.
+NO_ARRAY = ArrayType((), None)  # type: ignore[arg-type]
+
+
 def cast(x: Array, dtype: DType) -> Array:
     """Cast `x` to `dtype`, no longer weakly typed. Keys pass through."""
     return x if is_key(dtype) else x.astype(dtype)
 
 
-def to_strong(x: Array) -> Array:
+def device_put(x: object, where: object = None) -> Array:
+    """`jax.device_put` of one array, with a type for its result."""
+    result: Array = jax.device_put(x, where)
+    return result
+
+
+def rewrap_keys(data: Array, like: Array) -> Array:
+    """Make random keys of `data`, for the generator of the keys `like`."""
+    keys: Array = jax.random.wrap_key_data(data, impl=jax.random.key_impl(like))
+    return keys
+
+
+def to_strong(x: ArrayLike) -> Array:
     """Make `x` an array that is not weakly typed. A weak one makes the next call compile anew."""
-    x = jnp.asarray(x)
-    return cast(x, x.dtype)
+    array = jnp.asarray(x)
+    return cast(array, array.dtype)
 
 
 def weak(x: jax.Array) -> jax.Array:
@@ -55,20 +80,21 @@ def weak(x: jax.Array) -> jax.Array:
     return result
 
 
-def is_one_bool(x: Any) -> bool:
+def is_one_bool(x: object) -> bool:
     return isinstance(x, bool) or (isinstance(x, ARRAYS) and not x.shape and x.dtype == np.bool_)
 
 
-def are_raw_keys(x: Any) -> bool:
+def are_raw_keys(x: object) -> bool:
     """Whether `x` looks like what `jax.random.PRNGKey` gives, with any leading axes."""
-    is_words = isinstance(x, ARRAYS) and x.dtype == np.uint32
-    return is_words and x.shape[-1:] == jax.eval_shape(lambda: jax.random.PRNGKey(0)).shape
+    if not isinstance(x, ARRAYS) or x.dtype != np.uint32:
+        return False
+    return bool(x.shape[-1:] == jax.eval_shape(lambda: jax.random.PRNGKey(0)).shape)
 
 
-def typed_key(key: Any, what: str) -> Any:
+def typed_key(key: Array, what: str) -> Array:
     """The `key` argument of `what`, checked to be one random key."""
     if are_raw_keys(key) and key.ndim == 1:
-        return jax.random.wrap_key_data(key)
+        key = jax.random.wrap_key_data(key)
     if not isinstance(key, jax.Array) or not is_key(key.dtype) or key.shape:
         raise ArgumentTypeError(
             f"{what}: key must be one random key, like jax.random.key(0), not "
@@ -78,8 +104,13 @@ def typed_key(key: Any, what: str) -> Any:
     return key
 
 
-def shape_of(leaf: Any) -> Shape:
+def shape_of(leaf: object) -> Shape:
     return tuple(getattr(leaf, "shape", ()))
+
+
+def type_of(leaf: object) -> ArrayType:
+    """The shape and dtype of `leaf`, or `NO_ARRAY`."""
+    return ArrayType(getattr(leaf, "shape", ()), getattr(leaf, "dtype", NO_ARRAY.dtype))
 
 
 def broadcasts(shape: Shape, target: Shape) -> bool:
@@ -87,7 +118,9 @@ def broadcasts(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and all(n in (1, size) for n, size in pairs)
 
 
-def to_host(path: str, value: Any, dtype: DType = None, *, copy: bool = True) -> Any:
+def to_host(
+    path: str, value: object, dtype: DType | None = None, *, copy: bool = True
+) -> HostArray:
     """Convert to a NumPy array of `dtype`, by default JAX's for it. Raise if a value overflows."""
     host = np.asarray(value)
     if type(value) is int and host.dtype == object:
@@ -117,15 +150,16 @@ def to_host(path: str, value: Any, dtype: DType = None, *, copy: bool = True) ->
     return result
 
 
-def check_fits_int32(name: str, value: Any) -> Any:
+def check_fits_int32(name: str, value: T) -> T:
     """Return `value`, or raise for a host integer that JAX would wrap into 32 bits."""
     is_wide = isinstance(value, HOST_ARRAYS) and value.dtype.kind in "iu" and value.itemsize == 8
-    if is_wide or (type(value) is int and not -(2**31) <= value < 2**31):
+    is_large = isinstance(value, int) and not -(2**31) <= value < 2**31
+    if is_wide or is_large:
         to_host(name, value, copy=False)
     return value
 
 
-def as_array(name: str, value: Any) -> jax.Array:
+def as_array(name: str, value: ArrayLike) -> jax.Array:
     """`jnp.asarray`, for a value from the user."""
     return jnp.asarray(check_fits_int32(name, value))
 
@@ -137,17 +171,20 @@ def increment(count: Array) -> Array:
 
 def in_batches(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
     """Each batch ends with the item that brings its size to `limit`."""
-    batch, total = [], 0
+    batch = []
+    total = 0
     for item in items:
         batch.append(item)
-        if (total := total + size(item)) >= limit:
+        total += size(item)
+        if total >= limit:
             yield batch
-            batch, total = [], 0
+            batch = []
+            total = 0
     if batch:
         yield batch
 
 
-def blocks(x: Array) -> Iterator[Any]:
+def blocks(x: HostArray) -> Iterator[HostArray]:
     """The elements of a NumPy array in pieces, whose copies in a wider dtype stay small."""
     flat = x.reshape(-1)
     return (flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK))

@@ -5,36 +5,41 @@ tracer shows no sharding, and only constraints and `out_shardings` steer the com
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
-from paramtree._base.arrays import Array
+from paramtree._base.arrays import Array, device_put
 from paramtree._base.devices import move_beside, put
-from paramtree._base.dtypes import DType, canonical, is_floating
+from paramtree._base.dtypes import canonical, is_floating
 from paramtree._base.offload import to_device_memory, to_memory_of
 from paramtree._base.shardings import out_shardings, replicated
 from paramtree._base.tracing import is_concrete, is_tracer, tracing
 
 T = TypeVar("T")
+AnyMesh = Mesh | AbstractMesh
+SpecEntry = Hashable  # For one axis of an array: `None`, a mesh axis, or a tuple of them.
 # Compile time grows faster than the number of parts. This is whole layers of 2, 3, 4, 6, 8 or 12.
 _WINDOW = 96
 
 
-def axis_names(entry: Any) -> tuple[Any, ...]:
+def axis_names(entry: SpecEntry) -> tuple[Hashable, ...]:
     """The mesh axes in one entry of a `PartitionSpec`."""
-    return () if entry is None else tuple(entry) if isinstance(entry, (tuple, list)) else (entry,)
+    if entry is None:
+        return ()
+    return tuple(entry) if isinstance(entry, (tuple, list)) else (entry,)
 
 
-def count_parts(entry: Any, mesh: Any) -> int:
+def count_parts(entry: SpecEntry, mesh: AnyMesh) -> int:
     """Into how many parts one entry of a `PartitionSpec` splits its axis."""
     return int(math.prod(mesh.shape[name] for name in axis_names(entry)))
 
 
-def explicit_spec(x: Array) -> tuple[Any, ...]:
+def explicit_spec(x: Array) -> tuple[SpecEntry, ...]:
     """How `x` is split over Explicit axes: an entry for each of its axes."""
     spec = jax.typeof(x).sharding.spec
     return (*getattr(spec, "partitions", spec), *[None] * (x.ndim - len(spec)))
@@ -45,10 +50,10 @@ def without_reduced(x: Array) -> Array:
     sharding = jax.typeof(x).sharding
     if not sharding.spec.reduced:
         return x
-    return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec(*explicit_spec(x))))
+    return _reshard(x, sharding.update(spec=PartitionSpec(*explicit_spec(x))))
 
 
-def explicit_sharding(spec: Iterable[Any], *arrays: Any) -> NamedSharding | None:
+def explicit_sharding(spec: Iterable[SpecEntry], *arrays: Array) -> NamedSharding | None:
     """`spec` on the mesh of `arrays`, or `None` unless one of them is split over Explicit axes."""
     split = next((x for x in arrays if any(explicit_spec(x))), None)
     if split is None:
@@ -56,10 +61,15 @@ def explicit_sharding(spec: Iterable[Any], *arrays: Any) -> NamedSharding | None
     return NamedSharding(jax.typeof(split).sharding.mesh, PartitionSpec(*spec))
 
 
-def _respec(x: Array, spec: tuple[Any, ...], *others: Any) -> Array:
+def _reshard(x: Array, sharding: NamedSharding | None) -> Array:
+    result: Array = jax.sharding.reshard(x, sharding)
+    return result
+
+
+def _respec(x: Array, spec: tuple[SpecEntry, ...], *others: Array) -> Array:
     if spec == explicit_spec(x):
         return x
-    return jax.sharding.reshard(x, explicit_sharding(spec, x, *others))
+    return _reshard(x, explicit_sharding(spec, x, *others))
 
 
 def split_like(x: Array, model: Array) -> Array:
@@ -86,8 +96,10 @@ def in_windows(items: Sequence[T]) -> list[Sequence[T]]:
 def rows_of(x: Array) -> list[Array]:
     """The slices of `x` along its first axis, each split as the other axes are."""
     # Iterating over a split array would take it through the host, to the default device.
-    parts = [x := _respec(x, (None, *explicit_spec(x)[1:]))]
-    if not tracing() and len(windows := in_windows(range(len(x)))) > 1:
+    x = _respec(x, (None, *explicit_spec(x)[1:]))
+    parts = [x]
+    windows = in_windows(range(len(x)))
+    if not tracing() and len(windows) > 1:
         parts = [jax.lax.dynamic_slice_in_dim(x, window[0], len(window)) for window in windows]
     return [row for part in parts for row in jax.numpy.unstack(part)]
 
@@ -128,7 +140,8 @@ def whole_on_auto_axes(x: Array) -> Array:
     if not on_auto_axes(x):
         return x
     whole = NamedSharding(jax.typeof(x).sharding.mesh, PartitionSpec())
-    return jax.lax.with_sharding_constraint(x, whole)
+    gathered: Array = jax.lax.with_sharding_constraint(x, whole)
+    return gathered
 
 
 def unsplit(x: Array, ndim: int) -> Array:
@@ -136,17 +149,17 @@ def unsplit(x: Array, ndim: int) -> Array:
     return _respec(x, explicit_spec(x)[: x.ndim - ndim] + (None,) * ndim)
 
 
-def without_axes(spec: Iterable[Any], axes: Collection[Any]) -> tuple[Any, ...]:
+def without_axes(spec: Iterable[SpecEntry], axes: Collection[Hashable]) -> tuple[SpecEntry, ...]:
     kept = (tuple(name for name in axis_names(entry) if name not in axes) for entry in spec)
     return tuple(names[0] if len(names) == 1 else names or None for names in kept)
 
 
-def gather_along(x: Array, axes: Collection[Any]) -> Array:
+def gather_along(x: Array, axes: Collection[Hashable]) -> Array:
     """Gather `x` over the Explicit mesh axes `axes`."""
     return _respec(x, without_axes(explicit_spec(x), axes)) if axes else x
 
 
-def explicit_axes(mesh: Any) -> set[Any]:
+def explicit_axes(mesh: AnyMesh) -> set[Hashable]:
     kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
     return {name for name, kind in kinds if kind == AxisType.Explicit}
 
@@ -157,37 +170,36 @@ def constrain(x: Array, sharding: NamedSharding) -> Array:
         return put(x, sharding)
     explicit = explicit_axes(sharding.mesh)
     auto = set(sharding.mesh.axis_names) - explicit
-    for apply, axes, other in (
-        (jax.sharding.reshard, explicit, auto),
-        (jax.lax.with_sharding_constraint, auto, explicit),
-    ):
-        if axes:
-            spec = PartitionSpec(*without_axes(sharding.spec, other))
-            x = apply(x, sharding.update(spec=spec))  # type: ignore[no-untyped-call]
+    if explicit:
+        spec = PartitionSpec(*without_axes(sharding.spec, auto))
+        x = _reshard(x, sharding.update(spec=spec))
+    if auto:
+        spec = PartitionSpec(*without_axes(sharding.spec, explicit))
+        x = jax.lax.with_sharding_constraint(x, sharding.update(spec=spec))
     return x
 
 
-def create_in(fn: Callable[..., Any], sharding: NamedSharding) -> Callable[..., Any]:
+def create_in(fn: Callable[..., Array], sharding: NamedSharding) -> Callable[..., Array]:
     """Wrap `fn`, so that each device computes only its own part of the result."""
 
-    def create(*args: Any) -> Any:
+    def create(*args: object) -> Array:
         if explicit_axes(sharding.mesh) != set(sharding.mesh.axis_names):
             return constrain(fn(*args), sharding)
         # Explicit axes would type every new array in `fn` as whole on each device.
         with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
-            return jax.sharding.auto_axes(fn, out_sharding=sharding.spec)(*args)
+            result: Array = jax.sharding.auto_axes(fn, out_sharding=sharding.spec)(*args)
+        return result
 
     return create
 
 
-def make_counter(value: int, buffers: Sequence[Array], dtype: DType = np.int32) -> jax.Array:
+def make_counter(value: int, buffers: Sequence[Array], dtype: DTypeLike = np.int32) -> jax.Array:
     """A scalar, sharded as a program over `buffers` would return it."""
-    result: jax.Array
     scalar = np.asarray(value, canonical(dtype))
     if tracing():
-        result, whole = jax.device_put(scalar), explicit_sharding((), *buffers)
-        return result if whole is None else jax.sharding.reshard(result, whole)
+        result = device_put(scalar)
+        whole = explicit_sharding((), *buffers)
+        return result if whole is None else _reshard(result, whole)
     committed = [x.sharding for x in buffers if is_concrete(x) and x.committed]
     shardings = out_shardings(committed) or committed
-    result = jax.device_put(scalar, replicated(shardings[0]) if shardings else None)
-    return result
+    return device_put(scalar, replicated(shardings[0]) if shardings else None)

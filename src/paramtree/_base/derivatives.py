@@ -1,7 +1,5 @@
 """Giving one array the derivative of another."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -15,6 +13,10 @@ def with_gradient_of(x: Array, value: Array) -> Array:
 
 
 @with_gradient_of.defjvp
-def _with_gradient_of_jvp(primals: Any, tangents: Any) -> Any:
+def _with_gradient_of_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    x, value = primals
+    dx, _ = tangents
     # Under `shard_map` the tangent must vary over the same devices as `value`, as these ones do.
-    return with_gradient_of(*primals), tangents[0] * jnp.ones_like(primals[1])
+    return with_gradient_of(x, value), dx * jnp.ones_like(value)

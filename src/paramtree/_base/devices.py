@@ -2,30 +2,42 @@
 
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
+from jax.typing import ArrayLike
 
-from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, Array, to_host
+from paramtree._base.arrays import (
+    HOST_ARRAYS,
+    NUMBERS,
+    Array,
+    HostArray,
+    device_put,
+    rewrap_keys,
+    to_host,
+)
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentTypeError, PlacementError
 from paramtree._base.messages import shorten
 from paramtree._base.offload import is_offloaded, not_offloaded, to_device_memory
-from paramtree._base.shardings import home_of, replicated, shardings_of
+from paramtree._base.shardings import devices_of, home_of, replicated, shardings_of
 from paramtree._base.tracing import is_concrete
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # Before 0.11.1, a warm program on a mesh kills the process where XLA refuses one of its buffers.
 MESH_CRASHES_ON_REFUSAL = jax.__version_info__ < (0, 11, 1)
 
 
-def ambient_settings() -> Hashable:
-    """Those of JAX's settings that decide where a host value lands, and in which dtype."""
+def jax_options() -> Hashable:
+    """The options of JAX that decide where a host value lands, and in which dtype."""
     return jax.default_device.value, jax.enable_x64.value
 
 
-def keep_on(sharding: Sharding | None, program: Callable[..., Any]) -> Callable[..., Any]:
+def keep_on(sharding: Sharding | None, program: Callable[P, T]) -> Callable[P, T]:
     """Keep `program` from moving uncommitted arrays off `sharding` to the default device."""
     if sharding is None or isinstance(sharding, NamedSharding) or sharding.num_devices > 1:
         return program
@@ -33,19 +45,18 @@ def keep_on(sharding: Sharding | None, program: Callable[..., Any]) -> Callable[
     if device == (jax.default_device.value or jax.local_devices()[0]):
         return program
 
-    def run(*args: Any) -> Any:
+    def run(*args: P.args, **kw: P.kwargs) -> T:
         with jax.default_device(device):
-            return program(*args)
+            return program(*args, **kw)
 
     return run
 
 
-def make_resident(sharding: Any, value: Any) -> jax.Array:
+def make_resident(sharding: Sharding, value: object) -> jax.Array:
     """A host value where a program on `sharding` takes it with no transfer."""
     if isinstance(sharding, NamedSharding):
         return from_host(np.asarray(value), replicated(sharding))
-    result: jax.Array = keep_on(sharding, jax.device_put)(value)
-    return result
+    return keep_on(sharding, device_put)(value)
 
 
 def put(x: Array, sharding: Sharding) -> Array:
@@ -53,16 +64,16 @@ def put(x: Array, sharding: Sharding) -> Array:
     if is_concrete(x) and x.sharding != sharding:
         x = to_device_memory(x)
         if is_offloaded(sharding):  # JAX cannot always change devices and memory at once.
-            return jax.device_put(put(x, not_offloaded(sharding)), sharding)
+            return device_put(put(x, not_offloaded(sharding)), sharding)
     if x.is_fully_addressable and not sharding.is_fully_addressable:
         if is_key(x.dtype):
             data = put(jax.random.key_data(x), sharding)
-            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+            return rewrap_keys(data, x)
         return _from_equal_copies(np.asarray(x), sharding)
-    return jax.device_put(x, sharding)
+    return device_put(x, sharding)
 
 
-def to_device(path: str, value: Any, sharding: Sharding | None = None) -> Any:
+def to_device(path: str, value: object, sharding: Sharding | None = None) -> Array:
     """Make `value` a JAX array. On the CPU `device_put` shares NumPy's memory, hence the copy."""
     if isinstance(value, jax.Array):
         return value
@@ -74,21 +85,19 @@ def to_device(path: str, value: Any, sharding: Sharding | None = None) -> Any:
     )
 
 
-def from_host(x: Array, sharding: Sharding | None) -> jax.Array:
+def from_host(x: HostArray, sharding: Sharding | None) -> jax.Array:
     """The NumPy array `x` on devices. Each process gives its own part, and asks no other.
 
     `device_put` would gather every process's copy and compare them with `==`, which a NaN fails.
     """
     if sharding is not None and not sharding.is_fully_addressable:
         return jax.make_array_from_callback(x.shape, sharding, x.__getitem__, x.dtype)
-    result: jax.Array = jax.device_put(x, sharding)
-    return result
+    return device_put(x, sharding)
 
 
-def _from_equal_copies(x: Array, sharding: Sharding | None) -> jax.Array:
+def _from_equal_copies(x: HostArray, sharding: Sharding | None) -> jax.Array:
     """`from_host`, for a value that the processes may not agree on."""
-    spans = sharding is not None and not sharding.is_fully_addressable
-    if spans and _is_everywhere(sharding) and not processes_agree(x.tobytes()):
+    if sharding is not None and _spans_all_processes(sharding) and not processes_agree(x.tobytes()):
         raise PlacementError(
             f"The processes hold different values for one {x.dtype}{list(x.shape)} array.\n"
             "Make it from the same key in each, or join their rows with placement.batch."
@@ -96,8 +105,10 @@ def _from_equal_copies(x: Array, sharding: Sharding | None) -> jax.Array:
     return from_host(x, sharding)
 
 
-def _is_everywhere(sharding: Any) -> bool:
-    processes = {device.process_index for device in sharding.device_set}
+def _spans_all_processes(sharding: Sharding) -> bool:
+    if sharding.is_fully_addressable:
+        return False
+    processes = {device.process_index for device in devices_of(sharding)}
     return bool(len(processes) == jax.process_count())
 
 
@@ -114,19 +125,20 @@ def processes_agree(data: bytes) -> bool:
     return len(set(from_each_process(hashlib.sha256(data).digest()))) == 1
 
 
-def distinct_shards(x: jax.Array) -> dict[str, Any]:
+def distinct_shards(x: jax.Array) -> dict[str, Array]:
     """One copy of each shard that this process holds, by the text of its index."""
     return {str(shard.index): shard.data for shard in x.addressable_shards}
 
 
-def move_beside(x: Any, sharding: Any) -> Any:
+def move_beside(x: T, sharding: Sharding) -> T | Array:
     """Copy `x` to the devices of `sharding`, if it is committed to others."""
     if is_concrete(x) and x.committed and home_of(x.sharding) != home_of(sharding):
-        return move_each([x], [replicated(sharding)])[0]
+        (moved,) = move_each([x], [replicated(sharding)])
+        return moved
     return x
 
 
-def move_each(arrays: Sequence[Array], shardings: Sequence[Sharding | None]) -> tuple[Any, ...]:
+def move_each(arrays: Sequence[Array], shardings: Sequence[Sharding | None]) -> tuple[Array, ...]:
     """Put each array into its sharding. One whose sharding is `None` stays as it is."""
     if not jax.sharding.get_mesh().empty:
         # Every program runs on the mesh of the context, and refuses arrays committed elsewhere.
@@ -134,7 +146,7 @@ def move_each(arrays: Sequence[Array], shardings: Sequence[Sharding | None]) -> 
     return tuple(x if s is None else put(x, s) for x, s in zip(arrays, shardings, strict=True))
 
 
-def gather(arrays: Sequence[Array]) -> tuple[Any, ...]:
+def gather(arrays: Sequence[Array]) -> tuple[Array, ...]:
     """Bring `arrays` to the devices of the first that is committed to some."""
     placed = sorted(filter(is_concrete, arrays), key=lambda x: not x.committed)
     whole = replicated(placed[0].sharding)
@@ -142,7 +154,7 @@ def gather(arrays: Sequence[Array]) -> tuple[Any, ...]:
     return move_each(arrays, [whole if away else None for away in is_away])
 
 
-def to_numpy(x: Array) -> Array:
+def to_numpy(x: ArrayLike) -> HostArray:
     """All of `x` on the host. Where it spans processes, each of them must call this."""
     if isinstance(x, jax.Array) and not x.is_fully_addressable:
         x = jax.device_put(x, replicated(x.sharding))

@@ -3,15 +3,16 @@
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from functools import cache, reduce
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from paramtree._base.errors import ArgumentTypeError
 
-DType: TypeAlias = Any  # Of NumPy, or that of a random key.
+DType: TypeAlias = np.dtype[Any]  # JAX types the dtype of a random key as one too.
 
 
 @cache
@@ -20,15 +21,15 @@ def is_floating(dtype: DType) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
-def is_complex(dtype: DType) -> bool:
+def is_complex(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.complexfloating))
 
 
-def is_key(dtype: DType) -> bool:
+def is_key(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jax.dtypes.prng_key))
 
 
-def is_float0(x: Any) -> bool:
+def is_float0(x: object) -> bool:
     """Whether `x` is what `jax.grad(..., allow_int=True)` gives for an integer: no values."""
     return bool(getattr(x, "dtype", None) == jax.dtypes.float0)
 
@@ -43,26 +44,28 @@ def widen(dtype: DType) -> DType:
     return jnp.dtype(jnp.float32) if is_narrow(dtype) else dtype
 
 
-def widest(dtypes: Iterable[Any]) -> Any:
+def widest(dtypes: Iterable[DType]) -> DType:
     """A dtype that holds every value of each of `dtypes`."""
     distinct = set(dtypes)
-    return distinct.pop() if len(distinct) == 1 else reduce(np.promote_types, map(widen, distinct))
+    if len(distinct) == 1:
+        return distinct.pop()
+    return reduce(np.promote_types, map(widen, distinct))
 
 
-def standard_promotion() -> AbstractContextManager[Any]:
+def standard_promotion() -> AbstractContextManager[None]:
     """Lifts a user's strict promotion, for code that mixes dtypes on purpose, as optax does."""
-    context: AbstractContextManager[Any] = jax.numpy_dtype_promotion("standard")
+    context: AbstractContextManager[None] = jax.numpy_dtype_promotion("standard")
     return context
 
 
-def canonical(dtype: DType) -> DType:
+def canonical(dtype: DTypeLike) -> DType:
     """The dtype that JAX gives an array of `dtype`: 32 bits for 64 unless x64 mode is on."""
-    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
+    return cast(DType, jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True))
 
 
-def floating_dtype(dtype: DType, what: str) -> DType:
+def floating_dtype(dtype: DTypeLike, what: str) -> DType:
     """The `dtype=` argument of `what`, checked."""
-    if not is_floating(dtype):
+    if not jnp.issubdtype(dtype, jnp.inexact):
         raise ArgumentTypeError(f"{what}: dtype must be floating, like jnp.float32, not {dtype}.")
     return canonical(dtype)
 
@@ -73,7 +76,7 @@ def after_cast(old: DType, new: DType, *, narrow: bool) -> DType:
     return new if can_change and (narrow or widest([old, new]) == new) else old
 
 
-def castable(source: Any, target: Any) -> bool:
+def castable(source: DType, target: DType) -> bool:
     """Whether `source` may go where `target` is: float to float, complex to complex, or equal."""
     if is_floating(source) and is_floating(target):
         return is_complex(source) == is_complex(target)

@@ -5,7 +5,6 @@ array varies by its type, and these functions change nothing.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
 
 import jax
 from jax import lax
@@ -28,7 +27,9 @@ def vary(x: Array, axes: Iterable[Hashable]) -> Array:
     """Type `x` as varying over those of `axes` that a `shard_map` checks."""
     has = varies_over(x)
     missing = tuple(n for n in axes if n not in has and n in varies_over(lax.axis_index(n)))
-    return lax.pcast(x, missing, to="varying") if missing else x
+    if missing:
+        x = lax.pcast(x, missing, to="varying")
+    return x
 
 
 def vary_like(x: Array, model: Array) -> Array:
@@ -36,13 +37,18 @@ def vary_like(x: Array, model: Array) -> Array:
 
 
 class _VariesMore(Exception):
-    """Ends a trace in which a carry comes to vary over more axes. Its argument has the new ones."""
+    """Ends a trace in which a carry comes to vary over more axes."""
+
+    def __init__(self, axes: PyTree) -> None:
+        self.axes = axes  # For each leaf of the carry, all that it now varies over.
 
 
-def scan_varying(body: Callable[[Any, Any], Any], first: PyTree, xs: PyTree) -> Any:
+def scan_varying(
+    body: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]], first: PyTree, xs: PyTree
+) -> tuple[PyTree, PyTree]:
     """`lax.scan`, with a carry that varies over whichever axes `body` makes it vary."""
 
-    def checked(carry: PyTree, x: PyTree) -> Any:
+    def checked(carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
         new, y = body(carry, x)
         new = jax.tree.map(vary_like, new, carry)
         if (axes := jax.tree.map(varies_over, new)) != jax.tree.map(varies_over, carry):
@@ -53,4 +59,4 @@ def scan_varying(body: Callable[[Any, Any], Any], first: PyTree, xs: PyTree) -> 
         try:
             return lax.scan(checked, first, xs)
         except _VariesMore as more:
-            first = jax.tree.map(vary, first, more.args[0])
+            first = jax.tree.map(vary, first, more.axes)

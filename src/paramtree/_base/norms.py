@@ -2,32 +2,32 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from paramtree._base.arrays import Array
+from paramtree._base.arrays import Array, Scalar
 from paramtree._base.axes import align_leading
 from paramtree._base.dtypes import is_complex, widen, widest
 from paramtree._base.sums import coalesce, sum_all
 
-Groups = Sequence[Sequence[Any]]
+Groups = Sequence[Sequence[Array]]
+_ScaledNorms = list[tuple[Array, Array]]
 
 
-def norm(arrays: Sequence[Array]) -> Any:
+def norm(arrays: Sequence[Array]) -> Array:
     """The norm of all elements of `arrays`, in float32 or wider. Its gradient at zero is zero."""
     return norms(0, [arrays])[0]
 
 
-def norms(batch_ndim: int, groups: Groups) -> list[Any]:
+def norms(batch_ndim: int, groups: Groups) -> list[Array]:
     """The `norm` of each group, for each index along the first `batch_ndim` axes."""
     found = _scaled_norms(batch_ndim, [coalesce(batch_ndim, group)[0] for group in groups])
     return [scaled / lax.stop_gradient(scale) for scaled, scale in found]
 
 
-def clipping_factors(arrays: Sequence[Array], limit: Any) -> list[Array]:
+def clipping_factors(arrays: Sequence[Array], limit: Scalar) -> list[Array]:
     """What scales `arrays` down together where their norm exceeds `limit`, even if infinite."""
     ((scaled, scale),) = _scaled_norms(0, coalesce(0, arrays))
     # On the norm's mesh, or `vmap` over an Explicit axis could not batch a choice with it.
@@ -38,13 +38,13 @@ def clipping_factors(arrays: Sequence[Array], limit: Any) -> list[Array]:
     return [first, 1 / divisor, last]
 
 
-def _real_parts(arrays: Sequence[Array]) -> list[Any]:
+def _real_parts(arrays: Sequence[Array]) -> list[Array]:
     parts = [part for x in arrays for part in ((x.real, x.imag) if is_complex(x.dtype) else (x,))]
     dtype = widest(widen(part.dtype) for part in parts)
     return [part.astype(dtype) for part in parts]
 
 
-def _scaled_parts(arrays: Sequence[Array], scale: Array) -> Iterator[Any]:
+def _scaled_parts(arrays: Sequence[Array], scale: Array) -> Iterator[Array]:
     return (x * align_leading(scale, x) for x in _real_parts(arrays))
 
 
@@ -54,18 +54,19 @@ def _scale_for(plain: Array, arrays: Sequence[Array]) -> Array:
     # Below `low`, the squares that underflowed could add up to more than a rounding error. Above
     # `high`, the norm's derivatives underflow. `shift` brings any other norm between the two.
     low = float(info.tiny / info.eps) * max(2 * sum(x.size for x in arrays), 1)
-    high, shift = 2.0 ** (info.maxexp * 7 // 8), 2.0 ** (info.maxexp * 5 // 8)
+    high = 2.0 ** (info.maxexp * 7 // 8)
+    shift = 2.0 ** (info.maxexp * 5 // 8)
     one = jnp.ones_like(plain)
     return jnp.where(plain < low, one * shift, jnp.where(plain > high, one / shift, one))
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _scaled_norms(batch_ndim: int, groups: Groups) -> list[tuple[Any, Any]]:
+def _scaled_norms(batch_ndim: int, groups: Groups) -> _ScaledNorms:
     """For each group, the norm of `scale * group`, and that `scale`."""
     plain = [sum_all(batch_ndim, [x * x for x in _real_parts(group)]) for group in groups]
     scales = list(map(_scale_for, plain, groups))
 
-    def second_pass() -> list[Any]:
+    def second_pass() -> list[Array]:
         # Without `abs`, XLA would square a constant scale on its own, which overflows.
         parts = map(_scaled_parts, groups, scales)
         return [sum_all(batch_ndim, [jnp.abs(x * jnp.abs(x)) for x in part]) for part in parts]
@@ -79,11 +80,16 @@ def _scaled_norms(batch_ndim: int, groups: Groups) -> list[tuple[Any, Any]]:
 
 
 @_scaled_norms.defjvp
-def _scaled_norms_jvp(batch_ndim: int, primals: Any, tangents: Any) -> Any:
-    (groups,), (changes,) = primals, tangents
-    results, derivatives = _scaled_norms(batch_ndim, groups), []
+def _scaled_norms_jvp(
+    batch_ndim: int, primals: tuple[Groups], tangents: tuple[Groups]
+) -> tuple[_ScaledNorms, _ScaledNorms]:
+    (groups,) = primals
+    (changes,) = tangents
+    results = _scaled_norms(batch_ndim, groups)
+    derivatives = []
     for group, change, (scaled, scale) in zip(groups, changes, results, strict=True):
-        scale, divisor = lax.stop_gradient(scale), jnp.where(scaled == 0, 1, scaled)
+        scale = lax.stop_gradient(scale)
+        divisor = jnp.where(scaled == 0, 1, scaled)
         pairs = zip(_scaled_parts(group, scale), _real_parts(change), strict=True)
         along = sum_all(batch_ndim, [x / align_leading(divisor, x) * dx for x, dx in pairs])
         derivatives.append((along * scale, jnp.zeros_like(scale)))

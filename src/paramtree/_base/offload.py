@@ -1,12 +1,14 @@
 """Offloaded arrays: they belong to a device, but stand in the host's memory."""
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 from jax.sharding import Sharding
 
-from paramtree._base.arrays import Array, PyTree
+from paramtree._base.arrays import Array, device_put
 from paramtree._base.tracing import is_concrete, is_tracer
+
+T = TypeVar("T")
 
 _OWN_MEMORY = "device"
 # From 0.12.1 on, `device_put` on the CPU refuses an offloaded array that a program computed.
@@ -22,19 +24,20 @@ def not_offloaded(sharding: Sharding) -> Sharding:
     return sharding.with_memory_kind(_OWN_MEMORY) if is_offloaded(sharding) else sharding
 
 
-def to_device_memory(tree: PyTree) -> Any:
+def to_device_memory(tree: T) -> T:
     """The arrays of `tree` where arithmetic can combine them."""
-    return jax.tree.map(_to_device_memory, tree)
+    result: T = jax.tree.map(_to_device_memory, tree)
+    return result
 
 
-def _to_device_memory(x: Any) -> Any:
+def _to_device_memory(x: object) -> object:
     if is_tracer(x):
         return _to_space(x, jax.memory.Space.Device)
     if not (is_concrete(x) and is_offloaded(x.sharding)):
         return x
     if _PUT_REFUSES_OFFLOADED:
         return _bring_back(x)
-    return jax.device_put(x, not_offloaded(x.sharding))
+    return device_put(x, not_offloaded(x.sharding))
 
 
 @jax.jit
@@ -47,9 +50,9 @@ def to_memory_of(x: Array, model: Array) -> Array:
     if is_tracer(x):
         return _to_space(x, jax.typeof(model).memory_space)
     if is_concrete(model) and is_offloaded(model.sharding):
-        return jax.device_put(x, x.sharding.with_memory_kind(model.sharding.memory_kind))
+        return device_put(x, x.sharding.with_memory_kind(str(model.sharding.memory_kind)))
     return x
 
 
-def _to_space(x: Array, space: Any) -> Array:
-    return x if jax.typeof(x).memory_space == space else jax.device_put(x, space)
+def _to_space(x: Array, space: object) -> Array:
+    return x if jax.typeof(x).memory_space == space else device_put(x, space)

@@ -1,8 +1,8 @@
 """Reading, comparing and deriving shardings. Nothing here moves an array."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, Sharding
@@ -11,20 +11,21 @@ from paramtree._base.arrays import Array
 from paramtree._base.errors import PlacementError
 from paramtree._base.offload import is_offloaded, not_offloaded
 
-Shardings = Sequence[Any]  # One for each buffer, or `None` where that is on no device.
+Shardings = Sequence[Sharding]  # One for each buffer.
 _SHARDING = attrgetter("sharding")
 
 
-def sharding_of(x: Any) -> Any:
+def sharding_of(x: object) -> Sharding | None:
     """The sharding of `x`, or `None` for a value that is on no device."""
     return getattr(x, "sharding", None)
 
 
 def shardings_of(arrays: Sequence[Array]) -> Shardings:
+    """The sharding of each. A leaf that is on no device has `None`, which `distinct` drops."""
     try:
         return tuple(map(_SHARDING, arrays))
     except AttributeError:
-        return tuple(map(sharding_of, arrays))
+        return cast(Shardings, tuple(map(sharding_of, arrays)))
 
 
 def distinct(shardings: Shardings) -> list[Sharding]:
@@ -35,10 +36,16 @@ def distinct(shardings: Shardings) -> list[Sharding]:
 
 def are_together(shardings: Shardings) -> bool:
     """Whether one program can take arrays in all of these."""
-    return len(found := distinct(shardings)) < 2 or len(set(map(home_of, found))) < 2
+    found = distinct(shardings)
+    return len(found) < 2 or len(set(map(home_of, found))) < 2
 
 
-def home_of(sharding: Sharding | None) -> Any:
+def devices_of(sharding: Sharding) -> set[Any]:
+    """Its set of devices. JAX's stubs give a device no attributes."""
+    return sharding.device_set
+
+
+def home_of(sharding: Sharding | None) -> Hashable:
     """Equal for arrays that one program can take together."""
     if isinstance(sharding, NamedSharding):
         return sharding.mesh
@@ -59,7 +66,7 @@ def with_leading(sharding: Sharding, ndim: int) -> Sharding:
     return sharding.update(spec=PartitionSpec(*[None] * ndim, *sharding.spec))
 
 
-def out_shardings(shardings: Sequence[Any]) -> tuple[Sharding, ...] | None:
+def out_shardings(shardings: Shardings) -> tuple[Sharding, ...] | None:
     """`shardings` as one program can give them, or `None` where JAX needs no telling.
 
     Naming a single device would commit the results to it, and the next call would compile again.
@@ -71,7 +78,7 @@ def out_shardings(shardings: Sequence[Any]) -> tuple[Sharding, ...] | None:
     return tuple(shardings) if any(map(is_offloaded, shardings)) else None
 
 
-def on_real_devices(shardings: Sequence[Any]) -> list[Any]:
+def on_real_devices(shardings: Sequence[Sharding | None]) -> list[Sharding | None]:
     """Find devices for the abstract meshes that `jax.eval_shape` gives.
 
     They are those of an equal mesh beside it or of `jax.set_mesh`, and else `jax.make_mesh`'s.

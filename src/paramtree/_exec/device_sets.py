@@ -1,23 +1,35 @@
 """Running a body on trees whose buffers are on several sets of devices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Sharding
 
-from paramtree._base.arrays import PyTree
+from paramtree._base.arrays import Array, ArrayType
 from paramtree._base.devices import gather, move_each
 from paramtree._base.offload import not_offloaded
 from paramtree._base.shardings import Shardings, home_of, replicated
-from paramtree._exec.program import Body, Columns, Program
+from paramtree._exec.program import Body, Columns, Outputs, Program, Scalars
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.masks import Mask
 from paramtree._layout.picks import Picks
 
-Merge = Callable[[jax.Array, jax.Array], jax.Array]
+Merge = Callable[[Array, Array], Array]
+
+
+class _DeviceSet(NamedTuple):
+    program: Program
+    members: Picks  # The buffers of the first tree that are here.
+    # For each tree, from the positions of the buffers that are needed here to their partners'.
+    partners: list[dict[int, int]]
+
+
+class _Static(NamedTuple):
+    types: tuple[tuple[ArrayType, ...], ...]  # Of all buffers of each tree, here or not.
+    of_body: Hashable
 
 
 class ProgramPerDeviceSet:
@@ -41,70 +53,90 @@ class ProgramPerDeviceSet:
         layouts: Sequence[Layout],
         wanted: Shardings,
         *,
-        donate: bool,
-        merge: Merge | None,
+        donate: bool = False,
+        merge: Merge | None = None,
     ) -> None:
-        by_home: dict[Any, list[int]] = {}
+        by_home: dict[Hashable, list[int]] = {}
         for i, sharding in enumerate(wanted):
             by_home.setdefault(home_of(sharding), []).append(i)
-        self._merge, self._sets = merge, []
+        first, *others = layouts
+        self._merge = merge
+        self._sets: list[_DeviceSet] = []
         for members in by_home.values():
             partners = [{i: i for i in members}]
-            partners += [_find_partners(layout, layouts[0], members) for layout in layouts[1:]]
-            sizes = (len(layout.groups) for layout in layouts)
-            picks = list(map(Picks, map(list, partners), sizes))
+            partners += [_find_partners(layout, first, members) for layout in others]
+            pairs = zip(partners, layouts, strict=True)
+            picks = [Picks(list(needed), len(layout.groups)) for needed, layout in pairs]
             out = [] if merge else [picks[0].pick(wanted)]
-            on_part = partial(_on_part, body, picks)
-            program = Program(on_part, out, wanted[members[0]], donate=donate)
-            self._sets.append((program, partners, picks[0]))
+            anchor = wanted[members[0]]
+            program = Program(partial(_on_part, body, picks), out, anchor, donate=donate)
+            self._sets.append(_DeviceSet(program, picks[0], partners))
 
-    def __call__(self, written: Columns, read: Columns, traced: PyTree, static: Any) -> Any:
-        columns, n, results = [*written, *read], len(written), []
-        types = tuple(tuple((x.shape, x.dtype) for x in column) for column in columns)
-        for program, partners, picks in self._sets:
+    def __call__(
+        self, written: Columns, read: Columns, scalars: Scalars, static: Hashable
+    ) -> Outputs:
+        columns = [*written, *read]
+        first = columns[0]
+        n = len(written)
+        types = tuple(tuple(ArrayType(x.shape, x.dtype) for x in column) for column in columns)
+        results = []
+        for program, members, partners in self._sets:
             here = [
-                _move_beside([column[i] for i in pairs], [columns[0][i] for i in pairs.values()])
+                _move_beside([column[i] for i in pairs], [first[i] for i in pairs.values()])
                 for column, pairs in zip(columns, partners, strict=True)
             ]
-            new, result = program(here[:n], here[n:], traced, (types, static))
-            written = list(map(picks.put, written, new))
+            new, result = program(here[:n], here[n:], scalars, _Static(types, static))
+            written = list(map(members.put, written, new))
             results.append(result)
         if self._merge is None:
             return written, results[0]
-        keys = sorted(set().union(*results))
-        parts = {key: gather([r[key] for r in results if key in r]) for key in keys}
-        return written, {key: reduce(self._merge, same) for key, same in parts.items()}
+        merged = {}
+        for name in sorted(set().union(*results)):
+            parts = gather([result[name] for result in results if name in result])
+            merged[name] = reduce(self._merge, parts)
+        return written, merged
 
 
 def _find_partners(layout: Layout, first: Layout, members: Sequence[int]) -> dict[int, int]:
-    """For each buffer of `layout` that shares a path with these buffers of `first`, one of them."""
-    paths = ((first.paths[i], buffer) for buffer in members for i in first.groups[buffer])
-    return {layout.places[layout.index[p]][0]: buffer for p, buffer in paths if p in layout.index}
+    """Map each buffer of `layout` that shares a path with one of `members` of `first` to that."""
+    partners = {}
+    for member in members:
+        for i in first.groups[member]:
+            if (position := layout.index.get(first.paths[i])) is not None:
+                partners[layout.places[position].buffer] = member
+    return partners
 
 
-def _move_beside(arrays: Sequence[jax.Array], partners: Sequence[jax.Array]) -> Buffers:
-    def destination(x: jax.Array, partner: jax.Array) -> Sharding | None:
+def _move_beside(arrays: Sequence[Array], partners: Sequence[Array]) -> Buffers:
+    def destination(x: Array, partner: Array) -> Sharding | None:
         if home_of(x.sharding) == home_of(partner.sharding):
             return None
-        like = not_offloaded if x.shape == partner.shape else replicated
-        return like(partner.sharding)
+        if x.shape == partner.shape:
+            return not_offloaded(partner.sharding)
+        return replicated(partner.sharding)
 
     return move_each(arrays, list(map(destination, arrays, partners)))
 
 
 def present(layout: Layout, buffers: Buffers) -> Mask:
     """In a reduction, the paths whose buffers are on the devices of this program."""
-    return bytes(isinstance(buffers[place[0]], jax.Array) for place in layout.places)
+    return bytes(isinstance(buffers[place.buffer], jax.Array) for place in layout.places)
 
 
 def _on_part(
-    body: Body, picks: Sequence[Picks], written: Columns, read: Columns, traced: PyTree, static: Any
-) -> tuple[Columns, PyTree]:
-    (types, static), n = static, len(written)
-    absent: Any = jnp.zeros if written else jax.ShapeDtypeStruct
+    body: Body,
+    picks: Sequence[Picks],
+    written: Columns,
+    read: Columns,
+    scalars: Scalars,
+    static: _Static,
+) -> Outputs:
+    """Run `body` on the buffers of one set, with stand-ins for all others."""
+    stand_in: Callable[..., Any] = jnp.zeros if written else jax.ShapeDtypeStruct
     columns = [
-        part.put([absent(*kind) for kind in kinds], given)
-        for part, kinds, given in zip(picks, types, [*written, *read], strict=True)
+        part.put([stand_in(shape, dtype) for shape, dtype in types], given)
+        for part, types, given in zip(picks, static.types, [*written, *read], strict=True)
     ]
-    new, result = body(columns[:n], columns[n:], traced, static)
+    n = len(written)
+    new, result = body(columns[:n], columns[n:], scalars, static.of_body)
     return list(map(picks[0].pick, new)), result

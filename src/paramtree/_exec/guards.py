@@ -1,9 +1,13 @@
-"""Buffers that JAX refuses: deleted, donated twice, or on other devices."""
+"""Buffers that JAX refuses: deleted, donated twice, or on other devices.
 
-from collections.abc import Iterable, Iterator, Sequence
+JAX nearly always refuses a bad call before it deletes anything, so the cause is sought only then.
+Where its refusal would come too late or do harm, a `Guard` looks at the buffers first.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice, repeat
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import jax
@@ -13,7 +17,7 @@ from paramtree._base.devices import MESH_CRASHES_ON_REFUSAL, to_device
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import DonationError, PlacementError
 from paramtree._base.messages import Row, listing, shorten
-from paramtree._base.shardings import home_of
+from paramtree._base.shardings import devices_of, home_of
 from paramtree._base.tracing import is_concrete
 from paramtree._layout.layout import Buffers, Cover
 
@@ -21,6 +25,8 @@ from paramtree._layout.layout import Buffers, Cover
 def on_device(names: Sequence[str], buffers: Sequence[Array]) -> Buffers:
     """Make `buffers` JAX arrays. Raise if one is deleted."""
     check_alive(names, buffers)
+    if all(issubclass(kind, jax.Array) for kind in set(map(type, buffers))):
+        return tuple(buffers)
     return tuple(map(to_device, names, buffers))
 
 
@@ -41,11 +47,11 @@ class Call(NamedTuple):
     what: str
     covers: Sequence[Cover]
     columns: Sequence[Buffers]  # What each cover has picked.
-    traced: PyTree
-    donated: int  # How many of the columns.
+    operands: PyTree
+    donated: int  # How many of the columns, from the first.
 
     def arrays(self) -> list[Array]:
-        others = [x for x in jax.tree.leaves(self.traced) if isinstance(x, jax.Array)]
+        others = [x for x in jax.tree.leaves(self.operands) if isinstance(x, jax.Array)]
         return [*chain(*self.columns, others)]
 
     def names(self) -> Iterator[str]:
@@ -55,22 +61,17 @@ class Call(NamedTuple):
         return sum(map(len, self.columns[: self.donated]))
 
 
-def explain(refusal: Exception, call: Call) -> None:
-    """Raise our own error for the cause of JAX's `refusal`, if it has a known one."""
-    if "delet" in str(refusal) or "donat" in str(refusal):
-        check_usable(call)
-    if "incompatible devices" in str(refusal):
-        _check_together(call)
-
-
 def check_usable(call: Call) -> None:
     """Raise if an array is deleted, or if a donated one shares its memory with another."""
-    arrays, donated = call.arrays(), call.count_donated()
+    arrays = call.arrays()
+    donated = call.count_donated()
     names = list(islice(call.names(), len(arrays)))
     check_alive(names, arrays)
-    first: dict[int, int] = {}
+    if not donated:
+        return
+    first: dict[int, int] = {}  # For each address, the first array that has it.
     rows: list[Row] = []
-    for i, x in enumerate(arrays if donated else ()):
+    for i, x in enumerate(arrays):
         earlier = first.setdefault(_address(x), i)
         if earlier != i and earlier < donated:
             rows.append((names[earlier], f"is the same buffer as {shorten(names[i])}"))
@@ -80,28 +81,23 @@ def check_usable(call: Call) -> None:
         raise DonationError(listing(headline, rows, remedy)) from None
 
 
-def _address(x: Array) -> Any:
+def _address(x: Array) -> int:
     if x.size == 0 or x.is_deleted() or is_key(x.dtype):
         return id(x)
     return x.addressable_data(0).unsafe_buffer_pointer()
 
 
-def _check_together(call: Call) -> None:
+def check_together(call: Call) -> None:
     """Raise if the arrays are committed to different sets of devices."""
-    first: dict[Any, Row] = {}
+    first: dict[Hashable, Row] = {}
     for name, x in zip(call.names(), call.arrays(), strict=False):
         if x.committed:
-            ids = sorted(device.id for device in x.sharding.device_set)
+            ids = sorted(device.id for device in devices_of(x.sharding))
             first.setdefault(home_of(x.sharding), (name, f"is on devices {shorten(ids)}"))
     if len(first) > 1:
         headline = f"{call.what}: one call cannot take arrays from different sets of devices."
         remedy = "Bring them together with pt.sharding.place or placement.batch."
         raise PlacementError(listing(headline, list(first.values()), remedy)) from None
-
-
-# Quick looks at the buffers of a call, for where JAX's own refusal would do harm.
-#
-# Elsewhere JAX refuses a bad call before it deletes anything, so the cause is sought only then.
 
 
 class Guard:
@@ -118,7 +114,8 @@ class _AgainstCrash(Guard):
     """Looks for a deleted array, and for a donated one that stands twice, without addresses."""
 
     def check(self, call: Call) -> None:
-        arrays, n = call.arrays(), call.count_donated()
+        arrays = call.arrays()
+        n = call.count_donated()
         donated = set(map(id, arrays[:n]))
         stand_once = len(donated) == n and donated.isdisjoint(map(id, arrays[n:]))
         if not stand_once or True in [x.is_deleted() for x in arrays]:
@@ -136,13 +133,15 @@ class _AgainstHang(_AgainstCrash):
         self._results = WeakValueDictionary[int, jax.Array]()  # The first buffer of each, by `id`.
 
     def check(self, call: Call) -> None:
-        if id(call.columns[0][0]) not in self._results:
+        first_buffer = call.columns[0][0]
+        if id(first_buffer) not in self._results:
             check_usable(call)
         elif MESH_CRASHES_ON_REFUSAL:
             super().check(call)
 
     def note(self, new: Sequence[Buffers]) -> None:
-        self._results[id(new[0][0])] = new[0][0]
+        first_buffer = new[0][0]
+        self._results[id(first_buffer)] = first_buffer
 
 
 def guard_for(*, on_mesh: bool, donates: bool) -> Guard | None:

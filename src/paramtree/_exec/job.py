@@ -1,157 +1,189 @@
-"""The executor: it picks the buffers of some trees, runs a body on them, and puts them back."""
+"""What all jobs do: pick the buffers of some trees, run a program on them, and put them back."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import NamedSharding, Sharding
 
-from paramtree._base.arrays import PyTree
-from paramtree._base.devices import ambient_settings
+from paramtree._base.arrays import Array, PyTree
+from paramtree._base.devices import jax_options
 from paramtree._base.errors import ParamtreeError
-from paramtree._base.offload import is_offloaded
-from paramtree._base.shardings import Shardings, are_together, with_leading
+from paramtree._base.shardings import Shardings, are_together
 from paramtree._base.tracing import tracing
-from paramtree._exec import program
-from paramtree._exec.device_sets import Merge, ProgramPerDeviceSet
-from paramtree._exec.flat import Flat
-from paramtree._exec.guards import Call, Guard, explain, guard_for, on_device
-from paramtree._exec.program import Body, Program
+from paramtree._exec.flat import AnyFlat
+from paramtree._exec.guards import Call, Guard, check_usable, guard_for, on_device
+from paramtree._exec.program import Body
 from paramtree._layout.layout import Cover
+
+_MOST_PLANS = 16
+
+
+class Situation(NamedTuple):
+    """Where the buffers of a call are, and whether it donates. A job has one plan for each."""
+
+    written: tuple[Shardings, ...]
+    read: tuple[Shardings, ...]
+    donate: bool
+    options: Hashable  # JAX's, which only tell plans apart.
+
+    @property
+    def shardings(self) -> Shardings:
+        return [*chain(*self.written, *self.read)]
+
+    @property
+    def anchor(self) -> Sharding | None:
+        """The first sharding, which says where a program of our own runs."""
+        return next(iter(self.shardings), None)
+
+    @property
+    def writes(self) -> bool:
+        """Whether the call replaces any buffer of its first tree."""
+        return bool(self.written and self.written[0])
+
+    def guard(self) -> Guard | None:
+        """The guard that a single program needs here."""
+        on_mesh = any(isinstance(sharding, NamedSharding) for sharding in self.shardings)
+        return guard_for(on_mesh=on_mesh, donates=self.donate and self.writes)
+
+    def kept_sharding(self) -> Sharding | None:
+        """That of the first written buffer, if it can vouch for those of all new buffers."""
+        written = [*chain(*self.written)]
+        return written[0] if self.writes and are_together(written) else None
 
 
 @dataclass(slots=True)
-class _Plan:
-    """What follows from the shardings of a call."""
+class Plan:
+    """How a job runs in one situation."""
 
-    run: Callable[..., Any]
+    run: Body
     guard: Guard | None = None  # Where JAX's own refusal of a bad buffer would come too late.
-    sharding: Sharding | None = None  # Of the first written buffer, if the results may inherit it.
+    # If the first new buffer has this sharding, all of them have the shardings of the old ones.
+    kept_sharding: Sharding | None = None
 
-    def keeps_shardings(self, first_result: jax.Array) -> bool:
-        """A mesh in the context or in `traced` can take uncommitted buffers away, all together."""
-        found = first_result.sharding
-        if found is not self.sharding and found != self.sharding:
+    def keeps_shardings(self, first: Array) -> bool:
+        """A mesh in the context or among the operands may take all uncommitted buffers away."""
+        found = first.sharding
+        if found is not self.kept_sharding and found != self.kept_sharding:
             return False
-        self.sharding = found  # The next result has this very object, which compares faster.
+        self.kept_sharding = found  # The next result has this very object, which compares faster.
         return True
 
 
 class Job:
-    """Work on the buffers of some trees, planned for their layouts.
+    """Work on the buffers of some trees, planned for their layouts. `jobs.py` has its kinds.
 
     Each new buffer has the devices, the sharding and the memory kind of the one that it replaces,
-    and only those are donated. The body checks shapes and dtypes while JAX traces it, and so at no
-    cost on a repeated call.
+    and only those are donated. The body checks shapes and dtypes while JAX traces it, so a repeated
+    call pays for no check.
 
     Args:
         what: The public function, for errors.
-        body: The work.
-        written: What it takes of each tree that it rewrites.
+        body: The work. Inside a JAX transform, it joins the caller's trace.
+        written: What the job takes of each tree that it rewrites.
         read: What it takes of each other tree.
-        has_user_code: It then runs on one set of devices. Otherwise `traced` is a tuple of scalars.
-        merge: For a reduction, whose result is a dict: joins the values of two sets of devices.
-        by_parts: For cuts and joins, which cannot be split by devices. It is a form of `body` that
-            runs uncompiled, and gets as `traced` the `place` for `regroup`.
-        is_long: Use `by_parts` on one set of devices too.
-        lead: How many more leading axes the new buffers have.
     """
 
     def __init__(
-        self,
-        what: str,
-        body: Body,
-        written: Sequence[Cover] = (),
-        read: Sequence[Cover] = (),
-        *,
-        has_user_code: bool = False,
-        merge: Merge | None = None,
-        by_parts: Body | None = None,
-        is_long: bool = False,
-        lead: int = 0,
+        self, what: str, body: Body, written: Sequence[Cover], read: Sequence[Cover]
     ) -> None:
-        self._what, self._covers, self._n_written = what, [*written, *read], len(written)
-        self._partial = [(i, cover) for i, cover in enumerate(self._covers) if not cover.whole]
-        body = program.keep_placement(body, has_user_code=has_user_code)
-        self._inline = _Plan(jax.jit(body, static_argnums=3))
-        self._last: tuple[Any, _Plan] = (None, self._inline)
-        layouts = [cover.layout for cover in self._covers]
+        self._what = what
+        self._body = body
+        self._covers = [*written, *read]
+        self._n_written = len(written)
+        self._partial_covers = [(n, c) for n, c in enumerate(self._covers) if not c.whole]
+        self._inline = Plan(jax.jit(body, static_argnums=3))
+        self._plans: dict[Situation, Plan] = {}
+        # Hashing shardings is slow, and comparing the same objects is quick. So the last call's
+        # are tried first. It is one attribute, since threads may share a job.
+        self._last: tuple[object, Plan] = (None, self._inline)
 
-        # It does not refer to `self`, so a job that holds users' arrays is freed at once.
-        @lru_cache(16)
-        def plan(shardings: Sequence[Shardings], donate: bool, settings: Hashable) -> _Plan:
-            everything, old = [*chain(*shardings)], [*chain(*shardings[: len(written)])]
-            wanted = [tuple(with_leading(s, lead) for s in t) for t in shardings[: len(written)]]
-            first = old[0] if old and wanted[0] and not lead and are_together(old) else None
-            is_apart = not has_user_code and not are_together(everything)
-            anchor = everything[0] if everything and not has_user_code else None
-            on_mesh = any(isinstance(s, NamedSharding) for s in everything)
-            guard = guard_for(on_mesh=on_mesh, donates=donate and bool(wanted and wanted[0]))
-            if by_parts is not None and (is_apart or is_long):
-                place = None if is_apart or any(map(is_offloaded, everything)) else anchor
-                return _Plan(lambda w, r, _, static: by_parts(w, r, place, static), guard, first)
-            if not is_apart:
-                return _Plan(Program(body, wanted, anchor, donate=donate), guard, first)
-            leading = (wanted or shardings)[0]
-            apart = ProgramPerDeviceSet(body, layouts, leading, donate=donate, merge=merge)
-            return _Plan(apart, Guard(), first)
+    def _plan(self, situation: Situation) -> Plan:
+        """Choose the programs. A plan that referred to `self` would make a cycle, and leak."""
+        raise NotImplementedError
 
-        self._plan = plan
+    def _explain(self, call: Call) -> None:
+        """Raise our own error for a call that JAX has refused, if the cause is a known one."""
+        check_usable(call)
 
-    def __call__(
-        self,
-        trees: Sequence[Flat[Any]],
-        traced: PyTree = (),
-        static: Hashable = None,
-        *,
-        donate: bool = False,
+    def _run(
+        self, trees: Sequence[AnyFlat], operands: PyTree, static: Hashable, donate: bool
     ) -> list[Any]:
-        """The new written trees, and then the body's result. `trees` has the written ones first."""
+        """The new written trees, and then the body's result.
+
+        Args:
+            trees: The written ones, and then the others.
+            operands: The body's other arguments, which JAX traces.
+            static: Its hashable argument, for which it is traced anew.
+            donate: Whether to reuse the memory of the written buffers.
+        """
         if tracing():
-            trees, plan, donate = self._on_device(trees), self._inline, False
+            trees = self._on_device(trees)
+            plan = self._inline
+            donate = False
         else:
-            (last, plan), situation = self._last, _situation(trees, donate)
-            if situation != last:
+            key = [tree.shardings() for tree in trees], donate, jax_options()
+            last_key, plan = self._last
+            if key != last_key:
                 trees = self._on_device(trees)
-                shardings, *rest = situation = _situation(trees, donate)
-                picked = (cover.pick(s) for cover, s in zip(self._covers, shardings, strict=True))
-                plan = self._plan(tuple(picked), *rest)
-            # Also where it is equal: the next call's shardings are most likely these objects.
-            self._last = situation, plan
-        buffers, n = [tree.buffers for tree in trees], self._n_written
-        for i, cover in self._partial:
-            buffers[i] = cover.pick(buffers[i])
-        if donate and hasattr(trees[0].rebuild, "check"):  # Afterwards the tree would be lost.
-            trees[0].rebuild.check()
+                key = [tree.shardings() for tree in trees], donate, jax_options()
+                plan = self._find_plan(trees, donate)
+            self._last = key, plan  # Even if equal: the next call most likely has these objects.
+
+        columns = [tree.buffers for tree in trees]
+        for n, cover in self._partial_covers:
+            columns[n] = cover.pick(columns[n])
+        written = columns[: self._n_written]
+        if donate:
+            trees[0].builder.check()
         if plan.guard is not None:
-            plan.guard.check(Call(self._what, self._covers, buffers, traced, n * donate))
+            plan.guard.check(
+                Call(self._what, self._covers, columns, operands, len(written) * donate)
+            )
+
+        # If a failed call has used this buffer up, JAX did not refuse the call but ran it.
+        witness = written[0][0] if donate and written[0] else None
+        was_alive = witness is not None and not witness.is_deleted()
         try:
-            new, result = plan.run(buffers[:n], buffers[n:], traced, static)
+            new, result = plan.run(written, columns[self._n_written :], operands, static)
         except (ValueError, RuntimeError) as error:
-            if not isinstance(error, ParamtreeError) and not tracing():
-                explain(error, Call(self._what, self._covers, buffers, traced, n * donate))
+            has_run = was_alive and witness is not None and witness.is_deleted()
+            if not has_run and not tracing() and not isinstance(error, ParamtreeError):
+                self._explain(
+                    Call(self._what, self._covers, columns, operands, len(written) * donate)
+                )
             raise
+
         if plan.guard is not None:
             plan.guard.note(new)
-        kept, results = plan.sharding is not None and plan.keeps_shardings(new[0][0]), []
-        for i, column in enumerate(new):
-            tree, cover = trees[i], self._covers[i]
-            column = column if cover.whole else cover.put(tree.buffers, column)
-            results.append(tree.rebuild(column, tree if kept else None))
+        is_kept = plan.kept_sharding is not None and plan.keeps_shardings(new[0][0])
+        results = []
+        for n, column in enumerate(new):
+            tree = trees[n]
+            cover = self._covers[n]
+            buffers = tuple(column) if cover.whole else cover.put(tree.buffers, column)
+            results.append(tree.builder.build(buffers, tree if is_kept else None))
         results.append(result)
         return results
 
-    def _on_device(self, trees: Sequence[Flat[Any]]) -> list[Flat[Any]]:
-        def bring(cover: Cover, tree: Flat[Any]) -> Flat[Any]:
-            picked = on_device(cover.names, cover.pick(tree.buffers))
-            return tree.with_buffers(cover.put(tree.buffers, picked))
+    def _find_plan(self, trees: Sequence[AnyFlat], donate: bool) -> Plan:
+        pairs = zip(self._covers, trees, strict=True)
+        taken = tuple(cover.pick(tree.shardings()) for cover, tree in pairs)
+        n = self._n_written
+        situation = Situation(taken[:n], taken[n:], donate, jax_options())
+        plan = self._plans.get(situation)
+        if plan is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans = {}
+            plan = self._plans[situation] = self._plan(situation)
+        return plan
 
-        return list(map(bring, self._covers, trees))
-
-
-def _situation(trees: Sequence[Flat[Any]], donate: bool) -> tuple[Any, ...]:
-    """All that a plan depends on. Shardings compare quickly where they are the same objects."""
-    return [tree.shardings or tree.read_shardings() for tree in trees], donate, ambient_settings()
+    def _on_device(self, trees: Sequence[AnyFlat]) -> list[AnyFlat]:
+        """Make JAX arrays of the buffers that the job takes. The others stay as they are."""
+        moved = []
+        for cover, tree in zip(self._covers, trees, strict=True):
+            taken = on_device(cover.names, cover.pick(tree.buffers))
+            moved.append(tree.with_buffers(cover.put(tree.buffers, taken)))
+        return moved

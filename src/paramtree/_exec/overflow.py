@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Sequence
 from functools import lru_cache, reduce
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,53 +13,50 @@ from paramtree._base.dtypes import DType, canonical, castable, is_floating, wide
 from paramtree._base.sums import any_true, coalesce
 from paramtree._base.tracing import tracing
 from paramtree._exec.device_sets import present
-from paramtree._exec.flat import Flat, Types
-from paramtree._exec.job import Job
+from paramtree._exec.flat import AnyFlat, Types, bare
+from paramtree._exec.jobs import ReductionJob
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import CACHE_SIZE, Cover, Layout, layout_of_names
 from paramtree._layout.masks import Mask, both
 from paramtree._layout.selectors import Where, resolve
 
+_FLOAT32 = frozenset([jnp.dtype(jnp.float32)])
+_FLOAT64 = frozenset([jnp.dtype(jnp.float64)])
 
-def needs_check(source: Flat[Any], target: Flat[Any]) -> bool:
+
+def needs_check(source: AnyFlat, target: AnyFlat) -> bool:
     """Whether `target` has a dtype of less range than one of `source`, outside a trace."""
-    into = target.dtypes or target.read_dtypes()
-    if not _may_overflow(_FLOAT64 if jax.enable_x64.value else _FLOAT32, into) or tracing():
-        return False
-    return _may_overflow(source.dtypes or source.read_dtypes(), into)
+    # Most targets hold any float that JAX has, and then the source's dtypes need not be read.
+    widest = _FLOAT64 if jax.enable_x64.value else _FLOAT32
+    into = target.dtypes()
+    return _may_overflow(widest, into) and not tracing() and _may_overflow(source.dtypes(), into)
 
 
 def check_overflow(
-    what: str, source: Flat[Any], target: Flat[Any], where: "Where | None" = None
+    what: str, source: AnyFlat, target: AnyFlat, where: "Where | None" = None
 ) -> None:
     """Raise if a selected leaf of `target` cannot hold the values at its path in `source`."""
     if not needs_check(source, target):
         return
-    types = (tree.types or tree.read_types() for tree in (source, target))
-    job, wanted = _plan(
-        what, source.layout, target.layout, resolve(target.layout, where, what), *types
-    )
-    if wanted and job([source])[0][""]:
+    mask = resolve(target.layout, where, what)
+    job, narrowed = _plan(what, source.layout, source.types(), target.layout, target.types(), mask)
+    if narrowed and job([source])["overflows"]:
         leaves = source.by_path()
-        for path, dtype in wanted.items():
-            to_host(path, to_numpy(leaves[path]), dtype, copy=False)  # It names the value.
+        for path, dtype in narrowed.items():
+            to_host(path, to_numpy(leaves[path]), dtype, copy=False)  # Its error names the value.
 
 
 def check_casts(
-    what: str, source: Flat[Any], dtypes: Sequence[DType], where: "Where | None" = None
+    what: str, source: AnyFlat, dtypes: Sequence[DType], where: "Where | None" = None
 ) -> None:
     """`check_overflow`, for a new dtype for each buffer."""
-    target = Flat[Any](source.layout, tuple(map(_blank, dtypes)))
-    check_overflow(what, source, target, where)
+    check_overflow(what, source, bare(source.layout, map(_blank, dtypes)), where)
 
 
 def check_cast(what: str, path: str, x: Array, dtype: DType) -> None:
     if x.dtype != dtype:
-        check_casts(what, Flat(layout_of_names([path]), (x,)), [dtype])
-
-
-_FLOAT32, _FLOAT64 = frozenset([jnp.dtype(jnp.float32)]), frozenset([jnp.dtype(jnp.float64)])
+        check_casts(what, bare(layout_of_names([path]), [x]), [dtype])
 
 
 @lru_cache(CACHE_SIZE)
@@ -83,31 +79,36 @@ def _largest(dtype: DType) -> float:
 
 @lru_cache(CACHE_SIZE)
 def _plan(
-    what: str, source: Layout, target: Layout, mask: Mask, *types: Types
-) -> tuple[Job, dict[str, DType]]:
-    """A job that says whether any value is out of range, and the new dtypes that might not do."""
-    old, new = (
-        {path: found.each[place[0]][1] for path, place in zip(tree.paths, tree.places, strict=True)}
-        for tree, found in zip((source, target), types, strict=True)
-    )
-    wanted = {
+    what: str, source: Layout, source_types: Types, target: Layout, target_types: Types, mask: Mask
+) -> tuple[ReductionJob, dict[str, DType]]:
+    """A job that says whether any value is out of range, and each new dtype that has less range."""
+    old = _dtypes_by_path(source, source_types)
+    new = _dtypes_by_path(target, target_types)
+    narrowed = {
         path: canonical(new[path])
         for path in target.subset(mask).paths
         if path in old and castable(old[path], new[path]) and _loses_range(old[path], new[path])
     }
-    cover = Cover(source, bytes(path in wanted for path in source.paths))
+    cover = Cover(source, bytes(path in narrowed for path in source.paths))
     layout = cover.layout
 
-    def body(_: Columns, read: Columns, *unused: Any) -> tuple[Columns, Any]:
+    def body(read: Columns, static: None) -> dict[str, Array]:
+        (buffers,) = read
         found = []
-        for dtype in dict.fromkeys(wanted.values()):
-            chosen = bytes(path in wanted and wanted[path] == dtype for path in layout.paths)
-            if (part := layout.subset(both(chosen, present(layout, read[0])))).paths:
-                (arrays,) = coalesce(0, regroup(part, (layout, read[0])))
+        for dtype in dict.fromkeys(narrowed.values()):
+            chosen = bytes(path in narrowed and narrowed[path] == dtype for path in layout.paths)
+            part = layout.subset(both(chosen, present(layout, buffers)))
+            if part.paths:
+                (arrays,) = coalesce(0, regroup(part, (layout, buffers)))
                 found += [_is_beyond(x.astype(widen(x.dtype)), _largest(dtype)) for x in arrays]
-        return [], {"": reduce(operator.or_, found)}
+        return {"overflows": reduce(operator.or_, found)}
 
-    return Job(what, body, [], [cover], merge=jnp.logical_or), wanted
+    return ReductionJob(what, body, [cover], jnp.logical_or), narrowed
+
+
+def _dtypes_by_path(layout: Layout, types: Types) -> dict[str, DType]:
+    pairs = zip(layout.paths, layout.places, strict=True)
+    return {path: types.each[place.buffer].dtype for path, place in pairs}
 
 
 def _is_beyond(x: Array, limit: float) -> Array:

@@ -9,7 +9,7 @@ from itertools import compress
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
-from paramtree._base.arrays import MAX_ELEMENTS, Array, ArrayType, Shape, shape_of
+from paramtree._base.arrays import MAX_ELEMENTS, Array, ArrayType, Shape, shape_of, type_of
 from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentError, StructureError
 from paramtree._base.messages import shorten
@@ -29,6 +29,14 @@ class Shared(NamedTuple):
 
     members: tuple[int, ...]
     shapes: tuple[Shape, ...]
+
+
+class Place(NamedTuple):
+    """Where a parameter stands. One that has a buffer of its own starts and stops at 0."""
+
+    buffer: int
+    start: int
+    stop: int
 
 
 class Layout:
@@ -94,14 +102,14 @@ class Layout:
         return {i: s for group in self.shared for i, s in zip(*group, strict=True)}
 
     @cached_property
-    def places(self) -> tuple[tuple[int, int, int], ...]:
-        """For each path its buffer, and where it starts and stops in it (0, 0 if it is alone)."""
-        places = [(0, 0, 0)] * len(self.paths)
+    def places(self) -> tuple[Place, ...]:
+        places = [Place(0, 0, 0)] * len(self.paths)
         for buffer, members in enumerate(self.groups):
             stop = 0
             for i in members:
-                start, stop = stop, stop + math.prod(self.packed_shapes.get(i, (0,)))
-                places[i] = (buffer, start, stop)
+                start = stop
+                stop += math.prod(self.packed_shapes.get(i, (0,)))
+                places[i] = Place(buffer, start, stop)
         return tuple(places)
 
     @cached_property
@@ -147,12 +155,15 @@ class Layout:
     def describe(self, buffers: Sequence[Array]) -> list[ArrayType]:
         """The shape and dtype of each parameter, leading axes included."""
         if not self.shared:
-            return [(shape_of(x), getattr(x, "dtype", None)) for x in buffers]
+            return list(map(type_of, buffers))
         self.check_buffers(buffers)
         described = []
-        for i, (buffer, _, _) in enumerate(self.places):
-            x, shape = buffers[buffer], self.packed_shapes.get(i)
-            described.append((shape_of(x) if shape is None else x.shape[:-1] + shape, x.dtype))
+        for i, place in enumerate(self.places):
+            x = buffers[place.buffer]
+            if i in self.packed_shapes:
+                described.append(ArrayType(x.shape[:-1] + self.packed_shapes[i], x.dtype))
+            else:
+                described.append(type_of(x))
         return described
 
     def check_buffers(self, buffers: Sequence[Array]) -> None:

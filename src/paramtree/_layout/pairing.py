@@ -6,7 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from paramtree._base.arrays import ArrayType, Shape
+from paramtree._base.arrays import NO_ARRAY, ArrayType, Shape
 from paramtree._base.dtypes import castable
 from paramtree._base.errors import ArgumentError, StructureError
 from paramtree._base.messages import Row, count, listing, suggest
@@ -31,7 +31,7 @@ def types_by_path(layout: Layout, buffers: Any, mask: Mask | None = None) -> Typ
 
 def types_within(whole: Layout, layout: Layout, buffers: Any) -> TypesByPath:
     """`types_by_path` for part of a tree, with the other paths of the `whole` for suggestions."""
-    return dict.fromkeys(whole.paths, ((), None)) | types_by_path(layout, buffers)
+    return dict.fromkeys(whole.paths, NO_ARRAY) | types_by_path(layout, buffers)
 
 
 def takes_values(ours: ArrayType, theirs: ArrayType) -> bool:

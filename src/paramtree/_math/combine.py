@@ -9,18 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from paramtree._base.arrays import ARRAYS, Array, PyTree, cast, shape_of
+from paramtree._base.arrays import ARRAYS, Array, cast, shape_of
 from paramtree._base.axes import split_like, unsplit
 from paramtree._base.dtypes import is_complex, is_key, widen, widest
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import count, listing, shorten
 from paramtree._exec.copying import copy_buffers
-from paramtree._exec.flat import Flat
-from paramtree._exec.job import Job
+from paramtree._exec.flat import bare
+from paramtree._exec.jobs import UpdateJob
 from paramtree._exec.overflow import check_overflow, needs_check
-from paramtree._exec.program import Columns
+from paramtree._exec.program import Columns, Scalars
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import CACHE_SIZE, Layout
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout
 from paramtree._layout.masks import Mask
 from paramtree._layout.pairing import TypesByPath
 from paramtree._layout.selectors import Where
@@ -67,10 +67,10 @@ def combine(
     first, scalars = flats[0], _scalars(weights, len(flats))
     if any(needs_check(other, first) for other in flats[1:]):
         buffers = first.on_device().buffers
-        wide = Flat[Any](first.layout, copy_buffers(buffers, [widen(x.dtype) for x in buffers]))
-        sums = Flat[Any](first.layout, job([wide, *flats[1:]], scalars)[0])
-        check_overflow("combine", sums, first)
-    new: T = job(flats, scalars)[0]
+        wide = bare(first.layout, copy_buffers(buffers, [widen(x.dtype) for x in buffers]))
+        sums, _ = job(wide, flats[1:], scalars)
+        check_overflow("combine", bare(first.layout, sums), first)
+    new, _ = job(first, flats[1:], scalars)
     return new
 
 
@@ -104,12 +104,13 @@ def _number(weight: Any) -> Any:
 
 
 @lru_cache(CACHE_SIZE)
-def _combine_job(layouts: tuple[Layout, ...], mask: Mask | None) -> Job:
+def _combine_job(layouts: tuple[Layout, ...], mask: Mask | None) -> UpdateJob:
     terms = Terms("combine", [f"tree {n}" for n in range(len(layouts))], layouts, mask)
 
-    def body(written: Columns, read: Columns, weights: PyTree, _: None) -> tuple[Columns, None]:
-        _check_not_quantized(terms.selected(written[0]))
-        layout = terms.layout(columns := [*written, *read])
+    def body(old: Buffers, sources: Columns, weights: Scalars, _: None) -> tuple[Buffers, None]:
+        _check_not_quantized(terms.selected(old))
+        columns = [old, *sources]
+        layout = terms.layout(columns)
         first, *others = terms.aligned(layout, columns)
         real = [layout.buffer_names[i] for i, x in enumerate(first) if not is_complex(x.dtype)]
         if real and any(map(jnp.iscomplexobj, jax.tree.leaves(weights))):
@@ -119,9 +120,9 @@ def _combine_job(layouts: tuple[Layout, ...], mask: Mask | None) -> Job:
             )
         rows = zip(first, *(map(split_like, other, first) for other in others), strict=True)
         sums = [_sum_of_products(row, weights) for row in rows]
-        return [regroup(terms.first, (layout, sums), (terms.first, written[0]))], None
+        return regroup(terms.first, (layout, sums), (terms.first, old)), None
 
-    return Job("combine", body, terms.covers[:1], terms.covers[1:])
+    return UpdateJob("combine", body, terms.covers[0], terms.covers[1:])
 
 
 def _check_not_quantized(leaves: TypesByPath) -> None:

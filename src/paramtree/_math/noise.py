@@ -15,11 +15,11 @@ from paramtree._base.dtypes import is_floating
 from paramtree._base.offload import not_offloaded
 from paramtree._base.shardings import replicated, with_leading
 from paramtree._base.tracing import tracing
-from paramtree._exec.flat import Flat
-from paramtree._exec.job import Job
-from paramtree._exec.program import Columns
+from paramtree._exec.flat import bare
+from paramtree._exec.jobs import UpdateJob
+from paramtree._exec.program import Columns, Scalars
 from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import CACHE_SIZE, Cover, Layout
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Cover, Layout
 from paramtree._layout.masks import Mask, complement
 from paramtree._layout.selectors import IS_TRAINABLE, Where, require_floats, resolve
 from paramtree._model.deferred import check_initializer
@@ -79,8 +79,8 @@ def random_like(
     # Leaves that are drawn in one loop get one sharding from the compiler, and it would spread.
     apart = any(map(on_auto_axes, flat.buffers))
     noise = draw_all(key, paths, specs, shardings, stream=_STREAM, apart=apart)
-    given = Flat[Any](layout.unpacked().subset(mask), tuple(noise))
-    new: T = _job(layout, mask, len(lead))((flat, given), (), lead)[0]
+    given = bare(layout.unpacked().subset(mask), tuple(noise))
+    new, _ = _job(layout, mask, len(lead))(flat, [given], static=lead)
     return new
 
 
@@ -93,17 +93,17 @@ def _sharding(buffer: Array, is_shared: bool, lead: int) -> Any:
 
 
 @lru_cache(CACHE_SIZE)
-def _job(layout: Layout, mask: Mask, ndim: int) -> Job:
+def _job(layout: Layout, mask: Mask, ndim: int) -> UpdateJob:
     """Puts the noise and the other leaves into the tree's buffers, devices and memory."""
     noise, rest = layout.unpacked().subset(mask), layout.subset(complement(mask))
 
-    def body(written: Columns, read: Columns, extra: Any, lead: Shape) -> tuple[Columns, None]:
-        old = regroup(rest, (layout, written[0]))
-        others = [_not_drawn(x, lead) for x in old]
-        new = regroup(layout, (noise, read[0]), (rest, others))
-        return [tuple(map(follow_sharding, new, written[0]))], None
+    def body(old: Buffers, sources: Columns, _: Scalars, lead: Shape) -> tuple[Buffers, None]:
+        (drawn,) = sources
+        others = [_not_drawn(x, lead) for x in regroup(rest, (layout, old))]
+        new = regroup(layout, (noise, drawn), (rest, others))
+        return tuple(map(follow_sharding, new, old)), None
 
-    return Job("random_like", body, [Cover(layout)], [Cover(noise)], lead=ndim)
+    return UpdateJob("random_like", body, Cover(layout), [Cover(noise)], lead=ndim)
 
 
 def _not_drawn(x: jax.Array, lead: Shape) -> jax.Array:

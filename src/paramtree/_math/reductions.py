@@ -12,7 +12,7 @@ from paramtree._base.dtypes import widen, widest
 from paramtree._base.norms import norms
 from paramtree._base.paths import check_depth, segments
 from paramtree._base.sums import coalesce, sum_all
-from paramtree._exec.job import Job
+from paramtree._exec.jobs import ReductionJob
 from paramtree._exec.program import Columns
 from paramtree._layout.layout import CACHE_SIZE, Layout
 from paramtree._layout.masks import Mask
@@ -41,24 +41,23 @@ def dot(a: PyTree, b: PyTree, *, where: "Where | None" = None, batch_ndim: int =
     check_batch_ndim(batch_ndim, "dot")
     first, second = flatten_term(a), flatten_term(b)
     job = _dot_job((first.layout, second.layout), select_terms(first.layout, where, "dot"))
-    result: jax.Array = job((first, second), (), batch_ndim)[0][""]
-    return result
+    return job((first, second), batch_ndim)[""]
 
 
 @lru_cache(CACHE_SIZE)
-def _dot_job(layouts: tuple[Layout, Layout], mask: Mask | None) -> Job:
+def _dot_job(layouts: tuple[Layout, Layout], mask: Mask | None) -> ReductionJob:
     terms = Terms("dot", "ab", layouts, mask)
 
-    def body(_: Columns, read: Columns, extra: Any, batch_ndim: int) -> tuple[Columns, Any]:
+    def body(read: Columns, batch_ndim: int) -> dict[str, jax.Array]:
         a, b = terms.aligned(terms.layout(read, batch_ndim), read)
         if not a:
-            return [], {}
+            return {}
         dtype = widest(widen(x.dtype) for x in (*a, *b))
         pairs = zip(*coalesce(batch_ndim, a, b), strict=True)
         products = [jnp.conj(x.astype(dtype)) * split_like(y, x).astype(dtype) for x, y in pairs]
-        return [], {"": sum_all(batch_ndim, products)}
+        return {"": sum_all(batch_ndim, products)}
 
-    return Job("dot", body, [], terms.covers, merge=jnp.add)
+    return ReductionJob("dot", body, terms.covers, merge=jnp.add)
 
 
 @overload
@@ -99,24 +98,24 @@ def norm(
     check_depth(depth, "norm")
     flat = flatten_term(tree)
     job = _norm_job(flat.layout, select_terms(flat.layout, where, "norm"), depth or 0)
-    by_scope: dict[str, jax.Array] = job((flat,), (), batch_ndim)[0]
+    by_scope = job((flat,), batch_ndim)
     return by_scope if depth else by_scope[""]
 
 
 @lru_cache(CACHE_SIZE)
-def _norm_job(whole: Layout, mask: Mask | None, depth: int) -> Job:
+def _norm_job(whole: Layout, mask: Mask | None, depth: int) -> ReductionJob:
     terms = Terms("norm", [""], [whole], mask)
 
-    def body(_: Columns, read: Columns, extra: Any, batch_ndim: int) -> tuple[Columns, Any]:
+    def body(read: Columns, batch_ndim: int) -> dict[str, jax.Array]:
         layout = terms.layout(read, batch_ndim)
         scopes = ["/".join(segments(path)[:depth]) for path in layout.paths]
         layout, by_scope = layout.cut_by(scopes), dict[str, list[jax.Array]]()
         for group, x in zip(layout.groups, terms.aligned(layout, read)[0], strict=True):
             by_scope.setdefault(scopes[group[0]], []).append(x)
         found = norms(batch_ndim, list(by_scope.values())) if by_scope else []
-        return [], dict(zip(by_scope, found, strict=True))
+        return dict(zip(by_scope, found, strict=True))
 
-    return Job("norm", body, [], terms.covers, merge=_norm_of_norms)
+    return ReductionJob("norm", body, terms.covers, merge=_norm_of_norms)
 
 
 @jax.jit

@@ -1,15 +1,15 @@
 """The selected floating leaves of a tree, and their partners in other trees."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 import jax
 import numpy as np
 
-from paramtree._base.arrays import Array
 from paramtree._base.dtypes import is_float0, is_floating
 from paramtree._exec.device_sets import present
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat, Builder, Flat
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers, Cover, Layout
@@ -31,17 +31,23 @@ T = TypeVar("T")
 def flatten_term(tree: T) -> Flat[T]:
     """Flatten `tree`. No device holds `float0`, so bools stand in for such leaves during a job."""
     flat = flatten(tree)
-    if flat.shardings and all(flat.shardings):  # An earlier job has found them all on devices.
-        return flat
-    if all(issubclass(kind, jax.Array) for kind in set(map(type, flat.buffers))):
+    if jax.dtypes.float0 not in flat.dtypes():
         return flat
     voids = Picks([i for i, x in enumerate(flat.buffers) if is_float0(x)], len(flat.buffers))
-    originals = voids.pick(flat.buffers)
+    stand_ins = [np.False_ for _ in voids.pick(flat.buffers)]
+    return Flat(flat.layout, voids.put(flat.buffers, stand_ins), _WithVoids(flat, voids))
 
-    def rebuild(buffers: Iterable[Array], like: object = None) -> T:
-        return flat.rebuild(voids.put(tuple(buffers), originals))
 
-    return Flat(flat.layout, voids.put(flat.buffers, [np.False_] * len(originals)), rebuild)
+@dataclass
+class _WithVoids(Builder[T]):
+    """Puts the `float0` leaves of `original` back in the place of their stand-ins."""
+
+    original: Flat[T]
+    voids: Picks
+
+    def build(self, buffers: Buffers, like: "AnyFlat | None") -> T:
+        voids = self.voids.pick(self.original.buffers)
+        return self.original.rebuild(self.voids.put(buffers, voids))
 
 
 def select_terms(layout: Layout, where: "Where | None", what: str) -> Mask | None:

@@ -16,7 +16,7 @@ from paramtree._model.aliases import find_aliases
 from paramtree._model.result import Result
 from paramtree._tree import flax
 from paramtree._tree.equinox import is_used_up
-from paramtree._tree.flatten import Rebuilder, flatten, key_names, nodes_by_path, on_rebuild
+from paramtree._tree.flatten import TreeBuilder, flatten, key_names, nodes_by_path, on_rebuild
 from paramtree._tree.node import is_node
 from paramtree._tree.structure import Structure
 
@@ -97,9 +97,9 @@ class WatchedCall:
             (n, path): x for n, w in enumerate(self._watched) for path, x in w.replaced().items()
         }
 
-    def _watch(self, tree: PyTree, rebuilder: Rebuilder) -> None:
-        self._watched.append(_Watched(tree, rebuilder.info.layout))
-        self._handed_on += rebuilder.leaves
+    def _watch(self, tree: PyTree, builder: TreeBuilder) -> None:
+        self._watched.append(_Watched(tree, builder.info.layout))
+        self._handed_on += builder.leaves
 
     def settle(self, *, writes: bool) -> dict[str, Any]:
         """Raise if a change would be lost, since the loss has not returned it.

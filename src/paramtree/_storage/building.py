@@ -12,7 +12,7 @@ from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import shorten
 from paramtree._base.shardings import out_shardings
 from paramtree._base.tracing import is_tracer
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat
 from paramtree._layout.layout import Buffers
 from paramtree._tree.inventory import Inventory, Restored
 
@@ -74,9 +74,7 @@ class Builder:
             shapes = {n: self._shapes[n].update(sharding=s) for n, s in found if s.num_devices > 1}
             self.like = _with_buffers(Inventory(self.like, "load"), shapes)
 
-    def complete(
-        self, flat: Flat[Any], read: Container[str], shardings: Sequence[Any]
-    ) -> Flat[Any]:
+    def complete(self, flat: AnyFlat, read: Container[str], shardings: Sequence[Any]) -> AnyFlat:
         """Give values to the abstract buffers of `like` that hold a leaf which is not `read`."""
         paths, groups = flat.layout.paths, flat.layout.groups
         needed = [n for n in self._shapes if any(paths[i] not in read for i in groups[n])]

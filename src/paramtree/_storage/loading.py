@@ -17,7 +17,7 @@ from paramtree._base.errors import ArgumentError, PathError, StructureError
 from paramtree._base.messages import listing, notice
 from paramtree._base.paths import check_path, no_scope, scopes
 from paramtree._base.shardings import on_real_devices, replicated
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat
 from paramtree._exec.overflow import check_cast
 from paramtree._exec.regroup import regroup
 from paramtree._layout.selectors import Where
@@ -264,7 +264,7 @@ def _shardings(inventory: Inventory, placement: Placement | None) -> list[Any]:
 
 
 def _fill(
-    archive: Archive, flat: Flat[Any], dtypes: Mapping[str, DType], shardings: list[Any]
+    archive: Archive, flat: AnyFlat, dtypes: Mapping[str, DType], shardings: list[Any]
 ) -> list[Any]:
     """The buffers of `flat`, with the file's values at the paths of `dtypes`."""
     layout, old = flat.layout, as_arrays(flat.buffers)

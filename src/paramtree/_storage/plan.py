@@ -14,7 +14,7 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import listing, shorten
 from paramtree._base.paths import scopes
 from paramtree._base.tracing import is_concrete
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat, bare
 from paramtree._exec.regroup import regroup
 from paramtree._layout.selectors import Where, select_paths, tags_by_path
 from paramtree._storage.archive import Entry, entry_of
@@ -77,7 +77,7 @@ def plan_of(tree: Inventory, where: "Where | None" = None) -> Plan:
     return Plan(entries, extras, leaves_at, flat.buffers)
 
 
-def _checked(flat: Flat[Any], chosen: Container[str]) -> Flat[Any]:
+def _checked(flat: AnyFlat, chosen: Container[str]) -> AnyFlat:
     """The buffers that hold a chosen leaf, each as an array."""
     layout = flat.layout
     is_used = [any(layout.paths[i] in chosen for i in group) for group in layout.groups]
@@ -87,7 +87,7 @@ def _checked(flat: Flat[Any], chosen: Container[str]) -> Flat[Any]:
         remedy = "Save plain arrays of numbers, outside jit and before a call donates them."
         raise ArgumentTypeError(listing("save: these leaves cannot be saved.", rows, remedy))
     part = layout.subset(bytes(is_used[buffer] for buffer, _, _ in layout.places))
-    return Flat(part, tuple(x if isinstance(x, jax.Array) else np.asarray(x) for x in buffers))
+    return bare(part, tuple(x if isinstance(x, jax.Array) else np.asarray(x) for x in buffers))
 
 
 def _check_objects(inventory: Inventory, chosen: Container[str]) -> None:

@@ -20,7 +20,7 @@ from paramtree._base.paths import scopes
 from paramtree._base.shardings import home_of, out_shardings
 from paramtree._base.tracing import tracing
 from paramtree._exec.copying import copy_buffers
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.pairing import types_by_path
@@ -60,7 +60,7 @@ class StateInitializer:
             )
         )
 
-    def __call__(self, flat: Flat[Any], placement: Placement | None) -> TrainState[Any]:
+    def __call__(self, flat: AnyFlat, placement: Placement | None) -> TrainState[Any]:
         buffers = copy_buffers(flat.buffers if tracing() else _on_one_mesh(flat, placement))
         table, apart = _shardings_to_follow(flat.with_buffers(buffers), placement)
         plain = self._program(None, None)
@@ -127,7 +127,7 @@ def _separate(layout: Layout, apart: frozenset[str]) -> Layout:
     return layout.cut_by(None if path in apart else True for path in layout.paths)
 
 
-def _on_one_mesh(flat: Flat[Any], placement: Placement | None) -> Buffers:
+def _on_one_mesh(flat: AnyFlat, placement: Placement | None) -> Buffers:
     """The parameters, with those that are on a single device replicated where the others are."""
     meshes = [x.sharding.mesh for x in flat.buffers if isinstance(x.sharding, NamedSharding)]
     meshes = meshes if placement is None else [placement.mesh]
@@ -150,7 +150,7 @@ def _on_one_mesh(flat: Flat[Any], placement: Placement | None) -> Buffers:
 
 
 def _shardings_to_follow(
-    flat: Flat[Any], placement: Placement | None
+    flat: AnyFlat, placement: Placement | None
 ) -> tuple[ShardingTable, frozenset[str]]:
     """The shardings for the state to follow, if any, and the paths whose state is split."""
     layout = flat.layout

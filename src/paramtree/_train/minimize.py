@@ -12,7 +12,7 @@ from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, ScopeError
 from paramtree._base.mapped import varies_over
 from paramtree._base.messages import listing, shorten
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Cover
@@ -77,7 +77,7 @@ class LossStep:
         self._job = _plan(self, bytes(len(is_state)) if self.structure else is_state)
 
     def __call__(
-        self, trees: Sequence[Flat[Any]], traced: Any, static: StaticArgs, *, donate: bool
+        self, trees: Sequence[AnyFlat], traced: Any, static: StaticArgs, *, donate: bool
     ) -> list[Any]:
         while True:
             try:

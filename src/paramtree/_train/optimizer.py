@@ -13,7 +13,7 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.mapped import AxisName
 from paramtree._base.tracing import is_tracer
 from paramtree._base.unpicklable import Unpicklable
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat
 from paramtree._exec.overflow import check_overflow
 from paramtree._layout.layout import CACHE_SIZE
 from paramtree._layout.masks import Mask
@@ -418,7 +418,7 @@ class Optimizer(Unpicklable):
             check_overflow("Optimizer.reset", given[0], flat, where)
         layouts = [tree and tree.layout for tree in given]
         job = self._reset_job(resolved, rest.treedef, selection, *layouts, keep_count)
-        new, rest, _ = job((flat, rest, *filter(None, given)), flag)
+        new, rest, _ = job(flat, rest, list(filter(None, given)), flag)
         return unflatten_state(new, rest, resolved.has_immutable_state)
 
     def hyperparams(
@@ -479,7 +479,7 @@ class Optimizer(Unpicklable):
         require_some(flat.layout, selection, what)
         return self._resolve(state.params, flat, settings_of(state.opt_state)), selection
 
-    def _resolve(self, params: PyTree, flat: Flat[Any], settings: tuple[str, ...]) -> ResolvedRules:
+    def _resolve(self, params: PyTree, flat: AnyFlat, settings: tuple[str, ...]) -> ResolvedRules:
         structure = structure_of(params, flat).without_settings() if self._shows_tree else None
         return self._resolver(flat.layout, structure, settings)
 

@@ -12,7 +12,7 @@ from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import listing
 from paramtree._base.paths import first_in, join
 from paramtree._base.tracing import is_tracer
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat
 from paramtree._layout.tags import TRAINABLE
 from paramtree._train.rules import ResolvedRules
 from paramtree._tree.equinox import is_equinox_module
@@ -36,7 +36,7 @@ def find_settings(params: T, earlier: Sequence[str]) -> tuple[T, tuple[str, ...]
     return params, tuple(sorted(p for p in found if TRAINABLE in layout.tags[layout.index[p]]))
 
 
-def check_no_lost_settings(params: PyTree, flat: Flat[Any], resolved: ResolvedRules) -> None:
+def check_no_lost_settings(params: PyTree, flat: AnyFlat, resolved: ResolvedRules) -> None:
     """Raise for a field to be trained that looks like a Python float after `jit`."""
     fields = paths_in_fields(flat)
     rows = zip(flat.layout.buffer_names, flat.buffers, strict=True)

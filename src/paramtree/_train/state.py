@@ -1,14 +1,13 @@
 """What training carries from step to step. The field names are paths in saved files."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
-from functools import lru_cache, partial
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, Generic, Self, TypeVar
 
 import jax
 
-from paramtree._base.arrays import Array
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat, Builder, Flat
 from paramtree._layout.layout import CACHE_SIZE, Layout, layout_of_names
 from paramtree._tree.export import register_export
 from paramtree._tree.flatten import key_path
@@ -50,15 +49,23 @@ class TrainState(Holder, Generic[T]):
 
 
 class StateLeaves(Flat["StateLeaves"]):
-    """The leaves of `(opt_state, step)`, by position, and their structure."""
+    """The leaves of `(opt_state, step)`, by position."""
 
-    __slots__ = ("treedef",)
+    __slots__ = ()
+    builder: "_StateBuilder"
 
-    def __init__(
-        self, treedef: Any, layout: Layout, leaves: Iterable[Array], like: Flat[Any] | None = None
-    ) -> None:
-        Flat.__init__(self, layout, tuple(leaves), partial(StateLeaves, treedef, layout), like)
-        self.treedef = treedef
+    @property
+    def treedef(self) -> Any:
+        return self.builder.treedef
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class _StateBuilder(Builder[StateLeaves]):
+    treedef: Any
+    layout: Layout
+
+    def build(self, buffers: Any, like: "AnyFlat | None") -> StateLeaves:
+        return StateLeaves(self.layout, buffers, self, like)
 
 
 @lru_cache(CACHE_SIZE)
@@ -77,7 +84,7 @@ def flatten_state(state: TrainState[Any]) -> StateLeaves:
     if known is not None:
         return known
     leaves, treedef = jax.tree.flatten((state.opt_state, state.step))
-    return StateLeaves(treedef, state_layout_of(treedef), leaves)
+    return _StateBuilder(treedef, state_layout_of(treedef)).build(tuple(leaves), None)
 
 
 def unflatten_state(params: T, rest: StateLeaves, immutable: bool) -> TrainState[T]:

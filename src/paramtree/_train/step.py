@@ -14,8 +14,8 @@ from paramtree._base.dtypes import is_complex, is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import listing, some
 from paramtree._base.norms import clipping_factors
-from paramtree._exec.flat import Flat
-from paramtree._exec.job import Job
+from paramtree._exec import jobs
+from paramtree._exec.flat import AnyFlat
 from paramtree._exec.program import Body, Columns
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Cover, Layout
@@ -158,11 +158,13 @@ _OPTAX_KEYWORDS = {"value", "grad", *OBJECTIVES}
 class StepJob(NamedTuple):
     """A job that writes the parameters and `(opt_state, step)`, and reads other trees."""
 
-    job: Job
+    job: jobs.StepJob
     log: SelectorLog
 
-    def run(self, trees: Sequence[Flat[Any]], traced: Any, static: Any, donate: bool) -> list[Any]:
-        return self.job(trees, traced, (static, self.log.changes()), donate=donate)
+    def run(self, trees: Sequence[AnyFlat], traced: Any, static: Any, donate: bool) -> list[Any]:
+        return list(
+            self.job(*trees[:2], trees[2:], traced, (static, self.log.changes()), donate=donate)
+        )
 
 
 def plan_step(
@@ -274,15 +276,17 @@ def make_step_job(
 ) -> StepJob:
     rest, log = Cover(state_layout_of(treedef)), SelectorLog()
 
-    def recorded(written: Columns, read: Columns, traced: Any, static: Any) -> Any:
+    def recorded(p: Any, s: Any, read: Columns, traced: Any, static: Any) -> Any:
+        written = p, s
         arguments, _answers = static  # The answers only tell programs apart.
         opt_state, step = treedef.unflatten(written[1])
         check_one_state(step, what)
         check_opt_state(resolved, opt_state, "Optimizer")
         with log.recording():
-            return body(written, read, traced, arguments)
+            new, result = body(written, read, traced, arguments)
+        return *new, result
 
-    return StepJob(Job(what, recorded, [params, rest], read, has_user_code=True), log)
+    return StepJob(jobs.StepJob(what, recorded, params, rest, read), log)
 
 
 # What rounding takes from 16-bit parameters. It is kept in float32, so small steps add up.

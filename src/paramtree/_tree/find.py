@@ -9,7 +9,7 @@ from paramtree._base.arrays import PyTree
 from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import shorten
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat
 from paramtree._layout.selectors import Selector, of_paths
 from paramtree._layout.tags import STATE, Tags
 from paramtree._tree.flatten import flatten
@@ -55,7 +55,7 @@ def find(tree: PyTree, test: Callable[[str, Any], object] | type | tuple[type, .
     return of_paths(path for path, x in flatten(tree).by_path().items() if _passes(test, path, x))
 
 
-def _inside(tree: PyTree, flat: Flat[Any], classes: Any) -> dict[str, Tags]:
+def _inside(tree: PyTree, flat: AnyFlat, classes: Any) -> dict[str, Tags]:
     nodes, layout = jax.tree.leaves(tree, lambda x: isinstance(x, classes)), flat.layout
     found = flat.buffers_of([isinstance(x, classes) for x in nodes for _ in jax.tree.leaves(x)])
     rows = zip(layout.paths, layout.tags, layout.places, strict=True)

@@ -1,7 +1,7 @@
 """Any pytree, seen as a layout and buffers."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
@@ -11,12 +11,12 @@ import jax
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey
 
-from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, Array, PyTree, Shape, to_host
+from paramtree._base.arrays import HOST_ARRAYS, NUMBERS, PyTree, Shape, to_host
 from paramtree._base.dtypes import canonical
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.paths import check_path, join, path_order
-from paramtree._exec.flat import Flat
-from paramtree._layout.layout import CACHE_SIZE, Layout, Shared
+from paramtree._exec.flat import AnyFlat, Builder, Flat
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout, Shared
 from paramtree._layout.picks import Picks, getter
 from paramtree._layout.tags import Tags, as_state, is_optimizer_state
 from paramtree._tree import flax
@@ -30,7 +30,7 @@ ROOT = "value"
 T = TypeVar("T")
 ARRAY_LIKE = (jax.Array, jax.core.Tracer, jax.ShapeDtypeStruct, *HOST_ARRAYS)
 # While it is set, it is told of each tree with NNX variables that is rebuilt.
-on_rebuild: ContextVar["Callable[[PyTree, Rebuilder], None] | None"] = ContextVar(
+on_rebuild: ContextVar["Callable[[PyTree, TreeBuilder], None] | None"] = ContextVar(
     "paramtree rebuilds", default=None
 )
 
@@ -54,20 +54,20 @@ def flatten(tree: T, *, numbers: bool = False) -> Flat[T]:
         info = _read_treedef(treedef, kinds, numbers, repr(treedef))
     if info.objects and not numbers:
         check_settings([(path, leaves[i]) for i, path in info.objects])
-    rebuild, pick = Rebuilder(info, treedef, leaves), info.picks.pick
+    builder = TreeBuilder(info, treedef, leaves)
     # A tied variable shows as one object twice, which is quicker to see than the variable.
     if info.variables and len(set(map(id, held := info.variables(leaves)))) < len(held):
-        rebuild.ties = flax.find_ties(nodes_by_path(tree, flax.is_variable))
+        builder.ties = flax.find_ties(nodes_by_path(tree, flax.is_variable))
     for i, path in info.numbers:
         x = leaves[i]
         leaves[i] = np.asarray(x, canonical(float)) if type(x) is float else to_host(path, x)
-    flat = Flat(info.layout, pick(leaves), rebuild, None, pick)
-    flat.dtypes = info.dtypes
+    flat = Flat(info.layout, info.picks.pick(leaves), builder)
+    flat._dtypes = info.dtypes
     return flat
 
 
 @dataclass(slots=True, eq=False)
-class Rebuilder:
+class TreeBuilder(Builder[PyTree]):
     """The way back to a tree that is neither `Params` nor `Packed`."""
 
     info: "_TreeInfo"
@@ -80,8 +80,11 @@ class Rebuilder:
         if self.ties:
             flax.check_no_ties(self.ties)
 
-    def __call__(self, buffers: Iterable[Array], like: object = None) -> PyTree:
-        tree = self.treedef.unflatten(self.info.picks.put(self.leaves, tuple(buffers)))
+    def pick(self, leaves: Sequence[Any]) -> Buffers:
+        return self.info.picks.pick(leaves)
+
+    def build(self, buffers: Buffers, like: "AnyFlat | None") -> PyTree:
+        tree = self.treedef.unflatten(self.info.picks.put(self.leaves, buffers))
         if self.info.variables:
             self.check()
             if tell := on_rebuild.get():
@@ -89,9 +92,9 @@ class Rebuilder:
         return tree
 
 
-def paths_in_fields(flat: Flat[Any]) -> frozenset[str]:
+def paths_in_fields(flat: AnyFlat) -> frozenset[str]:
     """The leaves that are attributes or within a module, where a Python float is a setting."""
-    return flat.rebuild.info.fields if isinstance(flat.rebuild, Rebuilder) else frozenset()
+    return flat.builder.info.fields if isinstance(flat.builder, TreeBuilder) else frozenset()
 
 
 def nodes_by_path(tree: PyTree, test: Callable[[Any], bool]) -> dict[str, Any]:
@@ -102,29 +105,29 @@ def nodes_by_path(tree: PyTree, test: Callable[[Any], bool]) -> dict[str, Any]:
 
 def settings(tree: PyTree) -> set[str]:
     """The paths of the Python numbers that count as no arrays."""
-    rebuild = flatten(tree, numbers=True).rebuild
-    return set(rebuild.info.setting_paths if isinstance(rebuild, Rebuilder) else ())
+    rebuild = flatten(tree, numbers=True).builder
+    return set(rebuild.info.setting_paths if isinstance(rebuild, TreeBuilder) else ())
 
 
-def has_python_ints(flat: Flat[Any]) -> bool:
-    return type(flat.rebuild) is Rebuilder and bool(flat.rebuild.info.ints)
+def has_python_ints(flat: AnyFlat) -> bool:
+    return type(flat.builder) is TreeBuilder and bool(flat.builder.info.ints)
 
 
-def python_ints(flat: Flat[Any]) -> dict[str, int]:
+def python_ints(flat: AnyFlat) -> dict[str, int]:
     """Those that count as no arrays, by path."""
-    if not isinstance(rebuild := flat.rebuild, Rebuilder):
+    if not isinstance(rebuild := flat.builder, TreeBuilder):
         return {}
     return {path: rebuild.leaves[i] for path, i in rebuild.info.ints.items()}
 
 
 def with_python_ints(flat: Flat[T], new: Mapping[str, Any]) -> T:
     """The tree of `flat`, with `new` values at some paths of `python_ints`."""
-    rebuild = flat.rebuild
-    assert isinstance(rebuild, Rebuilder)
+    rebuild = flat.builder
+    assert isinstance(rebuild, TreeBuilder)
     leaves = list(rebuild.leaves)
     for path, value in new.items():
         leaves[rebuild.info.ints[path]] = value
-    tree: T = replace(rebuild, leaves=leaves)(flat.buffers)
+    tree: T = replace(rebuild, leaves=leaves).build(flat.buffers, None)
     return tree
 
 

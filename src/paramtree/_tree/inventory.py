@@ -13,7 +13,7 @@ from paramtree._base.arrays import NUMBERS, PyTree
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import listing, shorten
 from paramtree._base.paths import MAX_DEPTH, first_in, join, path_order
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat
 from paramtree._tree.equinox import is_equinox_module
 from paramtree._tree.extras import CODE, DICT, FILTERED, LIST, TUPLE, Extras, as_plain
 from paramtree._tree.flatten import ARRAY_LIKE, ROOT, flatten, key_names, settings
@@ -79,7 +79,7 @@ class Inventory:
         self.tree, self.rebuild = self._open(tree, [], in_dataclass=False)
 
     @cached_property
-    def flat(self) -> Flat[Any]:
+    def flat(self) -> AnyFlat:
         """The arrays and the Python numbers."""
         flat = flatten(self.tree, numbers=True)
         if named := [path for path, value in self.values.items() if value is not None]:

@@ -2,14 +2,14 @@
 
 import enum
 from collections.abc import Iterable
-from functools import partial
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, Self
+from typing import Any, Self, TypeGuard, TypeVar
 
 import jax
 
 from paramtree._base.arrays import Array
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat, Builder, Flat
 from paramtree._layout.layout import Buffers, Layout
 
 
@@ -32,18 +32,31 @@ class Node:
     _flat: "Flat[Self]"
 
     @classmethod
-    def _of(cls, layout: Layout, buffers: Iterable[Array], like: Flat[Any] | None = None) -> Self:
+    def _of(cls, layout: Layout, buffers: Iterable[Any]) -> Self:
         # JAX rebuilds trees around placeholders, so nothing may be checked here.
-        node = object.__new__(cls)
-        node._layout, node._buffers = layout, tuple(buffers)
-        node._flat = Flat(layout, node._buffers, partial(cls._of, layout), like)
-        return node
+        return _NodeBuilder(cls, layout).build(tuple(buffers), None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _load_node, (type(self), self._layout, self._buffers)
 
     def __init_subclass__(cls) -> None:
         jax.tree_util.register_pytree_with_keys(cls, _flatten_with_keys, cls._of, _flatten)
+
+
+N = TypeVar("N", bound=Node)
+
+
+@dataclass(slots=True, eq=False)
+class _NodeBuilder(Builder[N]):
+    kind: type[N]
+    layout: Layout
+
+    def build(self, buffers: Buffers, like: "AnyFlat | None") -> N:
+        node = object.__new__(self.kind)
+        node._layout = self.layout
+        node._buffers = buffers
+        node._flat = Flat(self.layout, buffers, self, like)
+        return node
 
 
 def _load_node(kind: type[Node], layout: Layout, buffers: Buffers) -> Node:
@@ -55,10 +68,10 @@ def _load_node(kind: type[Node], layout: Layout, buffers: Buffers) -> Node:
 _flatten = attrgetter("_buffers", "_layout")
 
 
-def _flatten_with_keys(node: Any) -> tuple[list[tuple[Any, Any]], Layout]:
+def _flatten_with_keys(node: Node) -> tuple[list[tuple[jax.tree_util.DictKey, Array]], Layout]:
     keys = map(jax.tree_util.DictKey, node._layout.buffer_names)
     return list(zip(keys, node._buffers, strict=True)), node._layout
 
 
-def is_node(x: object) -> bool:
+def is_node(x: object) -> TypeGuard[Node]:
     return isinstance(x, Node)

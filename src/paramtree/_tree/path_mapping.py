@@ -14,7 +14,7 @@ from paramtree._base.errors import ArgumentTypeError, PathError
 from paramtree._base.messages import count, shorten, some, suggest
 from paramtree._base.paths import nest
 from paramtree._base.tracing import is_concrete
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import bare
 from paramtree._exec.overflow import check_overflow
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers, Layout
@@ -95,7 +95,7 @@ class PathMapping(Node, Mapping[str, jax.Array]):
             "pt.map(lambda _: value, p, where=path).",
             allow_missing=True,
         )
-        check_overflow("set", Flat(given, values), self._flat)
+        check_overflow("set", bare(given, values), self._flat)
         dtypes = [x.dtype for x in self._buffers]
         return self._flat.rebuild(
             regroup(layout, (given, values), (layout, self._buffers), dtypes=dtypes)

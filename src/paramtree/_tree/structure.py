@@ -11,10 +11,10 @@ import numpy as np
 from paramtree._base.arrays import Array, PyTree, Shape, shape_of
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import listing, shorten
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat
 from paramtree._layout.layout import CACHE_SIZE, Layout
 from paramtree._layout.picks import Picks
-from paramtree._tree.flatten import Rebuilder, flatten, key_names
+from paramtree._tree.flatten import TreeBuilder, flatten, key_names
 from paramtree._tree.node import Node, is_node
 from paramtree._tree.params import Packed, params_of, tree_of
 
@@ -62,7 +62,7 @@ class Structure:
         return self._unpacked.rebuild(leaves)
 
     @cached_property
-    def _unpacked(self) -> Flat[Any]:
+    def _unpacked(self) -> AnyFlat:
         def one(x: Any) -> Any:
             return params_of(flatten(x).layout.unpacked(), [BLANK] * len(x)) if is_node(x) else x
 
@@ -80,13 +80,13 @@ class Structure:
         return ArgumentTypeError(listing(headline, rows, remedy))
 
 
-def structure_of(tree: PyTree, flat: Flat[Any] | None = None) -> Structure:
+def structure_of(tree: PyTree, flat: AnyFlat | None = None) -> Structure:
     """`flat` is `flatten(tree)`, for a caller that has it."""
     flat = flatten(tree) if flat is None else flat
-    if not isinstance(flat.rebuild, Rebuilder):
+    if not isinstance(flat.builder, TreeBuilder):
         return structure_of_layout(flat.layout, isinstance(tree, Packed))
-    flat.rebuild.check()
-    info, leaves = flat.rebuild.info, flat.rebuild.leaves
+    flat.builder.check()
+    info, leaves = flat.builder.info, flat.builder.leaves
     if info.treedef.node_data() is None:
         return Structure(flat.layout, None, info.treedef, info.picks, shape=shape_of(tree))
     settings = tuple([(i, type(leaves[i]), leaves[i]) for i in info.settings])

@@ -18,7 +18,7 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureEr
 from paramtree._base.offload import to_memory_of
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.copying import copy_buffers
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import bare
 from paramtree._exec.overflow import check_overflow
 from paramtree._layout.layout import CACHE_SIZE, Layout
 from paramtree._layout.masks import Mask, complement
@@ -127,7 +127,7 @@ class MovingAverage(Holder, Generic[T]):
         buffers = copy_buffers(flat.buffers, [widen(x.dtype) for x in flat.buffers])
         if not debias:
             buffers, _ = update_job(_Zero("MovingAverage.of"), (mask,), flat.layout)(
-                [Flat(flat.layout, buffers)]
+                bare(flat.layout, buffers)
             )
         fields = flat.rebuild(buffers), make_counter(0, buffers), update, mask
         average = cls(*fields)
@@ -140,12 +140,12 @@ class MovingAverage(Holder, Generic[T]):
         value, count = self._fold_in(tree, donate, self.count)
         return type(self)(value, to_memory_of(count, self.count), self._update, self._mask)
 
-    def _fold_in(self, tree: PyTree, donate: bool, *scalars: jax.Array) -> list[Any]:
+    def _fold_in(self, tree: PyTree, donate: bool, *scalars: jax.Array) -> tuple[T, Any]:
         check_not_stacked(self.count, _WHAT, "average", "count")
         flat, given = flatten(self.value), flatten(tree)
         job = update_job(self._update, _masks(self._mask, flat.layout), flat.layout, given.layout)
         check_overflow(_WHAT, given, flat)
-        return job((flat, given), scalars, donate=donate)
+        return job(flat, [given], scalars, donate=donate)
 
     def _parameters(self) -> Any:
         return self.value

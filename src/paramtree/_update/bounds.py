@@ -18,9 +18,9 @@ from paramtree._base.messages import shorten
 from paramtree._base.offload import to_device_memory, to_memory_of
 from paramtree._base.tracing import is_tracer, tracing
 from paramtree._exec.device_sets import present
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import bare
 from paramtree._exec.guards import on_device
-from paramtree._exec.job import Job
+from paramtree._exec.jobs import ReductionJob
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import CACHE_SIZE, Buffers, Cover, Layout
@@ -62,22 +62,22 @@ def violations(tree: PyTree, rules: Mapping[Any, Bound]) -> dict[str, jax.Array]
     flat, (selectors, bounds) = flatten(tree).on_device(), read_bounds(rules, "violations")
     *masks, rest = first_matches(flat.layout, selectors, "violations")
     after = flat.with_buffers(apply_bounds(flat.source, masks, bounds))
-    (excess,) = _excess_job(flat.layout, complement(rest))([flat, after])
+    excess = _excess_job(flat.layout, complement(rest))([flat, after])
     return {path: excess[path] for path in compress(flat.layout.paths, complement(rest))}
 
 
 @lru_cache(CACHE_SIZE)
-def _excess_job(layout: Layout, mask: Mask) -> Job:
+def _excess_job(layout: Layout, mask: Mask) -> ReductionJob:
     cover = Cover(layout, mask)
     mask = cover.layout.paths_in(layout.subset(mask))
 
-    def body(_: Columns, read: Columns, extra: Any, static: None) -> tuple[Columns, Any]:
+    def body(read: Columns, static: None) -> dict[str, jax.Array]:
         ruled = cover.layout.unpacked().subset(both(mask, present(cover.layout, read[0])))
         before, after = (regroup(ruled, (cover.layout, buffers)) for buffers in read)
         excess = map(_excess, before, map(split_like, after, before))
-        return [], dict(zip(ruled.paths, excess, strict=True))
+        return dict(zip(ruled.paths, excess, strict=True))
 
-    return Job("violations", body, [], [cover, cover], merge=jnp.maximum)
+    return ReductionJob("violations", body, [cover, cover], merge=jnp.maximum)
 
 
 def _excess(before: jax.Array, after: jax.Array) -> jax.Array:
@@ -128,7 +128,7 @@ def apply_bounds(tree: Source, masks: Sequence[Mask], bounds: Sequence[Bound]) -
             for limit in _for_dtypes(bound, set(compress(dtypes, mask)))
         )
         job = update_job(_Clip("project"), scalar_masks, layout)
-        buffers, _ = job([Flat(layout, tuple(buffers))], limits)
+        buffers, _ = job(bare(layout, buffers), scalars=limits)
     sources = []
     for mask, bound, done in zip(masks, bounds, is_scalar, strict=True):
         if not done:

@@ -1,6 +1,6 @@
 """`clone`: a tree in new buffers."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from jax.typing import DTypeLike
 
@@ -8,7 +8,7 @@ from paramtree._base.dtypes import DType, after_cast, floating_dtype
 from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import shorten
 from paramtree._exec.copying import copy_buffers
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat
 from paramtree._exec.overflow import check_casts
 from paramtree._layout.selectors import Where, resolve
 from paramtree._layout.tags import STATE
@@ -47,7 +47,7 @@ def clone(tree: T, *, dtype: DTypeLike | None = None, where: "Where | None" = No
     return flat.rebuild(copy_buffers(flat.buffers, dtypes))
 
 
-def _cast_dtypes(flat: Flat[Any], new: DType, where: "Where | None") -> list[DType]:
+def _cast_dtypes(flat: AnyFlat, new: DType, where: "Where | None") -> list[DType]:
     layout, dtypes = flat.layout, []
     mask = resolve(layout, where, "clone")
     for name, group, x in zip(layout.buffer_names, layout.groups, flat.buffers, strict=True):

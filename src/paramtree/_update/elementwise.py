@@ -7,8 +7,8 @@ from typing import Any
 
 from paramtree._base.arrays import Array
 from paramtree._base.axes import split_like
-from paramtree._exec.job import Job
-from paramtree._exec.program import Columns
+from paramtree._exec.jobs import UpdateJob
+from paramtree._exec.program import Columns, Scalars
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import CACHE_SIZE, Buffers, Cover, Layout
 from paramtree._layout.masks import Mask, union
@@ -47,7 +47,7 @@ def update_job(
     source: Layout | None = None,
     *,
     allow_extra: bool = False,
-) -> Job:
+) -> UpdateJob:
     """Plan `update` on the disjoint `masks`. With `allow_extra`, `source` may have more paths."""
     work = target.subset(*masks)
     firsts = [target.index[work.paths[group[0]]] for group in work.groups]
@@ -55,9 +55,9 @@ def update_job(
     ours = Cover(target, union(masks), update.sides[0])
     theirs = [] if source is None else [Cover(source, source.paths_in(work), update.sides[1])]
 
-    def body(written: Columns, read: Columns, scalars: Any, _: None) -> tuple[Columns, Any]:
-        old = (ours.layout, written[0])
-        given = [(cover.layout, buffers) for cover, buffers in zip(theirs, read, strict=True)]
+    def body(written: Buffers, read: Columns, scalars: Scalars, _: None) -> tuple[Buffers, Any]:
+        old = Source(ours.layout, written)
+        given = [Source(cover.layout, buffers) for cover, buffers in zip(theirs, read, strict=True)]
         if source is not None:
             _check_partners(update, work, old, source, given[0], allow_extra=allow_extra)
         before = regroup(work, old)
@@ -66,9 +66,9 @@ def update_job(
         columns = [map(split_like, regroup(work, tree), before) for tree in given]
         rows = zip(modes, itertools.count(), before, *columns, strict=False)
         after = [update.apply(*row, *values) for row in rows]
-        return [regroup(ours.layout, (work, after), old)], result
+        return regroup(ours.layout, (work, after), old), result
 
-    return Job(update.what, body, [ours], theirs)
+    return UpdateJob(update.what, body, ours, theirs)
 
 
 def _check_partners(

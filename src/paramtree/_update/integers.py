@@ -7,7 +7,7 @@ from paramtree._base.arrays import to_host
 from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import listing
 from paramtree._base.tracing import is_tracer
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat, Flat
 from paramtree._layout.layout import Layout
 from paramtree._layout.selectors import (
     Planner,
@@ -24,9 +24,9 @@ T = TypeVar("T")
 
 def update_with_ints(
     what: str,
-    update: Callable[[Flat[T], Flat[Any], "Where | None"], T],
+    update: Callable[[Flat[T], AnyFlat, "Where | None"], T],
     target: Flat[T],
-    source: Flat[Any],
+    source: AnyFlat,
     where: "Where | None",
     is_due: Callable[[], Any],
 ) -> T:
@@ -60,7 +60,7 @@ def update_with_ints(
     return update(target, source, for_arrays)
 
 
-def among_arrays(target: Flat[Any], where: "Where | None", what: str) -> "Where | None":
+def among_arrays(target: AnyFlat, where: "Where | None", what: str) -> "Where | None":
     """`where`, checked against the arrays and the ints, for a call that sees no ints."""
     if where is None or not (ints := tuple(python_ints(target))):
         return where

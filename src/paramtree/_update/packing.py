@@ -10,7 +10,7 @@ from paramtree._base.arrays import ARRAYS, NUMBERS, PyTree
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._exec.copying import copy_passed_on
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.selectors import Where, resolve
@@ -118,5 +118,5 @@ def unpack(packed: Any) -> Any:
     return jax.tree.map(one, packed, is_leaf=lambda x: is_node(x) or is_injected(x))
 
 
-def _regroup_anew(layout: Layout, flat: Flat[Any]) -> Buffers:
+def _regroup_anew(layout: Layout, flat: AnyFlat) -> Buffers:
     return copy_passed_on(regroup(layout, flat.source), flat.buffers)

@@ -16,8 +16,8 @@ from paramtree._base.dtypes import is_floating, is_narrow
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import listing, shorten
 from paramtree._base.tracing import is_tracer
-from paramtree._exec.flat import Flat
-from paramtree._exec.job import Job
+from paramtree._exec.flat import AnyFlat, Flat
+from paramtree._exec.jobs import UpdateJob
 from paramtree._exec.overflow import check_overflow
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.masks import both, complement
@@ -74,10 +74,10 @@ def copy(
     flat, given = flatten(target), flatten(source)
     phase = None if step is None and every == 1 else _phase(step, every, "copy")
 
-    def update(flat: Flat[T], given: Flat[Any], where: "Where | None") -> T:
+    def update(flat: Flat[T], given: AnyFlat, where: "Where | None") -> T:
         job = _plan_copy.given(where)(flat.layout, given.layout, where, every)
         check_overflow("copy", given, flat, where)
-        new: T = job((flat, given), (phase,), donate=donate)[0]
+        new, _ = job(flat, [given], [phase], donate=donate)
         return new
 
     if has_python_ints(flat) or has_python_ints(given):
@@ -135,11 +135,11 @@ def polyak(
         if type(tau) is float and tau in (0, 1) and any(is_narrow(x.dtype) for x in flat.buffers):
             allow_narrow = True
 
-    def update(flat: Flat[T], given: Flat[Any], where: "Where | None") -> T:
+    def update(flat: Flat[T], given: AnyFlat, where: "Where | None") -> T:
         plan = _plan_polyak.given(where, hard)
         job = plan(flat.layout, given.layout, where, hard, every, allow_narrow)
         check_overflow("polyak", given, flat, where)
-        new: T = job((flat, given), (phase, tau, key), donate=donate)[0]
+        new, _ = job(flat, [given], [phase, tau, key], donate=donate)
         return new
 
     if has_python_ints(flat) or has_python_ints(given):
@@ -214,7 +214,7 @@ class _Polyak(Copy):
 
 
 @Planner
-def _plan_copy(target: Layout, source: Layout, where: "Where | None", every: int) -> Job:
+def _plan_copy(target: Layout, source: Layout, where: "Where | None", every: int) -> UpdateJob:
     mask = resolve(target, where, "copy")
     require_some(target, mask, "copy")
     return update_job(
@@ -230,7 +230,7 @@ def _plan_polyak(
     hard: "Where | None",
     every: int,
     allow_narrow: bool,
-) -> Job:
+) -> UpdateJob:
     mask = resolve(target, where, "polyak")
     require_some(target, mask, "polyak")
     is_hard = resolve(target, () if hard is None else hard, "polyak: hard=")

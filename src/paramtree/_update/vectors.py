@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
 from paramtree._base.arrays import PyTree, Shape
@@ -18,8 +19,8 @@ from paramtree._base.messages import listing
 from paramtree._base.offload import to_device_memory
 from paramtree._base.shardings import shardings_of
 from paramtree._exec.copying import copy_buffers, copy_passed_on
-from paramtree._exec.flat import Flat, Types
-from paramtree._exec.job import Job
+from paramtree._exec.flat import AnyFlat, Types, bare
+from paramtree._exec.jobs import RegroupJob
 from paramtree._exec.overflow import check_casts, check_overflow
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import needs_windows, regroup
@@ -62,7 +63,7 @@ def ravel(
         raise ArgumentTypeError(f"ravel: {dtype} cannot hold the complex leaves. Leave dtype= out.")
     if dtype is not None:
         check_casts("ravel", flat, [dtype] * len(flat.buffers), where)
-    result: jax.Array = vector.join([flat], (), vector.dtype if dtype is None else dtype)[0]
+    result: jax.Array = vector.join([flat], vector.dtype if dtype is None else dtype)[0]
     return result
 
 
@@ -96,8 +97,8 @@ def unravel(vector: Any, like: T, where: "Where | None" = IS_TRAINABLE) -> T:
     fits = vector.dtype == plan.dtype or castable(vector.dtype, plan.dtype)
     if not fits or vector.shape[-1:] != (plan.size,):
         raise _misfit(vector, plan)
-    check_overflow("unravel", Flat(plan.layout, (vector,)), flat)
-    tree: T = plan.cut([flat, Flat(_VECTOR, (vector,))])[0]
+    check_overflow("unravel", bare(plan.layout, (vector,)), flat)
+    tree: T = plan.cut([flat, bare(_VECTOR, (vector,))])[0]
     return tree
 
 
@@ -108,8 +109,8 @@ def ravel_index(tree: PyTree, where: "Where | None" = IS_TRAINABLE) -> dict[str,
     return dict(zip(vector.layout.paths, map(slice, [0, *stops], stops), strict=True))
 
 
-def _vector_of(flat: Flat[Any], where: "Where | None", batch_ndim: int, what: str) -> "_Vector":
-    types = flat.types or flat.read_types(), jax.enable_x64.value
+def _vector_of(flat: AnyFlat, where: "Where | None", batch_ndim: int, what: str) -> "_Vector":
+    types = flat.types(), jax.enable_x64.value
     return _plan.given(where)(flat.layout, types, where, batch_ndim, what)
 
 
@@ -122,10 +123,7 @@ def _plan(layout: Layout, types: _Types, where: Any, batch_ndim: int, what: str)
 
 
 class _Vector:
-    """The layout in which the selected floating leaves share one buffer, and the ways there.
-
-    In a compiled job, `place` is the empty tuple.
-    """
+    """The layout in which the selected floating leaves share one buffer, and the ways there."""
 
     def __init__(
         self, layout: Layout, types: _Types, mask: Mask, batch_ndim: int, what: str
@@ -143,27 +141,31 @@ class _Vector:
         self._covered = cover.layout
         self._dtypes = [x.dtype for x in cover.pick(buffers)]
         is_long = needs_windows(self.layout, cover.layout)
-        self.join = Job(what, self._join, [], [cover], by_parts=self._join, is_long=is_long)
+        self.join = RegroupJob(what, self._join, self._join, [], [cover], is_long=is_long)
         is_long = needs_windows(cover.layout, self.layout, cover.layout)
-        self.cut = Job(
-            what, self._cut, [cover], [Cover(_VECTOR)], by_parts=self._cut_and_move, is_long=is_long
+        self.cut = RegroupJob(
+            what, self._cut, self._cut_and_move, [cover], [Cover(_VECTOR)], is_long=is_long
         )
 
-    def _join(self, _: Columns, read: Columns, place: Any, dtype: DType) -> tuple[Columns, Any]:
-        (x,) = regroup(self.layout, (self._covered, read[0]), dtypes=[dtype], place=place or None)
+    def _join(
+        self, _: Columns, read: Columns, dtype: DType, place: Sharding | None
+    ) -> tuple[Columns, Any]:
+        (x,) = regroup(self.layout, (self._covered, read[0]), dtypes=[dtype], place=place)
         return [], to_device_memory(x if self.layout.shared else self._reshape(x, (self.size,)))
 
-    def _cut(self, written: Columns, read: Columns, place: Any, _: None) -> tuple[Columns, None]:
+    def _cut(
+        self, written: Columns, read: Columns, _: None, place: Sharding | None
+    ) -> tuple[Columns, None]:
         given = read[0] if self.layout.shared else [self._reshape(read[0][0], self.shapes[0])]
         sources = (self.layout, given), (self._covered, written[0])
         is_cast = self._dtypes.count(given[0].dtype) < len(self._dtypes)
         dtypes = self._dtypes if is_cast else None
-        return [regroup(self._covered, *sources, dtypes=dtypes, place=place or None)], None
+        return [regroup(self._covered, *sources, dtypes=dtypes, place=place)], None
 
     def _cut_and_move(
-        self, written: Columns, read: Columns, place: Any, _: None
+        self, written: Columns, read: Columns, _: None, place: Sharding | None
     ) -> tuple[Columns, None]:
-        new = self._cut(written, read, place, None)[0][0]
+        new = self._cut(written, read, None, place)[0][0]
         if place is None or len(self.layout.paths) < len(self._covered.paths):
             new = copy_passed_on(new, (*written[0], *read[0]))
         if place is None or place.num_devices > 1:

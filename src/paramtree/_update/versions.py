@@ -23,7 +23,7 @@ def overwrite(held: T, tree: PyTree, what: str, *, donate: bool = False) -> T:
             flat.buffers
         )  # The leaves that are no arrays are the new tree's.
     check_overflow(what, source, flat)
-    new: T = job((flat, source), (None,), donate=donate)[0]
+    new, _ = job(flat, [source], [None], donate=donate)
     return new
 
 
@@ -35,4 +35,4 @@ class _Overwrite(Copy):
 def in_new_containers(tree: T) -> T:
     """The same arrays, so that a reader who edits a dict or a module does not edit the held one."""
     flat = flatten(tree)
-    return flat.rebuild(flat.buffers, flat)
+    return flat.builder.build(flat.buffers, flat)

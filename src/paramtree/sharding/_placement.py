@@ -16,7 +16,7 @@ from paramtree._base.errors import ArgumentTypeError, PlacementError
 from paramtree._base.messages import count, listing, shorten
 from paramtree._base.tracing import tracing
 from paramtree._exec.copying import copy_buffers
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat
 from paramtree._exec.guards import check_alive
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.masks import Mask
@@ -134,7 +134,7 @@ class Placement:
         shardings = {spec: NamedSharding(self.mesh, spec) for spec in set(specs)}
         return [shardings[spec] for spec in specs]
 
-    def _of_buffers(self, flat: Flat[Any]) -> list[NamedSharding]:
+    def _of_buffers(self, flat: AnyFlat) -> list[NamedSharding]:
         layout = flat.layout
         found = self._of_paths(layout, [shape for shape, _ in flat.describe()])
         rows = [
@@ -164,7 +164,7 @@ def place(tree: T, placement: Placement) -> T:
 def find_unsplit(tree: PyTree, placement: Placement) -> Mask:
     """The parameters in `tree` that are large enough for their `fsdp` rule, and are not split."""
 
-    def of_buffers(flat: Flat[Any]) -> list[set[int]]:
+    def of_buffers(flat: AnyFlat) -> list[set[int]]:
         shapes, rules = [shape for shape, _ in flat.describe()], placement._rules_for(flat.layout)
         found = placement._of_paths(flat.layout, shapes)
         is_left = [
@@ -181,7 +181,7 @@ def find_unsplit(tree: PyTree, placement: Placement) -> Mask:
 
 
 def _map_buffers(
-    tree: T, of_buffers: Callable[[Flat[Any]], Any], of_rest: Callable[[Any, Any, Any], Any]
+    tree: T, of_buffers: Callable[[AnyFlat], Any], of_rest: Callable[[Any, Any, Any], Any]
 ) -> T:
     """Put something else in the place of each buffer of `tree`.
 

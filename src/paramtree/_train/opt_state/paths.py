@@ -9,7 +9,7 @@ import jax
 
 from paramtree._base.dtypes import is_floating
 from paramtree._base.paths import first_in, join, scopes, segments
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat
 from paramtree._layout.pairing import TypesByPath
 from paramtree._train.state import TrainState
 from paramtree._tree import optax_state
@@ -156,8 +156,8 @@ WHAT = "Optimizer.init"
 class StateIndex:
     """The arrays of a `TrainState` by path, and their stages."""
 
-    params: Flat[Any]
-    rest: Flat[Any]  # Its paths start at `opt_state` and `step`.
+    params: AnyFlat
+    rest: AnyFlat  # Its paths start at `opt_state` and `step`.
     described: TypesByPath  # Of `rest`.
     stages: list[Stage]
     places: set[str]  # The paths of the states in its rules.

@@ -12,8 +12,8 @@ from paramtree._base.arrays import ARRAYS, broadcasts, is_one_bool
 from paramtree._base.axes import split_like
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import listing, shorten, some
-from paramtree._exec.flat import Flat
-from paramtree._exec.job import Job
+from paramtree._exec.flat import AnyFlat
+from paramtree._exec.jobs import StepJob
 from paramtree._exec.program import Columns
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Cover, Layout
@@ -31,7 +31,7 @@ _NARROW_DOWN = "Cover every selected leaf, or select fewer with where=."
 Masks = Callable[[str], Any]  # From the path of a leaf to its mask, which broadcasts against it.
 
 
-def read_mask(mask: Any) -> tuple[Any, Flat[Any] | None]:
+def read_mask(mask: Any) -> tuple[Any, AnyFlat | None]:
     """Read `mask=` as one bool, or else as a tree."""
     if mask is None:
         return True, None
@@ -52,7 +52,7 @@ def reset_job(
     values: Layout | None,
     masks: Layout | None,
     keep_count: bool,
-) -> Job:
+) -> StepJob:
     """It writes the parameters and `(opt_state, step)`, and reads the trees that are given."""
     params = Cover(resolved.layout, union([resolved.mask, selection]), "params")
     chosen = resolved.layout.subset(selection)
@@ -63,7 +63,8 @@ def reset_job(
         if layout is not None
     }
 
-    def body(written: Columns, read: Columns, flag: Any, _: None) -> tuple[Columns, None]:
+    def body(p: Any, s: Any, read: Columns, flag: Any, _: None) -> Any:
+        written = p, s
         old, (opt_state, step) = (params.layout, written[0]), treedef.unflatten(written[1])
         sources = {
             side: (given[side].layout, column) for side, column in zip(given, read, strict=True)
@@ -81,10 +82,10 @@ def reset_job(
         check_opt_state(resolved, opt_state, WHAT)
         first = init_opt_state(resolved, (params.layout, new))
         opt_state = _reset(resolved, opt_state, first, ours, mask_of, masks is None, keep_count)
-        return [new, tuple(jax.tree.leaves((opt_state, step)))], None
+        return new, tuple(jax.tree.leaves((opt_state, step))), None
 
     rest = Cover(state_layout_of(treedef))
-    return Job(WHAT, body, [params, rest], list(given.values()), has_user_code=True)
+    return StepJob(WHAT, body, params, rest, list(given.values()))
 
 
 def _check_values(ours: Any, given: Source, whole: Layout) -> None:

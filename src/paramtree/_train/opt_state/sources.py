@@ -13,7 +13,7 @@ from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import shorten, some
 from paramtree._base.paths import first_in, join, scopes, segments
-from paramtree._exec.flat import Flat
+from paramtree._exec.flat import AnyFlat
 from paramtree._layout.tags import TRAINABLE
 from paramtree._train.opt_state.paths import (
     LOSS_SCALE,
@@ -38,7 +38,7 @@ from paramtree._tree.params import assemble
 _OPT_STATE, _STEP = "opt_state", "step"
 
 
-def read_carry(carry: Any, params: Flat[Any], trained: Sequence[str]) -> StateIndex:
+def read_carry(carry: Any, params: AnyFlat, trained: Sequence[str]) -> StateIndex:
     """Index `carry` for a new state, which has `params` and trains the paths `trained`."""
     if isinstance(carry, TrainState) and isinstance(carry.opt_state, AnyOptState):
         index = index_state(carry)
@@ -65,7 +65,7 @@ def read_carry(carry: Any, params: Flat[Any], trained: Sequence[str]) -> StateIn
     return index
 
 
-def _index_file(flat: Flat[Any], extras: Extras) -> StateIndex:
+def _index_file(flat: AnyFlat, extras: Extras) -> StateIndex:
     paths, leaves = flat.layout.paths, flat.by_path()
     tagged = zip(paths, flat.layout.tags, strict=True)
     inside = ((path, tags) for path, tags in tagged if segments(path)[0] == "params")
@@ -101,7 +101,7 @@ def _where_to_find_one(paths: tuple[str, ...]) -> str:
 # A state of plain optax. It is one rule, whose fields lack the scope in which the model now stands.
 
 
-def _is_from_optax(flat: Flat[Any], leaves: dict[str, Any]) -> bool:
+def _is_from_optax(flat: AnyFlat, leaves: dict[str, Any]) -> bool:
     if _STEP not in leaves or any(first_in(OURS, path) for path in leaves):
         return False
     if any(segments(path)[0] == _OPT_STATE for path in leaves) or len(leaves) == 1:
@@ -123,7 +123,7 @@ def _places_in_optax(carry: Any) -> set[str]:
 
 
 def _index_optax(
-    leaves: dict[str, Any], params: Flat[Any], trained: Sequence[str], places: set[str]
+    leaves: dict[str, Any], params: AnyFlat, trained: Sequence[str], places: set[str]
 ) -> StateIndex:
     state = {
         f"{RULES}/0{path.removeprefix(_OPT_STATE)}": x
