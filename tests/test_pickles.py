@@ -134,6 +134,31 @@ def test_a_process_that_has_not_imported_paramtree_loads_them():
     assert "tagged('regularizable')" in python("-c", script, FIXTURES / "selector.pickle").stdout
 
 
+CLASSES = [
+    value
+    for module in (pt, pt.sharding)
+    for name in module.__all__
+    if inspect.isclass(value := getattr(module, name)) and not issubclass(value, (Exception, tuple))
+]
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+def test_a_class_shows_its_source_and_no_pickle_names_that_file(cls):
+    assert f"class {cls.__name__}(" in inspect.getsource(cls)
+    for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
+        for data in (pickle.dumps(cls, protocol), cloudpickle.dumps(cls, protocol)):
+            assert cls.__module__.encode() not in data
+            assert pickle.loads(data) is cls
+
+
+class OwnState(pt.TrainState):
+    pass
+
+
+def test_a_users_subclass_goes_by_its_own_name():
+    assert type(pickle.loads(pickle.dumps(OwnState(1, 2, 3)))) is OwnState
+
+
 def test_new_pickles_name_no_module_that_may_move():
     modules = set()
 

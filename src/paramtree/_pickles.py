@@ -1,15 +1,19 @@
 """All that keeps stored pickles loading. The names in them do not follow the source when it moves.
 
-A public class or function goes by its public name, and a private class by its name here.
+A public class or function goes by its public name, and a private class by its name here. For a
+class with the metaclass `Public`, pickle is told that name. Functions, errors, NamedTuples and
+private classes get it as their `__module__`.
 """
 
+import copyreg
 import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from paramtree._base.public import Public
 from paramtree._exec.flat import Flat
 from paramtree._inspect.difference import Diff
 from paramtree._inspect.outline import Line
@@ -65,16 +69,35 @@ _OLD_MODULES = (
 )
 
 
+_NAMES: dict[type, tuple[str, str]] = {}  # The lasting module and name of each `Public` class.
+
+
 def settle_names(packages: Iterable[ModuleType]) -> None:
     """Give everything that `packages` export, and each private class above, its lasting name."""
     lasting = SimpleNamespace(Flat=Flat, Operand=Flat)  # What cloudpickle stored names these.
     named = [(p.__name__, name, getattr(p, name)) for p in packages for name in p.__all__]
     for module, name, value in [*named, *((__name__, cls.__name__, cls) for cls in _PRIVATE)]:
-        _rename(value, module)
+        if isinstance(value, Public) and value not in _PRIVATE:
+            _NAMES[value] = module, name
+        else:
+            _rename(value, module)
         setattr(lasting, name, value)
     for old in (f"paramtree.{name}" for name in _OLD_MODULES):
         stand_in = sys.modules.setdefault(old, ModuleType(old))
         vars(stand_in)["__getattr__"] = partial(getattr, lasting)
+
+
+def _reduce_class(cls: type) -> tuple[Callable[[str, str], type], tuple[str, str]] | str:
+    """How pickle stores `cls`. A user's subclass goes by its own module and name, as usual."""
+    return (_load_class, _NAMES[cls]) if cls in _NAMES else cls.__qualname__
+
+
+def _load_class(module: str, name: str) -> type:
+    cls: type = getattr(sys.modules[module], name)
+    return cls
+
+
+copyreg.pickle(Public, _reduce_class)
 
 
 def _load_diff(diff: Diff, state: dict[str, Any]) -> None:

@@ -15,6 +15,7 @@ from paramtree._base.dtypes import canonical, holds
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import shorten
 from paramtree._base.paths import segments
+from paramtree._base.public import Public
 from paramtree._base.tracing import tracing
 from paramtree._exec.guards import check_alive
 from paramtree._inspect.diff_rows import SCREEN, Change, Sections, as_html, as_text, in_order
@@ -49,7 +50,7 @@ _TYPES = {str: "str", bytes: "bytes", Member: "enum", _Object: "object"}
 
 
 @dataclass(frozen=True, repr=False)
-class Diff:
+class Diff(metaclass=Public):
     """What `diff` gives. It is false where the trees are equal, and shows as a table.
 
     Attributes:

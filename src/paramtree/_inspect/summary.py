@@ -15,6 +15,7 @@ from paramtree._base.dtypes import canonical
 from paramtree._base.errors import import_extra
 from paramtree._base.messages import count, shorten, shorten_all, some
 from paramtree._base.paths import MAX_DEPTH, check_depth
+from paramtree._base.public import Public
 from paramtree._inspect import markup
 from paramtree._inspect.footprint import footprint, fullest
 from paramtree._inspect.outline import (
@@ -41,7 +42,7 @@ from paramtree.sharding._placement import Placement, check_placement, find_unspl
 _ROWS = 60
 
 
-class Summary:
+class Summary(metaclass=Public):
     """What `summary` gives: text through `str`, and folding HTML in a notebook.
 
     Attributes:

@@ -12,6 +12,7 @@ from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentTypeError, SelectorError
 from paramtree._base.messages import listing, shorten, some, suggest
 from paramtree._base.paths import scopes, segments
+from paramtree._base.public import Public
 from paramtree._layout.globs import compile_glob
 from paramtree._layout.layout import CACHE_SIZE, Layout, only_floating
 from paramtree._layout.masks import Mask, both, complement, union
@@ -25,7 +26,7 @@ Where: TypeAlias = "str | re.Pattern[str] | Selector | Callable[[str], object] |
 
 
 @dataclass(frozen=True, repr=False)
-class Selector:
+class Selector(metaclass=Public):
     """A choice of paths that `&`, `|` and `~` combine. `match`, `tagged` and `find` make one."""
 
     _kind: str

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 import jax
 from jax.tree_util import GetAttrKey
 
+from paramtree._base.public import Public
 from paramtree._tree.export import register_export
 
 if TYPE_CHECKING:  # Python's own type variables take no default before 3.13.
@@ -23,7 +24,7 @@ class Outside(int):
 
 
 @dataclass(frozen=True, eq=False)
-class Result(Generic[Out, Aux]):
+class Result(Generic[Out, Aux], metaclass=Public):
     """A model's output and its writes, by full path. It is a pytree.
 
     A loss under `scope=False` may make one itself. In an annotation, `Result[Out, Aux]` gives the

@@ -22,6 +22,7 @@ from paramtree._base.errors import (
 )
 from paramtree._base.messages import shorten, some, suggest
 from paramtree._base.paths import check_path, join
+from paramtree._base.public import Public
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.overflow import check_cast
 from paramtree._layout.pairing import transpose_hint
@@ -40,7 +41,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scope:
+class Scope(metaclass=Public):
     """A model's view of its variables, below one path. `init`, `apply` and `run` make the first.
 
     A scope is a pytree of the leaves below it, by their full paths, so it can be an argument of

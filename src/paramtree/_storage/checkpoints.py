@@ -20,6 +20,7 @@ from paramtree._base.errors import (
     MissingFileError,
 )
 from paramtree._base.messages import printable, shorten, some
+from paramtree._base.public import Public
 from paramtree._base.tracing import is_tracer
 from paramtree._storage import step_folder
 from paramtree._storage.atomic import out_of_memory
@@ -40,7 +41,7 @@ T = TypeVar("T")
 _LOAD_KEYWORDS = ("where", "scope", "placement", "strict", "via", "build", "dtype")
 
 
-class Checkpoints:
+class Checkpoints(metaclass=Public):
     """The numbered steps of a run, in one directory. Creating one changes nothing on disk.
 
     Inside `with`, steps are written in the background. A write that fails raises in the next call,

@@ -11,6 +11,7 @@ from paramtree._base.arrays import Array, Shape
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, import_extra
 from paramtree._base.messages import count, shorten, some
 from paramtree._base.paths import scopes, segments
+from paramtree._base.public import Public
 from paramtree._layout.selectors import Where, match
 from paramtree._storage.archive import dots_to_path
 
@@ -20,7 +21,7 @@ _CAPTURE = re.compile(r"\{(\*?)([A-Za-z_][A-Za-z0-9_]*)\}")
 _AXIS, _AXIS_NAME = re.compile(r"\([^)]*\)|[^\s()]+"), re.compile(r"\.\.\.|[^\W\d]\w*")
 
 
-class Conversion:
+class Conversion(metaclass=Public):
     """How a model's leaves stand in someone else's file. `load` and `save` take it as `via=`.
 
     Args:
@@ -138,7 +139,7 @@ class Match(NamedTuple):
     captures: dict[str, str]
 
 
-class Rule:
+class Rule(metaclass=Public):
     """One row of the table.
 
     Attributes:

@@ -37,7 +37,7 @@ from paramtree._storage.formats.detect import make_chooser, read_chosen
 from paramtree._storage.optimizer_states import check_optimizers
 from paramtree._storage.places import PathLike, Place
 from paramtree._storage.processes import check_same_file
-from paramtree._tree.extras import Extras
+from paramtree._tree.extras import Extras, remember_extras
 from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.inventory import Inventory
 from paramtree._tree.params import Params, params_of
@@ -199,7 +199,7 @@ class Loader:
         specs = (Spec(entry.shape, entry.dtype) for entry in archive.entries.values())
         extras, archive.extras = archive.extras._replace(values={}), Extras()
         params, text = self._as_like(archive, params_of(archive.layout, specs))
-        params._from_file = extras
+        remember_extras(params, extras)
         return params, text
 
     def _as_like(self, archive: Archive, like: PyTree) -> tuple[Any, str]:

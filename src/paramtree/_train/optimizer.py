@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from paramtree._base.arrays import ARRAYS, PyTree
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.mapped import AxisName
+from paramtree._base.public import Public
 from paramtree._base.tracing import is_tracer
 from paramtree._base.unpicklable import Unpicklable
 from paramtree._exec.flat import AnyFlat
@@ -70,7 +71,7 @@ class TrainStep(Protocol[P, Aux]):
     ) -> tuple[TrainState[T], Result[jax.Array, Aux]]: ...
 
 
-class Optimizer(Unpicklable):
+class Optimizer(Unpicklable, metaclass=Public):
     """Trains the trainable leaves within `where`. The others get no state and no decay.
 
     Transformations from `pt.optim` run on whole buffers. Any other sees each leaf, so it is right

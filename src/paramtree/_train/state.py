@@ -7,6 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 
 import jax
 
+from paramtree._base.public import Public
 from paramtree._exec.flat import AnyFlat, Builder, Flat
 from paramtree._layout.layout import CACHE_SIZE, Layout, layout_of_names
 from paramtree._tree.export import register_export
@@ -18,7 +19,7 @@ T = TypeVar("T")
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
-class TrainState(Holder, Generic[T]):
+class TrainState(Holder, Generic[T], metaclass=Public):
     """Parameters with their optimizer state. It is a pytree, and `Optimizer.init` makes it.
 
     Attributes:

@@ -1,10 +1,10 @@
 """What a file says of its tree beside the arrays."""
 
 import enum
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from paramtree._base.arrays import PyTree
 from paramtree._tree.flatten import ROOT
 
 T = TypeVar("T")
@@ -82,6 +82,16 @@ class Extras(NamedTuple):
         )
 
 
-def extras_of(tree: PyTree) -> Extras:
-    """What the file of `tree` has said beside its arrays, as `carry=` needs it."""
-    return getattr(tree, "_from_file", Extras())
+# By the `id` of each living tree that `load` has given without `like`. `Params` have no hash.
+_of_loaded: dict[int, Extras] = {}
+
+
+def remember_extras(tree: object, extras: Extras) -> None:
+    """Keep what the file of `tree` has said beside its arrays, for as long as `tree` lives."""
+    _of_loaded[id(tree)] = extras
+    weakref.finalize(tree, _of_loaded.pop, id(tree))
+
+
+def extras_of(tree: object) -> Extras:
+    """What was remembered for `tree`. `carry=` needs it to read a saved optimizer state."""
+    return _of_loaded.get(id(tree), Extras())

@@ -12,6 +12,7 @@ from paramtree._base.devices import to_device
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, PathError
 from paramtree._base.messages import shorten, suggest
 from paramtree._base.paths import check_path, first_in, no_scope, path_order, scopes
+from paramtree._base.public import Public
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Layout, only_floating
 from paramtree._layout.masks import Mask
@@ -24,7 +25,7 @@ from paramtree._tree.path_mapping import PathMapping, read_mapping
 from paramtree._tree.spec import Spec
 
 
-class Params(PathMapping):
+class Params(PathMapping, metaclass=Public):
     """An immutable mapping from path to array, and a pytree with one leaf for each path.
 
     Leaves stand in path order. A leaf that comes without tags is `state` if it stands under
@@ -46,8 +47,7 @@ class Params(PathMapping):
         ['fc/b', 'fc/w']
     """
 
-    __slots__ = ("_from_file",)
-    _from_file: Any  # The file's `Extras`, on what `load` gives without `like`.
+    __slots__ = ()
 
     def __new__(cls, mapping: Mapping[str, Any] | None = None) -> "Params":
         return _to_params(*read_mapping({} if mapping is None else mapping, "Params"))
@@ -186,7 +186,7 @@ def _rename_path(path: str, names: Mapping[str, str]) -> str:
     return names[head] + path[len(head) :] if head else path
 
 
-class Packed(PathMapping):
+class Packed(PathMapping, metaclass=Public):
     """A read-only mapping like `Params`, whose pytree leaves are a few flat buffers.
 
     JAX pays for every leaf on every call, so this is the fast form of a tree with many small

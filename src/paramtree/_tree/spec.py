@@ -12,6 +12,7 @@ from paramtree._base.arrays import Shape
 from paramtree._base.dtypes import DType, canonical
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import shorten
+from paramtree._base.public import Public
 from paramtree._layout.tags import Tags, default_tags, tag_set
 
 Initializer = Callable[[jax.Array, Shape, Any], Any]
@@ -31,7 +32,7 @@ def as_shape(shape: Any, what: str) -> Shape:
 
 
 @dataclass(frozen=True, init=False)
-class Spec:
+class Spec(metaclass=Public):
     """A variable's shape, dtype, initializer and tags, with no array behind them.
 
     Args:

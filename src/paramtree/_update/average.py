@@ -16,6 +16,7 @@ from paramtree._base.axes import make_counter
 from paramtree._base.dtypes import is_complex, is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.offload import to_memory_of
+from paramtree._base.public import Public
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.copying import copy_buffers
 from paramtree._exec.flat import bare
@@ -75,7 +76,7 @@ class _Zero(Update):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class MovingAverage(Holder, Generic[T]):
+class MovingAverage(Holder, Generic[T], metaclass=Public):
     """A running mean of a tree, and itself a pytree. Make one with `of`.
 
     Attributes:

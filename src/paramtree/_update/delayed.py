@@ -12,6 +12,7 @@ from jax import lax
 from paramtree._base.arrays import Array, PyTree
 from paramtree._base.axes import make_counter
 from paramtree._base.errors import ArgumentError
+from paramtree._base.public import Public
 from paramtree._base.tracing import is_tracer
 from paramtree._layout.layout import Buffers
 from paramtree._tree.export import register_export
@@ -27,7 +28,7 @@ _MOST_SLOTS = 1024
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
-class Delayed(Holder, Generic[T]):
+class Delayed(Holder, Generic[T], metaclass=Public):
     """A ring of past versions of a tree, and itself a pytree. Make one with `of`.
 
     Each slot has arrays of its own, so a push writes one slot even where nothing is donated. Inside

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from paramtree._base.arrays import PyTree
 from paramtree._base.errors import ArgumentError, WaitTimeoutError
+from paramtree._base.public import Public
 from paramtree._base.tracing import tracing
 from paramtree._base.unpicklable import Unpicklable
 from paramtree._update.clone import clone
@@ -14,7 +15,7 @@ from paramtree._update.versions import in_new_containers, overwrite
 T = TypeVar("T")
 
 
-class Store(Unpicklable, Generic[T]):
+class Store(Unpicklable, Generic[T], metaclass=Public):
     """The latest version of a tree, for a learner that writes and actors that read.
 
     A write copies the tree and then publishes the copy whole, so the writer may donate its own

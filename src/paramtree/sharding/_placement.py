@@ -14,6 +14,7 @@ from paramtree._base.devices import put, to_device
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentTypeError, PlacementError
 from paramtree._base.messages import count, listing, shorten
+from paramtree._base.public import Public
 from paramtree._base.tracing import tracing
 from paramtree._exec.copying import copy_buffers
 from paramtree._exec.flat import AnyFlat
@@ -38,7 +39,7 @@ from paramtree.sharding._state import shard_like_params, sharding_table
 T = TypeVar("T")
 
 
-class Placement:
+class Placement(metaclass=Public):
     """Where each leaf of a tree lives.
 
     Args:

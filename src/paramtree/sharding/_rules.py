@@ -11,13 +11,14 @@ from paramtree._base.arrays import Shape
 from paramtree._base.axes import axis_names, count_parts
 from paramtree._base.errors import ArgumentTypeError, PlacementError
 from paramtree._base.messages import shorten
+from paramtree._base.public import Public
 from paramtree._layout.pairing import check_batch_ndim
 
 Over = str | Sequence[str] | None
 
 
 @dataclass(frozen=True, repr=False)
-class Rule:
+class Rule(metaclass=Public):
     """A sharding for a `Placement`. Make one with `split`, `broadcast` or `fsdp`."""
 
     _kind: str
