@@ -63,6 +63,7 @@ class Flat(Generic[Tree]):
             abstract shapes, or whatever a user has mapped a `Params` to.
         builder: The way back.
         like: A tree whose buffers have the same shardings and dtypes.
+        dtypes: Without `like`, those of the buffers if they are known.
     """
 
     __slots__ = ("_dtypes", "_shardings", "_types", "buffers", "builder", "layout")
@@ -73,12 +74,13 @@ class Flat(Generic[Tree]):
         buffers: Buffers,
         builder: Builder[Tree],
         like: "AnyFlat | None" = None,
+        dtypes: frozenset[DType] | None = None,
     ) -> None:
         self.layout = layout
         self.buffers = buffers
         self.builder = builder
         self._shardings: Shardings | None = None if like is None else like._shardings
-        self._dtypes: frozenset[DType] | None = None if like is None else like._dtypes
+        self._dtypes: frozenset[DType] | None = dtypes if like is None else like._dtypes
         self._types: Types | None = None
 
     def rebuild(self, buffers: Iterable[Any]) -> Tree:

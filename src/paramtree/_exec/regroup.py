@@ -148,7 +148,8 @@ class _Plan(NamedTuple):
 @lru_cache(CACHE_SIZE)
 def _plan(layout: Layout, *sources: Layout) -> _Plan:
     names = [name for source in sources for name in source.buffer_names]
-    wanted = [_runs(layout, group, sources) for group in layout.groups]
+    owners = _find_owners(layout, sources)
+    wanted = [_runs(layout, group, owners) for group in layout.groups]
     blocks = list(map(_block, wanted))
 
     to_cut: dict[int, list[_Run]] = {}
@@ -180,17 +181,29 @@ def _plan(layout: Layout, *sources: Layout) -> _Plan:
     return _Plan(cuts, joins, getter(results), read, list(read(names)))
 
 
-def _runs(layout: Layout, group: Sequence[int], sources: Sequence[Layout]) -> list[_Run]:
+def _find_owners(layout: Layout, sources: Sequence[Layout]) -> dict[str, tuple[Layout, int]]:
+    """For each path the first source that has it, and where its buffers start in the pool."""
+    owners: dict[str, tuple[Layout, int]] = {}
+    offset = 0
+    for source in sources:
+        for path in source.index.keys() & layout.index.keys():
+            owners.setdefault(path, (source, offset))
+        offset += len(source.groups)
+    return owners
+
+
+def _runs(
+    layout: Layout, group: Sequence[int], owners: dict[str, tuple[Layout, int]]
+) -> list[_Run]:
     """Where the members of one buffer of `layout` come from."""
     runs: list[_Run] = []
     for i in group:
         path = layout.paths[i]
         wanted = layout.packed_shapes.get(i)
-        k = next(k for k, source in enumerate(sources) if path in source.index)
-        source = sources[k]
+        source, offset = owners[path]
         in_source, start, stop = source.places[source.index[path]]
         shape = source.packed_shapes.get(source.index[path])
-        buffer = in_source + sum(len(earlier.groups) for earlier in sources[:k])
+        buffer = offset + in_source
         if shape is None:  # It is a buffer of its own.
             runs.append(_Run(buffer, 0, math.prod(wanted or ()), None, len(wanted or ())))
         elif shape != wanted:  # It is cut out, and takes its shape.

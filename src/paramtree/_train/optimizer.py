@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
-from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypeVar, overload
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, Self, TypeVar, cast, overload
 
 import jax
 import optax
@@ -30,32 +30,33 @@ from paramtree._layout.tags import TRAINABLE
 from paramtree._model.replicas import Replicas
 from paramtree._model.result import Result
 from paramtree._model.running import Model
-from paramtree._train.hyperparams import make_reader, read_hyperparams
 from paramtree._train.init import StateInitializer
-from paramtree._train.metrics import Metrics
-from paramtree._train.microbatches import Split, Weight
-from paramtree._train.minimize import LossStep, Objective
 from paramtree._train.opt_state.carry import carry_over
+from paramtree._train.opt_state.hyperparams import make_reader, read_hyperparams
 from paramtree._train.opt_state.reset import read_mask, reset_job
-from paramtree._train.rules import TREES, ResolvedRules, RuleTable, make_resolver, trained_within
+from paramtree._train.opt_state.tune import tune_state
+from paramtree._train.resolving import make_resolver, trained_within
+from paramtree._train.rules import TREES, OptimizerArguments, ResolvedRules
 from paramtree._train.settings import (
     check_no_floats_in_tuples,
     check_no_lost_settings,
     find_settings,
 )
 from paramtree._train.state import TrainState, check_one_state, flatten_state, unflatten_state
-from paramtree._train.step import plan_step
-from paramtree._train.tune import tune_state
+from paramtree._train.step.compiled import compile_gradient_step
+from paramtree._train.step.metrics import Metrics
+from paramtree._train.step.microbatches import Split, Weight
+from paramtree._train.step.minimize import LossStep, MinimizeArguments
 from paramtree._tree import flax
 from paramtree._tree.flatten import flatten, paths_in_fields
 from paramtree._tree.node import is_node
-from paramtree._tree.optax_state import settings_of
+from paramtree._tree.optax_state import OptaxState, Paths, settings_of
 from paramtree._tree.params import Packed
 from paramtree._tree.static_args import check_integers, split_static
 from paramtree._tree.structure import structure_of
 from paramtree._update.bounds import Bound, read_bounds
 from paramtree.optim._keywords import OBJECTIVES
-from paramtree.optim._transforms import check_transformation
+from paramtree.optim._transforms import Keywords, check_transformation
 from paramtree.sharding._placement import Placement, check_placement
 
 P = ParamSpec("P")
@@ -114,7 +115,7 @@ class Optimizer(Unpicklable, metaclass=Public):
         "where it is needed, and pickle or pt.save its TrainState, which has all that changes."
     )
 
-    def __deepcopy__(self, memo: Any) -> Self:
+    def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()  # Nothing in it changes.
 
     def __init__(
@@ -146,16 +147,27 @@ class Optimizer(Unpicklable, metaclass=Public):
                 f"Optimizer: clip_norm must be above 0 and finite, or None, not {clip_norm}."
             )
         bounded, bounds = read_bounds({} if constraints is None else constraints, "Optimizer")
-        within = trained_within(where, selectors)
-        # These caches do not refer to `self`, so an optimizer made inside a trace dies with it.
-        options = skip_nonfinite, view, loss_scale, conjugate
-        table = RuleTable(within, selectors, transforms, clip_norm, bounded, bounds, *options)
-        self._resolver, self._shows_tree = make_resolver(table), table.shows_tree
+        arguments = OptimizerArguments(
+            within=trained_within(where, selectors),
+            selectors=selectors,
+            transforms=transforms,
+            clip_norm=clip_norm,
+            bounded=bounded,
+            bounds=bounds,
+            skip_nonfinite=skip_nonfinite,
+            view=view,
+            loss_scale=loss_scale,
+            conjugate=conjugate,
+        )
+        self._shows_tree = arguments.shows_tree
         self._has_where = where is not IS_TRAINABLE
+        # The rule that trains whatever the user has not named, if there is one.
         trains_the_rest = not self._has_where and rules.get("**") is not None
         self._catch_all = list(rules).index("**") if trains_the_rest else None
+        # These caches do not refer to `self`, so an optimizer made inside a trace dies with it.
+        self._resolver = make_resolver(arguments)
         self._initializer = lru_cache(TREES)(StateInitializer)
-        self._plan_step = lru_cache(TREES)(plan_step)
+        self._gradient_step = lru_cache(TREES)(compile_gradient_step)
         self._reset_job = lru_cache(CACHE_SIZE)(reset_job)
         self._reader = lru_cache(CACHE_SIZE)(make_reader)
 
@@ -201,18 +213,27 @@ class Optimizer(Unpicklable, metaclass=Public):
             check_no_floats_in_tuples(params, settings)
         flat = flatten(params).on_device()
         if not any(TRAINABLE in tags for tags in flat.layout.tags):
-            require_floats(flat.layout, flat.describe(), flat.layout.everything, "Optimizer")
-        placement = None if placement is None else check_placement(placement, "Optimizer.init")
+            everything = flat.layout.everything
+            require_floats(
+                flat.layout, flat.describe(), everything, "Optimizer", offer_where_none=False
+            )
+        if placement is not None:
+            check_placement(placement, "Optimizer.init")
         resolved = self._resolve(params, flat, settings)
         check_no_lost_settings(params, flat, resolved)
         has_own_tags = is_node(params) and not flat.layout.origin
         if self._catch_all is not None and not has_own_tags:
-            rest, fields = resolved.rules[self._catch_all].layout.paths, paths_in_fields(flat)
-            flax.check_no_collections(flat.layout.paths, (p for p in rest if p not in fields))
-        first: TrainState[T] = self._initializer(resolved)(flat, placement)
-        return first if carry is None else carry_over(resolved, first, carry, keep_count=keep_count)
+            unnamed = resolved.by_index[self._catch_all].layout.paths
+            fields = paths_in_fields(flat)
+            flax.check_no_collections(flat.layout.paths, (p for p in unnamed if p not in fields))
+        first = self._initializer(resolved)(flat, placement)
+        if carry is None:
+            return first
+        return carry_over(resolved, first, carry, keep_count=keep_count)
 
-    def update(self, params: T, opt_state: Any, grads: PyTree, **extra: Any) -> tuple[T, Any]:
+    def update(
+        self, params: T, opt_state: OptaxState, grads: PyTree, **extra: PyTree
+    ) -> tuple[T, OptaxState]:
         """One update outside a `TrainState`. With this, several optimizers can share one tree.
 
         Args:
@@ -229,12 +250,12 @@ class Optimizer(Unpicklable, metaclass=Public):
             raise ArgumentTypeError(
                 "Optimizer.update takes opt.init(params).opt_state, not the whole TrainState."
             )
-        uncounted: Any = None
-        state = self._apply(TrainState(params, opt_state, uncounted), grads, extra, donate=False)
+        uncounted = cast(jax.Array, None)  # `None` has no leaves, so no step is counted.
+        state = self._step(TrainState(params, opt_state, uncounted), grads, extra, False)
         return state.params, state.opt_state
 
     def step(
-        self, state: TrainState[T], grads: PyTree, *, donate: bool = False, **extra: Any
+        self, state: TrainState[T], grads: PyTree, *, donate: bool = False, **extra: PyTree
     ) -> TrainState[T]:
         """One update from your own gradients.
 
@@ -254,7 +275,7 @@ class Optimizer(Unpicklable, metaclass=Public):
                 was made for other leaves or rules.
         """
         _check_state(state, "Optimizer.step")
-        return self._apply(state, grads, extra, donate=donate)
+        return self._step(state, grads, extra, donate)
 
     @overload
     def minimize(
@@ -351,25 +372,28 @@ class Optimizer(Unpicklable, metaclass=Public):
             >>> float(state.params["w"]), float(result.metrics["grad_norm"])
             (-1.0, 4.0)
         """
-        split, replicas = (
-            Split(microbatches, batch_axis, weight),
-            Replicas.over("minimize", axis_name),
+        arguments = MinimizeArguments(
+            loss_fn=loss_fn,
+            has_aux=has_aux,
+            split=Split(microbatches, batch_axis, weight),
+            metrics=metrics,
+            replicas=Replicas.over("minimize", axis_name),
         )
-        objective = Objective(loss_fn, has_aux, split, metrics, replicas)
-        steps = lru_cache(TREES)(partial(LossStep, objective))
+        steps = lru_cache(TREES)(partial(LossStep, arguments))
 
         def train_step(
-            state: TrainState[T], batch: PyTree, *extra: Any, **named: Any
+            state: TrainState[T], batch: PyTree, *extra: PyTree, **named: PyTree
         ) -> tuple[TrainState[T], Result]:
             _check_state(state, "The step from minimize")
-            flat, rest = flatten(state.params), flatten_state(state)
-            resolved = self._resolve(state.params, flat, settings_of(state.opt_state))
-            structure = None if scope else structure_of(state.params, flat)
-            traced, static = split_static((batch, (extra, named)), _is_traced)
+            params = flatten(state.params)
+            leaves = flatten_state(state)
+            resolved = self._resolve(state.params, params, settings_of(state.opt_state))
+            structure = None if scope else structure_of(state.params, params)
+            traced, rest = split_static((batch, extra, named), _is_traced)
             check_integers({"batch": batch, "extra": extra, "keywords": named}, traced)
-            step = steps(resolved, rest.treedef, structure, isinstance(state.params, Packed))
-            params, new, result = step((flat, rest, flat), traced, static, donate=donate)
-            return unflatten_state(params, new, resolved.has_immutable_state), result
+            step = steps(resolved, leaves.builder, structure, isinstance(state.params, Packed))
+            new, leaves, result = step(params, leaves, traced, rest, donate)
+            return unflatten_state(new, leaves, resolved.has_immutable_state), result
 
         return train_step
 
@@ -379,7 +403,7 @@ class Optimizer(Unpicklable, metaclass=Public):
         where: "Where | None" = None,
         *,
         params: PyTree = None,
-        mask: Any = None,
+        mask: PyTree = None,
         keep_count: bool = False,
     ) -> TrainState[T]:
         """`state`, in which the selected parameters step as under a new optimizer.
@@ -413,17 +437,20 @@ class Optimizer(Unpicklable, metaclass=Public):
         """
         resolved, selection = self._select(state, where, "Optimizer.reset")
         check_one_state(state.step, "Optimizer.reset")
-        flat, rest, (flag, masks) = flatten(state.params), flatten_state(state), read_mask(mask)
-        given = [None if params is None else flatten(params), masks]
-        if given[0] is not None:
-            check_overflow("Optimizer.reset", given[0], flat, where)
-        layouts = [tree and tree.layout for tree in given]
-        job = self._reset_job(resolved, rest.treedef, selection, *layouts, keep_count)
-        new, rest, _ = job(flat, rest, list(filter(None, given)), flag)
-        return unflatten_state(new, rest, resolved.has_immutable_state)
+        flat = flatten(state.params)
+        leaves = flatten_state(state)
+        flag, masks = read_mask(mask)
+        values = None if params is None else flatten(params)
+        if values is not None:
+            check_overflow("Optimizer.reset", values, flat, where)
+        layouts = [None if tree is None else tree.layout for tree in (values, masks)]
+        job = self._reset_job(resolved, leaves.builder, selection, *layouts, keep_count)
+        read = [tree for tree in (values, masks) if tree is not None]
+        new, leaves, _ = job(flat, leaves, read, flag)
+        return unflatten_state(new, leaves, resolved.has_immutable_state)
 
     def hyperparams(
-        self, state: TrainState[Any], where: "Where | None" = None
+        self, state: TrainState[T], where: "Where | None" = None
     ) -> dict[str, jax.Array]:
         """The values that the next step will use, by name, those of schedules included.
 
@@ -473,38 +500,44 @@ class Optimizer(Unpicklable, metaclass=Public):
         resolved, selection = self._select(state, where, "Optimizer.tune")
         return tune_state(resolved, state, selection, values)
 
-    def _select(self, state: Any, where: "Where | None", what: str) -> tuple[ResolvedRules, Mask]:
+    def _select(
+        self, state: TrainState[T], where: "Where | None", what: str
+    ) -> tuple[ResolvedRules, Mask]:
         _check_state(state, what)
         flat = flatten(state.params)
         selection = resolve(flat.layout, where, what)
         require_some(flat.layout, selection, what)
         return self._resolve(state.params, flat, settings_of(state.opt_state)), selection
 
-    def _resolve(self, params: PyTree, flat: AnyFlat, settings: tuple[str, ...]) -> ResolvedRules:
+    def _resolve(self, params: PyTree, flat: AnyFlat, settings: Paths) -> ResolvedRules:
         structure = structure_of(params, flat).without_settings() if self._shows_tree else None
         return self._resolver(flat.layout, structure, settings)
 
-    def _apply(
-        self, state: TrainState[T], grads: PyTree, extra: dict[str, Any], *, donate: bool
+    def _step(
+        self, state: TrainState[T], grads: PyTree, keywords: Keywords, donate: bool
     ) -> TrainState[T]:
-        flat, rest, given = flatten(state.params), flatten_state(state), flatten(grads)
-        resolved = self._resolve(state.params, flat, settings_of(state.opt_state))
-        has_objective = self._shows_tree and any(name in extra for name in OBJECTIVES)
-        whole = structure_of(state.params, flat) if has_objective else None
-        job = self._plan_step(resolved, rest.treedef, given.layout, whole)
-        traced, static = split_static(extra, _is_traced) if extra else (None, None)
-        if traced:
-            check_integers(extra, traced)
-        trees = (flat, rest, given) if whole is None else (flat, rest, given, flat)
-        params, new, _ = job.run(trees, traced, static, donate)
-        return unflatten_state(params, new, resolved.has_immutable_state)
+        params = flatten(state.params)
+        leaves = flatten_state(state)
+        gradient = flatten(grads)
+        resolved = self._resolve(state.params, params, settings_of(state.opt_state))
+        read = [gradient]
+        whole = traced = rest = None
+        if keywords:
+            traced, rest = split_static(keywords, _is_traced)
+            check_integers(keywords, traced)
+            if self._shows_tree and not keywords.keys().isdisjoint(OBJECTIVES):
+                whole = structure_of(state.params, params)  # An objective takes every leaf.
+                read.append(params)
+        step = self._gradient_step(resolved, leaves.builder, gradient.layout, whole)
+        new, leaves, _ = step(params, leaves, read, traced, rest, donate)
+        return unflatten_state(new, leaves, resolved.has_immutable_state)
 
 
-def _is_traced(x: Any) -> bool:
+def _is_traced(x: object) -> bool:
     return isinstance(x, (*ARRAYS, int, float, complex)) and not isinstance(x, bool)
 
 
-def _check_state(state: Any, what: str) -> None:
+def _check_state(state: object, what: str) -> None:
     if not isinstance(state, TrainState):
         raise ArgumentTypeError(
             f"{what} takes a TrainState, not a {type(state).__name__}. Make one with "

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Container, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 
@@ -18,13 +18,17 @@ from paramtree._train.rules import ResolvedRules
 from paramtree._tree.equinox import is_equinox_module
 from paramtree._tree.flatten import flatten, key_path, paths_in_fields, settings
 from paramtree._tree.flax import is_nnx
+from paramtree._tree.keys import Keys
 from paramtree._tree.node import is_node
 
 T = TypeVar("T")
 
 
 def find_settings(params: T, earlier: Sequence[str]) -> tuple[T, tuple[str, ...]]:
-    """Find their paths. Those that were settings `earlier` and went through `jit` are so again."""
+    """Find the paths of the Python floats that would be trained if they were arrays.
+
+    Those that were settings `earlier`, and have gone through `jit` since, become floats again.
+    """
     if earlier:
         flat = flatten(params)
         rows = zip(flat.layout.buffer_names, flat.buffers, strict=True)
@@ -32,8 +36,9 @@ def find_settings(params: T, earlier: Sequence[str]) -> tuple[T, tuple[str, ...]
             float(x) if path in earlier and _is_weak(x) and not is_tracer(x) else x
             for path, x in rows
         )
-    layout, found = flatten(params, numbers=True).layout, settings(params)
-    return params, tuple(sorted(p for p in found if TRAINABLE in layout.tags[layout.index[p]]))
+    layout = flatten(params, numbers=True).layout
+    found = [path for path in settings(params) if TRAINABLE in layout.tags[layout.index[path]]]
+    return params, tuple(sorted(found))
 
 
 def check_no_lost_settings(params: PyTree, flat: AnyFlat, resolved: ResolvedRules) -> None:
@@ -58,7 +63,7 @@ def check_no_floats_in_tuples(params: PyTree, settings: Container[str]) -> None:
     """Raise for a setting that is a field of a NamedTuple outside any module."""
     paths: list[str] = []
 
-    def visit(keys: Any, node: Any) -> bool:
+    def visit(keys: Keys, node: object) -> bool:
         if isinstance(node, tuple):
             fields = (join(key_path(keys), name) for name in getattr(node, "_fields", ()))
             paths.extend(path for path in fields if path in settings)
@@ -82,16 +87,18 @@ def _declared_as_float(tree: PyTree) -> set[str]:
     """The paths of the dataclasses' fields whose types name `float` and no array."""
     found: set[str] = set()
 
-    def visit(keys: Any, node: Any) -> bool:
-        for field in dataclasses.fields(node) if dataclasses.is_dataclass(node) else ():
-            if re.search(r"\bfloat\b", text := str(field.type)) and "array" not in text.lower():
-                found.add(join(key_path(keys), field.name))
+    def visit(keys: Keys, node: object) -> bool:
+        if dataclasses.is_dataclass(node):
+            for field in dataclasses.fields(node):
+                annotation = str(field.type)
+                if re.search(r"\bfloat\b", annotation) and "array" not in annotation.lower():
+                    found.add(join(key_path(keys), field.name))
         return False
 
     jax.tree.leaves_with_path(tree, visit, is_leaf_takes_path=True)
     return found
 
 
-def _is_weak(x: Any) -> bool:
+def _is_weak(x: object) -> bool:
     """Whether `x` is what JAX makes of a Python number."""
     return isinstance(x, jax.Array) and not x.shape and jax.typeof(x).weak_type

@@ -5,7 +5,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
-from typing import Any
 
 import jax
 import optax
@@ -17,10 +16,12 @@ from paramtree._base.paths import first_in
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Layout
 from paramtree._layout.tags import TRAINABLE
+from paramtree._train.fields import find_fields
 from paramtree._tree import flax
 from paramtree._tree.flatten import ROOT, flatten
+from paramtree._tree.keys import Keys
 from paramtree._tree.node import is_node
-from paramtree._tree.optax_state import OptaxState, has_mask, is_field, parts_of
+from paramtree._tree.optax_state import OptaxState, Paths, has_mask
 from paramtree._tree.origins import as_plain_tree, origins_in
 from paramtree._tree.params import params_of, tree_of
 from paramtree._tree.structure import BLANK, Structure, structure_of
@@ -50,20 +51,32 @@ _BY_POSITION = (
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """A tree to show a transformation, whose state is kept under the parameters' whole paths."""
+    """The tree in which a transformation is shown the parameters.
 
-    name: str | None = "params"  # The `view=` that it stands for.
-    structure: Structure | None = None  # With `None` it is a `Params` of the rule's leaves.
-    scope: str = ""  # The one key of `structure`, if only what is under it is shown.
-    settings: tuple[str, ...] = ()  # Python floats, which `jit` may have made arrays.
-    keeps_params: bool = False  # Whether the fields of a state are kept as `Params`.
-    refusal: str = ""  # Why it cannot serve a mask.
+    Whatever it is shown, its state is stored under the parameters' whole paths.
 
-    def show(self, layout: Layout, buffers: Sequence[Array]) -> PyTree:
+    Attributes:
+        name: The `view=` that this stands for.
+        structure: That of the tree. With `None` it is a `Params` of the rule's leaves.
+        scope: The one key of `structure`, if only what is under that is shown.
+        settings: The Python floats that are shown as `None`, even if `jit` has made them arrays.
+        keeps_params: Whether the fields of the state are stored as `Params`.
+        refusal: Why this view cannot serve a mask, if it cannot.
+    """
+
+    name: str | None = "params"
+    structure: Structure | None = None
+    scope: str = ""
+    settings: Paths = ()
+    keeps_params: bool = False
+    refusal: str = ""
+
+    def show(self, own: Source) -> PyTree:
         """Build what a transformation gets for the leaves of its rule."""
         if self.structure is None:
-            return tree_of(layout, buffers)
-        found = dict.fromkeys(self.settings) | dict(zip(layout.paths, buffers, strict=True))
+            return tree_of(own.layout, own.buffers)
+        found: dict[str, Array | None] = dict.fromkeys(self.settings)
+        found.update(zip(own.layout.paths, own.buffers, strict=True))
         leaves = [found.get(path, optax.MaskedNode()) for path in self.structure.layout.paths]
         return self._within_scope(self.structure.fill_leaves(leaves))
 
@@ -77,41 +90,46 @@ class View:
 
     def read(self, tree: PyTree) -> Source:
         """Take the arrays out of what `show` gave, or out of a tree like it."""
-        return from_optax_tree({self.scope: tree} if self.scope and not is_node(tree) else tree)
+        if self.scope and not is_node(tree):
+            tree = {self.scope: tree}
+        return from_optax_tree(tree)
 
     def keep(self, tx: Transform, layout: Layout, state: OptaxState, tree: PyTree) -> OptaxState:
         """Convert the `state` of `tx` for `tree`, so that its fields have whole paths."""
         if not self.scope and not self.keeps_params:
             return state
-        if self.scope == ROOT:  # No node shows where the fields of a bare array are.
+        if self.scope == ROOT:
+            # The parameters are one bare array. Store the state that a dict of it would get.
             with suppress(Exception):  # A transformation may work on nothing but an array.
-                like: Any = jax.tree.structure(jax.eval_shape(tx.init, {ROOT: tree}))
-                return like.unflatten(jax.tree.leaves(state))
+                like = jax.tree.structure(jax.eval_shape(tx.init, {ROOT: tree}))
+                return jax.tree.unflatten(like, jax.tree.leaves(state))
             return state
+        fields = set(find_fields(tx, state, self.shown))
 
-        def convert(field: PyTree) -> PyTree:
-            field = {self.scope: field} if self.scope else field
+        def convert(keys: Keys, x: PyTree) -> PyTree:
+            if keys not in fields or is_node(x):
+                return x
+            field = {self.scope: x} if self.scope else x
             if not self.keeps_params:
                 return field
             found, leaves = flatten(field).source
             tags = (layout.tags[layout.index[first_in(layout.index, path)]] for path in found.paths)
             return params_of(Layout(found.paths, tags), leaves)
 
-        parts, treedef = parts_of((state,), self._shown)
-        return treedef.unflatten(
-            convert(x) if is_field(self._shown, keys, x) and not is_node(x) else x
-            for keys, x in parts
-        )[0]
+        return jax.tree.map_with_path(
+            convert, state, is_leaf=lambda keys, _: keys in fields, is_leaf_takes_path=True
+        )
 
     @cached_property
-    def _shown(self) -> Structure:
+    def shown(self) -> Structure:
+        """The structure of what `show` gives for a rule of all leaves."""
         assert self.structure is not None
         layout = self.structure.layout
-        return structure_of(self.show(layout, [BLANK] * len(layout.paths)))
+        return structure_of(self.show(Source(layout, [BLANK] * len(layout.paths))))
 
     @contextmanager
     def showing(self) -> Iterator[None]:
-        """Run someone else's transformation, and tell below its error what it was given."""
+        """Run someone else's transformation, and add to any error a note on what it saw."""
         token = shown_scope.set(self.scope)
         try:
             with standard_promotion():
@@ -124,27 +142,31 @@ class View:
             shown_scope.reset(token)
 
 
-PARAMS, BUFFERS = View(), View()  # The second is for elementwise transformations.
+PARAMS = View()
+BUFFERS = View()  # For elementwise transformations, which see a `Packed` as it is.
 
 
 def make_view(
-    name: str | None, structure: Structure, paths: Sequence[str], settings: tuple[str, ...]
+    name: str | None, structure: Structure, paths: Sequence[str], settings: Paths
 ) -> View:
-    """`paths` are the leaves that the optimizer may train."""
+    """Make the view `name` of a tree, in which the optimizer may train `paths`."""
     if name == "tree":
         return View(name, structure, settings=settings)
     if name == "params" or (structure.is_flat and not structure.layout.origin):
         return PARAMS
     layout = structure.layout
     trainable = [p for p, tags in zip(layout.paths, layout.tags, strict=True) if TRAINABLE in tags]
-    tree, scope = as_plain_tree(structure, [*trainable, *paths]), ""
+    tree = as_plain_tree(structure, [*trainable, *paths])
     refusal = _PACKED if any(origins_in(tree)) else ""
     if is_node(tree):
         return View(refusal=refusal)
+    scope = ""
     if structure.kind is None:
-        tree, scope = {ROOT: tree}, ROOT
+        scope = ROOT
+        tree = {scope: tree}
     elif _has_collections(tree) and all(path.startswith(f"{flax.PARAMS}/") for path in paths):
-        tree, scope = {flax.PARAMS: tree[flax.PARAMS]}, flax.PARAMS
+        scope = flax.PARAMS
+        tree = {scope: tree[scope]}
     return View(name, structure_of(tree), scope, settings, structure.is_flat, refusal)
 
 
@@ -156,7 +178,7 @@ def _has_collections(tree: PyTree) -> bool:
 
 def fit_view(view: View, tx: Transform, leaves: Source) -> tuple[View, OptaxState]:
     """Settle what `tx` sees of `leaves`, and find the shapes of its state for that."""
-    tree = view.show(*leaves)
+    tree = view.show(leaves)
     try:
         with view.showing():
             state = jax.eval_shape(tx.init, tree)
@@ -166,22 +188,28 @@ def fit_view(view: View, tx: Transform, leaves: Source) -> tuple[View, OptaxStat
         raise
     if view.refusal and has_mask(state):
         raise ArgumentError(view.refusal)
-    is_reordered = list(map(id, jax.tree.leaves(tree))) != list(map(id, leaves[1]))
-    if view.name is None and is_reordered and _is_by_position(state, view._shown, leaves[1]):
+    is_reordered = list(map(id, jax.tree.leaves(tree))) != list(map(id, leaves.buffers))
+    if view.name is None and is_reordered and _is_by_position(tx, state, view.shown, leaves):
         # No path shows the order in such a state, so it has to be the same for any kind of tree.
         return fit_view(View(refusal=_BY_POSITION), tx, leaves)
     return view, state
 
 
-def _is_by_position(state: OptaxState, shown: Structure, leaves: Sequence[Array]) -> bool:
+def _is_by_position(tx: Transform, state: OptaxState, shown: Structure, leaves: Source) -> bool:
     """Whether `state` has, outside its fields, a number for each element of `leaves`."""
-    rest = [x for keys, x in parts_of((state,), shown)[0] if not is_field(shown, keys, x)]
-    held = sum(x.size for x in jax.tree.leaves(rest) if x.ndim and is_floating(x.dtype))
-    return bool(held >= sum(x.size for x in leaves))
+    fields = set(find_fields(tx, state, shown))
+    parts = jax.tree.leaves_with_path(
+        state, lambda keys, _: keys in fields, is_leaf_takes_path=True
+    )
+    others = [x for keys, x in parts if keys not in fields]
+    held = sum(x.size for x in others if x.ndim and is_floating(x.dtype))
+    return bool(held >= sum(x.size for x in leaves.buffers))
 
 
 def from_optax_tree(tree: PyTree) -> Source:
     """The arrays of a tree that may have `optax.MaskedNode` in the place of some."""
     layout, buffers = flatten(tree).source
     kept = bytes(not isinstance(x, optax.MaskedNode) for x in buffers)
-    return (layout.subset(kept), list(compress(buffers, kept))) if 0 in kept else (layout, buffers)
+    if 0 not in kept:
+        return Source(layout, buffers)
+    return Source(layout.subset(kept), list(compress(buffers, kept)))

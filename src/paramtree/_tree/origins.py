@@ -3,7 +3,6 @@
 from collections.abc import Container, Iterable
 from functools import lru_cache
 from itertools import compress
-from typing import Any
 
 import jax
 from jax.tree_util import DictKey
@@ -13,12 +12,14 @@ from paramtree._base.paths import join, nest, scopes, segments
 from paramtree._layout.layout import CACHE_SIZE
 from paramtree._layout.selectors import IS_TRAINABLE, resolve
 from paramtree._tree import flax
-from paramtree._tree.flatten import ROOT, key_name, key_path
+from paramtree._tree.flatten import ROOT, Keys, key_name, key_path
 from paramtree._tree.node import is_node
 from paramtree._tree.structure import BLANK, Structure
 
 # The values of `Layout.origin`, which pickles keep. No text stands for `Params`.
-DICTS, NNX, OTHER = "dicts", "nnx", "other"
+DICTS = "dicts"
+NNX = "nnx"
+OTHER = "other"
 
 
 def as_plain_tree(structure: Structure, paths: Iterable[str]) -> PyTree:
@@ -30,10 +31,10 @@ def as_plain_tree(structure: Structure, paths: Iterable[str]) -> PyTree:
     kept = set(paths)
     kept |= scopes(kept)
 
-    def convert(keys: Any, node: Any) -> Any:
+    def convert(keys: Keys, node: PyTree) -> PyTree:
         scope = key_path(keys)
         if is_node(node):
-            return _from_paths(node._layout.origin, node, kept, scope) or node
+            return _from_paths(node._layout.origin, node._layout.paths, kept, scope) or node
         if not flax.is_nnx(node) or flax.is_variable(node):
             return node
         rows = jax.tree.leaves_with_path(node, lambda x: is_node(x) or flax.is_variable(x))
@@ -44,15 +45,19 @@ def as_plain_tree(structure: Structure, paths: Iterable[str]) -> PyTree:
     return jax.tree.map_with_path(convert, blank, is_leaf=lambda x: is_node(x) or flax.is_nnx(x))
 
 
-def _from_paths(origin: str, paths: Iterable[str], kept: Container[str], scope: str = "") -> Any:
+def _from_paths(origin: str, paths: Iterable[str], kept: Container[str], scope: str = "") -> PyTree:
+    """A tree of blanks of the kind `origin`, or `None` where that cannot be built from paths."""
     if origin == DICTS:
         return nest(dict.fromkeys(paths, BLANK))
-    if origin != NNX or not (param := flax.nnx_class("Param")):
+    param = flax.nnx_class("Param")
+    if origin != NNX or not param:
         return None
-    places = [segments(path)[:-1] for path in paths if join(scope, path) in kept]
-    return flax.make_state(
-        {tuple(int(n) if n.isdecimal() else n for n in names): param(BLANK) for names in places}
-    )
+    variables = {}
+    for path in paths:
+        if join(scope, path) in kept:
+            *names, _value = segments(path)
+            variables[tuple(int(n) if n.isdecimal() else n for n in names)] = param(BLANK)
+    return flax.make_state(variables)
 
 
 @lru_cache(CACHE_SIZE)
@@ -65,10 +70,11 @@ def origin_of(structure: Structure) -> str:
     tree = as_plain_tree(structure, trained)
     found = _keys_of(tree, trained)
     in_variables = bool(trained) and all(path.endswith(f"/{flax.VALUE}") for path in trained)
-    for origin in (DICTS, NNX) if in_variables else (DICTS,):
+    candidates = [DICTS, NNX] if in_variables else [DICTS]
+    for origin in candidates:
         if found == _keys_of(_from_paths(origin, layout.paths, trained), trained):
             return origin
-    # Its keys are whole paths, as those of `Params` are, or it holds `Params`.
+    # A mask sees the keys of `Params` in a flat dict of whole paths, and in a tree of `Params`.
     is_flat = all(
         list(map(type, keys)) == [DictKey] and kind is type(BLANK) for keys, kind in found
     )
@@ -80,7 +86,7 @@ def origins_in(tree: PyTree) -> set[str]:
     return {x._layout.origin for x in jax.tree.leaves(tree, is_node) if is_node(x)}
 
 
-def _keys_of(tree: PyTree, paths: Container[str]) -> set[tuple[Any, type]]:
+def _keys_of(tree: PyTree, paths: Container[str]) -> set[tuple[Keys, type]]:
     """The keys of the leaves at `paths`, or of their NNX variables, with the class of each."""
     return {
         (keys, type(x))

@@ -11,7 +11,7 @@ from paramtree._tree.equinox import is_equinox_module, is_equinox_state
 
 
 class Role(NamedTuple):
-    tags: Tags | None = None  # With `None` they go by the leaf's name.
+    tags: Tags | None = None  # With `None`, a leaf's tags go by its dtype and its name.
     numbers: tuple[type, ...] = ()  # The Python numbers that are arrays. Others are settings.
     in_module: bool = False
 
@@ -25,7 +25,8 @@ class Role(NamedTuple):
         return self.tags if is_floating(dtype) else self.tags - {TRAINABLE}
 
 
-PLAIN, FIELD = Role(numbers=(float,)), Role()
+PLAIN = Role(numbers=(float,))  # In dicts, lists and tuples, a Python float is a parameter.
+FIELD = Role()  # As an attribute of any other node, it is a setting.
 
 
 def role_within(node: object, outer: Role) -> Role:

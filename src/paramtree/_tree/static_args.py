@@ -1,11 +1,12 @@
 """Splitting a call's arguments into the part that is traced and the part that is not."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+from jax.tree_util import PyTreeDef
 
-from paramtree._base.arrays import PyTree, check_fits_int32
+from paramtree._base.arrays import Array, PyTree, check_fits_int32
 from paramtree._base.errors import ArgumentError
 from paramtree._tree.flatten import key_names
 
@@ -15,15 +16,15 @@ _TRACED = object()
 class StaticArgs(NamedTuple):
     """A pytree with holes where its traced leaves were."""
 
-    treedef: Any
-    leaves: tuple[Any, ...]
+    treedef: PyTreeDef
+    leaves: tuple[object, ...]
 
-    def fill(self, traced: Sequence[Any]) -> Any:
+    def fill(self, traced: Sequence[object]) -> PyTree:
         values = iter(traced)
         return self.treedef.unflatten([next(values) if x is _TRACED else x for x in self.leaves])
 
 
-def check_integers(tree: PyTree, traced: Sequence[Any]) -> None:
+def check_integers(tree: PyTree, traced: Sequence[object]) -> None:
     """Raise if one of `traced`, the leaves of `tree` that go to a program, would wrap there."""
     try:
         for x in traced:
@@ -38,7 +39,9 @@ def check_integers(tree: PyTree, traced: Sequence[Any]) -> None:
         raise
 
 
-def split_static(tree: PyTree, is_traced: Callable[[Any], bool]) -> tuple[list[Any], StaticArgs]:
+def split_static(
+    tree: PyTree, is_traced: Callable[[object], bool]
+) -> tuple[list[Array], StaticArgs]:
     leaves, treedef = jax.tree.flatten(tree)
     holes = tuple([_TRACED if is_traced(x) else x for x in leaves])
     traced = [x for x, hole in zip(leaves, holes, strict=True) if hole is _TRACED]

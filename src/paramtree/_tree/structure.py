@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import cast
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from paramtree._base.arrays import Array, PyTree, Shape, shape_of
 from paramtree._base.errors import ArgumentTypeError
@@ -19,7 +20,7 @@ from paramtree._tree.node import Node, is_node
 from paramtree._tree.params import Packed, params_of, tree_of
 
 # It stands for any array, in a tree of which only the structure counts.
-BLANK = jax.ShapeDtypeStruct((), np.float32)
+BLANK = cast(Array, jax.ShapeDtypeStruct((), np.float32))
 
 
 @jax.tree_util.register_static
@@ -29,10 +30,10 @@ class Structure:
 
     layout: Layout
     kind: type | None  # Of the root. `None` is a bare array, which has `shape`.
-    treedef: Any
+    treedef: PyTreeDef
     picks: Picks = field(compare=False)
     # The position, the type and the value of each. Without the type, 1 would equal True.
-    settings: tuple[tuple[int, type, Any], ...] = ()
+    settings: tuple[tuple[int, type, object], ...] = ()
     shape: Shape = ()
 
     def __hash__(self) -> int:
@@ -50,21 +51,24 @@ class Structure:
         """Put `None` in the place of each setting, which JAX's transforms then pass over."""
         return replace(self, settings=())
 
-    def fill(self, buffers: Sequence[Array]) -> Any:
+    def fill(self, buffers: Sequence[object]) -> PyTree:
         """The tree around the `buffers` of `layout`."""
-        leaves = [None] * self.treedef.num_leaves
+        leaves: list[object] = [None] * self.treedef.num_leaves
         for position, _, value in self.settings:
             leaves[position] = value
         return self.treedef.unflatten(self.picks.put(leaves, buffers))
 
-    def fill_leaves(self, leaves: Sequence[Array]) -> Any:
+    def fill_leaves(self, leaves: Sequence[object]) -> PyTree:
         """The tree around one leaf for each path, with `Params` in the place of any `Packed`."""
         return self._unpacked.rebuild(leaves)
 
     @cached_property
     def _unpacked(self) -> AnyFlat:
-        def one(x: Any) -> Any:
-            return params_of(flatten(x).layout.unpacked(), [BLANK] * len(x)) if is_node(x) else x
+        def one(x: object) -> object:
+            if not is_node(x):
+                return x
+            layout = flatten(x).layout.unpacked()
+            return params_of(layout, [BLANK] * len(layout.paths))
 
         blank = self.fill([BLANK] * len(self.layout.groups))
         return flatten(jax.tree.map(one, blank, is_leaf=is_node))
@@ -86,7 +90,8 @@ def structure_of(tree: PyTree, flat: AnyFlat | None = None) -> Structure:
     if not isinstance(flat.builder, TreeBuilder):
         return structure_of_layout(flat.layout, isinstance(tree, Packed))
     flat.builder.check()
-    info, leaves = flat.builder.info, flat.builder.leaves
+    info = flat.builder.info
+    leaves = flat.builder.leaves
     if info.treedef.node_data() is None:
         return Structure(flat.layout, None, info.treedef, info.picks, shape=shape_of(tree))
     settings = tuple([(i, type(leaves[i]), leaves[i]) for i in info.settings])
@@ -96,14 +101,12 @@ def structure_of(tree: PyTree, flat: AnyFlat | None = None) -> Structure:
 @lru_cache(CACHE_SIZE)
 def structure_of_layout(layout: Layout, packed: bool = False) -> Structure:
     """That of `Params` or `Packed`."""
-    positions = range(len(layout.groups))
-    blank = tree_of(layout, positions, packed or bool(layout.origin))
-    return Structure(
-        layout, type(blank), jax.tree.structure(blank), Picks(positions, len(positions))
-    )
+    n = len(layout.groups)
+    blank = tree_of(layout, [BLANK] * n, packed or bool(layout.origin))
+    return Structure(layout, type(blank), jax.tree.structure(blank), Picks(range(n), n))
 
 
-def _is_hashable(x: Any) -> bool:
+def _is_hashable(x: object) -> bool:
     try:
         hash(x)
     except TypeError:

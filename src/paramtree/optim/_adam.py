@@ -1,13 +1,14 @@
 """Adam's direction, with one count or with an age for each element."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from paramtree._base.arrays import Array, PyTree, Scalar, increment
-from paramtree._base.dtypes import DType, canonical, widen
+from paramtree._base.dtypes import canonical, widen
 from paramtree._tree.optax_state import OptaxState
 
 # expm1(y) / y as a polynomial, highest power first. The fit minimizes the largest relative error of
@@ -18,9 +19,9 @@ _EXPM1 = (0.0025908467, 0.0064317409, 0.042845221, 0.16638429, 0.50001944, 1.0)
 class ResettableAdamState(NamedTuple):
     """The field names are paths in saved files."""
 
-    age: Any  # How many gradients the moments of each element have seen.
-    mu: Any
-    nu: Any
+    age: PyTree  # How many gradients the moments of each element have seen.
+    mu: PyTree
+    nu: PyTree
 
 
 def scale_by_adam(
@@ -29,7 +30,7 @@ def scale_by_adam(
     eps: Scalar,
     eps_root: Scalar,
     *,
-    mu_dtype: DType,
+    mu_dtype: DTypeLike | None,
     nesterov: bool,
     corrected: bool,
     resettable: bool,
@@ -38,11 +39,11 @@ def scale_by_adam(
     mu_dtype = None if mu_dtype is None else canonical(mu_dtype)
     kind = ResettableAdamState if resettable else optax.ScaleByAdamState
 
-    def init(params: PyTree) -> Any:
+    def init(params: PyTree) -> OptaxState:
         t = optax.tree.zeros_like(params, jnp.int32) if resettable else jnp.zeros((), jnp.int32)
         return kind(t, optax.tree.zeros_like(params, mu_dtype), optax.tree.zeros_like(params))
 
-    def debias(moments: Any, decay: Scalar, t: Any) -> Any:
+    def debias(moments: PyTree, decay: Scalar, t: PyTree) -> PyTree:
         if not corrected:
             return moments
         if resettable:
@@ -50,8 +51,10 @@ def scale_by_adam(
         factor = 1 / (1 - decay**t)  # This spares each element a division.
         return jax.tree.map(lambda x: (x * factor.astype(widen(x.dtype))).astype(x.dtype), moments)
 
-    def update(grads: PyTree, state: OptaxState, params: PyTree = None) -> Any:
-        t = jax.tree.map(increment, state[0])
+    def update(
+        grads: PyTree, state: OptaxState, params: PyTree = None
+    ) -> tuple[PyTree, OptaxState]:
+        t = jax.tree.map(increment, state.age if resettable else state.count)
         mu = optax.tree.update_moment(grads, state.mu, b1, 1)
         nu = optax.tree.update_moment_per_elem_norm(grads, state.nu, b2, 2)
         if nesterov:
@@ -80,8 +83,9 @@ def _excess(y: Array) -> Array:
     if y.dtype == jnp.float64:
         return 1 / jnp.expm1(4 * y)
     # Two calls of XLA's `exp` for each element would nearly double the time of a step.
-    growth: Any = 0.0
-    for coefficient in _EXPM1:
+    highest, *others = _EXPM1
+    growth = highest * y
+    for coefficient in others:
         growth = (growth + coefficient) * y
     for _ in range(2):
         growth = growth * (growth + 2)  # From expm1(y) to expm1(2 * y).
@@ -89,10 +93,12 @@ def _excess(y: Array) -> Array:
 
 
 @_excess.defjvp
-def _excess_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+def _excess_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (y,) = primals
+    (dy,) = tangents
     # At a great age the growth is infinite, and differentiating through it would give NaN.
-    excess = _excess(*primals)
-    return excess, -4 * excess * (1 + excess) * tangents[0]
+    excess = _excess(y)
+    return excess, -4 * excess * (1 + excess) * dy
 
 
 jax.export.register_namedtuple_serialization(

@@ -1,12 +1,12 @@
 """Letting someone else's transformation run on whole buffers, once its trace shows that it can."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend.core import Jaxpr, Literal, Var
 
 from paramtree._base.arrays import PyTree, Shape
 from paramtree._base.dtypes import standard_promotion
@@ -18,6 +18,7 @@ from paramtree._tree.optax_state import OptaxState, has_mask
 from paramtree._tree.params import Params, params_of
 from paramtree.optim._keywords import call_update, dummy_keywords
 from paramtree.optim._transforms import (
+    Keywords,
     Transform,
     TransformInfo,
     check_transformation,
@@ -35,21 +36,22 @@ _UNWRAPPED = "Pass it to pt.Optimizer without elementwise, where it runs leaf by
 def elementwise(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """Let an optax transformation run on the whole buffers of a `Packed`, as those here do.
 
-    Args:
-        tx: One in which each element's step depends on that element alone. That it ignores paths
-            and shapes is your promise: it will see flat buffers of many parameters.
+        Args:
+            tx: One in which each element's step depends on that element alone. That it ignores paths
+                and shapes is your promise: it will see flat buffers of many parameters.
 
-    Raises:
-        ArgumentError: If `tx` has a mask or combines elements, as `optax.lamb` and clipping by a
-            norm do. For global clipping, use `Optimizer(clip_norm=)`. Its `init` raises too, if
-            the state for a parameter has another shape.
+        Raises:
+            ArgumentError: If `tx` has a mask or combines elements, as `optax.lamb` and clipping by a
+                norm do. For global clipping, use `Optimizer(clip_norm=)`. Its `init` raises too, if
+                the state for a parameter has another shape.
 
-    Examples:
-        >>> import optax
-        >>> opt = pt.Optimizer(pt.optim.elementwise(optax.lion(1e-4)))
-        >>> state = opt.init(pt.pack({"w": jnp.ones((2, 3)), "b": jnp.ones(3)}))
-        >>> [x.shape for x in jax.tree.leaves(state.opt_state)]
-        [(), (9,)]
+        Examples:
+            >>> import optax
+    from jax.extend.core import Jaxpr, Literal, Var
+            >>> opt = pt.Optimizer(pt.optim.elementwise(optax.lion(1e-4)))
+            >>> state = opt.init(pt.pack({"w": jnp.ones((2, 3)), "b": jnp.ones(3)}))
+            >>> [x.shape for x in jax.tree.leaves(state.opt_state)]
+            [(), (9,)]
     """
     check_transformation(tx, "elementwise")
     if info_of(tx).elementwise:
@@ -59,17 +61,20 @@ def elementwise(tx: optax.GradientTransformation) -> optax.GradientTransformatio
     _check_state(tx, _PROBE)
 
     def init(params: PyTree) -> OptaxState:
-        # It may treat large matrices otherwise than the probe, and would not see them in a buffer.
+        # It may factor only matrices that are larger than the probe, so try the real shapes too.
         shapes = {shape for shape, _ in flatten(params).describe()}
         _check_state(tx, {str(n): shape for n, shape in enumerate(sorted(shapes))})
         return tx.init(params)
 
-    def unwrap(extra: Mapping[str, Any]) -> Transform:
+    def unwrap(extra: Keywords) -> Transform:
         if extra:
             _check(tx, extra)
-        return tx
+        inner: Transform = tx
+        return inner
 
-    def update(grads: PyTree, state: OptaxState, params: PyTree = None, **extra: Any) -> Any:
+    def update(
+        grads: PyTree, state: OptaxState, params: PyTree = None, **extra: PyTree
+    ) -> tuple[PyTree, OptaxState]:
         done = call_update(unwrap(extra), grads, state, params, extra)
         return done.updates, done.state
 
@@ -97,10 +102,10 @@ def _check_state(tx: Transform, shapes: Mapping[str, Shape]) -> None:
                 )
 
 
-def _check(tx: Transform, extra: Mapping[str, Any]) -> None:
+def _check(tx: Transform, extra: Keywords) -> None:
     probe = _abstract(_PROBE)
 
-    def step(params: PyTree) -> Any:
+    def step(params: PyTree) -> tuple[PyTree, OptaxState]:
         state = _unmasked_state(tx, params)
         done = call_update(tx, params, state, params, {**extra, **dummy_keywords(params)})
         return done.updates, done.state
@@ -115,7 +120,7 @@ def _check(tx: Transform, extra: Mapping[str, Any]) -> None:
         )
 
 
-def _unmasked_state(tx: Transform, params: PyTree) -> Any:
+def _unmasked_state(tx: Transform, params: PyTree) -> OptaxState:
     remedy = f"{_UNWRAPPED} Or give each part of the tree a rule of its own."
     try:
         state = tx.init(params)
@@ -132,10 +137,11 @@ def _unmasked_state(tx: Transform, params: PyTree) -> Any:
     return state
 
 
-def _combinations(jaxpr: Any) -> Iterator[str]:
+def _combinations(jaxpr: Jaxpr) -> Iterator[str]:
     """The operations in which an element of a result depends on other elements of a leaf."""
     for equation in jaxpr.eqns:
-        name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
+        name = equation.primitive.name
+        inner = list(jaxprs_in_params(equation.params))
         taken = _shapes(equation.invars) & set(_PROBE.values())
         if taken and name.startswith(_MIXING):
             yield name
@@ -146,5 +152,5 @@ def _combinations(jaxpr: Any) -> Iterator[str]:
             yield name
 
 
-def _shapes(variables: Any) -> set[Any]:
+def _shapes(variables: Iterable[Var | Literal]) -> set[Shape]:
     return {getattr(variable.aval, "shape", ()) for variable in variables}

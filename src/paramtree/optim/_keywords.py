@@ -1,8 +1,11 @@
 """Calling any transformation, with those of a step's keyword arguments that it takes."""
 
+import inspect
 import re
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import combinations
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -10,19 +13,21 @@ from paramtree._base.arrays import PyTree
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import some
 from paramtree._tree.optax_state import HYPERPARAMS, OptaxState
-from paramtree.optim._transforms import Transform, info_of
+from paramtree.optim._transforms import Keywords, Transform, info_of
 
-CHANGE_A_SETTING = (
+HOW_TO_TUNE = (
     "To change a setting between steps, use a schedule, or call opt.tune(state, name=value). That "
     "needs tunable=True on an optimizer from pt.optim, or optax.inject_hyperparams on any other."
 )
 # Under these keywords a transformation takes a function of the parameters.
 OBJECTIVES = ("value_fn", "obj_fn")
-_REFUSED = re.compile(r"unexpected keyword argument '(\w+)'")
+# Code that is written for any optax transformation may pass these, so no rule has to take them.
+OPTAX_KEYWORDS = frozenset({"value", "grad", *OBJECTIVES})
+# How Python and optax say that a keyword is missing. The call fails whether or not this matches.
 _NEEDED = re.compile(r"required keyword-only arguments?: (.*)|^(\w+_fn) must be provided")
 
 
-def dummy_keywords(grads: PyTree) -> dict[str, Any]:
+def dummy_keywords(grads: PyTree) -> dict[str, PyTree]:
     """The keywords of a line search, for a step that is traced and whose result does not count."""
     return {"value": jnp.zeros(()), "grad": grads, "value_fn": lambda params, **_: jnp.zeros(())}
 
@@ -30,35 +35,71 @@ def dummy_keywords(grads: PyTree) -> dict[str, Any]:
 class Updated(NamedTuple):
     updates: PyTree
     state: OptaxState
-    refused: frozenset[str]  # The keywords that the transformation does not take.
+    taken: frozenset[str]  # The keywords that the transformation takes.
 
 
 def call_update(
-    tx: Transform, grads: PyTree, state: OptaxState, params: PyTree, keywords: Mapping[str, Any]
+    tx: Transform, grads: PyTree, state: OptaxState, params: PyTree, keywords: Keywords
 ) -> Updated:
-    """`tx.update`, without the keywords that it refuses. No type or signature shows those."""
+    """Call `tx.update` with the most of `keywords` that it takes."""
     info = info_of(tx)
     if info.unwrap is not None:
         return call_update(info.unwrap(keywords), grads, state, params, keywords)
     if ignored := sorted(keywords.keys() & getattr(state, HYPERPARAMS, ())):
         raise ArgumentTypeError(
-            f"Optimizer: optax would ignore the keyword {some(ignored)}. {CHANGE_A_SETTING}"
+            f"Optimizer: optax would ignore the keyword {some(ignored)}. {HOW_TO_TUNE}"
         )
-    try:
-        updates, new = tx.update(grads, state, params, **keywords)
-        # Ours accept every keyword, so that they can stand in a chain, and use none.
-        return Updated(updates, new, frozenset(keywords if info.settings else ()))
-    except (TypeError, ValueError) as error:
-        if needed := _NEEDED.search(str(error)):
-            raise ArgumentTypeError(
-                f"Optimizer: this transformation needs {needed[1] or needed[2]}, as a keyword of "
-                "opt.step or opt.update.\nminimize gives only value=, so a line search takes "
-                "opt.step(state, grads, value=, grad=, value_fn=). In a chain, all parts must "
-                "accept the keyword."
-            ) from error
-        refused = _REFUSED.search(str(error))
-        if not refused or refused[1] not in keywords:
+
+    def update(given: Keywords) -> Updated:
+        try:
+            updates, new = tx.update(grads, state, params, **given)
+        except (TypeError, ValueError) as error:
+            _raise_if_keyword_is_missing(error)
             raise
-    rest = {name: value for name, value in keywords.items() if name != refused[1]}
-    done = call_update(tx, grads, state, params, rest)
-    return done._replace(refused=done.refused | {refused[1]})
+        return Updated(updates, new, frozenset(given))
+
+    # Our optimizers accept every keyword, so that they can stand in a chain, and use none.
+    offered = {} if info.hyperparams else _in_signature(tx, keywords)
+    try:
+        return update(offered)
+    except TypeError:
+        if (done := _with_fewer(update, offered, grads)) is None:
+            raise
+        return done
+
+
+def _in_signature(tx: Transform, keywords: Keywords) -> Keywords:
+    parameters = inspect.signature(tx.update, follow_wrapped=False).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return keywords
+    return {name: value for name, value in keywords.items() if name in parameters}
+
+
+def _with_fewer(
+    update: Callable[[Keywords], Updated], offered: Keywords, grads: PyTree
+) -> Updated | None:
+    """Retry an `update` that has failed on `offered`. `None` says that no keyword is to blame.
+
+    A chain accepts any keyword and hands it to each of its parts, whose signatures it hides. So
+    only a trial shows that one of them refuses a keyword.
+    """
+    dummies = dummy_keywords(grads)
+    dummies["obj_fn"] = dummies["value_fn"]
+    with suppress(TypeError):
+        update({name: dummies.get(name, value) for name, value in offered.items()})
+        return None  # It takes all of these names, so one of the user's values is at fault.
+    for size in reversed(range(len(offered))):
+        for names in combinations(offered, size):
+            with suppress(TypeError):
+                return update({name: offered[name] for name in names})
+    return None
+
+
+def _raise_if_keyword_is_missing(error: Exception) -> None:
+    if needed := _NEEDED.search(str(error)):
+        raise ArgumentTypeError(
+            f"Optimizer: this transformation needs {needed[1] or needed[2]}, as a keyword of "
+            "opt.step or opt.update.\nminimize gives only value=, so a line search takes "
+            "opt.step(state, grads, value=, grad=, value_fn=). In a chain, all parts must "
+            "accept the keyword."
+        ) from error

@@ -1,18 +1,20 @@
 """SGD, Adam, AdamW and RMSProp, plain or tunable."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax.typing import DTypeLike
 
 from paramtree._base.arrays import PyTree, Scalar
-from paramtree._base.dtypes import DType, is_floating, widen
+from paramtree._base.dtypes import is_floating, widen
+from paramtree._tree.optax_state import OptaxState
 from paramtree.optim._adam import scale_by_adam
 from paramtree.optim._masks import is_function, weight_decay_within
-from paramtree.optim._ranges import check_numbers
-from paramtree.optim._transforms import TransformInfo, with_info
+from paramtree.optim._ranges import check_ranges
+from paramtree.optim._transforms import Hyperparameter, Transform, TransformInfo, with_info
 from paramtree.optim._tunable import inject
 
 
@@ -20,7 +22,7 @@ def sgd(
     learning_rate: optax.ScalarOrSchedule,
     momentum: float | None = None,
     nesterov: bool = False,
-    accumulator_dtype: DType = None,
+    accumulator_dtype: DTypeLike | None = None,
     *,
     lr_in_velocity: bool = False,
     tunable: bool = False,
@@ -40,14 +42,14 @@ def sgd(
         An optax transformation, which `Optimizer` runs on whole buffers.
     """
 
-    def build(learning_rate: Scalar, momentum: Scalar) -> Any:
+    def build(learning_rate: Scalar, momentum: Scalar | None) -> optax.GradientTransformation:
         if not lr_in_velocity or momentum is None:
             return optax.sgd(learning_rate, momentum, nesterov, accumulator_dtype)
         velocity = optax.trace(momentum, nesterov, accumulator_dtype)
         return optax.chain(optax.scale_by_learning_rate(learning_rate), velocity)
 
-    numbers = {"learning_rate": learning_rate, "momentum": momentum}
-    return _optimizer("sgd", build, numbers, tunable=tunable)
+    hyperparams = {"learning_rate": learning_rate, "momentum": momentum}
+    return _optimizer("sgd", build, hyperparams, tunable=tunable)
 
 
 def adam(
@@ -56,7 +58,7 @@ def adam(
     b2: float = 0.999,
     eps: float = 1e-8,
     eps_root: float = 0.0,
-    mu_dtype: DType = None,
+    mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = False,
     bias_correction: bool = True,
@@ -83,14 +85,22 @@ def adam(
     Returns:
         An optax transformation, which `Optimizer` runs on whole buffers.
     """
-    options = {"mu_dtype": mu_dtype, "nesterov": nesterov, "resettable": resettable}
+    scale = partial(scale_by_adam, mu_dtype=mu_dtype, nesterov=nesterov, resettable=resettable)
 
-    def build(learning_rate: Scalar, b1: Scalar, b2: Scalar, eps: Scalar, eps_root: Scalar) -> Any:
-        direction = scale_by_adam(b1, b2, eps, eps_root, corrected=bias_correction, **options)
+    def build(
+        learning_rate: Scalar, b1: Scalar, b2: Scalar, eps: Scalar, eps_root: Scalar
+    ) -> optax.GradientTransformation:
+        direction = scale(b1, b2, eps, eps_root, corrected=bias_correction)
         return optax.chain(direction, optax.scale_by_learning_rate(learning_rate))
 
-    numbers = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
-    return _optimizer("adam", build, numbers, tunable=tunable)
+    hyperparams = {
+        "learning_rate": learning_rate,
+        "b1": b1,
+        "b2": b2,
+        "eps": eps,
+        "eps_root": eps_root,
+    }
+    return _optimizer("adam", build, hyperparams, tunable=tunable)
 
 
 def adamw(
@@ -99,9 +109,9 @@ def adamw(
     b2: float = 0.999,
     eps: float = 1e-8,
     eps_root: float = 0.0,
-    mu_dtype: DType = None,
+    mu_dtype: DTypeLike | None = None,
     weight_decay: optax.ScalarOrSchedule = 1e-4,
-    mask: Any = None,
+    mask: PyTree = None,
     *,
     nesterov: bool = False,
     resettable: bool = False,
@@ -128,7 +138,7 @@ def adamw(
         An optax transformation, which `Optimizer` runs on whole buffers unless `mask` is a
             bare function.
     """
-    options = {"mu_dtype": mu_dtype, "nesterov": nesterov, "resettable": resettable}
+    scale = partial(scale_by_adam, mu_dtype=mu_dtype, nesterov=nesterov, resettable=resettable)
 
     def build(
         learning_rate: Scalar,
@@ -137,14 +147,22 @@ def adamw(
         eps: Scalar,
         eps_root: Scalar,
         weight_decay: Scalar,
-    ) -> Any:
-        direction = scale_by_adam(b1, b2, eps, eps_root, corrected=True, **options)
+    ) -> optax.GradientTransformation:
+        direction = scale(b1, b2, eps, eps_root, corrected=True)
         decay = weight_decay_within(weight_decay, mask)
         return optax.chain(direction, decay, optax.scale_by_learning_rate(learning_rate))
 
-    numbers = {"learning_rate": learning_rate, "b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root}
-    numbers["weight_decay"] = weight_decay
-    return _optimizer("adamw", build, numbers, tunable=tunable, elementwise=not is_function(mask))
+    hyperparams = {
+        "learning_rate": learning_rate,
+        "b1": b1,
+        "b2": b2,
+        "eps": eps,
+        "eps_root": eps_root,
+        "weight_decay": weight_decay,
+    }
+    return _optimizer(
+        "adamw", build, hyperparams, tunable=tunable, elementwise=not is_function(mask)
+    )
 
 
 def rmsprop(
@@ -177,36 +195,46 @@ def rmsprop(
     Returns:
         An optax transformation, which `Optimizer` runs on whole buffers.
     """
-    options = {"eps_in_sqrt": eps_in_sqrt, "centered": centered, "nesterov": nesterov}
-    options["bias_correction"] = bias_correction
+    options = {
+        "eps_in_sqrt": eps_in_sqrt,
+        "centered": centered,
+        "nesterov": nesterov,
+        "bias_correction": bias_correction,
+    }
 
     def build(
         learning_rate: Scalar, decay: Scalar, eps: Scalar, initial_scale: Scalar, momentum: Scalar
-    ) -> Any:
+    ) -> optax.GradientTransformation:
         return optax.rmsprop(learning_rate, decay, eps, initial_scale, momentum=momentum, **options)
 
-    numbers = {"learning_rate": learning_rate, "decay": decay, "eps": eps}
-    numbers |= {"initial_scale": initial_scale, "momentum": momentum}
-    return _optimizer("rmsprop", build, numbers, tunable=tunable)
+    hyperparams = {
+        "learning_rate": learning_rate,
+        "decay": decay,
+        "eps": eps,
+        "initial_scale": initial_scale,
+        "momentum": momentum,
+    }
+    return _optimizer("rmsprop", build, hyperparams, tunable=tunable)
 
 
 def _optimizer(
     what: str,
-    build: Callable[..., Any],
-    numbers: dict[str, Scalar],
+    build: Callable[..., Transform],
+    hyperparams: Mapping[str, Hyperparameter | None],
     *,
     tunable: bool,
     elementwise: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
-    settings = {name: value for name, value in numbers.items() if value is not None}
-    tx = inject(build, numbers) if tunable else build(**numbers)
-    check_numbers(what, numbers, jnp.float64)
+    """`build(**hyperparams)`, with what an `Optimizer` may know of it."""
+    given = {name: value for name, value in hyperparams.items() if value is not None}
+    tx = inject(build, hyperparams) if tunable else build(**hyperparams)
+    check_ranges(what, hyperparams, jnp.dtype(jnp.float64))
 
-    def init(params: PyTree) -> Any:
+    def init(params: PyTree) -> OptaxState:
         for dtype in filter(is_floating, {jnp.result_type(x) for x in jax.tree.leaves(params)}):
             # Tunable values are float32 or wider, and so is what they are added to.
-            check_numbers(what, numbers, jnp.finfo(widen(dtype) if tunable else dtype).dtype)
+            check_ranges(what, hyperparams, jnp.finfo(widen(dtype) if tunable else dtype).dtype)
         return tx.init(params)
 
     checked = optax.GradientTransformationExtraArgs(init, tx.update)
-    return with_info(checked, TransformInfo(elementwise, settings, tunable))
+    return with_info(checked, TransformInfo(elementwise, given, tunable))

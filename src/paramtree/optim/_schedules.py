@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,17 +31,19 @@ def piecewise_constant(boundaries: Sequence[int], values: Sequence[float]) -> op
 
 class _PiecewiseConstant:
     def __init__(self, boundaries: Sequence[int], values: Sequence[float]) -> None:
-        self._boundaries, self._values = np.asarray(boundaries).tolist(), list(values)
+        self._boundaries = np.asarray(boundaries).tolist()
+        self._values = list(values)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return piecewise_constant, (self._boundaries, self._values)
 
-    def __call__(self, step: Any) -> jax.Array:
+    def __call__(self, step: int | jax.Array) -> jax.Array:
         levels = jnp.asarray(self._values, float)
         if not isinstance(step, jax.Array):  # On the host, a step may have any size.
             return levels[np.searchsorted(self._boundaries, step)]
         step = step.astype(int) if step.dtype == bool else step
-        passed, edges = 0, self._boundaries
+        passed = 0
+        edges = self._boundaries
         if not is_floating(step.dtype):
             # A boundary that the step's dtype cannot hold is always passed, or never.
             info = jnp.iinfo(step.dtype)

@@ -1,35 +1,37 @@
 """`optax.inject_hyperparams`, with all the values in one buffer."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import DTypeLike
 
 from paramtree._base.arrays import PyTree
-from paramtree._base.dtypes import DType
 from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import shorten
 from paramtree._exec.regroup import regroup
 from paramtree._tree.flatten import flatten
 from paramtree._tree.optax_state import OptaxState
 from paramtree._tree.params import packed_of
+from paramtree.optim._transforms import Hyperparameter, Transform
 
 
-def inject(build: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
-    """Wrap `build(**settings)`, so that it reads the settings from its state.
+def inject(
+    build: Callable[..., Transform], hyperparams: Mapping[str, Hyperparameter | None]
+) -> optax.GradientTransformationExtraArgs:
+    """Wrap `build(**hyperparams)`, so that it reads them from its state.
 
     JAX pays for each leaf on each call, and loose scalars would slow a small step by a third. For
     the same reason the state lacks the `count` that optax keeps there and never reads.
     """
-    settings = {name: _as_float(name, value) for name, value in settings.items()}
+    hyperparams = {name: _as_float(name, value) for name, value in hyperparams.items()}
 
-    def with_dtype(dtype: DType) -> Any:
-        return optax.inject_hyperparams(build, hyperparam_dtype=dtype)(**settings)
+    def with_dtype(dtype: DTypeLike) -> optax.GradientTransformationExtraArgs:
+        return optax.inject_hyperparams(build, hyperparam_dtype=dtype)(**hyperparams)
 
-    def init(params: PyTree) -> Any:
+    def init(params: PyTree) -> OptaxState:
         found = {jnp.result_type(x).name for x in jax.tree.leaves(params)}
         dtype = jnp.float64 if found & {"float64", "complex128"} else jnp.float32
         state = with_dtype(dtype).init(params)
@@ -38,10 +40,13 @@ def inject(build: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
         values = packed_of(layout, regroup(layout, flat.source))
         return state._replace(count=None, hyperparams=values)
 
-    def update(grads: PyTree, state: OptaxState, params: PyTree = None, **extra: Any) -> Any:
+    def update(
+        grads: PyTree, state: OptaxState, params: PyTree = None, **extra: PyTree
+    ) -> tuple[PyTree, OptaxState]:
         held = flatten(state.hyperparams)
         loose = state._replace(count=jnp.int32(0), hyperparams=dict(state.hyperparams.items()))
-        updates, new = with_dtype(held.buffers[0].dtype).update(grads, loose, params, **extra)
+        (buffer,) = held.buffers
+        updates, new = with_dtype(buffer.dtype).update(grads, loose, params, **extra)
         values = held.buffers
         if state.hyperparams_states:  # A schedule has written its value.
             dtypes = [x.dtype for x in values]
@@ -55,7 +60,7 @@ def inject(build: Callable[..., Any], settings: Mapping[str, Any]) -> Any:
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _as_float(name: str, value: Any) -> Any:
+def _as_float(name: str, value: Hyperparameter | None) -> Hyperparameter | None:
     """optax would keep an int as an int, and take a NumPy scalar for no number at all."""
     if value is None or callable(value):
         return value

@@ -1,53 +1,57 @@
 """Optimizer state goes where its parameter goes."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
-import jax
 from jax.sharding import Sharding
 
-from paramtree._base.arrays import Array, Shape, shape_of
-from paramtree._base.paths import first_in
-from paramtree._base.shardings import replicated, with_leading
+from paramtree._base.arrays import Array, PyTree, Shape, shape_of
+from paramtree._base.shardings import Shardings, replicated, with_leading
 from paramtree._layout.layout import Layout
-from paramtree._tree.flatten import flatten
-from paramtree._tree.optax_state import is_field, parts_of
+from paramtree._tree.state_guesses import guess_field_paths
+from paramtree._tree.state_table import OPT_STATE, StateTable, flatten_opt_state
 from paramtree._tree.structure import Structure
 
-ShardingTable = dict[str, tuple[Shape, Sharding]]
+
+class Placed(NamedTuple):
+    shape: Shape
+    sharding: Sharding
 
 
-def sharding_table(
-    layout: Layout, buffers: Sequence[Array], shardings: Sequence[Sharding]
-) -> ShardingTable:
+ShardingTable = dict[str, Placed]
+
+
+def sharding_table(layout: Layout, buffers: Sequence[Array], shardings: Shardings) -> ShardingTable:
     """The shape and the sharding of each buffer, under the path of its first member."""
     rows = zip(layout.groups, buffers, shardings, strict=True)
-    return {layout.paths[group[0]]: (shape_of(x), sharding) for group, x, sharding in rows}
+    return {layout.paths[group[0]]: Placed(shape_of(x), sharding) for group, x, sharding in rows}
 
 
 def shard_like_params(
-    state: Any, structure: Structure | None, table: ShardingTable, anywhere: Sharding
-) -> Any:
-    """Shardings for `state`: its parameter's for an array of that path and shape, else whole."""
+    state: PyTree, structure: Structure, params: ShardingTable, anywhere: Sharding
+) -> PyTree:
+    """`state_shardings`, for a state that comes without its transformations."""
+    types = flatten_opt_state(state).types_by_path()
+    table = StateTable(types, guess_field_paths(state, structure), structure.layout.index)
+    return state_shardings(state, table, params, anywhere)
+
+
+def state_shardings(
+    state: PyTree, table: StateTable, params: ShardingTable, anywhere: Sharding
+) -> PyTree:
+    """`state` with a sharding for each array: its parameter's if the shapes fit, or else whole."""
+    flat = flatten_opt_state(state)
     whole = replicated(anywhere)
-
-    def shardings_of(keys: Any, node: Any) -> Any:
-        if not is_field(structure, keys, node):
-            return jax.tree.map(lambda _: whole, node)
-        flat, children = flatten(node), []
-        for group, child in zip(flat.layout.groups, flat.buffers, strict=True):
-            shape, sharding = table.get(first_in(table, flat.layout.paths[group[0]]), ((), whole))
-            leaves, treedef = jax.tree.flatten(child)
-            found = [_like(shape_of(x), shape, sharding) for x in leaves]
-            children.append(jax.tree.unflatten(treedef, found))
-        return flat.rebuild(children)
-
-    parts, treedef = parts_of(state, structure)
-    return treedef.unflatten(shardings_of(*part) for part in parts)
+    shardings = []
+    for group, x in zip(flat.layout.groups, flat.buffers, strict=True):
+        placed = params.get(table.entries[flat.layout.paths[group[0]]].parameter)
+        shardings.append(whole if placed is None else _follow(shape_of(x), placed))
+    return flat.rebuild(shardings)[OPT_STATE]
 
 
-def _like(state_shape: Shape, shape: Shape, sharding: Sharding) -> Sharding:
+def _follow(shape: Shape, parameter: Placed) -> Sharding:
     """An array may have more leading axes than its parameter, as the history of L-BFGS does."""
-    lead = len(state_shape) - len(shape)
-    fits = state_shape[max(lead, 0) :] == shape
-    return with_leading(sharding, lead) if fits else replicated(sharding)
+    lead = len(shape) - len(parameter.shape)
+    if lead >= 0 and shape[lead:] == parameter.shape:
+        return with_leading(parameter.sharding, lead)
+    return replicated(parameter.sharding)

@@ -1,1 +1,1 @@
-"""Optimizer state by path: reading it, resetting it, and carrying it over."""
+"""Work on an optimizer's state between steps: tuning it, resetting it, and carrying it over."""

@@ -1,11 +1,16 @@
-"""Which stages of an old optimizer state hold the same kind of thing as one of a new state."""
+"""Which links of an old optimizer state hold the same kind of thing as a link of a new one."""
+
+from functools import cache
 
 from paramtree._base.errors import StructureError
 from paramtree._base.messages import shorten, some
 from paramtree._base.paths import segments
-from paramtree._train.opt_state.paths import RULES, WHAT, Stage, StateIndex
-from paramtree._tree.optax_state import BY_LABEL, NO_SCALES, WRAPPED
+from paramtree._train.opt_state.sources import WHAT
+from paramtree._tree.optax_state import AGE, BY_LABEL, WRAPPED
+from paramtree._tree.state_table import RULES, Link, StateTable
 
+# These fields do not rescale what passes through. The second is that of `optax.zero_nans`.
+_NO_SCALES = frozenset({AGE, "found_nan"})
 _NEST_IT = (
     "Nest it so that it shows: first in a chain with the rate, as in optax.chain(clip, "
     "optax.sgd(rate, momentum)), or last of all."
@@ -20,73 +25,88 @@ _LOAD_WHOLE = (
 )
 
 
-def partners_of(stage: Stage, new: StateIndex, old: StateIndex) -> dict[str, Stage]:
-    """For the parameters of `stage` in `new`, their stages in `old`. Repeats pair in order."""
-    alike = [
-        [other for other in index.stages if _is_alike(stage, new, other, index)]
-        for index in (new, old)
-    ]
+def partners_of(link: Link, new: StateTable, old: StateTable) -> dict[str, Link]:
+    """For the parameters of `link` in `new`, their links in `old`. Repeats pair in order."""
+
+    @cache
+    def is_alike(other: Link, table: StateTable) -> bool:
+        return _is_alike(link, new, other, table)
+
     found = {}
-    for parameter in stage.by_parameter:
-        ours, theirs = ([s for s in stages if parameter in s.by_parameter] for stages in alike)
+    for parameter in link.by_parameter:
+        ours = [other for other in new.links_with(parameter) if is_alike(other, new)]
+        theirs = [other for other in old.links_with(parameter) if is_alike(other, old)]
         if len(ours) == len(theirs):
-            found[parameter] = theirs[ours.index(stage)]
+            found[parameter] = theirs[ours.index(link)]
         elif theirs:
             raise StructureError(
-                f"{WHAT}: '{shorten(parameter)}' has {len(theirs)} of {some(sorted(stage.fields))} "
+                f"{WHAT}: '{shorten(parameter)}' has {len(theirs)} of {some(sorted(link.fields))} "
                 f"in carry and {len(ours)} in this optimizer, so it is not known which is which.\n"
                 "Keep their number, or leave carry= out and start afresh."
             )
     return found
 
 
-def _is_alike(stage: Stage, new: StateIndex, other: Stage, index: StateIndex) -> bool:
-    if other.is_opaque or stage.kind != other.kind:
+def _is_alike(link: Link, new: StateTable, other: Link, table: StateTable) -> bool:
+    """Whether `other` in `table` holds what `link` in `new` does. They share a parameter."""
+    if link.names != other.names:
         return False
-    if stage.fields != {"trace"}:
+    if link.fields != {"trace"}:
         return True
-    # A trace sums whatever reaches it: gradients, or steps that have the rate and its sign.
-    is_apart = other.by_parameter.keys().isdisjoint(stage.by_parameter)
-    if is_apart or _fields_before(stage, new) != _fields_before(other, index):
+    # A trace sums whatever reaches it. That may be gradients, or steps, which have been rescaled or
+    # multiplied by the rate and its sign. So the links before it have to agree too.
+    if _fields_before(link, new) != _fields_before(other, table):
         return False
-    ours, theirs = _includes_rate(stage, new), _includes_rate(other, index)
-    if index is not new and None in (ours, theirs):
-        path, side = (stage.prefix, "this optimizer") if ours is None else (other.prefix, "carry")
-        for_old = _NEST_IT + _MOVE_OVER if index.shows_empty_states else _LOAD_WHOLE
-        raise StructureError(
-            f"{WHAT}: nothing shows whether the momentum at '{shorten(path)}' in {side} sums "
-            f"gradients, or steps, which have the other sign.\n"
-            + (_NEST_IT if ours is None else for_old)
-        )
+    ours = _includes_rate(link, new)
+    theirs = _includes_rate(other, table)
+    if table is not new:
+        if ours is None:
+            raise _unknown_momentum(link, "this optimizer", _NEST_IT)
+        if theirs is None:
+            remedy = _NEST_IT + _MOVE_OVER if table.shows_empty_states else _LOAD_WHOLE
+            raise _unknown_momentum(other, "carry", remedy)
     return ours == theirs
 
 
-def _includes_rate(stage: Stage, index: StateIndex) -> bool | None:
-    """Whether the rate came before `stage`. That is known only at either end of a chain."""
-    places = _places(stage)
-    is_last = index.shows_empty_states and all(
-        place.isdigit() and f"{chain}/{int(place) + 1}" not in index.places
-        for chain, place in places
+def _unknown_momentum(link: Link, side: str, remedy: str) -> StructureError:
+    return StructureError(
+        f"{WHAT}: nothing shows whether the momentum at '{shorten(link.prefix)}' in {side} sums "
+        f"gradients, or steps, which have the other sign.\n{remedy}"
     )
-    if is_last and any(place != "0" for _, place in places):
+
+
+def _includes_rate(link: Link, table: StateTable) -> bool | None:
+    """Whether the rate came before `link`, or `None` if that is not known.
+
+    A constant rate leaves no trace in a state. It came before the last link of a whole rule, and it
+    comes after the first link of a chain.
+    """
+    chains = _chains_around(link)
+    places = list(chains.values())
+    is_last = table.shows_empty_states and all(
+        place.isdigit() and f"{chain}/{int(place) + 1}" not in table.places
+        for chain, place in chains.items()
+    )
+    if is_last and any(place != "0" for place in places):
         return True
-    return False if not places or places[-1][1] == "0" else None
+    is_first = not places or places[-1] == "0"
+    return False if is_first else None
 
 
-def _places(stage: Stage) -> list[tuple[str, str]]:
-    """The path of each chain around `stage`, outermost first, and its number or name in that."""
-    names = segments(stage.prefix)
+def _chains_around(link: Link) -> dict[str, str]:
+    """By the path of each chain around `link`, outermost first, its number or name in that."""
+    names = segments(link.prefix)
     within_rule = range(len(segments(RULES)) + 1, len(names))
     in_chains = (i for i in within_rule if names[i] not in WRAPPED and names[i - 1] != BY_LABEL)
-    return [("/".join(names[:i]), names[i]) for i in in_chains]
+    return {"/".join(names[:i]): names[i] for i in in_chains}
 
 
-def _fields_before(stage: Stage, index: StateIndex) -> set[str]:
-    """The fields of the stages that have rescaled what `stage` gets."""
-    earlier = [
-        other
-        for other in index.stages[: index.stages.index(stage)]
-        if not other.by_parameter.keys().isdisjoint(stage.by_parameter)
-        and not stage.prefix.startswith(f"{other.prefix}/")  # That one only wraps it.
-    ]
-    return {name for other in earlier for name in other.fields} - NO_SCALES
+def _fields_before(link: Link, table: StateTable) -> set[str]:
+    """The fields of the links that have rescaled what `link` gets."""
+    sharing = {other for parameter in link.by_parameter for other in table.links_with(parameter)}
+    fields: set[str] = set()
+    for other in sharing:
+        only_wraps_it = link.prefix.startswith(f"{other.prefix}/")
+        if other.position < link.position and not only_wraps_it:
+            fields |= other.fields
+    return fields - _NO_SCALES

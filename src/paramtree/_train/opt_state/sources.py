@@ -1,205 +1,203 @@
 """What `carry=` takes: our own state or one of plain optax, in memory or from a file."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from paramtree._base.arrays import NUMBERS, to_host
+from paramtree._base.arrays import AnyArray, PyTree, to_host, type_of
 from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import shorten, some
 from paramtree._base.paths import first_in, join, scopes, segments
 from paramtree._exec.flat import AnyFlat
 from paramtree._layout.tags import TRAINABLE
-from paramtree._train.opt_state.paths import (
-    LOSS_SCALE,
-    OURS,
-    RULES,
-    WHAT,
-    StateIndex,
-    fields_in_file,
-    index_state,
-    is_setting,
-    places_in_memory,
-    stages_of,
-)
 from paramtree._train.state import TrainState
-from paramtree._tree.extras import Extras, extras_of
-from paramtree._tree.flatten import ROOT, flatten
+from paramtree._tree.extras import extras_of
+from paramtree._tree.flatten import flatten
 from paramtree._tree.flax import VALUE
+from paramtree._tree.keys import ROOT
 from paramtree._tree.node import is_node
-from paramtree._tree.optax_state import COUNT, HYPERPARAMS, SCHEDULES, WRAPPED, AnyOptState
+from paramtree._tree.optax_state import COUNT, AnyOptState, Paths, labels_of
 from paramtree._tree.params import assemble
+from paramtree._tree.state_guesses import Model, guess_field_paths, guess_models, guess_saved_fields
+from paramtree._tree.state_table import (
+    LOSS_SCALE,
+    OPT_STATE,
+    RESIDUAL,
+    RULES,
+    StateTable,
+    flatten_opt_state,
+    is_hyperparameter,
+    places_in,
+)
+from paramtree._tree.structure import structure_of
 
-_OPT_STATE, _STEP = "opt_state", "step"
+WHAT = "Optimizer.init"
+STEP = "step"
+_OUR_PARTS = (RULES, RESIDUAL, LOSS_SCALE)
+_FIRST_RULE = f"{RULES}/0"  # A state of plain optax counts as this one.
+_Leaves = Mapping[str, AnyArray]
 
 
-def read_carry(carry: Any, params: AnyFlat, trained: Sequence[str]) -> StateIndex:
-    """Index `carry` for a new state, which has `params` and trains the paths `trained`."""
+@dataclass(frozen=True)
+class CarriedState:
+    """A state to go on from, under the paths that a `TrainState` of ours would have."""
+
+    params: AnyFlat
+    arrays: AnyFlat  # Those of `opt_state`, and `step`.
+    table: StateTable
+    labels: Mapping[int, Paths | None] = field(default_factory=dict)  # By rule.
+
+
+def read_carry(carry: PyTree, params: AnyFlat, trained: Sequence[str]) -> CarriedState:
+    """Read `carry` for a new state, which has `params` and trains the paths `trained`."""
     if isinstance(carry, TrainState) and isinstance(carry.opt_state, AnyOptState):
-        index = index_state(carry)
+        carried = _read_train_state(carry)
     else:
-        flat = flatten(None if jax.tree_util.all_leaves([carry]) else carry, numbers=True)
-        leaves = flat.by_path()
-        if f"{_STEP}/{VALUE}" in leaves:  # An `nnx.Optimizer` has each array in a variable.
-            leaves = {path.removesuffix(f"/{VALUE}"): x for path, x in leaves.items()}
-        if _is_from_optax(flat, leaves):
-            index = _index_optax(leaves, params, trained, _places_in_optax(carry))
-        elif is_node(carry) or isinstance(carry, dict) or _STEP in leaves:
-            index = _index_file(flat, extras_of(carry))
-        else:
-            raise ArgumentTypeError(
-                f"{WHAT}: carry= takes a pt.TrainState, Flax's TrainState, an nnx.Optimizer, or "
-                f"what pt.load gives for one, not this {type(carry).__name__}. For a bare "
-                "opt_state, pass pt.TrainState(params, opt_state, step)."
-            )
-    step = index.described.get(_STEP)
-    if step is None or step[0]:
+        carried = _read_other(carry, params, trained)
+    step = carried.arrays.types_by_path().get(STEP)
+    if step is None or step.shape:
         raise ArgumentError(
             f"{WHAT}: the step of carry= must be one number. For a population, use jax.vmap."
         )
-    return index
+    return carried
 
 
-def _index_file(flat: AnyFlat, extras: Extras) -> StateIndex:
-    paths, leaves = flat.layout.paths, flat.by_path()
-    tagged = zip(paths, flat.layout.tags, strict=True)
-    inside = ((path, tags) for path, tags in tagged if segments(path)[0] == "params")
-    params = assemble(((p.partition("/")[2] or ROOT, t, leaves[p]) for p, t in inside), WHAT)
-    rest = {path: x for path, x in leaves.items() if first_in(OURS, path)}
-    if not params or _STEP not in leaves or len(params) + len(rest) + 1 != len(leaves):
+def _read_train_state(state: TrainState[PyTree]) -> CarriedState:
+    params = flatten(state.params)
+    rules = state.opt_state.rules
+    table = StateTable(
+        flatten_opt_state(state.opt_state).types_by_path(),
+        guess_field_paths(state.opt_state, structure_of(state.params, params)),
+        params.layout.index,
+        places_in(dict(enumerate(rules))),
+    )
+    arrays = flatten({OPT_STATE: state.opt_state, STEP: state.step}, numbers=True)
+    return CarriedState(params, arrays, table, dict(enumerate(labels_of(rules))))
+
+
+def _read_other(carry: PyTree, params: AnyFlat, trained: Sequence[str]) -> CarriedState:
+    flat = flatten(None if jax.tree_util.all_leaves([carry]) else carry, numbers=True)
+    leaves = flat.by_path()
+    if f"{STEP}/{VALUE}" in leaves:  # An `nnx.Optimizer` has each array in a variable.
+        leaves = {path.removesuffix(f"/{VALUE}"): x for path, x in leaves.items()}
+    if _is_from_optax(flat, leaves):
+        return _read_optax(leaves, params, trained, _places_in_optax(carry))
+    if is_node(carry) or isinstance(carry, dict) or STEP in leaves:
+        return _read_file(carry, flat)
+    raise ArgumentTypeError(
+        f"{WHAT}: carry= takes a pt.TrainState, Flax's TrainState, an nnx.Optimizer, or "
+        f"what pt.load gives for one, not this {type(carry).__name__}. For a bare "
+        "opt_state, pass pt.TrainState(params, opt_state, step)."
+    )
+
+
+def _read_file(loaded: PyTree, flat: AnyFlat) -> CarriedState:
+    """Read what `load` gives for a `TrainState` of ours."""
+    paths = flat.layout.paths
+    leaves = flat.by_path()
+    rows = []
+    for path, tags in zip(paths, flat.layout.tags, strict=True):
+        head, _, name = path.partition("/")
+        if head == "params":
+            rows.append((name or ROOT, tags, leaves[path]))
+    params = assemble(rows, WHAT)
+    state = {path: x for path, x in leaves.items() if first_in(_OUR_PARTS, path)}
+    if not params or STEP not in leaves or len(params) + len(state) + 1 != len(leaves):
         raise StructureError(
             f"{WHAT}: carry= is no saved TrainState, which has params, opt_state and step.\n"
             f"It has: {some(paths)}.\n{_where_to_find_one(paths)}"
         )
-    state = flatten(rest | {_STEP: _as_count(leaves[_STEP])}, numbers=True)
-    found = state.types_by_path()
-    stages = stages_of(found, fields_in_file(found, params), params)
-    places, rules = _places_in_file(extras), {stage.rule for stage in stages}
-    labels = {n: extras.rules.get(f"{RULES}/{n}") for n in rules}
-    return StateIndex(
-        flatten(params), state, found, stages, scopes(rest) | places, bool(places), labels
-    )
+    arrays = flatten({**state, STEP: _as_count(leaves[STEP])}, numbers=True)
+    types = arrays.types_by_path()
+    table = StateTable(types, guess_saved_fields(types, params), params, _places_in_file(loaded))
+    saved_labels = extras_of(loaded).rules
+    labels = {link.rule: saved_labels.get(f"{RULES}/{link.rule}") for link in table.links}
+    return CarriedState(flatten(params), arrays, table, labels)
 
 
-def _places_in_file(extras: Extras) -> set[str]:
-    return {f"{path}/{i}" for path, length in extras.lengths.items() for i in range(length)}
+def _places_in_file(loaded: PyTree) -> set[str]:
+    lengths = extras_of(loaded).lengths
+    return {f"{path}/{i}" for path, length in lengths.items() for i in range(length)}
 
 
-def _where_to_find_one(paths: tuple[str, ...]) -> str:
+def _where_to_find_one(paths: Paths) -> str:
     known = scopes(paths).union(paths)
     for scope in sorted(scopes(paths)):
-        if f"{scope}/{_STEP}" in known and known & {f"{scope}/params", f"{scope}/{_OPT_STATE}"}:
+        if f"{scope}/{STEP}" in known and known & {f"{scope}/params", f"{scope}/{OPT_STATE}"}:
             return f"Pass the part that is one: pt.load(path).scope('{shorten(scope)}')."
     return "Pass all of what was saved for one. Without an old state, leave carry= out."
 
 
-# A state of plain optax. It is one rule, whose fields lack the scope in which the model now stands.
-
-
-def _is_from_optax(flat: AnyFlat, leaves: dict[str, Any]) -> bool:
-    if _STEP not in leaves or any(first_in(OURS, path) for path in leaves):
+def _is_from_optax(flat: AnyFlat, leaves: _Leaves) -> bool:
+    if STEP not in leaves or any(first_in(_OUR_PARTS, path) for path in leaves):
         return False
-    if any(segments(path)[0] == _OPT_STATE for path in leaves) or len(leaves) == 1:
+    if any(map(_is_in_opt_state, leaves)) or len(leaves) == 1 or _find_loss_scale(leaves):
         return True
     # Plain SGD has no state. Flax's `TrainState` may have statistics beside its `params`.
     tagged = zip(flat.layout.paths, flat.layout.tags, strict=True)
-    others = [tags for path, tags in tagged if not first_in(("params", _STEP), path)]
-    has_scale = bool(_find_loss_scale(leaves))
-    return has_scale or (bool(others) and not any(TRAINABLE in tags for tags in others))
+    others = [tags for path, tags in tagged if not first_in(("params", STEP), path)]
+    return bool(others) and not any(TRAINABLE in tags for tags in others)
 
 
-def _places_in_optax(carry: Any) -> set[str]:
-    """The paths of its states as those of one rule, with the empty ones. Some files lack them."""
-    state = carry.get(_OPT_STATE) if type(carry) is dict else getattr(carry, _OPT_STATE, None)
+def _is_in_opt_state(path: str) -> bool:
+    return path.partition("/")[0] == OPT_STATE
+
+
+def _in_first_rule(path: str) -> str:
+    return _FIRST_RULE + path.removeprefix(OPT_STATE)
+
+
+def _places_in_optax(carry: PyTree) -> set[str]:
+    """The paths of its states, with the empty ones. Some files lack those."""
+    state = carry.get(OPT_STATE) if type(carry) is dict else getattr(carry, OPT_STATE, None)
     if isinstance(state, tuple):
-        return places_in_memory((state,))
-    inside = (p for p in _places_in_file(extras_of(carry)) if segments(p)[0] == _OPT_STATE)
-    return {f"{RULES}/0{path.removeprefix(_OPT_STATE)}" for path in inside}
+        return places_in({0: state})
+    return {_in_first_rule(path) for path in _places_in_file(carry) if _is_in_opt_state(path)}
 
 
-def _index_optax(
-    leaves: dict[str, Any], params: AnyFlat, trained: Sequence[str], places: set[str]
-) -> StateIndex:
-    state = {
-        f"{RULES}/0{path.removeprefix(_OPT_STATE)}": x
-        for path, x in leaves.items()
-        if segments(path)[0] == _OPT_STATE
-    }
-    scope, fields = _find_model(state, trained)
+def _read_optax(
+    leaves: _Leaves, params: AnyFlat, trained: Sequence[str], places: set[str]
+) -> CarriedState:
+    """Read a state of plain optax, whose fields lack the scope in which the model now stands."""
+    state = {_in_first_rule(p): _as_array(p, x) for p, x in leaves.items() if _is_in_opt_state(p)}
+    model = _find_model(state, trained)
     renamed = {ours: leaves[theirs] for theirs, ours in _find_loss_scale(leaves).items()}
-    renamed[_STEP] = _as_count(leaves[_STEP])
+    renamed[STEP] = _as_count(leaves[STEP])
     for path, x in state.items():
-        if field := first_in(fields, path):
-            name = join(scope, path[len(field) + 1 :])
-            is_variable = f"{name}/{VALUE}" in params.layout.index
-            renamed[join(field, f"{name}/{VALUE}" if is_variable else name)] = x
+        if in_field := first_in(model.fields, path):
+            name = join(model.scope, path[len(in_field) + 1 :])
+            if f"{name}/{VALUE}" in params.layout.index:  # The parameter is an NNX variable.
+                name = f"{name}/{VALUE}"
+            renamed[join(in_field, name)] = x
         else:
             renamed[path] = _as_count(x) if segments(path)[-1] == COUNT else x
-    # A Python number has no dtype, and so would fit nothing in the new state.
-    rest = flatten({p: to_host(p, x) if type(x) in NUMBERS else x for p, x in renamed.items()})
-    found = rest.types_by_path()
-    stages = stages_of(found, fields, params.layout.index)
-    return StateIndex(params, rest, found, stages, scopes(renamed) | places, bool(places))
+    arrays = flatten({path: _as_array(path, x) for path, x in renamed.items()})
+    table = StateTable(arrays.types_by_path(), model.fields, params.layout.index, places)
+    return CarriedState(params, arrays, table)
 
 
-def _find_model(state: dict[str, Any], trained: Sequence[str]) -> tuple[str, set[str]]:
-    """Find the scope in which most of `trained` have the names that end the paths of `state`.
-
-    Returns:
-        That scope, and the fields: the paths in `state` below which those names stand.
-    """
-    by_name = defaultdict(list)
-    for path in trained:
-        for scope, name in {*_splits(path), *_splits(path.removesuffix(f"/{VALUE}"))}:
-            by_name[name].append((scope, path))
-    matched, heads = defaultdict(set), defaultdict(set)
-    splits = (
-        pair for path, x in state.items() for pair in _splits(path) if _may_be_moment(*pair, x)
-    )
-    for head, name in splits:
-        for scope, path in by_name.get(name, ()):
-            matched[scope].add(path)
-            heads[scope].add(head)
-    most = max(map(len, matched.values()), default=0)
-    best = _outermost({scope for scope, paths in matched.items() if len(paths) == most})
-    if len(best) > 1:
+def _find_model(state: _Leaves, trained: Sequence[str]) -> Model:
+    models = guess_models({path: type_of(x) for path, x in state.items()}, trained)
+    if len(models) > 1:
         raise StructureError(
-            f"{WHAT}: the state in carry= fits each of {some(sorted(best))}.\nSay which one it is "
-            "for with the Optimizer's where=, and give the others an optimizer of their own."
+            f"{WHAT}: the state in carry= fits each of {some([m.scope for m in models])}.\n"
+            "Say which one it is for with the Optimizer's where=, and give the others an optimizer "
+            "of their own."
         )
-    if not best and (arrays := [path for path, x in state.items() if np.ndim(x)]):
-        names = [
-            path.replace(f"{RULES}/0", _OPT_STATE, 1) for path in arrays if not is_setting(path)
-        ]
+    if not models and (arrays := [path for path, x in state.items() if x.ndim]):
+        names = [p.replace(_FIRST_RULE, OPT_STATE, 1) for p in arrays if not is_hyperparameter(p)]
         raise StructureError(
             f"{WHAT}: no path in carry= ends in that of a trained leaf.\nIt has: {some(names)}.\n"
             f"The optimizer trains: {some(trained)}.\nGive the parameters the names that they "
             "had, or leave carry= out and start afresh. A state under optax.flatten has no names."
         )
-    scope = best.pop() if best else ""
-    return scope, _outermost(heads[scope])
+    return models[0] if models else Model("", set())
 
 
-def _may_be_moment(head: str, name: str, value: Any) -> bool:
-    """Whether `value` may be that of the parameter `name` in the field `head`.
-
-    optax has its own uses for some names, but never within a field such as `mu`.
-    """
-    *_, last = above = segments(head)
-    if name == VALUE or HYPERPARAMS in above or SCHEDULES in above:
-        return False
-    is_named_field = not last.isdigit() and last not in WRAPPED
-    if name == COUNT:
-        return is_named_field and is_floating(jnp.result_type(value))
-    return is_named_field or not is_setting(name)
-
-
-def _find_loss_scale(leaves: Mapping[str, Any]) -> dict[str, str]:
+def _find_loss_scale(leaves: _Leaves) -> dict[str, str]:
     """For each path of a `DynamicScale` of Flax, the path that it has in our state."""
     for path in leaves:
         scope, _, name = path.rpartition("/")
@@ -208,18 +206,13 @@ def _find_loss_scale(leaves: Mapping[str, Any]) -> dict[str, str]:
     return {}
 
 
-def _splits(path: str) -> Iterator[tuple[str, str]]:
-    """Each way to write `path` as a scope, which may be the root, and a name within it."""
-    names = segments(path)
-    return (("/".join(names[:i]), "/".join(names[i:])) for i in range(len(names)))
+def _as_array(path: str, x: AnyArray | float) -> AnyArray:
+    """A Python number has no dtype, and so would fit nothing in the new state."""
+    return to_host(path, x) if isinstance(x, (int, float)) else x
 
 
-def _outermost(paths: set[str]) -> set[str]:
-    return {""} if "" in paths else {p for p in paths if not first_in(paths, p.rpartition("/")[0])}
-
-
-def _as_count(x: Any) -> Any:
+def _as_count(x: AnyArray | float) -> AnyArray:
     """PyTorch counts in floats."""
-    if isinstance(x, float):
-        return round(x)
-    return x.astype(np.int32) if hasattr(x, "dtype") and is_floating(x.dtype) else x
+    if isinstance(x, (int, float)):
+        return to_host(STEP, round(x))
+    return x.astype(np.int32) if is_floating(x.dtype) else x

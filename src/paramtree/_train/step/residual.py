@@ -1,7 +1,5 @@
 """What rounding takes from 16-bit parameters. It is kept in float32, so small steps add up."""
 
-from typing import Any
-
 import jax.numpy as jnp
 
 from paramtree._base.arrays import Array, cast
@@ -13,22 +11,23 @@ from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers, Cover, Layout
 from paramtree._train.rules import START_OVER
 from paramtree._tree.flatten import flatten
+from paramtree._tree.params import Packed, Params
 from paramtree._update.rounding import round_to, spacing
+
+Residual = Params | Packed
 
 
 def narrow_part(layout: Layout, buffers: Buffers) -> Cover:
     """The buffers of 16 bits or fewer."""
-    return Cover(layout, bytes(is_narrow(dtype) for _, dtype in layout.describe(buffers)))
+    return Cover(layout, bytes(is_narrow(found.dtype) for found in layout.describe(buffers)))
 
 
-def check_residual(narrow: Cover, residual: Any) -> None:
+def add_residual(layout: Layout, buffers: Buffers, residual: Residual | None) -> Buffers:
+    """Restore the float32 value behind each narrow buffer."""
+    narrow = narrow_part(layout, buffers)
     if changed := set(narrow.layout.paths).symmetric_difference(residual or ()):
         headline = "Optimizer: the 16-bit leaves that are trained are not those of opt_state."
         raise StructureError(listing(headline, sorted(changed), START_OVER))
-
-
-def add_residual(narrow: Cover, buffers: Buffers, residual: Any) -> Buffers:
-    """Restore the float32 value behind each narrow buffer."""
     if residual is None:
         return buffers
     lost = regroup(narrow.layout, flatten(residual).source)
@@ -36,7 +35,8 @@ def add_residual(narrow: Cover, buffers: Buffers, residual: Any) -> Buffers:
 
 
 def _restore(rounded: Array, lost: Array) -> Array:
-    value, lost = rounded.astype(jnp.float32), split_like(lost, rounded)
+    value = rounded.astype(jnp.float32)
+    lost = split_like(lost, rounded)
     # More than rounding could have left means that the parameter has been replaced since.
     return value + jnp.where(jnp.abs(lost) <= spacing(value, rounded.dtype) / 2, lost, 0)
 
@@ -49,8 +49,10 @@ def round_like(exact: Buffers, old: Buffers) -> Buffers:
     )
 
 
-def next_residual(narrow: Cover, exact: Buffers, kept: Buffers, residual: Any) -> Any:
-    """What `kept` lacks of `exact`, in the buffers of the last `residual`."""
-    pairs = zip(narrow.pick(exact), narrow.pick(kept), strict=True)
-    flat, lost = flatten(residual), [x - rounded.astype(x.dtype) for x, rounded in pairs]
+def next_residual(layout: Layout, exact: Buffers, rounded: Buffers, last: Residual) -> Residual:
+    """What `rounded` lacks of `exact`, in the buffers of the `last` residual."""
+    narrow = narrow_part(layout, rounded)
+    pairs = zip(narrow.pick(exact), narrow.pick(rounded), strict=True)
+    lost = [x - kept.astype(x.dtype) for x, kept in pairs]
+    flat = flatten(last)
     return flat.rebuild(regroup(flat.layout, (narrow.layout, lost)))

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
-from paramtree._base.arrays import ARRAYS, Array, PyTree, shape_of
+from paramtree._base.arrays import ARRAYS, Array, PyTree, Scalar, shape_of
 from paramtree._base.axes import count_parts, explicit_sharding, explicit_spec, on_mesh, split_like
 from paramtree._base.dtypes import is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
@@ -24,7 +25,7 @@ from paramtree._tree.flatten import flatten, key_path
 from paramtree._tree.static_args import split_static
 from paramtree._tree.structure import structure_of
 
-Weight = Callable[[Any], Any] | None
+Weight = Callable[[PyTree], ArrayLike] | None
 
 
 class Gradient(Protocol):
@@ -54,7 +55,8 @@ class Split:
             )
 
     def check_rows(self, batch: PyTree) -> None:
-        n, axis = self.n, self.axis
+        n = self.n
+        axis = self.axis
         shapes = {
             key_path(keys) or "batch": x.shape
             for keys, x in jax.tree.leaves_with_path(batch)
@@ -75,15 +77,19 @@ class Split:
 
     def cut(self, x: Array) -> Array:
         """The pieces of `x` along a new first axis, each split over the devices as `x` is."""
-        n, axis, spec = self.n, self.axis % x.ndim, explicit_spec(x)
-        sharding, rows = explicit_sharding((*spec[:axis], None, *spec[axis:]), x), x.shape[axis]
-        if sharding is not None and rows // n % (parts := count_parts(spec[axis], sharding.mesh)):
+        n = self.n
+        axis = self.axis % x.ndim
+        rows = x.shape[axis]
+        spec = explicit_spec(x)
+        sharding = explicit_sharding((*spec[:axis], None, *spec[axis:]), x)
+        if sharding is None:
+            return jnp.moveaxis(_cut_on_auto_axes(x, n, axis), axis, 0)
+        parts = count_parts(spec[axis], sharding.mesh)
+        if rows // n % parts:
             raise StructureError(
                 f"minimize: microbatches={n} gives pieces of {rows // n} rows, which Explicit mesh "
                 f"axes cannot split over {parts} devices. Use a multiple of {n * parts} rows."
             )
-        if sharding is None:
-            return jnp.moveaxis(_cut_on_auto_axes(x, n, axis), axis, 0)
         shape = (*x.shape[:axis], n, rows // n, *x.shape[axis + 1 :])
         return jnp.moveaxis(lax.reshape(x, shape, out_sharding=sharding), axis, 0)
 
@@ -128,17 +134,28 @@ class _Share(NamedTuple):
 def _shares(weights: Array, replicas: Replicas) -> _Share:
     weights = jnp.where(weights < 0, jnp.nan, weights)
     means = replicas.mean(weights)
-    total, own = jnp.sum(means), weights / jnp.where(means == 0, 1, means)
+    total = jnp.sum(means)
+    own = weights / jnp.where(means == 0, 1, means)
     return _Share(means / jnp.where(total == 0, 1, total), own if replicas.axes else None)
 
 
-def _weight_of_replica(share: _Share | None) -> Array:
-    return 1.0 if share is None or share.own is None else jnp.sum(share.of_batch * share.own)
+def _weight_of_replica(share: _Share | None) -> Scalar:
+    if share is None or share.own is None:
+        return 1.0
+    return jnp.sum(share.of_batch * share.own)
+
+
+class _Carry(NamedTuple):
+    state: Buffers
+    gradient: Buffers  # The sum so far.
 
 
 @dataclass(frozen=True)
 class Microbatches:
-    """`gradient` over one replica's batch. The plain mean over the replicas is that of all rows."""
+    """Accumulates `gradient` over one replica's batch.
+
+    Its results are weighted so that their plain mean over the replicas is the mean of all rows.
+    """
 
     gradient: Gradient
     params: Source
@@ -148,30 +165,35 @@ class Microbatches:
 
     def mean(self, batch: PyTree, extra: PyTree, split: Split) -> OnReplica:
         """The mean result and gradient of the pieces, with the last state and every `aux`."""
-        first, n, shares = regroup(self.state, self.params), split.n, None
+        first = regroup(self.state, self.params)
+        n = split.n
         if n == 1:
             share = None if split.weight is None else _shares(split.weigh(batch), self.replicas)
-            return OnReplica(*self._one(first, batch, extra, share), _weight_of_replica(share))
+            result, grads = self._one(first, batch, extra, share)
+            return OnReplica(result, grads, _weight_of_replica(share))
         split.check_rows(batch)
         check_no_raw_keys("minimize", extra, "microbatch")
         arrays, rest = split_static(batch, lambda x: isinstance(x, ARRAYS))
         pieces = list(map(split.cut, arrays))
+        shares = None
         if split.weight is not None:
             weights = jax.vmap(lambda piece: split.weigh(rest.fill(piece)))(pieces)
             shares = _shares(weights, self.replicas)
 
-        def body(carry: tuple[Buffers, Buffers], item: Any) -> Any:
-            (old, total), (index, piece, share) = carry, item
+        def body(carry: _Carry, item: PyTree) -> tuple[_Carry, Result]:
+            old, total = carry
+            index, piece, share = item
             result, grads = self._one(old, rest.fill(piece), fold_keys(extra, index), share)
             if share is None:  # Dividing first keeps the sum from overflowing.
                 grads = tuple(g.astype(widen(g.dtype)) / n for g in grads)
             new = regroup(self.state, flatten(result.state).source, (self.state, old))
-            carry = tuple(map(split_like, new, old)), tuple(map(jnp.add, total, grads))
-            # Of the state, only the structure goes out this way. That has no arrays to stack.
+            carry = _Carry(tuple(map(split_like, new, old)), tuple(map(jnp.add, total, grads)))
+            # The state's values go on in the carry. Its structure is static, so it is not stacked.
             return carry, replace(result, state=structure_of(result.state))
 
         zeros = tuple(map(self._zeros_like, regroup(self.trained, self.params)))
-        (last, mean), results = scan_varying(body, (first, zeros), (jnp.arange(n), pieces, shares))
+        items = (jnp.arange(n), pieces, shares)
+        (last, mean), results = scan_varying(body, _Carry(first, zeros), items)
         reduce = jnp.mean if shares is None else jnp.sum
         out, losses = jax.tree.map(reduce, (results.out, results.losses))
         state = results.state.fill(regroup(results.state.layout, (self.state, last)))
@@ -191,7 +213,7 @@ class Microbatches:
             )
 
     def _zeros_like(self, x: Array) -> Array:
-        # On the mesh of `x`, and split as it is.
+        # Unlike `zeros_like`, a selection keeps the zeros on the mesh of `x` and split as it is.
         zeros = jnp.where(True, 0, x).astype(widen(x.dtype))
         return vary(zeros, self.replicas.axes)
 
@@ -199,19 +221,22 @@ class Microbatches:
         self, state: Buffers, batch: PyTree, extra: PyTree, share: _Share | None
     ) -> tuple[Result, Buffers]:
         """Run one piece, and give with a `share` its part of the weighted means."""
-        inputs = regroup(self.params[0], (self.state, state), self.params), batch, extra
+        inputs = (regroup(self.params.layout, (self.state, state), self.params), batch, extra)
         if share is None:
             return self.gradient(*inputs, None)
-        # Padding alone has a loss of 0 / 0, so select and do not multiply by 0. Its
-        # NaN would also reach a derivative through the step, by way of the inputs.
+        # A piece of nothing but padding has a loss of 0 / 0. Multiplying that by 0 would keep the
+        # NaN, so it is dropped by a selection.
         is_empty = share.of_batch == 0
 
-        def guard(x: Any) -> Any:
-            is_float = is_tracer(x) and is_floating(x.dtype)
-            return jnp.where(is_empty, lax.stop_gradient(x), x) if is_float else x
+        def guard(x: object) -> object:
+            # The NaN would still reach a derivative through the step, by way of the inputs.
+            if is_tracer(x) and is_floating(x.dtype):
+                return jnp.where(is_empty, lax.stop_gradient(x), x)
+            return x
 
         def is_dropped(x: Array) -> Array:
-            # Beside real rows, a replica's padding counts in what they share, such as a batch norm.
+            # A replica with only padding may still add to what the replicas share, such as a batch
+            # norm's gradient. So only its values that are not finite are dropped.
             if share.own is None or not is_floating(x.dtype):
                 return is_empty
             return is_empty | ((share.own == 0) & ~jnp.isfinite(x))
@@ -221,8 +246,9 @@ class Microbatches:
             dtype = widen(x.dtype) if is_floating(x.dtype) else factor.dtype
             return jnp.where(is_dropped(x), 0, x.astype(dtype)) * factor.astype(dtype)
 
-        # A replica's loss may depend on the others' rows, so it is weighed before its gradient.
         buffers, batch, extra = jax.tree.map(guard, inputs)
+        # The weight multiplies the loss and not its gradient. Through a shared batch norm, that
+        # gradient has parts of the other replicas' losses, which have other weights.
         result, grads = self.gradient(buffers, batch, extra, share.own)
         self._check_weight(share, result.loss)
         new = flatten(result.state)

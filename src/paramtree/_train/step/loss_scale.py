@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 
 from paramtree._base.arrays import Array
-from paramtree._base.dtypes import widen
 from paramtree._tree.optax_state import LossScale
 
 _LOWEST = 2.0**-14
@@ -17,8 +16,7 @@ def first_scale() -> LossScale:
 
 
 def unscale(gradient: Array, scale: Array) -> Array:
-    dtype = widen(gradient.dtype)
-    return gradient.astype(dtype) * (1 / scale).astype(dtype)
+    return gradient * (1 / scale).astype(gradient.dtype)
 
 
 def next_scale(scale: LossScale, is_finite: Array, loss: Array) -> LossScale:
