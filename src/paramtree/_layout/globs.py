@@ -1,48 +1,64 @@
 """Globs over whole segments of a path, matched without backtracking."""
 
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from paramtree._base.paths import segments
+
+_Name = Sequence[str]  # One segment of a glob: the literal pieces around each `*`.
+_Run = Sequence[_Name]  # The segments between one `**` and the next.
+
+
+def fixed_head(pattern: str) -> str:
+    """The segments before the first wildcard. Each match is this path, or stands below it."""
+    return "/".join(takewhile(lambda part: "*" not in part, segments(pattern)))
 
 
 def compile_glob(pattern: str) -> Callable[[str], bool]:
     """A test for the paths that `pattern` matches, and all paths below them."""
-    if "*" not in pattern:
-        below = pattern + "/"
-        return lambda path: path == pattern or path.startswith(below)
     parts = segments(pattern)
-    anchored = parts[0] != "**"
-    runs = [
-        [part.split("*") for part in run]
-        for is_gap, run in groupby(parts, lambda part: part == "**")
-        if not is_gap
-    ]
+    runs = []
+    for is_gap, run in groupby(parts, lambda part: part == "**"):
+        if not is_gap:
+            runs.append([part.split("*") for part in run])
+    starts_at_root = parts[0] != "**"
 
     def matches(path: str) -> bool:
         # Whatever follows the last run is allowed, so the earliest fit of each run is the best.
-        names, at = segments(path), 0
-        for n, run in enumerate(runs):
-            last = len(names) - len(run)
-            for start in range(at, (min(last, 0) if anchored and n == 0 else last) + 1):
-                if all(map(_fits, run, names[start : start + len(run)])):
-                    at = start + len(run)
-                    break
-            else:
+        names = segments(path)
+        at = 0
+        for run in runs:
+            last_start = len(names) - len(run)
+            if starts_at_root and at == 0:
+                last_start = min(last_start, 0)
+            start = _find_run(run, names, range(at, last_start + 1))
+            if start is None:
                 return False
+            at = start + len(run)
         return True
 
     return matches
 
 
-def _fits(pieces: Sequence[str], name: str) -> bool:
+def _find_run(run: _Run, names: Sequence[str], starts: range) -> int | None:
+    """The first of `starts` from which `names` fit `run`."""
+    for start in starts:
+        if all(map(_fits, run, names[start : start + len(run)])):
+            return start
+    return None
+
+
+def _fits(pieces: _Name, name: str) -> bool:
     if len(pieces) == 1:
-        return name == pieces[0]
-    at, end = len(pieces[0]), len(name) - len(pieces[-1])
-    if at > end or not name.startswith(pieces[0]) or not name.endswith(pieces[-1]):
+        return name in pieces
+    prefix, *middle, suffix = pieces
+    at = len(prefix)
+    end = len(name) - len(suffix)
+    if at > end or not name.startswith(prefix) or not name.endswith(suffix):
         return False
-    for piece in pieces[1:-1]:
-        if (found := name.find(piece, at, end)) < 0:
+    for piece in middle:
+        found = name.find(piece, at, end)
+        if found < 0:
             return False
         at = found + len(piece)
     return True

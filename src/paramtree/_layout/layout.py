@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import compress
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
 from paramtree._base.arrays import MAX_ELEMENTS, Array, ArrayType, Shape, shape_of, type_of
@@ -14,12 +14,13 @@ from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentError, StructureError
 from paramtree._base.messages import shorten
 from paramtree._base.paths import segments
-from paramtree._layout.masks import Mask, union
+from paramtree._layout.masks import Mask, mask_of, positions_of, union
 from paramtree._layout.picks import Picks
 from paramtree._layout.tags import Tags
 
 # The bound of every cache of plans and programs.
 CACHE_SIZE = 128
+_PATHS_IN_REPR = 12
 
 Buffers = tuple[Array, ...]
 
@@ -51,7 +52,7 @@ class Layout:
     tags: tuple[Tags, ...]
     shared: tuple[Shared, ...]
     origin: str  # For a `Packed`, the kind of tree that it was made from.
-    _interned: ClassVar["WeakValueDictionary[Any, Layout]"] = WeakValueDictionary()
+    _interned: ClassVar["WeakValueDictionary[Hashable, Layout]"] = WeakValueDictionary()
     _lock = threading.Lock()
 
     def __new__(
@@ -61,26 +62,30 @@ class Layout:
         shared: Iterable[Shared] = (),
         origin: str = "",
     ) -> "Layout":
-        groups = tuple(sorted(group for group in shared if len(group.members) > 1))
-        key = (tuple(paths), tuple(tags), groups, origin)
-        for group in groups:
-            check_size(sum(map(math.prod, group.shapes)), key[0][group.members[0]])
         new = super().__new__(cls)
-        new.paths, new.tags, new.shared, new.origin = key
+        new.paths = tuple(paths)
+        new.tags = tuple(tags)
+        new.shared = tuple(sorted(group for group in shared if len(group.members) > 1))
+        new.origin = origin
+        for members, shapes in new.shared:
+            check_size(sum(map(math.prod, shapes)), new.paths[members[0]])
+        key = (new.paths, new.tags, new.shared, new.origin)
         with cls._lock:
             return cls._interned.setdefault(key, new)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Layout, (self.paths, self.tags, self.shared, self.origin)
 
     def __repr__(self) -> str:
         # JAX prints this when two trees differ, and tags or origins may be the only difference.
         shown = [
             f"{shorten(path, 60)}[{shorten(','.join(sorted(tags)))}]"
-            for path, tags in zip(self.paths[:12], self.tags, strict=False)
+            for path, tags in zip(self.paths[:_PATHS_IN_REPR], self.tags, strict=False)
         ]
-        shown += ["..."] * (len(self.paths) > 12)
-        return f"({', '.join(shown)})" + (f" packed from {self.origin}" if self.origin else "")
+        if len(self.paths) > _PATHS_IN_REPR:
+            shown.append("...")
+        text = f"({', '.join(shown)})"
+        return f"{text} packed from {self.origin}" if self.origin else text
 
     @cached_property
     def index(self) -> dict[str, int]:
@@ -99,7 +104,10 @@ class Layout:
     @cached_property
     def packed_shapes(self) -> dict[int, Shape]:
         """The shape, without leading axes, of each parameter that shares a buffer."""
-        return {i: s for group in self.shared for i, s in zip(*group, strict=True)}
+        shapes: dict[int, Shape] = {}
+        for group in self.shared:
+            shapes.update(zip(group.members, group.shapes, strict=True))
+        return shapes
 
     @cached_property
     def places(self) -> tuple[Place, ...]:
@@ -108,16 +116,19 @@ class Layout:
             stop = 0
             for i in members:
                 start = stop
-                stop += math.prod(self.packed_shapes.get(i, (0,)))
+                if i in self.packed_shapes:
+                    stop += math.prod(self.packed_shapes[i])
                 places[i] = Place(buffer, start, stop)
         return tuple(places)
 
     @cached_property
     def buffer_names(self) -> tuple[str, ...]:
-        return tuple(
-            self.paths[g[0]] + (f" (packed with {len(g) - 1} more)" if len(g) > 1 else "")
-            for g in self.groups
-        )
+        """What errors call each buffer."""
+        names = []
+        for first, *others in self.groups:
+            remark = f" (packed with {len(others)} more)" if others else ""
+            names.append(self.paths[first] + remark)
+        return tuple(names)
 
     def unpacked(self) -> "Layout":
         return _unpacked(self) if self.shared or self.origin else self
@@ -132,25 +143,37 @@ class Layout:
         for i, key in enumerate(keys):
             if key is not None:
                 groups.setdefault(key, []).append(i)
-        shared = [Shared(tuple(g), tuple(shapes[i] for i in g)) for g in groups.values()]
+        shared = [
+            Shared(tuple(members), tuple(shapes[i] for i in members)) for members in groups.values()
+        ]
         return Layout(self.paths, self.tags, shared, self.origin)
 
     def cut_by(self, labels: Iterable[Hashable]) -> "Layout":
-        """Cut the buffers between leaves of different labels. `None` stays alone."""
+        """Cut the buffers between leaves of different labels. A leaf with `None` stays alone."""
         pairs = zip(self.places, labels, strict=True)
-        keys = [None if label is None else (place[0], label) for place, label in pairs]
+        keys = [None if label is None else (place.buffer, label) for place, label in pairs]
         return self.group_by(keys, [self.packed_shapes.get(i, ()) for i in range(len(keys))])
 
     def paths_in(self, other: "Layout") -> Mask:
         """Those of its paths that `other` has too."""
-        return bytes(path in other.index for path in self.paths)
+        common = self.index.keys() & other.index.keys()
+        return mask_of((self.index[path] for path in common), len(self.paths))
 
     def under(self, prefix: str) -> range:
         """The positions of the paths below the scope `prefix`."""
         if not prefix:
             return range(len(self.paths))
-        start, stop = segments(prefix + "/"), segments(prefix + "\0")
-        return range(*(bisect_left(self.paths, key, key=segments) for key in (start, stop)))
+        # In path order, "a/" comes before all that is below "a", and "a\0" comes right after it.
+        start = bisect_left(self.paths, segments(prefix + "/"), key=segments)
+        stop = bisect_left(self.paths, segments(prefix + "\0"), key=segments)
+        return range(start, stop)
+
+    def at_or_under(self, path: str) -> list[int]:
+        """The positions of the leaf `path`, and of the paths below the scope of that name."""
+        positions = list(self.under(path))
+        if path in self.index:
+            positions.append(self.index[path])
+        return positions
 
     def describe(self, buffers: Sequence[Array]) -> list[ArrayType]:
         """The shape and dtype of each parameter, leading axes included."""
@@ -167,8 +190,9 @@ class Layout:
         return described
 
     def check_buffers(self, buffers: Sequence[Array]) -> None:
-        for members, _ in self.shared:
-            buffer, _, size = self.places[members[-1]]
+        """Raise unless each shared buffer is as long as its members are together."""
+        for group in self.shared:
+            buffer, _, size = self.places[group.members[-1]]
             if shape_of(buffers[buffer])[-1:] != (size,):
                 raise StructureError(
                     f"The buffer of '{shorten(self.buffer_names[buffer])}' has shape "
@@ -178,7 +202,9 @@ class Layout:
 
 
 def only_floating(types: Sequence[ArrayType], mask: Mask) -> Mask:
-    return bytes(chosen and is_floating(t[1]) for chosen, t in zip(mask, types, strict=True))
+    """The paths of `mask` whose dtype is floating."""
+    rows = zip(mask, types, strict=True)
+    return bytes(is_floating(dtype) if chosen else False for chosen, (_, dtype) in rows)
 
 
 def check_size(size: int, path: str) -> None:
@@ -196,13 +222,18 @@ def _unpacked(layout: Layout) -> Layout:
 
 @lru_cache(CACHE_SIZE)
 def _subset(layout: Layout, *masks: Mask) -> Layout:
-    kept = list(compress(range(len(layout.paths)), union(masks)))
-    part = Layout(
-        (layout.paths[i] for i in kept), (layout.tags[i] for i in kept), (), layout.origin
-    )
+    kept = positions_of(union(masks))
+    paths = [layout.paths[i] for i in kept]
+    tags = [layout.tags[i] for i in kept]
+    part = Layout(paths, tags, origin=layout.origin)
     if not layout.shared:
         return part
-    keys = [(layout.places[i][0], *(mask[i] for mask in masks)) for i in kept]
+    # Two paths stay together if they share a buffer, and the same masks select them.
+    selected_by: dict[int, list[int]] = {i: [] for i in kept}
+    for n, mask in enumerate(masks):
+        for i in positions_of(mask):
+            selected_by[i].append(n)
+    keys = [(layout.places[i].buffer, *selected_by[i]) for i in kept]
     return part.group_by(keys, [layout.packed_shapes.get(i, ()) for i in kept])
 
 
@@ -215,7 +246,7 @@ class Cover(Picks):
     def __init__(self, layout: Layout, mask: Mask | None = None, side: str = "") -> None:
         touched = [mask is None or any(mask[i] for i in group) for group in layout.groups]
         super().__init__(list(compress(range(len(touched)), touched)), len(touched))
-        self.layout = layout.subset(bytes(touched[buffer] for buffer, _, _ in layout.places))
+        self.layout = layout.subset(bytes(touched[place.buffer] for place in layout.places))
         self.names = [f"{side} {name}".lstrip() for name in self.layout.buffer_names]
 
 

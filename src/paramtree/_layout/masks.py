@@ -1,11 +1,12 @@
 """Sets of a layout's paths."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import numpy.typing as npt
 
 # One byte per path, 0 or 1. Bytes remember their hash, so a mask is a cheap cache key.
+# `1 in mask` is the quick way to ask whether it selects anything.
 Mask = bytes
 
 
@@ -13,8 +14,27 @@ def bits(mask: Mask) -> npt.NDArray[np.bool_]:
     return np.frombuffer(mask, np.bool_)
 
 
-def union(masks: Sequence[Mask]) -> Mask:
-    return bytes(np.any([bits(mask) for mask in masks], axis=0).tobytes())
+def mask_of(positions: Iterable[int], size: int) -> Mask:
+    """The mask of `size` paths that selects `positions`. It runs no Python for the others."""
+    mask = bytearray(size)
+    for i in positions:
+        mask[i] = 1
+    return bytes(mask)
+
+
+def positions_of(mask: Mask) -> list[int]:
+    """The inverse of `mask_of`."""
+    (positions,) = bits(mask).nonzero()
+    listed: list[int] = positions.tolist()
+    return listed
+
+
+def union(masks: Iterable[Mask]) -> Mask:
+    remaining = iter(masks)
+    result = bits(next(remaining, b"")).copy()
+    for mask in remaining:
+        result |= bits(mask)
+    return result.tobytes()
 
 
 def both(a: Mask, b: Mask) -> Mask:

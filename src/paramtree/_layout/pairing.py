@@ -1,12 +1,11 @@
 """Pairing two trees by path, with one error for everything that differs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 
-from paramtree._base.arrays import NO_ARRAY, ArrayType, Shape
+from paramtree._base.arrays import NO_ARRAY, Array, ArrayType, Shape
 from paramtree._base.dtypes import castable
 from paramtree._base.errors import ArgumentError, StructureError
 from paramtree._base.messages import Row, count, listing, suggest
@@ -23,25 +22,37 @@ _CAST = (
 LEAVE_OUT = "To keep a leaf of another shape as it is, leave it out with where=~pt.match(path)."
 
 
-def types_by_path(layout: Layout, buffers: Any, mask: Mask | None = None) -> TypesByPath:
+def types_by_path(
+    layout: Layout, buffers: Sequence[Array], mask: Mask | None = None
+) -> TypesByPath:
     """The shape and dtype at each path of `mask`."""
     rows = zip(layout.paths, layout.describe(buffers), mask or layout.everything, strict=True)
     return {path: description for path, description, chosen in rows if chosen}
 
 
-def types_within(whole: Layout, layout: Layout, buffers: Any) -> TypesByPath:
+def types_within(whole: Layout, layout: Layout, buffers: Sequence[Array]) -> TypesByPath:
     """`types_by_path` for part of a tree, with the other paths of the `whole` for suggestions."""
     return dict.fromkeys(whole.paths, NO_ARRAY) | types_by_path(layout, buffers)
 
 
+def same_shape(ours: ArrayType, theirs: ArrayType) -> bool:
+    return ours.shape == theirs.shape
+
+
 def takes_values(ours: ArrayType, theirs: ArrayType) -> bool:
-    return ours[0] == theirs[0] and castable(theirs[1], ours[1])
+    """Whether their array may be cast and written where ours is."""
+    our_shape, our_dtype = ours
+    their_shape, their_dtype = theirs
+    return our_shape == their_shape and castable(their_dtype, our_dtype)
 
 
 def takes_any_integers(ours: ArrayType, theirs: ArrayType) -> bool:
     """`takes_values`, but integers of all widths pair, as stored counts must."""
-    integers = all(jnp.issubdtype(side[1], jnp.integer) for side in (ours, theirs))
-    return ours[0] == theirs[0] and (integers or castable(theirs[1], ours[1]))
+    our_shape, our_dtype = ours
+    their_shape, their_dtype = theirs
+    if jnp.issubdtype(our_dtype, jnp.integer) and jnp.issubdtype(their_dtype, jnp.integer):
+        return our_shape == their_shape
+    return takes_values(ours, theirs)
 
 
 def check_pair(
@@ -59,18 +70,24 @@ def check_pair(
 
     `unfit_remedy` is the advice for partners of another shape, where `remedy` would not help them.
     """
-    (our_name, a), (their_name, b) = ours, theirs
-    missing = [path for path in a if path not in b]
-    extra = [path for path in b if path not in a]
+    our_name, our_types = ours
+    their_name, their_types = theirs
     rows: list[Row] = []
     advice = []
-    for path, mine in a.items():
-        if path in b and not fits(mine, b[path]):
-            part = 0 if mine[0] != b[path][0] else 1
-            rows.append((path, f"{our_name} {mine[part]}, {their_name} {b[path][part]}"))
-            advice += (
-                [_CAST] if part else [transpose_hint(mine[0], b[path][0]), unfit_remedy or remedy]
-            )
+    for path, our_type in our_types.items():
+        if path not in their_types or fits(our_type, their_types[path]):
+            continue
+        our_shape, our_dtype = our_type
+        their_shape, their_dtype = their_types[path]
+        if our_shape != their_shape:
+            rows.append((path, f"{our_name} {our_shape}, {their_name} {their_shape}"))
+            advice += [transpose_hint(our_shape, their_shape), unfit_remedy or remedy]
+        else:
+            rows.append((path, f"{our_name} {our_dtype}, {their_name} {their_dtype}"))
+            advice.append(_CAST)
+
+    missing = [path for path in our_types if path not in their_types]
+    extra = [path for path in their_types if path not in our_types]
     unpaired: list[Row] = []
     if not allow_missing:
         unpaired += [(path, partial(_absent, path, their_name, extra)) for path in missing]
@@ -81,12 +98,11 @@ def check_pair(
         advice.append(remedy)
     if rows:
         headline = f"{what}: {our_name} and {their_name} differ at {count(len(rows), 'path')}."
-        raise StructureError(
-            listing(headline, rows, "\n".join(filter(None, dict.fromkeys(advice))))
-        )
+        each_once = [text for text in dict.fromkeys(advice) if text]
+        raise StructureError(listing(headline, rows, "\n".join(each_once)))
 
 
-def check_batch_ndim(batch_ndim: Any, what: str) -> None:
+def check_batch_ndim(batch_ndim: object, what: str) -> None:
     if not isinstance(batch_ndim, int) or batch_ndim < 0:
         raise ArgumentError(f"{what}: batch_ndim must be an int of 0 or more, not {batch_ndim!r}.")
 

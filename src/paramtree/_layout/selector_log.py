@@ -18,7 +18,11 @@ class _Asked(NamedTuple):
 
 
 class SelectorLog:
-    """What one program's traces have asked, so that each call can ask it again."""
+    """The selector functions that one program has called while it was traced.
+
+    The program has their answers compiled in. Each call asks them again, or it would go on with an
+    answer that has changed.
+    """
 
     def __init__(self) -> None:
         self._asked: list[_Asked] = []
@@ -32,11 +36,15 @@ class SelectorLog:
             _recorder.reset(token)
 
     def changes(self) -> tuple[tuple[int, Mask], ...]:
-        """The answers that are no longer the first ones: a key for the program that fits them."""
+        """The answers that differ from the first ones: a key for the program that fits them."""
         if not self._asked:
             return ()
-        answers = (resolve(q.layout, q.selector, q.what) for q in self._asked)
-        return tuple((i, a) for i, a in enumerate(answers) if a != self._asked[i].first_answer)
+        changed = []
+        for i, question in enumerate(self._asked):
+            answer = resolve(question.layout, question.selector, question.what)
+            if answer != question.first_answer:
+                changed.append((i, answer))
+        return tuple(changed)
 
 
 _recorder: ContextVar[list[_Asked] | None] = ContextVar("paramtree questions", default=None)
@@ -44,9 +52,11 @@ _recorder: ContextVar[list[_Asked] | None] = ContextVar("paramtree questions", d
 
 def resolve_and_log(layout: Layout, selector: Selector, what: str) -> Mask:
     """`resolve`, for code that runs inside someone else's program."""
-    answer, asked = resolve(layout, selector, what), _recorder.get()
+    answer = resolve(layout, selector, what)
+    asked = _recorder.get()
     if asked is None or not holds_function(selector):
         return answer
-    if not any((q.layout, q.selector) == (layout, selector) for q in asked):
+    is_known = any(old.layout is layout and old.selector == selector for old in asked)
+    if not is_known:
         asked.append(_Asked(layout, selector, what, answer))
     return answer

@@ -9,21 +9,28 @@ from paramtree._base.messages import shorten
 
 Tags = frozenset[str]
 
-TRAINABLE, STATE, RNG, REGULARIZABLE = OUR_TAGS = "trainable", "state", "rng", "regularizable"
-# On a stack of which only some layers were trainable.
+TRAINABLE = "trainable"
+STATE = "state"
+RNG = "rng"
+REGULARIZABLE = "regularizable"
+OUR_TAGS = (TRAINABLE, STATE, RNG, REGULARIZABLE)
+# The tag of a stack of which only some layers were trainable.
 PARTLY_FROZEN = "partly_frozen"
-_TRAINED, _STATISTIC, _NO_TAGS = Tags([TRAINABLE]), Tags([STATE]), Tags()
+
+_TRAINED = Tags([TRAINABLE])
+_STATISTIC = Tags([STATE])
+_NO_TAGS = Tags()
 # Where Linen, Haiku and PyTorch keep the statistics of batch norm. NNX adds "/value" to a name.
 _STATISTICS = re.compile(r"(^|/)(batch_stats(/|$)|(mean|var)_ema/|running_(mean|var)(/value)?$)")
 
 
 def is_optimizer_state(path: str) -> bool:
-    """Our `TrainState`, Flax's and `nnx.Optimizer` all keep it under this name."""
+    """Whether `path` is below `opt_state`, as in both `TrainState`s and in `nnx.Optimizer`."""
     return "/opt_state/" in f"/{path}"
 
 
 def as_state(tags: Tags) -> Tags:
-    return tags - {TRAINABLE} | {STATE}
+    return (tags - {TRAINABLE}) | {STATE}
 
 
 def default_tags(dtype: DType, path: str = "") -> Tags:
