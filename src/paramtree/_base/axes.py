@@ -16,14 +16,15 @@ from jax.typing import DTypeLike
 from paramtree._base.arrays import Array, device_put
 from paramtree._base.devices import move_beside, put
 from paramtree._base.dtypes import canonical, is_floating
-from paramtree._base.offload import to_device_memory, to_memory_of
-from paramtree._base.shardings import out_shardings, replicated
+from paramtree._base.offload import is_offloaded, to_device_memory, to_memory_of
+from paramtree._base.shardings import out_shardings, replicated, shardings_of
 from paramtree._base.tracing import is_concrete, is_tracer, tracing
 
 T = TypeVar("T")
 AnyMesh = Mesh | AbstractMesh
 SpecEntry = Hashable  # For one axis of an array: `None`, a mesh axis, or a tuple of them.
-# Compile time grows faster than the number of parts. This is whole layers of 2, 3, 4, 6, 8 or 12.
+# The most parts that one program cuts or joins, since compile time grows faster than their number.
+# It holds whole layers of 2, 3, 4, 6, 8 or 12 leaves, so that the windows of a model are alike.
 _WINDOW = 96
 
 
@@ -34,6 +35,13 @@ def axis_names(entry: SpecEntry) -> tuple[Hashable, ...]:
     return tuple(entry) if isinstance(entry, (tuple, list)) else (entry,)
 
 
+def spec_entry(names: Sequence[Hashable]) -> SpecEntry:
+    """The entry of a `PartitionSpec` for these mesh axes: the inverse of `axis_names`."""
+    if not names:
+        return None
+    return names[0] if len(names) == 1 else tuple(names)
+
+
 def count_parts(entry: SpecEntry, mesh: AnyMesh) -> int:
     """Into how many parts one entry of a `PartitionSpec` splits its axis."""
     return int(math.prod(mesh.shape[name] for name in axis_names(entry)))
@@ -42,11 +50,13 @@ def count_parts(entry: SpecEntry, mesh: AnyMesh) -> int:
 def explicit_spec(x: Array) -> tuple[SpecEntry, ...]:
     """How `x` is split over Explicit axes: an entry for each of its axes."""
     spec = jax.typeof(x).sharding.spec
-    return (*getattr(spec, "partitions", spec), *[None] * (x.ndim - len(spec)))
+    # Newer versions of JAX refuse to iterate over a spec with `reduced` axes.
+    entries = tuple(getattr(spec, "partitions", spec))
+    return entries + (None,) * (x.ndim - len(entries))
 
 
 def without_reduced(x: Array) -> Array:
-    """`x`, if its type has `reduced` axes, as a plain copy. Few of JAX's operations take those."""
+    """Drop any `reduced` axes from the type of `x`, since few of JAX's operations take those."""
     sharding = jax.typeof(x).sharding
     if not sharding.spec.reduced:
         return x
@@ -67,6 +77,7 @@ def _reshard(x: Array, sharding: NamedSharding | None) -> Array:
 
 
 def _respec(x: Array, spec: tuple[SpecEntry, ...], *others: Array) -> Array:
+    """Split `x` over Explicit axes as `spec` says. The mesh is that of `x`, or else of `others`."""
     if spec == explicit_spec(x):
         return x
     return _reshard(x, explicit_sharding(spec, x, *others))
@@ -87,7 +98,7 @@ def align_leading(x: Array, model: Array) -> Array:
 
 def in_windows(items: Sequence[T]) -> list[Sequence[T]]:
     """Split the parts of a long cut or join, so that equal windows share a program."""
-    # A full window and a remainder compile about as long as two, so the first call has no cliff.
+    # A full window and a remainder are two programs. One of twice the size compiles no slower.
     if len(items) <= 2 * _WINDOW:
         return [items]
     return [items[i : i + _WINDOW] for i in range(0, len(items), _WINDOW)]
@@ -96,23 +107,49 @@ def in_windows(items: Sequence[T]) -> list[Sequence[T]]:
 def rows_of(x: Array) -> list[Array]:
     """The slices of `x` along its first axis, each split as the other axes are."""
     # Iterating over a split array would take it through the host, to the default device.
-    x = _respec(x, (None, *explicit_spec(x)[1:]))
-    parts = [x]
-    windows = in_windows(range(len(x)))
-    if not tracing() and len(windows) > 1:
-        parts = [jax.lax.dynamic_slice_in_dim(x, window[0], len(window)) for window in windows]
-    return [row for part in parts for row in jax.numpy.unstack(part)]
+    if is_tracer(x) or isinstance(x.sharding, NamedSharding):
+        _, *other_axes = explicit_spec(x)
+        x = _respec(x, (None, *other_axes))
+    windows = in_windows(range(x.shape[0]))
+    if len(windows) == 1 or tracing():
+        return list(jax.numpy.unstack(x))
+    rows: list[Array] = []
+    for window in windows:
+        rows += jax.numpy.unstack(jax.lax.dynamic_slice_in_dim(x, window[0], len(window)))
+    return rows
 
 
 def stack_rows(rows: Sequence[Array]) -> Array:
-    """Stack `rows` on the devices of the first that is committed to some."""
+    """Stack `rows` on the devices of the first that is committed to some, and in its memory."""
+    if not tracing() and _lie_alike(rows):
+        return _stack(rows)
     model = next((x for x in rows if is_concrete(x) and x.committed), rows[0])
     if is_concrete(model):
         rows = [move_beside(x, model.sharding) for x in rows]
-    model_here, *rows = to_device_memory([next((x for x in rows if on_mesh(x)), model), *rows])
-    rows = [split_like(x, model_here) for x in rows]
-    parts = list(map(jax.numpy.stack, [rows] if tracing() else in_windows(rows)))
-    return to_memory_of(jax.numpy.concatenate(parts) if len(parts) > 1 else parts[0], model)
+    split_model = to_device_memory(next(filter(on_mesh, rows), model))
+    rows = [split_like(x, split_model) for x in to_device_memory(rows)]
+    return to_memory_of(_stack(rows), model)
+
+
+def _lie_alike(rows: Sequence[Array]) -> bool:
+    """Whether all have one sharding, in the devices' own memory, so that none has to move."""
+    shardings = shardings_of(rows)
+    first = shardings[0]
+    return shardings.count(first) == len(rows) and not is_offloaded(first)
+
+
+# `jnp.stack` spends most of an eager call in Python. Leaves of one shape share this program, so a
+# tree's first call compiles far less than one program for all of its leaves would.
+_compiled_stack: Callable[[Sequence[Array]], Array] = jax.jit(jax.numpy.stack)
+
+
+def _stack(rows: Sequence[Array]) -> Array:
+    if tracing():
+        return jax.numpy.stack(rows)
+    windows = in_windows(rows)
+    if len(windows) == 1:
+        return _compiled_stack(tuple(rows))
+    return jax.numpy.concatenate([_compiled_stack(tuple(window)) for window in windows])
 
 
 def follow_sharding(x: Array, model: Array) -> Array:
@@ -150,8 +187,9 @@ def unsplit(x: Array, ndim: int) -> Array:
 
 
 def without_axes(spec: Iterable[SpecEntry], axes: Collection[Hashable]) -> tuple[SpecEntry, ...]:
-    kept = (tuple(name for name in axis_names(entry) if name not in axes) for entry in spec)
-    return tuple(names[0] if len(names) == 1 else names or None for names in kept)
+    """`spec` with the mesh axes `axes` taken out of each entry."""
+    kept = ([name for name in axis_names(entry) if name not in axes] for entry in spec)
+    return tuple(map(spec_entry, kept))
 
 
 def gather_along(x: Array, axes: Collection[Hashable]) -> Array:
@@ -201,5 +239,7 @@ def make_counter(value: int, buffers: Sequence[Array], dtype: DTypeLike = np.int
         whole = explicit_sharding((), *buffers)
         return result if whole is None else _reshard(result, whole)
     committed = [x.sharding for x in buffers if is_concrete(x) and x.committed]
-    shardings = out_shardings(committed) or committed
-    return device_put(scalar, replicated(shardings[0]) if shardings else None)
+    if not committed:
+        return device_put(scalar)
+    first, *_ = out_shardings(committed) or committed
+    return device_put(scalar, replicated(first))
