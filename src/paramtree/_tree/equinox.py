@@ -18,9 +18,10 @@ def is_equinox_state(node: object) -> bool:
 
 def is_used_up(node: object) -> bool:
     """Whether `node` refuses to be read, as an `eqx.nn.State` does once it has a successor."""
+    # JAX visits `node` first. It stops at all that it visits later, so only `node` is opened.
     visits = itertools.count()
     try:
-        jax.tree.leaves(node, is_leaf=lambda _: next(visits) > 0)  # One level alone.
+        jax.tree.leaves(node, is_leaf=lambda _: next(visits) > 0)
     except ValueError:
         return True
     return False

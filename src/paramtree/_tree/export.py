@@ -11,8 +11,8 @@ from paramtree._layout.layout import Layout, Shared
 
 def register_export(
     cls: type,
-    write: Callable[[Any], Any] = list,
-    read: Callable[[Any], Any] = tuple,
+    write: Callable[[Any], object] = list,
+    read: Callable[[Any], object] = tuple,
 ) -> None:
     """Register `cls`. `write` and `read` take its static data to and from what JSON holds."""
     jax.export.register_pytree_node_serialization(
@@ -23,11 +23,19 @@ def register_export(
     )
 
 
-def write_layout(layout: Layout) -> Any:
-    data = {"paths": layout.paths, "tags": list(map(sorted, layout.tags)), "shared": layout.shared}
-    return data | {"origin": layout.origin} if layout.origin else data
+def write_layout(layout: Layout) -> dict[str, object]:
+    data: dict[str, object] = {
+        "paths": layout.paths,
+        "tags": [sorted(tags) for tags in layout.tags],
+        "shared": layout.shared,
+    }
+    if layout.origin:
+        data["origin"] = layout.origin
+    return data
 
 
-def read_layout(data: Any) -> Layout:
-    shared = (Shared(tuple(group), tuple(map(tuple, shapes))) for group, shapes in data["shared"])
-    return Layout(data["paths"], map(frozenset, data["tags"]), shared, data.get("origin", ""))
+def read_layout(data: dict[str, Any]) -> Layout:
+    # JSON gives lists, and a layout needs values that hash.
+    tags = map(frozenset, data["tags"])
+    shared = [Shared(tuple(group), tuple(map(tuple, shapes))) for group, shapes in data["shared"]]
+    return Layout(data["paths"], tags, shared, data.get("origin", ""))

@@ -1,6 +1,7 @@
 """`find`: selecting leaves by what they are, where other selectors see only their paths."""
 
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import jax
@@ -10,8 +11,9 @@ from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import shorten
 from paramtree._exec.flat import AnyFlat
+from paramtree._layout.masks import Mask, positions_of
 from paramtree._layout.selectors import Selector, of_paths
-from paramtree._layout.tags import STATE, Tags
+from paramtree._layout.tags import STATE
 from paramtree._tree.flatten import flatten
 from paramtree._tree.flax import is_flax_filter, nnx_class
 
@@ -34,14 +36,10 @@ def find(tree: PyTree, test: Callable[[str, Any], object] | type | tuple[type, .
         >>> list(p.select(pt.find(p, lambda path, leaf: leaf.ndim > 1)))
         ['fc/w']
     """
-    classes: Any = test if isinstance(test, tuple) else (test,)
-    if all(isinstance(kind, type) for kind in classes):
-        flat = flatten(tree)
-        variables = tuple(kind for kind in classes if issubclass(kind, nnx_class("Variable")))
-        asked = _inside(tree, flat, variables) if variables else {}
-        types = flat.types_by_path()
-        trained = (p for p, tags in asked.items() if STATE in tags and is_floating(types[p][1]))
-        return of_paths(_inside(tree, flat, classes), trained)
+    if isinstance(test, type):
+        return _find_classes(tree, (test,))
+    if isinstance(test, tuple) and all(isinstance(kind, type) for kind in test):
+        return _find_classes(tree, test)
     if not callable(test):
         raise ArgumentTypeError(
             f"find takes a tree, and then a function (path, leaf) or a class, not "
@@ -52,19 +50,47 @@ def find(tree: PyTree, test: Callable[[str, Any], object] | type | tuple[type, .
             f"find: the filter {shorten(repr(test))} would see arrays and no variables. Find each "
             "class, and combine the selectors, as in ~pt.find(model, nnx.Param)."
         )
-    return of_paths(path for path, x in flatten(tree).by_path().items() if _passes(test, path, x))
+    flat = flatten(tree)
+    found = []
+    for path, leaf in zip(flat.layout.paths, flat.leaves(), strict=True):
+        try:
+            if test(path, leaf):
+                found.append(path)
+        except Exception as error:
+            note = f"In find's test(path, leaf), which gives one bool, at '{shorten(path)}'."
+            error.add_note(note)
+            raise
+    return of_paths(found)
 
 
-def _inside(tree: PyTree, flat: AnyFlat, classes: Any) -> dict[str, Tags]:
-    nodes, layout = jax.tree.leaves(tree, lambda x: isinstance(x, classes)), flat.layout
-    found = flat.buffers_of([isinstance(x, classes) for x in nodes for _ in jax.tree.leaves(x)])
-    rows = zip(layout.paths, layout.tags, layout.places, strict=True)
-    return {path: tags for path, tags, (buffer, _, _) in rows if found[buffer]}
+def _find_classes(tree: PyTree, classes: tuple[type, ...]) -> Selector:
+    flat = flatten(tree)
+    found = _inside(tree, flat, classes)
+    variables = tuple(kind for kind in classes if issubclass(kind, nnx_class("Variable")))
+    trained = []
+    if variables:
+        in_variables = found if variables == classes else _inside(tree, flat, variables)
+        trained = _floating_state(flat, in_variables)
+    return of_paths(compress(flat.layout.paths, found), trained)
 
 
-def _passes(test: Callable[..., object], path: str, leaf: Any) -> bool:
-    try:
-        return bool(test(path, leaf))
-    except Exception as error:
-        error.add_note(f"In find's test(path, leaf), which gives one bool, at '{shorten(path)}'.")
-        raise
+def _inside(tree: PyTree, flat: AnyFlat, classes: tuple[type, ...]) -> Mask:
+    """The paths of `flat`, which is `flatten(tree)`, that stand within nodes of `classes`."""
+    is_inside = []  # For each pytree leaf.
+    for node in jax.tree.leaves(tree, lambda x: isinstance(x, classes)):
+        if isinstance(node, classes):
+            is_inside += [True] * len(jax.tree.leaves(node))
+        else:
+            is_inside.append(False)
+    by_buffer = flat.buffers_of(is_inside)
+    return bytes([by_buffer[place.buffer] for place in flat.layout.places])
+
+
+def _floating_state(flat: AnyFlat, mask: Mask) -> list[str]:
+    """The paths of `mask` that an optimizer could train, but would pass over for their tags."""
+    layout = flat.layout
+    state = [i for i in positions_of(mask) if STATE in layout.tags[i]]
+    if not state:
+        return []
+    types = flat.describe()
+    return [layout.paths[i] for i in state if is_floating(types[i].dtype)]

@@ -7,18 +7,19 @@ from typing import Any
 
 import jax
 
+from paramtree._base.arrays import PyTree
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import listing, shorten
 from paramtree._base.paths import first_in, scopes, segments
 
 # An NNX variable keeps its array under this name, so that its paths end in it.
 VALUE = "value"
-# Linen's collections: the one that is trained, and the scales of its 8-bit layers.
-PARAMS, FP8 = "params", "_overwrite_with_gradient"
+PARAMS = "params"  # The collection that Linen trains.
+FP8 = "_overwrite_with_gradient"  # The collection with the scales of its 8-bit layers.
 
 
 def nnx_class(name: str) -> Any:
-    """A class of `flax.nnx`. A program that has not imported it has no instance of one."""
+    """A class of `flax.nnx`, or `()` if that is not imported. Nothing is an instance of `()`."""
     return getattr(sys.modules.get("flax.nnx"), name, ())
 
 
@@ -48,24 +49,36 @@ def is_from_another_trace(error: Exception) -> bool:
 
 
 def variable_names(paths: Collection[str]) -> dict[str, str]:
-    """For each path, itself without the closing segment of a variable, which is alone in it."""
-    sizes = Counter(path.rpartition("/")[0] for path in scopes(paths).union(paths))
-    names = {path: path.removesuffix(f"/{VALUE}") for path in paths}
-    return {path: name if sizes[name] == 1 else path for path, name in names.items()}
+    """Each path without a closing `/value` that is the only child of its scope, as in NNX."""
+    n_children = Counter(map(_parent, scopes(paths).union(paths)))
+    names = {}
+    for path in paths:
+        name = path.removesuffix(f"/{VALUE}")
+        names[path] = name if n_children[name] == 1 else path
+    return names
 
 
-def make_state(parts: Mapping[tuple[str | int, ...], Any]) -> Any:
+def _parent(path: str) -> str:
+    parent, _, _ = path.rpartition("/")
+    return parent
+
+
+def make_state(parts: Mapping[tuple[str | int, ...], PyTree]) -> PyTree:
     """An `nnx.State` with each of `parts` under its keys."""
     return sys.modules["flax.nnx"].from_flat_state(parts)
 
 
 def check_no_refs(kinds: Iterable[tuple[str, type]]) -> None:
-    """`kinds` has the path and the type of a module's leaves that are no arrays."""
-    rows = [p for p, k in kinds if issubclass(k, jax.Ref) or k.__name__ == "HijaxVariable"]
+    """Raise for mutable references. `kinds` has the path and type of a module's other leaves."""
+    rows = [path for path, kind in kinds if _is_reference(kind)]
     if rows:
         headline = "These leaves are mutable references, which a pure function cannot return."
         remedy = "Use arrays. In NNX that is model = nnx.with_vars(model, ref=False, hijax=False)."
         raise ArgumentTypeError(listing(headline, rows, remedy))
+
+
+def _is_reference(kind: type) -> bool:
+    return issubclass(kind, jax.Ref) or kind.__name__ == "HijaxVariable"
 
 
 def check_no_fp8(trained: Iterable[str]) -> None:
@@ -80,7 +93,8 @@ def check_no_fp8(trained: Iterable[str]) -> None:
 
 def check_no_collections(paths: Iterable[str], trained: Iterable[str]) -> None:
     """Raise if one of `trained` stands in a scope beside `params`, as Linen's constants do."""
-    roots = {scope.rpartition("/")[0] for scope in scopes(paths) if segments(scope)[-1] == PARAMS}
+    # The scopes that hold a `params`. The root of the tree is "".
+    roots = {_parent(scope) for scope in scopes(paths) if segments(scope)[-1] == PARAMS}
 
     def is_in_a_collection(path: str) -> bool:
         *above, name = segments(path)
@@ -97,11 +111,15 @@ def check_no_collections(paths: Iterable[str], trained: Iterable[str]) -> None:
         raise ArgumentError(listing(headline, rows, remedy))
 
 
-def find_ties(variables: Mapping[str, Any]) -> list[tuple[str, str]]:
+def find_ties(variables: Mapping[str, object]) -> list[tuple[str, str]]:
     """Among some variables by path, each one that has stood at an earlier path, with that path."""
-    first: dict[int, str] = {}
-    pairs = ((path, first.setdefault(id(x), path)) for path, x in variables.items())
-    return [(path, earlier) for path, earlier in pairs if path != earlier]
+    first_paths: dict[int, str] = {}  # By the id of the variable.
+    ties = []
+    for path, variable in variables.items():
+        earlier = first_paths.setdefault(id(variable), path)
+        if earlier != path:
+            ties.append((path, earlier))
+    return ties
 
 
 def check_no_ties(ties: list[tuple[str, str]]) -> None:

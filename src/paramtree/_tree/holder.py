@@ -1,7 +1,7 @@
 """Pytrees that keep parameters beside other state, as the rest of the package sees them."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 
@@ -15,10 +15,13 @@ class Holder:
     Placement rules name the parameters' own paths, and reach the rest through these methods.
     """
 
-    def _parameters(self) -> Any:
+    def _parameters(self) -> PyTree:
         raise NotImplementedError
 
-    def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
+    def _map(
+        self, on_parameters: Callable[[PyTree], PyTree], on_rest: Callable[[PyTree], PyTree]
+    ) -> Self:
+        """Apply `on_parameters` to the parameters, and `on_rest` to each other part."""
         raise NotImplementedError
 
 
@@ -35,6 +38,11 @@ def is_holder(x: object) -> bool:
     return isinstance(x, Holder)
 
 
-def parameters_of(tree: PyTree) -> Any:
+def has_holders(tree: PyTree) -> bool:
+    kinds = set(map(type, jax.tree.leaves(tree, is_holder)))
+    return any(issubclass(kind, Holder) for kind in kinds)
+
+
+def parameters_of(tree: PyTree) -> PyTree:
     """Replace each `Holder` in `tree` with its parameters."""
     return jax.tree.map(lambda x: x._parameters() if is_holder(x) else x, tree, is_leaf=is_holder)

@@ -1,17 +1,23 @@
 """`map`: calling a function on each leaf, with its partners in other trees."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from itertools import compress
+from typing import TypeVar
 
 import jax
 import numpy as np
 
-from paramtree._base.arrays import ARRAYS, check_fits_int32
+from paramtree._base.arrays import ARRAYS, Array, ArrayType, PyTree, check_fits_int32
 from paramtree._base.errors import StructureError
 from paramtree._base.messages import Row, listing, printable
+from paramtree._exec.flat import AnyFlat
 from paramtree._exec.guards import check_alive
-from paramtree._exec.regroup import regroup
+from paramtree._exec.regroup import Source, regroup
+from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout
+from paramtree._layout.masks import Mask, positions_of
 from paramtree._layout.pairing import LEAVE_OUT, check_pair
+from paramtree._layout.picks import Getter, Picks
 from paramtree._layout.selectors import Where, resolve
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import is_node
@@ -20,9 +26,9 @@ T = TypeVar("T")
 
 
 def map(
-    fn: Callable[..., Any],
+    fn: Callable[..., PyTree],
     tree: T,
-    *others: Any,
+    *others: PyTree,
     where: "Where | None" = None,
     with_path: bool = False,
 ) -> T:
@@ -52,47 +58,124 @@ def map(
         3.0
     """
     flat = flatten(tree)
-    layout, mask = flat.layout, resolve(flat.layout, where, "map")
-    ours, partners = flat.types_by_path(mask), []
+    layout = flat.layout
+    mask = resolve(layout, where, "map")
+    selected, paths = _selection(layout, mask)
+    # `Params` must not share NumPy's memory, which its owner may go on to change.
+    copies_numpy = is_node(tree)
+
+    leaves = flat.leaves()
+    ours = selected.pick(leaves)
+    columns = [ours]
     for n, other in enumerate(others, 2):
         theirs = flatten(other)
+        columns.append(_partners(flat, mask, ours, theirs, n, allow_extra=where is not None))
+    if not _are_living_arrays(columns):
+        _check_operands(paths, columns)
+        if copies_numpy:  # JAX may share the memory of an argument of `fn` with its result.
+            columns[1:] = [_with_numpy_copied(partners) for partners in columns[1:]]
+
+    arguments = [paths, *columns] if with_path else columns
+    results = []
+    try:
+        for operands in zip(*arguments, strict=True):
+            result = fn(*operands)
+            if copies_numpy and isinstance(result, np.ndarray):
+                result = result.copy()
+            results.append(result)
+    except Exception as error:
+        error.add_note(f"In pt.map, at '{printable(paths[len(results)])}'.")
+        raise
+
+    leaves = selected.put(leaves, results)
+    if layout.shared:
+        _check_still_packs(flat, leaves)
+    return flat.rebuild(regroup(layout, Source(layout.unpacked(), leaves)))
+
+
+@lru_cache(CACHE_SIZE)
+def _selection(layout: Layout, mask: Mask) -> tuple[Picks, tuple[str, ...]]:
+    """The leaves that `mask` selects, and their paths."""
+    selected = Picks(positions_of(mask), len(mask))
+    return selected, selected.pick(layout.paths)
+
+
+@lru_cache(CACHE_SIZE)
+def _pairing(layout: Layout, mask: Mask, other: Layout, allow_extra: bool) -> Getter | None:
+    """What picks the selected paths from the leaves of `other`, or `None` if they do not pair."""
+    paths = list(compress(layout.paths, mask))
+    has_all = all(path in other.index for path in paths)
+    has_extra = len(other.paths) > len(paths)
+    if not has_all or (has_extra and not allow_extra):
+        return None
+    return Picks([other.index[path] for path in paths], len(other.paths)).pick
+
+
+def _partners(
+    flat: AnyFlat, mask: Mask, ours: Buffers, theirs: AnyFlat, n: int, *, allow_extra: bool
+) -> Buffers:
+    """The leaves of tree `n`, which is `theirs`, for `ours`: the leaves of `flat` in `mask`."""
+    pick = _pairing(flat.layout, mask, theirs.layout, allow_extra)
+    partners = () if pick is None else pick(theirs.leaves())
+    if pick is None or not _shapes_pair(ours, partners):
         check_pair(
             "map",
-            ("tree 1", ours),
+            ("tree 1", flat.types_by_path(mask)),
             (f"tree {n}", theirs.types_by_path()),
             "To map over only part of the first tree, pass where=.",
             unfit_remedy=LEAVE_OUT,
-            fits=lambda a, b: b[0] in (a[0], ()),
-            allow_extra=where is not None,
+            fits=_is_same_shape_or_scalar,
+            allow_extra=allow_extra,
         )
-        # `Params` must not share NumPy's memory, which JAX may do for an argument of `fn`.
-        copies = (x.copy() if isinstance(x, np.ndarray) else x for x in theirs.buffers)
-        theirs = theirs.with_buffers(tuple(copies)) if is_node(tree) else theirs
-        partners.append(theirs.by_path())
-    leaves = list(flat.leaves())
-    for i, path in enumerate(layout.paths):
-        if not mask[i]:
-            continue
-        operands = [leaves[i], *(partner[path] for partner in partners)]
-        check_alive([path] * len(operands), operands)
+    return partners
+
+
+def _is_same_shape_or_scalar(ours: ArrayType, theirs: ArrayType) -> bool:
+    return theirs.shape in (ours.shape, ())
+
+
+def _shapes_pair(ours: Buffers, theirs: Buffers) -> bool:
+    """`_is_same_shape_or_scalar` for all leaves, without reading their dtypes."""
+    for leaf, partner in zip(ours, theirs, strict=True):
+        shape = getattr(partner, "shape", ())
+        if shape != () and shape != getattr(leaf, "shape", ()):
+            return False
+    return True
+
+
+def _with_numpy_copied(leaves: Buffers) -> Buffers:
+    return tuple([x.copy() if isinstance(x, np.ndarray) else x for x in leaves])
+
+
+def _check_operands(paths: Sequence[str], columns: Sequence[Buffers]) -> None:
+    """Raise for a deleted array, or for a host integer that JAX would wrap into 32 bits."""
+    for path, *operands in zip(paths, *columns, strict=True):
         if any(isinstance(x, jax.Array) for x in operands):
-            operands = [check_fits_int32(path, x) for x in operands]
-        try:
-            leaves[i] = fn(path, *operands) if with_path else fn(*operands)
-        except Exception as error:
-            error.add_note(f"In pt.map, at '{printable(path)}'.")
-            raise
-        if is_node(tree) and isinstance(leaves[i], np.ndarray):
-            leaves[i] = leaves[i].copy()
-    changed: list[Row] = [
-        (layout.paths[i], "no longer fits the buffer that it shares")
-        for members, _ in layout.shared
-        for i in members
-        if not isinstance(leaves[i], ARRAYS)
-        or leaves[i].dtype != leaves[members[0]].dtype
-        or leaves[i].shape != flat.buffers[layout.places[i][0]].shape[:-1] + layout.packed_shapes[i]
-    ]
-    if changed:
+            check_alive([path] * len(operands), operands)
+            for x in operands:
+                check_fits_int32(path, x)
+
+
+def _are_living_arrays(columns: Sequence[Buffers]) -> bool:
+    """Whether all are JAX arrays on devices, and none is deleted."""
+    try:
+        return True not in [x.is_deleted() for column in columns for x in column]
+    except (AttributeError, TypeError):  # One is a host value or a tracer.
+        return False
+
+
+def _check_still_packs(flat: AnyFlat, leaves: Sequence[Array]) -> None:
+    """Raise unless the new `leaves` can be joined into the shared buffers of `flat`."""
+    layout = flat.layout
+    rows: list[Row] = []
+    for group in layout.shared:
+        first = group.members[0]
+        leading = flat.buffers[layout.places[first].buffer].shape[:-1]
+        for i, shape in zip(group.members, group.shapes, strict=True):
+            leaf = leaves[i]
+            has_shape = isinstance(leaf, ARRAYS) and leaf.shape == leading + shape
+            if not has_shape or leaf.dtype != getattr(leaves[first], "dtype", None):
+                rows.append((layout.paths[i], "no longer fits the buffer that it shares"))
+    if rows:
         headline = "map: fn changes the shapes in a Packed, or only some dtypes."
-        raise StructureError(listing(headline, changed, "Call pt.unpack first."))
-    return flat.rebuild(regroup(layout, (layout.unpacked(), leaves)))
+        raise StructureError(listing(headline, rows, "Call pt.unpack first."))

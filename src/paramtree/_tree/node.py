@@ -4,7 +4,7 @@ import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, Self, TypeGuard, TypeVar
+from typing import Self, TypeGuard, TypeVar, cast
 
 import jax
 
@@ -32,11 +32,11 @@ class Node:
     _flat: "Flat[Self]"
 
     @classmethod
-    def _of(cls, layout: Layout, buffers: Iterable[Any]) -> Self:
+    def _of(cls, layout: Layout, buffers: Iterable[object]) -> Self:
         # JAX rebuilds trees around placeholders, so nothing may be checked here.
-        return _NodeBuilder(cls, layout).build(tuple(buffers), None)
+        return _NodeBuilder(cls, layout).build(cast(Buffers, tuple(buffers)), None)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _load_node, (type(self), self._layout, self._buffers)
 
     def __init_subclass__(cls) -> None:
@@ -60,7 +60,7 @@ class _NodeBuilder(Builder[N]):
 
 
 def _load_node(kind: type[Node], layout: Layout, buffers: Buffers) -> Node:
-    """A function, since cloudpickle would store the code of a class method."""
+    """What pickles call. It is no class method, since cloudpickle would store the code of one."""
     return kind._of(layout, buffers)
 
 

@@ -17,7 +17,7 @@ from types import (
     NoneType,
     SimpleNamespace,
 )
-from typing import Any
+from typing import TypeGuard, TypeVar
 
 import jax
 import numpy as np
@@ -26,9 +26,11 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec, Sharding
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import listing, shorten
 
+T = TypeVar("T")
+
 _FUNCTIONS = (FunctionType, BuiltinFunctionType, MethodType, MethodDescriptorType)
 _CODE = (*_FUNCTIONS, functools.partial, np.ufunc, jax.numpy.ufunc, type, np.dtype, ModuleType)
-# These belong to the machine, and a run may go on with others.
+# These count as code: they belong to the machine, and a run may resume on another.
 _DEVICES = (jax.Device, Mesh, AbstractMesh, PartitionSpec, Sharding)
 _VALUES = (Number, np.number, np.bool_, str, bytes, enum.Enum, slice, EllipsisType)
 _REMEDY = (
@@ -39,54 +41,63 @@ _REMEDY = (
 )
 
 
-def _is(x: Any, *kinds: type) -> bool:
-    """`isinstance` would ask `x` for its class, which runs the code of a proxy."""
+def _is(x: object, kinds: type[T] | tuple[type[T], ...]) -> TypeGuard[T]:
+    """Like `isinstance`, which would ask `x` for its class and so run the code of a proxy."""
     return issubclass(type(x), kinds)
 
 
-def wrapped_by(x: Any) -> Any:
-    """JAX's own function objects, such as the result of `jit`, say what they wrap."""
+def wrapped_by(x: object) -> object:
+    """The function that `x` wraps, or `None`. JAX's wrappers, such as `jit`, record it."""
     if not callable(x):
         return None
     return getattr(x, "__dict__", {}).get("__wrapped__") or getattr(type(x), "__wrapped__", None)
 
 
-def is_code(x: Any) -> bool:
+def is_code(x: object) -> bool:
     """Whether `x` is a function, a class or their like, which the program makes anew."""
-    return _is(x, NoneType, *_CODE, *_DEVICES) or wrapped_by(x) is not None
+    return _is(x, (NoneType, *_CODE, *_DEVICES)) or wrapped_by(x) is not None
 
 
 def is_always_a_setting(kind: type) -> bool:
-    """Whether the type alone shows it. A wrapper or a dataclass needs a look of its own."""
+    """Whether all objects of `kind` are settings. A wrapper or a dataclass needs `is_setting`."""
     return issubclass(kind, (*_VALUES, *_CODE, *_DEVICES))
 
 
-def is_setting(x: Any) -> bool:
+def is_setting(x: object) -> bool:
     """Whether `x` may stand in a tree beside the arrays, and pass through each call unchanged."""
-    if _is(x, *_VALUES) or is_code(x) or (is_empty(x) and not callable(x)):
+    if _is(x, _VALUES) or is_code(x):
+        return True
+    if is_empty(x) and not callable(x):
         return True
     return _is_frozen(x) and not _refused_fields(x)
 
 
-def _is_frozen(x: Any) -> bool:
-    return bool(getattr(getattr(type(x), "__dataclass_params__", None), "frozen", False))
+def _is_frozen(x: object) -> bool:
+    """Whether `x` is a frozen dataclass."""
+    options = getattr(type(x), "__dataclass_params__", None)
+    return bool(getattr(options, "frozen", False))
 
 
-def _refused_fields(config: Any) -> list[str]:
-    return [
-        f"a {type(x).__name__} in its field {field.name}"
-        for field in dataclasses.fields(config)
-        for x in jax.tree.leaves(getattr(config, field.name, None))
-        if not is_setting(x)
-    ]
+def _refused_fields(config: object) -> list[str]:
+    """A phrase for each value in the dataclass `config` that is no setting."""
+    assert dataclasses.is_dataclass(config)
+    refused = []
+    for field in dataclasses.fields(config):
+        for x in jax.tree.leaves(getattr(config, field.name, None)):
+            if not is_setting(x):
+                refused.append(f"a {type(x).__name__} in its field {field.name}")
+    return refused
 
 
-def _describe(x: Any) -> str:
-    cause = f", with {_refused_fields(x)[0]}" if _is_frozen(x) else ""
-    return f"is a {shorten(type(x).__name__)}{cause}"
+def _describe(x: object) -> str:
+    text = f"is a {shorten(type(x).__name__)}"
+    if _is_frozen(x):
+        cause, *_ = _refused_fields(x)
+        text += f", with {cause}"
+    return text
 
 
-def check_settings(objects: Iterable[tuple[str, Any]]) -> None:
+def check_settings(objects: Iterable[tuple[str, object]]) -> None:
     """Raise for those of these leaves, each with its path, that are no settings."""
     if refused := {path: x for path, x in objects if not is_setting(x)}:
         headline = (
@@ -99,14 +110,14 @@ def check_settings(objects: Iterable[tuple[str, Any]]) -> None:
         raise ArgumentTypeError(listing(headline, rows, remedy))
 
 
-def held_by(function: Any) -> list[Any]:
+def held_by(function: object) -> list[object]:
     """What `function` wraps, is bound to, has as defaults or closes over."""
     if _is(function, MethodType):
         return [function.__func__, function.__self__]
     if _is(function, functools.partial):
         return [function.func, function.args, function.keywords]
     held = [wrapped_by(function)]
-    if _is(function, jax.custom_jvp, jax.custom_vjp) or has_only_attributes(function):
+    if _is(function, (jax.custom_jvp, jax.custom_vjp)) or has_only_attributes(function):
         held.append(getattr(function, "__dict__", None))  # Such as the rules of a derivative.
     if _is(function, FunctionType):
         held += [function.__defaults__, function.__kwdefaults__]
@@ -116,12 +127,13 @@ def held_by(function: Any) -> list[Any]:
     return held
 
 
-def find_captured(function: Any) -> Iterator[Any]:
+def find_captured(function: object) -> Iterator[object]:
     """All that is `held_by` `function`, and likewise for the functions among that."""
     stack = [function]
     seen = {id(function): function}
     while stack:
         held = held_by(stack.pop())
+        # Defaults and bound arguments come in tuples and dicts.
         held += [x for group in held if type(group) is tuple for x in group]
         held += [x for group in held if type(group) is dict for x in group.values()]
         new = {id(x): x for x in held if id(x) not in seen}
@@ -130,20 +142,25 @@ def find_captured(function: Any) -> Iterator[Any]:
         stack += filter(is_code, new.values())
 
 
-def has_only_attributes(x: Any) -> bool:
+def has_only_attributes(x: object) -> bool:
     """Whether `x` is of a class that was written in Python, and keeps nothing in C."""
-    kind: Any = type(x)
-    return kind is object or (kind.__new__ is object.__new__ and kind.__module__ != "builtins")
+    kind = type(x)
+    if kind is object:
+        return True
+    allocate: object = kind.__new__
+    return allocate is object.__new__ and kind.__module__ != "builtins"
 
 
-def is_empty(x: Any) -> bool:
+def is_empty(x: object) -> bool:
     """Whether `x` is code or surely holds nothing, so that nothing is lost without it."""
     if type(x) in (set, frozenset, deque):
         return not x
     if is_code(x):
         return True
-    is_plain = has_only_attributes(x) or type(x) is SimpleNamespace
+    if not has_only_attributes(x) and type(x) is not SimpleNamespace:
+        return False
     # The state is `None`, a dict of attributes, or a pair of those for a class with slots.
-    state: Any = object.__getstate__(x) if is_plain else None
+    state = object.__getstate__(x)
     tables = state if type(state) is tuple else (state,)
-    return is_plain and all(value is None for table in tables for value in (table or {}).values())
+    values = [value for table in tables if isinstance(table, dict) for value in table.values()]
+    return all(value is None for value in values)

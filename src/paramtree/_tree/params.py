@@ -1,8 +1,8 @@
 """`Params` and `Packed`: immutable mappings from path to array."""
 
-from collections.abc import Callable, Iterable, Mapping
-from itertools import compress
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple, NoReturn
 
 import jax
 
@@ -13,15 +13,16 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError, PathError
 from paramtree._base.messages import shorten, suggest
 from paramtree._base.paths import check_path, first_in, no_scope, path_order, scopes
 from paramtree._base.public import Public
-from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import Layout, only_floating
-from paramtree._layout.masks import Mask
+from paramtree._exec.regroup import Source, regroup
+from paramtree._layout.layout import CACHE_SIZE, Layout, only_floating
+from paramtree._layout.masks import Mask, positions_of
+from paramtree._layout.picks import Getter, getter
 from paramtree._layout.selectors import Where, first_matches, resolve
 from paramtree._layout.tags import PARTLY_FROZEN, STATE, TRAINABLE, Tags, tag_set
 from paramtree._tree.export import read_layout, register_export, write_layout
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Node
-from paramtree._tree.path_mapping import PathMapping, read_mapping
+from paramtree._tree.path_mapping import PathMapping, are_jax_arrays, read_mapping
 from paramtree._tree.spec import Spec
 
 
@@ -49,27 +50,25 @@ class Params(PathMapping, metaclass=Public):
 
     __slots__ = ()
 
-    def __new__(cls, mapping: Mapping[str, Any] | None = None) -> "Params":
-        return _to_params(*read_mapping({} if mapping is None else mapping, "Params"))
+    def __new__(cls, mapping: Mapping[str, PyTree] | None = None) -> "Params":
+        return _to_params(read_mapping({} if mapping is None else mapping, "Params"))
 
     @staticmethod
     def from_tree(tree: PyTree) -> "Params":
         """The arrays of any pytree, by path. `to_tree` is the way back."""
-        return _to_params(*flatten(tree).source)
+        return _to_params(flatten(tree).source)
 
     def scope(self, prefix: str) -> "Params":
         """The leaves below `prefix`, without it."""
-        paths, span = self._layout.paths, self._layout.under(check_path(prefix))
-        if not span:
-            raise PathError(no_scope(prefix, paths))
-        part = slice(span.start, span.stop)
-        names = (path[len(prefix) + 1 :] for path in paths[part])
-        return Params._of(Layout(names, self._layout.tags[part]), self._buffers[part])
+        layout, part = _scoped(self._layout, check_path(prefix))
+        return Params._of(layout, self._buffers[part])
 
     def prefixed(self, prefix: str) -> "Params":
         """These leaves, below `prefix`."""
-        paths = [check_path(f"{check_path(prefix)}/{path}") for path in self]
-        return Params._of(Layout(paths, self._layout.tags), self._buffers)
+        layout = self._layout
+        if layout.paths:
+            layout = _prefixed(layout, check_path(prefix))
+        return Params._of(layout, self._buffers)
 
     def select(self, where: Where) -> "Params":
         """The leaves that `where` selects."""
@@ -77,14 +76,15 @@ class Params(PathMapping, metaclass=Public):
 
     def drop(self, where: Where) -> "Params":
         """The leaves that `where` does not select."""
-        return self._masked(first_matches(self._layout, [where], "drop")[1])
+        _, rest = first_matches(self._layout, [where], "drop")
+        return self._masked(rest)
 
     def partition(self, *wheres: Where) -> tuple["Params", ...]:
         """One part for each selector, and then the rest. The first match wins."""
         return tuple(map(self._masked, first_matches(self._layout, wheres, "partition")))
 
     def _masked(self, mask: Mask) -> "Params":
-        return Params._of(self._layout.subset(mask), compress(self._buffers, mask))
+        return Params._of(self._layout.subset(mask), _picker(mask)(self._buffers))
 
     def mask(self, where: Where) -> "Params":
         """This tree with a Python bool at each path, as optax takes masks."""
@@ -99,21 +99,11 @@ class Params(PathMapping, metaclass=Public):
         """
         if callable(mapping_or_fn):
             paths = [mapping_or_fn(path) for path in self]
+            order = arrange(paths, self._layout.tags, "rename")
         else:
-            known = {*self, *scopes(self)}
-            for old, new in mapping_or_fn.items():
-                if new == "":
-                    raise ArgumentError(
-                        "rename: a name cannot be empty. To strip a prefix, pass lambda path: "
-                        f"path.removeprefix('{shorten(old)}/'). To keep only its leaves, use "
-                        ".scope."
-                    )
-                check_path(new)
-                if old not in known:
-                    hint = suggest(str(old), known)
-                    raise PathError(f"rename: no leaf or scope '{shorten(old)}'{hint}.")
-            paths = [_rename_path(path, mapping_or_fn) for path in self]
-        return assemble(zip(paths, self._layout.tags, self._buffers, strict=True), "rename")
+            _check_strings(mapping_or_fn.values())
+            order = _renamed(self._layout, tuple(mapping_or_fn.items()))
+        return order.fill(self._buffers)
 
     def tag(self, where: Where, *tags: str) -> "Params":
         """This tree with `tags` added to the selected leaves."""
@@ -132,27 +122,28 @@ class Params(PathMapping, metaclass=Public):
     def unfreeze(self, where: Where) -> "Params":
         """This tree with the selected leaves `trainable`, but for state and non-floating ones."""
         mask = only_floating(self._flat.describe(), resolve(self._layout, where, "unfreeze"))
-        return self._retag(
-            mask, lambda old: old if STATE in old else (old | {TRAINABLE}) - {PARTLY_FROZEN}
-        )
+        return self._retag(mask, _unfrozen)
 
     def _retag(self, mask: Mask, change: Callable[[Tags], Tags]) -> "Params":
-        old = self._layout.tags
-        changed = {before: change(before) for before in set(old)}
-        tags = (
-            changed[before] if chosen else before for before, chosen in zip(old, mask, strict=True)
-        )
+        # Leaves with equal tags share one set of them.
+        changed = {old: change(old) for old in set(self._layout.tags)}
+        rows = zip(self._layout.tags, mask, strict=True)
+        tags = [changed[old] if chosen else old for old, chosen in rows]
         return Params._of(Layout(self._layout.paths, tags), self._buffers)
 
 
-def merge(*parts: Mapping[str, Any]) -> Params:
+def merge(*parts: Mapping[str, PyTree]) -> Params:
     """The union of `parts`, with their tags. A path that occurs twice raises."""
-    trees = [as_params(part, "merge") for part in parts]
-    rows = [row for t in trees for row in zip(t, t._layout.tags, t._buffers, strict=True)]
-    return assemble(rows, "merge")
+    layouts = []
+    leaves: list[Array] = []
+    for part in parts:
+        params = as_params(part, "merge")
+        layouts.append(params._layout)
+        leaves += params._buffers
+    return _merged(*layouts).fill(leaves)
 
 
-def as_params(tree: Mapping[str, Any], what: str) -> Params:
+def as_params(tree: Mapping[str, PyTree], what: str) -> Params:
     if isinstance(tree, Params):
         return tree
     if isinstance(tree, Node):
@@ -160,25 +151,115 @@ def as_params(tree: Mapping[str, Any], what: str) -> Params:
     return Params(tree)
 
 
+def _to_params(source: Source) -> Params:
+    layout = source.layout.unpacked()
+    leaves = regroup(layout, source)
+    if _are_strong_arrays(leaves):
+        return Params._of(layout, leaves)
+    return Params._of(layout, map(_to_leaf, layout.paths, leaves))
+
+
+def _are_strong_arrays(leaves: Sequence[object]) -> bool:
+    """Whether `_to_leaf` would leave each as it is."""
+    return are_jax_arrays(leaves) and not any(getattr(x, "weak_type", False) for x in leaves)
+
+
+def _to_leaf(path: str, value: object) -> object:
+    if isinstance(value, (Spec, jax.ShapeDtypeStruct)):
+        return value
+    leaf = to_device(path, value)
+    # A weakly typed leaf comes back strong from its first update, which compiles again.
+    if getattr(leaf, "weak_type", False):
+        return arrays.cast(leaf, leaf.dtype)
+    return leaf
+
+
+def _unfrozen(tags: Tags) -> Tags:
+    if STATE in tags:
+        return tags
+    return (tags | {TRAINABLE}) - {PARTLY_FROZEN}
+
+
+class Arrangement(NamedTuple):
+    """How to make `Params` of leaves that come in another order than their paths'."""
+
+    layout: Layout
+    in_path_order: Getter
+
+    def fill(self, leaves: Sequence[Array]) -> Params:
+        return Params._of(self.layout, self.in_path_order(leaves))
+
+
 def assemble(rows: Iterable[tuple[str, Tags, Array]], what: str) -> Params:
     """Make `Params` from the path, the tags and the array of each leaf, in any order."""
     rows = list(rows)
-    rows = [rows[i] for i in path_order([path for path, _, _ in rows], what)]
-    layout = Layout((path for path, _, _ in rows), (tags for _, tags, _ in rows))
-    return Params._of(layout, (leaf for _, _, leaf in rows))
+    order = arrange([path for path, _, _ in rows], [tags for _, tags, _ in rows], what)
+    return order.fill([leaf for _, _, leaf in rows])
 
 
-def _to_params(layout: Layout, buffers: Iterable[Array]) -> Params:
-    leaves = []
-    for path, leaf in zip(
-        layout.paths, regroup(layout.unpacked(), (layout, tuple(buffers))), strict=True
-    ):
-        if not isinstance(leaf, (Spec, jax.ShapeDtypeStruct)):
-            leaf = to_device(path, leaf)
-            # A weakly typed leaf comes back strong from its first update, which compiles again.
-            leaf = arrays.cast(leaf, leaf.dtype) if getattr(leaf, "weak_type", False) else leaf
-        leaves.append(leaf)
-    return Params._of(layout.unpacked(), leaves)
+def arrange(paths: Sequence[str], tags: Sequence[Tags], what: str) -> Arrangement:
+    """Sort `paths`. Raises unless they can stand in one tree."""
+    _check_strings(paths)
+    return _arranged(tuple(paths), tuple(tags), what)
+
+
+def _check_strings(paths: Iterable[object]) -> None:
+    """Refuse a path of another type in our own words, before a cache fails to hash it."""
+    for path in paths:
+        if not isinstance(path, str):
+            check_path(path)
+
+
+@lru_cache(CACHE_SIZE)
+def _arranged(paths: tuple[str, ...], tags: tuple[Tags, ...], what: str) -> Arrangement:
+    in_path_order = getter(path_order(paths, what))
+    return Arrangement(Layout(in_path_order(paths), in_path_order(tags)), in_path_order)
+
+
+@lru_cache(CACHE_SIZE)
+def _merged(*layouts: Layout) -> Arrangement:
+    paths = [path for layout in layouts for path in layout.paths]
+    tags = [leaf_tags for layout in layouts for leaf_tags in layout.tags]
+    return arrange(paths, tags, "merge")
+
+
+@lru_cache(CACHE_SIZE)
+def _picker(mask: Mask) -> Getter:
+    return getter(positions_of(mask))
+
+
+@lru_cache(CACHE_SIZE)
+def _scoped(layout: Layout, prefix: str) -> tuple[Layout, slice]:
+    """The layout of the scope `prefix`, and where its leaves stand in `layout`."""
+    span = layout.under(prefix)
+    if not span:
+        raise PathError(no_scope(prefix, layout.paths))
+    part = slice(span.start, span.stop)
+    names = [path[len(prefix) + 1 :] for path in layout.paths[part]]
+    return Layout(names, layout.tags[part]), part
+
+
+@lru_cache(CACHE_SIZE)
+def _prefixed(layout: Layout, prefix: str) -> Layout:
+    return Layout([check_path(f"{prefix}/{path}") for path in layout.paths], layout.tags)
+
+
+@lru_cache(CACHE_SIZE)
+def _renamed(layout: Layout, pairs: tuple[tuple[str, str], ...]) -> Arrangement:
+    """`pairs` has the old and the new name of some leaves or scopes."""
+    known = scopes(layout.paths).union(layout.paths)
+    for old, new in pairs:
+        if new == "":
+            raise ArgumentError(
+                "rename: a name cannot be empty. To strip a prefix, pass lambda path: "
+                f"path.removeprefix('{shorten(old)}/'). To keep only its leaves, use .scope."
+            )
+        check_path(new)
+        if old not in known:
+            hint = suggest(str(old), known)
+            raise PathError(f"rename: no leaf or scope '{shorten(old)}'{hint}.")
+    names = dict(pairs)
+    return arrange([_rename_path(path, names) for path in layout.paths], layout.tags, "rename")
 
 
 def _rename_path(path: str, names: Mapping[str, str]) -> str:
@@ -195,14 +276,17 @@ class Packed(PathMapping, metaclass=Public):
 
     __slots__ = ()
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> "Packed":
+    def __new__(cls, *args: object, **kwargs: object) -> "Packed":
         raise ArgumentTypeError("Make a Packed with pt.pack(params).")
 
     def __getattr__(self, name: str) -> NoReturn:
-        per_leaf = not name.startswith("_") and hasattr(Params, name)
-        remedy = f": use pt.unpack(packed).{name}(...), and pack the result" if per_leaf else ""
-        if per_leaf and self._layout.origin:
-            remedy += ". An optax mask then sees whole paths, so to freeze leaves, prefer where="
+        remedy = ""
+        if not name.startswith("_") and hasattr(Params, name):
+            remedy = f": use pt.unpack(packed).{name}(...), and pack the result"
+            if self._layout.origin:
+                remedy += (
+                    ". An optax mask then sees whole paths, so to freeze leaves, prefer where="
+                )
         raise AttributeError(f"A Packed has no attribute {name!r}{remedy}.")
 
 
@@ -220,6 +304,7 @@ def packed_of(layout: Layout, buffers: Iterable[Array]) -> Packed:
 
 
 def tree_of(layout: Layout, buffers: Iterable[Array], packed: bool = False) -> Params | Packed:
+    """A `Packed` if `packed` asks for one or `layout` needs one, and else `Params`."""
     if packed or layout.shared:
         return Packed._of(layout, buffers)
     return Params._of(layout.unpacked(), buffers)
