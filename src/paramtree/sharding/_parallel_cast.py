@@ -1,10 +1,11 @@
 """One sharding for a value, and another for its gradient."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from paramtree._base.arrays import Array
 from paramtree._base.axes import constrain, explicit_axes
@@ -37,26 +38,39 @@ def parallel_cast(
     Raises:
         PlacementError: For `gradient_distribute` on a mesh with Explicit axes.
     """
-    mesh, flat = check_placement(placement, "parallel_cast").mesh, flatten(x).on_device()
-    if gradient_distribute is not None and explicit_axes(mesh):
+    mesh = check_placement(placement, "parallel_cast").mesh
+    flat = flatten(x).on_device()
+    explicit = sorted(explicit_axes(mesh), key=str)
+    if gradient_distribute is not None and explicit:
         raise PlacementError(
             f"parallel_cast: gradient_distribute needs Auto mesh axes, but "
-            f"{sorted(explicit_axes(mesh))} are Explicit, where a gradient has the sharding "
+            f"{explicit} are Explicit, where a gradient has the sharding "
             "of its value. Leave it out, or make the mesh with jax.sharding.Mesh."
         )
+
+    def shardings_under(rule: Rule | PartitionSpec) -> Sequence[NamedSharding]:
+        return Placement(mesh, {"**": rule})._of_buffers(flat)
+
     buffers = flat.buffers
-    for rule, lay_out in ((gradient_distribute, _on_gradient), (distribute, constrain)):
-        if rule is not None and buffers:
-            buffers = tuple(map(lay_out, buffers, Placement(mesh, {"**": rule})._of_buffers(flat)))
+    if buffers and gradient_distribute is not None:
+        buffers = tuple(map(_constrain_gradient, buffers, shardings_under(gradient_distribute)))
+    if buffers and distribute is not None:
+        buffers = tuple(map(constrain, buffers, shardings_under(distribute)))
     return flat.rebuild(buffers)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1,))
-def _on_gradient(x: Array, sharding: Any) -> Array:
+def _constrain_gradient(x: Array, sharding: NamedSharding) -> Array:
+    """The identity, whose gradient is put into `sharding`."""
     return x
 
 
-_on_gradient.defvjp(
-    lambda x, sharding: (x, None),
-    lambda sharding, _, gradient: (constrain(gradient, sharding),),
-)
+def _forward(x: Array, sharding: NamedSharding) -> tuple[Array, None]:
+    return x, None
+
+
+def _backward(sharding: NamedSharding, residual: None, gradient: Array) -> tuple[Array]:
+    return (constrain(gradient, sharding),)
+
+
+_constrain_gradient.defvjp(_forward, _backward)

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from paramtree._base.arrays import Array, PyTree, Shape, shape_of, to_host
-from paramtree._base.axes import constrain
+from paramtree._base.arrays import Array, HostArray, PyTree, Shape, rewrap_keys, shape_of, to_host
+from paramtree._base.axes import AnyMesh, constrain
 from paramtree._base.devices import put, to_device
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentTypeError, PlacementError
@@ -20,10 +20,10 @@ from paramtree._exec.copying import copy_buffers
 from paramtree._exec.flat import AnyFlat
 from paramtree._exec.guards import check_alive
 from paramtree._layout.layout import Buffers, Layout
-from paramtree._layout.masks import Mask
-from paramtree._layout.selectors import first_matches, rule_table
-from paramtree._tree.flatten import flatten
-from paramtree._tree.holder import Holder, is_holder, parameters_of
+from paramtree._layout.masks import Mask, mask_of
+from paramtree._layout.selectors import Planner, first_match_numbers, rule_table
+from paramtree._tree.flatten import TreeBuilder, flatten
+from paramtree._tree.holder import Holder, has_holders, is_holder, parameters_of
 from paramtree._tree.structure import structure_of
 from paramtree.sharding._rules import (
     Over,
@@ -37,6 +37,7 @@ from paramtree.sharding._rules import (
 from paramtree.sharding._state import shard_like_params, sharding_table
 
 T = TypeVar("T")
+AnyRule = Rule | PartitionSpec
 
 
 class Placement(metaclass=Public):
@@ -59,18 +60,12 @@ class Placement(metaclass=Public):
     """
 
     def __init__(
-        self, mesh_or_devices: Any, rules: Mapping[Any, Rule | PartitionSpec] | None = None
+        self,
+        mesh_or_devices: AnyMesh | Sequence[object] | HostArray | jax.Device,
+        rules: Mapping[Any, Rule | PartitionSpec] | None = None,
     ) -> None:
-        mesh = mesh_or_devices
-        if not isinstance(mesh, (Mesh, AbstractMesh)):
-            listed = list(np.ravel(np.array(mesh, dtype=object)))
-            are_devices = all(isinstance(d, jax.Device) for d in listed)
-            if not listed or not are_devices or len(set(listed)) < len(listed):
-                raise PlacementError(
-                    f"Placement takes a Mesh or distinct devices, not {shorten(repr(mesh))}. "
-                    "pt.sharding.devices() lists those that are available."
-                )
-            mesh = Mesh(np.array(listed), ("data",))
+        mesh = _to_mesh(mesh_or_devices)
+        # A union of both kinds of mesh would keep typed programs from passing it to JAX.
         self.mesh: Any = mesh
         self._selectors, self._rules = rule_table({} if rules is None else rules, "Placement")
         for selector, rule in zip(self._selectors, self._rules, strict=True):
@@ -86,11 +81,11 @@ class Placement(metaclass=Public):
         Specs and abstract shapes will do. In a `TrainState`, a `MovingAverage` or a `Delayed`, the
         rules see the parameters' own paths, and the other state follows its parameter.
         """
-        whole = NamedSharding(self.mesh, PartitionSpec())
 
-        def of_rest(parameters: Any, twin: PyTree, rest: Any) -> Any:
+        def of_rest(parameters: PyTree, twin: PyTree, rest: PyTree) -> PyTree:
             flat = flatten(parameters)
-            table = sharding_table(*flat.source, flat.buffers_of(twin))
+            table = sharding_table(flat.layout, flat.buffers, flat.buffers_of(twin))
+            whole = NamedSharding(self.mesh, PartitionSpec())
             return shard_like_params(rest, structure_of(parameters, flat), table, whole)
 
         return _map_buffers(tree, self._of_buffers, of_rest)
@@ -113,7 +108,8 @@ class Placement(metaclass=Public):
         names = flat.layout.buffer_names
         remedy = "Give every array a batch axis that divides, by dropping or padding rows."
         shapes = list(map(shape_of, flat.buffers))
-        specs = _specs("batch", names, [rule] * len(names), shapes, local, remedy)
+        found = [partition_spec(rule, shape, local) for shape in shapes]
+        specs = _check_specs("batch", names, found, local, remedy)
         shardings = [NamedSharding(self.mesh, spec) for spec in specs]
         if tracing() or not self.mesh.is_multi_process:
             buffers = move(names, flat.buffers, shardings)
@@ -121,34 +117,63 @@ class Placement(metaclass=Public):
             buffers = tuple(map(_from_local, names, flat.buffers, shardings))
         return flat.rebuild(buffers)
 
-    def _rules_for(self, layout: Layout) -> list[Any]:
-        masks = first_matches(layout, self._selectors, "Placement")
-        choices = list(zip((*self._rules, broadcast()), masks, strict=True))
-        return [next(rule for rule, mask in choices if mask[i]) for i in range(len(layout.paths))]
+    def _rules_for(self, layout: Layout) -> list[AnyRule]:
+        """The rule of each path."""
+        choices = (*self._rules, broadcast())
+        return [choices[n] for n in first_match_numbers(layout, self._selectors, "Placement")]
 
     def _of_paths(self, layout: Layout, shapes: Sequence[Shape]) -> list[NamedSharding]:
+        """The sharding of each path, whose leaves have `shapes`."""
         rules = self._rules_for(layout)
+        found = [partition_spec(*row, self.mesh) for row in zip(rules, shapes, strict=True)]
         remedy = (
             "Split another axis, pad this one, or use fsdp(), which picks an axis that divides."
         )
-        specs = _specs("Placement", layout.paths, rules, shapes, self.mesh, remedy)
+        specs = _check_specs("Placement", layout.paths, found, self.mesh, remedy)
+        # Equal shardings are one object, which later calls compare far faster.
         shardings = {spec: NamedSharding(self.mesh, spec) for spec in set(specs)}
         return [shardings[spec] for spec in specs]
 
-    def _of_buffers(self, flat: AnyFlat) -> list[NamedSharding]:
-        layout = flat.layout
-        found = self._of_paths(layout, [shape for shape, _ in flat.describe()])
-        rows = [
-            (layout.paths[i], f"needs {found[i].spec}")
-            for i in layout.packed_shapes
-            if is_split(found[i])
-        ]
-        if rows:
-            headline = "Placement: the rules split parameters that share a buffer of a Packed."
-            remedy = "Pack with pt.pack(params, placement=placement): it keeps such leaves apart."
-            raise PlacementError(listing(headline, rows, remedy))
-        whole = NamedSharding(self.mesh, PartitionSpec())
-        return [found[group[0]] if len(group) == 1 else whole for group in layout.groups]
+    def _of_buffers(self, flat: AnyFlat) -> tuple[NamedSharding, ...]:
+        """The sharding of each buffer."""
+        if flat.layout.shared:
+            shapes = [found.shape for found in flat.describe()]
+        else:
+            shapes = [getattr(x, "shape", ()) for x in flat.buffers]
+        plan = _buffer_shardings.given(self._selectors)
+        return plan(self, self.mesh, flat.layout, tuple(shapes))
+
+
+def _to_mesh(mesh_or_devices: object) -> AnyMesh:
+    if isinstance(mesh_or_devices, (Mesh, AbstractMesh)):
+        return mesh_or_devices
+    listed = list(np.ravel(np.array(mesh_or_devices, dtype=object)))
+    are_devices = all(isinstance(device, jax.Device) for device in listed)
+    if not listed or not are_devices or len(set(listed)) < len(listed):
+        raise PlacementError(
+            f"Placement takes a Mesh or distinct devices, not {shorten(repr(mesh_or_devices))}. "
+            "pt.sharding.devices() lists those that are available."
+        )
+    return Mesh(np.array(listed), ("data",))
+
+
+@Planner
+def _buffer_shardings(
+    placement: Placement, mesh: AnyMesh, layout: Layout, shapes: tuple[Shape, ...]
+) -> tuple[NamedSharding, ...]:
+    """`mesh` is the placement's. It is part of the cache key, since a user can assign another."""
+    by_path = placement._of_paths(layout, shapes)
+    rows = [
+        (layout.paths[i], f"needs {by_path[i].spec}")
+        for i in layout.packed_shapes
+        if is_split(by_path[i])
+    ]
+    if rows:
+        headline = "Placement: the rules split parameters that share a buffer of a Packed."
+        remedy = "Pack with pt.pack(params, placement=placement): it keeps such leaves apart."
+        raise PlacementError(listing(headline, rows, remedy))
+    whole = NamedSharding(mesh, PartitionSpec())
+    return tuple(whole if others else by_path[first] for first, *others in layout.groups)
 
 
 def place(tree: T, placement: Placement) -> T:
@@ -158,7 +183,11 @@ def place(tree: T, placement: Placement) -> T:
     each must pass the same values. Inside `jit` this is a sharding constraint.
     """
     flat = flatten(tree)
-    shardings = flat.buffers_of(check_placement(placement, "place").shardings(tree))
+    check_placement(placement, "place")
+    if has_holders(tree):
+        shardings = flat.buffers_of(placement.shardings(tree))
+    else:
+        shardings = placement._of_buffers(flat)
     return flat.rebuild(move(flat.layout.buffer_names, flat.buffers, shardings))
 
 
@@ -166,41 +195,56 @@ def find_unsplit(tree: PyTree, placement: Placement) -> Mask:
     """The parameters in `tree` that are large enough for their `fsdp` rule, and are not split."""
 
     def of_buffers(flat: AnyFlat) -> list[set[int]]:
-        shapes, rules = [shape for shape, _ in flat.describe()], placement._rules_for(flat.layout)
-        found = placement._of_paths(flat.layout, shapes)
-        is_left = [
-            asks_fsdp(r, item) and not is_split(s)
-            for r, item, s in zip(rules, shapes, found, strict=True)
-        ]
-        return [{n for n, i in enumerate(group) if is_left[i]} for group in flat.layout.groups]
+        """For each buffer, the numbers of its unsplit members. To JAX, a set is one leaf."""
+        layout = flat.layout
+        shapes = [found.shape for found in flat.describe()]
+        rules = placement._rules_for(layout)
+        shardings = placement._of_paths(layout, shapes)
+
+        def is_unsplit(i: int) -> bool:
+            return asks_fsdp(rules[i], shapes[i]) and not is_split(shardings[i])
+
+        return [{n for n, i in enumerate(members) if is_unsplit(i)} for members in layout.groups]
+
+    def of_rest(parameters: PyTree, twin: PyTree, rest: PyTree) -> PyTree:
+        return jax.tree.map(lambda _: set(), rest)
 
     flat = flatten(tree)
-    twin = _map_buffers(tree, of_buffers, lambda _, item, rest: jax.tree.map(lambda _: set(), rest))
-    members = zip(flat.layout.groups, flat.buffers_of(twin), strict=True)
-    marked = {group[n] for group, item in members for n in item}
-    return bytes(i in marked for i in range(len(flat.layout.paths)))
+    by_buffer = flat.buffers_of(_map_buffers(tree, of_buffers, of_rest))
+    positions = []
+    for members, unsplit in zip(flat.layout.groups, by_buffer, strict=True):
+        positions += [members[n] for n in unsplit]
+    return mask_of(positions, len(flat.layout.paths))
 
 
 def _map_buffers(
-    tree: T, of_buffers: Callable[[AnyFlat], Any], of_rest: Callable[[Any, Any, Any], Any]
+    tree: T,
+    of_buffers: Callable[[AnyFlat], Sequence[object]],
+    of_rest: Callable[[PyTree, PyTree, PyTree], PyTree],
 ) -> T:
     """Put something else in the place of each buffer of `tree`.
 
     Args:
         tree: Any pytree.
         of_buffers: Gives it for the parameters, which it sees under their own paths.
-        of_rest: Gives it for other state of a `Holder`, from its parameters and their twin.
+        of_rest: Gives it for the other state of a `Holder`. It takes the holder's parameters,
+            their twin with the results of `of_buffers`, and that state.
     """
-    parameters = flatten(parameters_of(tree))
+    if not has_holders(tree):
+        flat = flatten(tree)
+        # `rebuild` refuses tied NNX variables. `parameters_of` gives a copy without ties.
+        has_ties = isinstance(flat.builder, TreeBuilder) and bool(flat.builder.ties)
+        if not has_ties:
+            return flat.rebuild(of_buffers(flat))
 
-    def spread(node: Any, twin: PyTree) -> Any:
+    def spread(node: PyTree, twin: PyTree) -> PyTree:
         if not isinstance(node, Holder):
             return twin
         return node._map(lambda _: twin, partial(of_rest, node._parameters(), twin))
 
-    result: T = jax.tree.map(
-        spread, tree, parameters.rebuild(of_buffers(parameters)), is_leaf=is_holder
-    )
+    parameters = flatten(parameters_of(tree))
+    twin = parameters.rebuild(of_buffers(parameters))
+    result: T = jax.tree.map(spread, tree, twin, is_leaf=is_holder)
     return result
 
 
@@ -217,36 +261,50 @@ def is_split(sharding: NamedSharding) -> bool:
     return any(sharding.spec)
 
 
-def move(names: Sequence[str], buffers: Sequence[Array], shardings: Sequence[Any]) -> Buffers:
+def move(
+    names: Sequence[str], buffers: Sequence[Array], shardings: Sequence[NamedSharding]
+) -> Buffers:
+    """New buffers in `shardings`. Errors call them by their `names`."""
     check_alive(names, buffers)
     if tracing():
         return tuple(map(constrain, map(to_device, names, buffers), shardings))
-    # `device_put` reuses the parts that are already in place, and donating would delete them.
-    moved = [
-        put(x, s) if isinstance(x, jax.Array) else to_device(name, x, s)
-        for name, x, s in zip(names, buffers, shardings, strict=True)
-    ]
+    rows = zip(names, buffers, shardings, strict=True)
+    moved = [_move_one(name, x, sharding) for name, x, sharding in rows]
+    # `device_put` reuses the parts that are already in place. Without a copy, donating the result
+    # would delete the user's arrays.
     return copy_buffers(moved)
 
 
-def _from_local(name: str, x: Array, sharding: NamedSharding) -> Any:
+def _move_one(name: str, x: object, sharding: NamedSharding) -> Array:
+    if isinstance(x, jax.Array):
+        return put(x, sharding)
+    return to_device(name, x, sharding)
+
+
+def _from_local(name: str, x: Array, sharding: NamedSharding) -> Array:
+    """The global array of which `x` is this process's part."""
     check_alive([name], [x])
     if is_key(x.dtype):
-        data = _from_local(name, jax.random.key_data(x), sharding)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-    return jax.make_array_from_process_local_data(sharding, to_host(name, x))
+        return rewrap_keys(_from_local(name, jax.random.key_data(x), sharding), x)
+    result: Array = jax.make_array_from_process_local_data(sharding, to_host(name, x))
+    return result
 
 
-def _specs(
+def _check_specs(
     what: str,
     paths: Sequence[str],
-    rules: Sequence[Any],
-    shapes: Sequence[Shape],
-    mesh: Any,
+    found: Sequence[PartitionSpec | str],
+    mesh: AnyMesh,
     remedy: str,
-) -> list[Any]:
-    specs = [partition_spec(rule, shape, mesh) for rule, shape in zip(rules, shapes, strict=True)]
-    rows = [(p, spec) for p, spec in zip(paths, specs, strict=True) if isinstance(spec, str)]
+) -> list[PartitionSpec]:
+    """`found` has the result of `partition_spec` for each path. Raises unless all are specs."""
+    specs = []
+    rows = []
+    for path, spec in zip(paths, found, strict=True):
+        if isinstance(spec, str):
+            rows.append((path, spec))
+        else:
+            specs.append(spec)
     if rows:
         headline = (
             f"{what}: {count(len(rows), 'leaf', 'leaves')} cannot be split on the mesh "

@@ -1,14 +1,14 @@
 """How one array is sharded on a mesh."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
 
 from jax.sharding import PartitionSpec
 
 from paramtree._base.arrays import Shape
-from paramtree._base.axes import axis_names, count_parts
+from paramtree._base.axes import AnyMesh, axis_names, count_parts, spec_entry
 from paramtree._base.errors import ArgumentTypeError, PlacementError
 from paramtree._base.messages import shorten
 from paramtree._base.public import Public
@@ -21,15 +21,21 @@ Over = str | Sequence[str] | None
 class Rule(metaclass=Public):
     """A sharding for a `Placement`. Make one with `split`, `broadcast` or `fsdp`."""
 
-    _kind: str
+    _kind: Literal["split", "broadcast", "fsdp"]
     _number: int = 0  # The axis of `split`, or the `min_size` of `fsdp`.
-    _over: tuple[str, ...] = ()
+    _over: tuple[Hashable, ...] = ()  # The mesh axes. None at all stands for all of them.
     _batch_ndim: int = 0
 
     def __repr__(self) -> str:
-        first = {"split": [str(self._number)], "fsdp": [f"min_size={self._number}"]}
-        args = first.get(self._kind, []) + [f"over={self._over}"] * bool(self._over)
-        args += [f"batch_ndim={self._batch_ndim}"] * bool(self._batch_ndim)
+        args = []
+        if self._kind == "split":
+            args.append(str(self._number))
+        if self._kind == "fsdp":
+            args.append(f"min_size={self._number}")
+        if self._over:
+            args.append(f"over={self._over}")
+        if self._batch_ndim:
+            args.append(f"batch_ndim={self._batch_ndim}")
         return f"{self._kind}({', '.join(args)})"
 
 
@@ -68,44 +74,63 @@ def asks_fsdp(rule: Rule | PartitionSpec, shape: Shape) -> bool:
     return isinstance(rule, Rule) and rule._kind == "fsdp" and math.prod(shape) >= rule._number
 
 
-def check_rule(rule: Any, mesh: Any, what: str) -> None:
+def check_rule(rule: object, mesh: AnyMesh, what: str) -> None:
+    """Raise unless `rule` is one, and names only axes of `mesh`, each of them once."""
     if not isinstance(rule, (Rule, PartitionSpec)):
         raise ArgumentTypeError(
             f"{what} is {shorten(repr(rule))}. Use split(axis), broadcast(), fsdp() or a "
             "PartitionSpec."
         )
-    names = rule._over if isinstance(rule, Rule) else [n for e in rule for n in axis_names(e)]
-    for name in names:
-        if name not in mesh.axis_names or names.count(name) > 1:
-            problem = (
-                "more than once" if name in mesh.axis_names else "which the mesh does not have"
-            )
-            raise PlacementError(
-                f"{what} names the mesh axis {name!r}, {problem}. Available: {dict(mesh.shape)}."
-            )
-
-
-def partition_spec(rule: Rule | PartitionSpec, shape: Shape, mesh: Any) -> PartitionSpec | str:
-    """The sharding of an array under `rule`, or the reason why it has none."""
     if isinstance(rule, Rule):
-        over = rule._over or tuple(mesh.axis_names)
-        axis: int | None = rule._number if rule._kind == "split" else None
-        if asks_fsdp(rule, shape):
-            axes = range(rule._batch_ndim, len(shape))
-            even = [i for i in axes if shape[i] % count_parts(over, mesh) == 0]
-            axis = max(even, key=shape.__getitem__, default=None)
-        if axis is None:
-            return PartitionSpec()
-        if not -len(shape) <= axis < len(shape):
-            return f"shape {shape} has no axis {axis}"
-        rule = PartitionSpec(*[None] * (axis % len(shape)), over[0] if len(over) == 1 else over)
-    if len(rule) > len(shape):
-        return f"shape {shape} has fewer axes than {rule}"
-    for i, entry in enumerate(rule):
+        names = list(rule._over)
+    else:
+        names = [name for entry in rule for name in axis_names(entry)]
+    for name in names:
+        if name not in mesh.axis_names:
+            problem = "which the mesh does not have"
+        elif names.count(name) > 1:
+            problem = "more than once"
+        else:
+            continue
+        raise PlacementError(
+            f"{what} names the mesh axis {name!r}, {problem}. Available: {dict(mesh.shape)}."
+        )
+
+
+def partition_spec(rule: Rule | PartitionSpec, shape: Shape, mesh: AnyMesh) -> PartitionSpec | str:
+    """The sharding of an array under `rule`, or the reason why it has none."""
+    if not isinstance(rule, Rule):
+        return _why_unfit(rule, shape, mesh) or rule
+    over = rule._over or tuple(mesh.axis_names)
+    axis = _axis_to_split(rule, shape, count_parts(over, mesh))
+    if axis is None:
+        return PartitionSpec()
+    if not -len(shape) <= axis < len(shape):
+        return f"shape {shape} has no axis {axis}"
+    whole_axes = [None] * (axis % len(shape))
+    spec = PartitionSpec(*whole_axes, spec_entry(over))
+    return _why_unfit(spec, shape, mesh) or spec
+
+
+def _axis_to_split(rule: Rule, shape: Shape, n_parts: int) -> int | None:
+    if rule._kind == "split":
+        return rule._number
+    if not asks_fsdp(rule, shape):
+        return None
+    even = [axis for axis in range(rule._batch_ndim, len(shape)) if shape[axis] % n_parts == 0]
+    return max(even, key=lambda axis: shape[axis], default=None)
+
+
+def _why_unfit(spec: PartitionSpec, shape: Shape, mesh: AnyMesh) -> str | None:
+    """Why an array of `shape` cannot be split as `spec` says, or `None` if it can."""
+    if len(spec) > len(shape):
+        return f"shape {shape} has fewer axes than {spec}"
+    for axis, entry in enumerate(spec):
         names = axis_names(entry)
-        if shape[i] % count_parts(names, mesh):
+        n_parts = count_parts(names, mesh)
+        if shape[axis] % n_parts:
             return (
-                f"axis {i} of shape {shape} has size {shape[i]}, which does not divide by "
-                f"{count_parts(names, mesh)} (mesh axes {', '.join(map(repr, names))})"
+                f"axis {axis} of shape {shape} has size {shape[axis]}, which does not divide by "
+                f"{n_parts} (mesh axes {', '.join(map(repr, names))})"
             )
-    return rule
+    return None
