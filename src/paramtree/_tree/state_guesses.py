@@ -66,10 +66,9 @@ def guess_field_paths(opt_state: OptaxState, params: Structure) -> set[str]:
 
 
 def _is_field(keys: Keys, x: object, params: Structure) -> bool:
-    last_key = keys[-1] if keys else None
     if is_node(x):
-        return last_key != _HYPERPARAMS
-    if last_key in _OTHER_DICTS:
+        return keys[-1:] != (_HYPERPARAMS,)
+    if keys and keys[-1] in _OTHER_DICTS:
         return False
     if jax.tree_util.all_leaves([x]):  # Only where the parameters are one array is a field one too.
         if params.kind is not None or _HYPERPARAMS in keys or not hasattr(x, "dtype"):

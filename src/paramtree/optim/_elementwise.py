@@ -36,22 +36,21 @@ _UNWRAPPED = "Pass it to pt.Optimizer without elementwise, where it runs leaf by
 def elementwise(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """Let an optax transformation run on the whole buffers of a `Packed`, as those here do.
 
-        Args:
-            tx: One in which each element's step depends on that element alone. That it ignores paths
-                and shapes is your promise: it will see flat buffers of many parameters.
+    Args:
+        tx: One in which each element's step depends on that element alone. That it ignores paths
+            and shapes is your promise: it will see flat buffers of many parameters.
 
-        Raises:
-            ArgumentError: If `tx` has a mask or combines elements, as `optax.lamb` and clipping by a
-                norm do. For global clipping, use `Optimizer(clip_norm=)`. Its `init` raises too, if
-                the state for a parameter has another shape.
+    Raises:
+        ArgumentError: If `tx` has a mask or combines elements, as `optax.lamb` and clipping by a
+            norm do. For global clipping, use `Optimizer(clip_norm=)`. Its `init` raises too, if
+            the state for a parameter has another shape.
 
-        Examples:
-            >>> import optax
-    from jax.extend.core import Jaxpr, Literal, Var
-            >>> opt = pt.Optimizer(pt.optim.elementwise(optax.lion(1e-4)))
-            >>> state = opt.init(pt.pack({"w": jnp.ones((2, 3)), "b": jnp.ones(3)}))
-            >>> [x.shape for x in jax.tree.leaves(state.opt_state)]
-            [(), (9,)]
+    Examples:
+        >>> import optax
+        >>> opt = pt.Optimizer(pt.optim.elementwise(optax.lion(1e-4)))
+        >>> state = opt.init(pt.pack({"w": jnp.ones((2, 3)), "b": jnp.ones(3)}))
+        >>> [x.shape for x in jax.tree.leaves(state.opt_state)]
+        [(), (9,)]
     """
     check_transformation(tx, "elementwise")
     if info_of(tx).elementwise:
