@@ -16,7 +16,8 @@ from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.selectors import IS_TRAINABLE, Where, require_floats, resolve
 from paramtree._model.changes import KEEP_IT_IN_THE_TREE
 from paramtree._model.frame import Recorder
-from paramtree._model.losses import Loss, is_loss
+from paramtree._model.loss_result import is_loss
+from paramtree._model.losses import Loss
 from paramtree._model.replicas import OnReplica, Replicas
 from paramtree._model.result import Result
 from paramtree._model.running import Model, call, enter, root_scope, with_all_state

@@ -19,6 +19,7 @@ from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.tags import RNG
 from paramtree._model.keys import check_no_raw_keys, fold_keys
+from paramtree._model.replica_state import parts_of_state, state_from, unfolded
 from paramtree._model.result import Result
 from paramtree._tree.flatten import flatten
 
@@ -80,17 +81,15 @@ class Replicas:
         result, grads, weight = gradient((layout, tuple(own)), fold_keys(arguments, index))
         state = flatten(result.state)
         keys = zip(regroup(state.layout, params), regroup(state.layout, (layout, own)), strict=True)
-        values = list(map(_unfolded, state.buffers, keys))
+        values = list(map(unfolded, state.buffers, keys))
         self._check_state(state.layout, values)
         means = jax.tree.map(jnp.asarray, (result.out, result.losses, grads))
         parts = jax.tree.map(lambda x: x.astype(_wide(x)) / n, means)
         share = jnp.asarray(weight / n) if values else None
-        states = [_parts_of_state(x, share, index) for x in values]
+        states = [parts_of_state(x, share, index) for x in values]
         sums, totals, share = self._sum((parts, states, share))
         out, losses, grads = jax.tree.map(_rounded_like, sums, means)
-        new = state.rebuild(
-            _state_from(x, t, share, n) for x, t in zip(values, totals, strict=True)
-        )
+        new = state.rebuild(state_from(x, t, share, n) for x, t in zip(values, totals, strict=True))
         return replace(result, out=out, losses=losses, state=new), grads
 
     def mean(self, x: Array) -> Array:
@@ -157,37 +156,3 @@ def _wide(x: Array) -> Any:
 
 def _rounded_like(mean: Array, x: Array) -> Array:
     return mean.astype(x.dtype) if is_floating(x.dtype) else mean
-
-
-# The state that the loss wrote. Floats are averaged, and a key is that of the first replica.
-
-
-def _unfolded(new: Array, keys: tuple[Array, Array]) -> Array:
-    stored, given = keys
-    return jnp.where(new == given, stored, new) if is_key(new.dtype) else new
-
-
-def _parts_of_state(x: Array, share: Array, index: Array) -> tuple[Array, ...]:
-    """What to sum over the replicas: for the value of the first, and for the mean."""
-    if is_key(x.dtype):
-        return (jnp.where(index == 0, jax.random.key_data(x), 0),)
-    if not is_floating(x.dtype):
-        return ()
-    wide = x.astype(widen(x.dtype))
-    return jnp.where(index == 0, wide, 0), jnp.where(share == 0, 0, wide * share.astype(wide.dtype))
-
-
-def _state_from(x: Array, sums: tuple[Array, ...], share: Array, n: int) -> Array:
-    if is_key(x.dtype):
-        return jax.random.wrap_key_data(sums[0], impl=jax.random.key_impl(x))
-    if not sums:
-        return x
-    # A mean of equal values is rounded, and state on which the replicas agree must stay exact.
-    first, mean = sums[0], sums[1] / share.astype(sums[1].dtype)
-    is_rounding = jnp.abs(mean - first) <= jnp.abs(mean) * (
-        2 * n * float(jnp.finfo(mean.dtype).eps)
-    )
-    return jnp.where((is_rounding & jnp.isfinite(mean)) | (share == 0), first, mean).astype(x.dtype)
-
-
-# Keys of its own for each replica, and for each microbatch.

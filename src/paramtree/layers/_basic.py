@@ -1,4 +1,4 @@
-"""Dense layers, embeddings and dropout, and what all layers share."""
+"""Dense layers, embeddings and dropout."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from paramtree import initializers
-from paramtree._base.arrays import Array, Shape, as_array, typed_key
+from paramtree._base.arrays import Array, as_array, typed_key
 from paramtree._base.axes import (
     axis_names,
     constrain,
@@ -18,66 +18,23 @@ from paramtree._base.axes import (
     gather_along,
     split_like,
     without_axes,
-    without_reduced,
 )
 from paramtree._base.derivatives import with_gradient_of
-from paramtree._base.dtypes import DType, is_floating, widen
-from paramtree._base.errors import ArgumentError, ArgumentTypeError
-from paramtree._base.messages import shorten
+from paramtree._base.dtypes import is_floating, widen
+from paramtree._base.errors import ArgumentError
 from paramtree._base.paths import join
 from paramtree._base.tracing import is_tracer
-from paramtree._layout.tags import REGULARIZABLE
 from paramtree._model.scope import Scope
 from paramtree._tree.spec import Initializer
-
-# What the layers share: their variables and their errors.
-
-WEIGHTS, ZEROS, ONES = initializers.lecun_normal(), initializers.zeros(), initializers.ones()
-
-
-def check_scope(s: Scope, layer: str) -> None:
-    if not isinstance(s, Scope):
-        raise ArgumentTypeError(
-            f"{layer} takes a Scope first, not a {type(s).__name__}. Call the model through "
-            "pt.init or pt.apply."
-        )
-
-
-def misuse(s: Scope, layer: str, problem: str) -> ArgumentError:
-    return ArgumentError(f"{layer} at '{shorten(s.path or '/')}': {problem}")
-
-
-def input_of(s: Scope, layer: str, x: Array) -> jax.Array:
-    """The first two arguments of a layer, checked."""
-    check_scope(s, layer)
-    return as_array(join(s.path, "x"), x)
-
-
-def add_bias(y: jax.Array, b: jax.Array) -> jax.Array:
-    return y + jnp.expand_dims(b, range(y.ndim - 1))
-
-
-def variable(s: Scope, name: str, shape: Shape, init: Initializer, dtype: DType) -> jax.Array:
-    value = s.param(
-        name, shape, init, dtype=dtype, tags=REGULARIZABLE if name in ("w", "scale") else ()
-    )
-    return _ready(s, value, shape)
-
-
-def statistic(s: Scope, name: str, shape: Shape, init: Initializer, dtype: DType) -> jax.Array:
-    return _ready(s, s.state(name, shape, init, dtype=dtype), shape)
-
-
-def _ready(s: Scope, value: jax.Array, shape: Shape) -> jax.Array:
-    if value.ndim != len(shape):
-        raise misuse(
-            s, "A layer", "this scope is stacked. Map over it with jax.vmap or lax.scan first."
-        )
-    plain: jax.Array = without_reduced(value)
-    return plain
-
-
-# The layers.
+from paramtree.layers._common import (
+    WEIGHTS,
+    ZEROS,
+    add_bias,
+    check_scope,
+    input_of,
+    misuse,
+    variable,
+)
 
 
 def dense(

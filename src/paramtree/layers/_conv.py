@@ -16,7 +16,7 @@ from paramtree._base.axes import unsplit
 from paramtree._base.dtypes import DType
 from paramtree._model.scope import Scope
 from paramtree._tree.spec import Initializer
-from paramtree.layers._basic import WEIGHTS, ZEROS, add_bias, input_of, misuse, variable
+from paramtree.layers._common import WEIGHTS, ZEROS, add_bias, input_of, misuse, variable
 
 Sizes = int | Sequence[int]
 Padding = str | int | Sequence[int | tuple[int, int]]

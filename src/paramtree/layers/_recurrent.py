@@ -16,7 +16,8 @@ from paramtree._base.paths import join
 from paramtree._base.tracing import tracing
 from paramtree._model.scope import Scope
 from paramtree._tree.spec import Initializer
-from paramtree.layers._basic import WEIGHTS, ZEROS, dense, input_of, misuse
+from paramtree.layers._basic import dense
+from paramtree.layers._common import WEIGHTS, ZEROS, input_of, misuse
 
 
 def gru(
