@@ -4,9 +4,9 @@ Variables with equal initializers, shapes and dtypes share one compiled program.
 or fewer are drawn in float32 and then rounded.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ import numpy as np
 from jax.nn import initializers as nn
 from jax.typing import ArrayLike, DTypeLike
 
-from paramtree._base.arrays import Shape, to_host
+from paramtree._base.arrays import Array, Scalar, Shape, shape_of, to_host
 from paramtree._base.dtypes import DType, canonical, is_complex, is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.messages import shorten
@@ -41,13 +41,19 @@ __all__ = [
 ]
 
 _Axes = int | Sequence[int]
+_Mode = Literal["fan_in", "fan_out", "fan_avg", "fan_geo_avg"]
+_Distribution = Literal["truncated_normal", "normal", "uniform"]
 
 
 @dataclass(frozen=True, repr=False)
 class _Initializer:
-    draw: Callable[..., Any]
-    identity: tuple[Any, ...]
-    args: tuple[Any, ...] = field(compare=False)
+    """`draw(key, shape, dtype, *args)`. Pickles hold the names of this class and of each `draw`."""
+
+    draw: Callable[..., Array]
+    identity: tuple[
+        Hashable, ...
+    ]  # It stands for `args` in comparisons, since arrays have no hash.
+    args: tuple[object, ...] = field(compare=False)
 
     def __call__(
         self, key: jax.Array, shape: Sequence[int], dtype: DTypeLike = jnp.float32
@@ -58,29 +64,35 @@ class _Initializer:
                 f"{self!r} draws floats, not {dtype}. For integers use uniform(low, high), and for "
                 "bools a constant."
             )
-        result: jax.Array = self.draw(key, as_shape(shape, repr(self)), dtype, *self.args)
-        return result.astype(dtype)
+        return self.draw(key, as_shape(shape, repr(self)), dtype, *self.args).astype(dtype)
 
     def __repr__(self) -> str:
-        shown = [f"array{list(a.shape)}" if getattr(a, "ndim", 0) else repr(a) for a in self.args]
-        return f"{self.draw.__name__[1:]}({', '.join(shown)})"
+        name = self.draw.__name__.removeprefix("_")
+        return f"{name}({', '.join(map(_show, self.args))})"
 
 
-def _make(draw: Callable[..., Any], *args: Any) -> Initializer:
-    plain = tuple(map(_plain, args))
-    return _Initializer(draw, tuple(map(_identify, plain)), plain)
+def _show(value: object) -> str:
+    return f"array{list(shape_of(value))}" if shape_of(value) else repr(value)
 
 
-def _plain(value: Any) -> Any:
+def _make(draw: Callable[..., Array], *args: object) -> Initializer:
+    copies = tuple(map(_copy, args))
+    return _Initializer(draw, tuple(map(_identify, copies)), copies)
+
+
+def _copy(value: object) -> object:
+    """An argument in a form that is on no device, and that the caller cannot change later."""
     if isinstance(value, (jax.Array, np.ndarray, np.generic)) and not is_tracer(value):
         return np.array(value) if value.ndim else value.item()
     return tuple(value) if isinstance(value, list) else value
 
 
-def _identify(value: Any) -> Any:
+def _identify(value: object) -> Hashable:
     if isinstance(value, np.ndarray):
         return value.shape, value.dtype, value.tobytes()
-    return id(value) if is_tracer(value) else repr(value)
+    if is_tracer(value):
+        return id(value)
+    return repr(value)  # The text tells 1 from 1.0, and 0.0 from -0.0.
 
 
 def zeros() -> Initializer:
@@ -93,7 +105,7 @@ def ones() -> Initializer:
     return constant(1)
 
 
-def constant(scalar_or_array: ArrayLike | Sequence[Any]) -> Initializer:
+def constant(scalar_or_array: ArrayLike | Sequence[object]) -> Initializer:
     """One value everywhere, or an array of exactly the variable's shape."""
     value = scalar_or_array
     return _make(_constant, value if isinstance(value, jax.Array) else np.asarray(value))
@@ -101,7 +113,8 @@ def constant(scalar_or_array: ArrayLike | Sequence[Any]) -> Initializer:
 
 def uniform(minval: float = 0.0, maxval: float = 1.0) -> Initializer:
     """Uniform from `minval` up to, and without, `maxval`. It draws integers too."""
-    if not is_tracer(minval) and not is_tracer(maxval) and not minval < maxval:
+    is_traced = is_tracer(minval) or is_tracer(maxval)
+    if not is_traced and not minval < maxval:
         raise ArgumentError(f"uniform: minval must be below maxval, but got {minval} and {maxval}.")
     return _make(_uniform, minval, maxval)
 
@@ -152,12 +165,8 @@ def variance_scaling(
     Returns:
         An initializer for floating variables of two or more axes.
     """
-    for given, allowed in (
-        (mode, ("fan_in", "fan_out", "fan_avg", "fan_geo_avg")),
-        (distribution, ("truncated_normal", "normal", "uniform")),
-    ):
-        if given not in allowed:
-            raise ArgumentError(f"variance_scaling: {given!r} is none of {', '.join(allowed)}.")
+    _check_choice(mode, get_args(_Mode))
+    _check_choice(distribution, get_args(_Distribution))
     return _make(_variance_scaling, scale, mode, distribution, in_axis, out_axis)
 
 
@@ -201,20 +210,28 @@ def identity(scale: float = 1.0) -> Initializer:
     return _make(_identity, scale)
 
 
-def _check_fits(dtype: DType, *values: Any) -> None:
-    for value in values:
-        if is_floating(dtype):
-            fits = is_complex(dtype) or not jnp.iscomplexobj(value)
-            if fits and not is_tracer(value):
-                to_host("the initial value", float(value) if type(value) is int else value, dtype)
-        else:
-            with np.errstate(invalid="ignore"):
-                fits = is_tracer(value) or np.array_equal(np.asarray(value).astype(dtype), value)
-        if not fits:
-            raise ArgumentTypeError(
-                f"{dtype} cannot hold {shorten(value)}. Change the value or the dtype. Dtypes of "
-                "64 bits need jax_enable_x64."
-            )
+def _check_choice(given: str, allowed: Sequence[str]) -> None:
+    if given not in allowed:
+        raise ArgumentError(f"variance_scaling: {given!r} is none of {', '.join(allowed)}.")
+
+
+def _check_fits(dtype: DType, value: ArrayLike) -> None:
+    """Raise unless `dtype` holds `value`: rounded if it is floating, and otherwise exactly."""
+    if is_floating(dtype):
+        fits = is_complex(dtype) or not jnp.iscomplexobj(value)
+        if fits and not is_tracer(value):
+            # `to_host` raises for an overflow. It would also refuse an int of more than 64 bits.
+            to_host("the initial value", float(value) if type(value) is int else value, dtype)
+    elif is_tracer(value):
+        fits = True
+    else:
+        with np.errstate(invalid="ignore"):
+            fits = np.array_equal(np.asarray(value).astype(dtype), value)
+    if not fits:
+        raise ArgumentTypeError(
+            f"{dtype} cannot hold {shorten(value)}. Change the value or the dtype. Dtypes of "
+            "64 bits need jax_enable_x64."
+        )
 
 
 def _check_matrix(name: str, shape: Shape) -> None:
@@ -225,7 +242,7 @@ def _check_matrix(name: str, shape: Shape) -> None:
         )
 
 
-def _constant(key: Any, shape: Shape, dtype: DType, value: Any) -> Any:
+def _constant(key: Array, shape: Shape, dtype: DType, value: ArrayLike) -> Array:
     if np.shape(value) not in ((), shape):
         raise StructureError(
             f"constant: the array has shape {np.shape(value)}, and the variable {shape}. "
@@ -235,19 +252,21 @@ def _constant(key: Any, shape: Shape, dtype: DType, value: Any) -> Any:
     return jnp.broadcast_to(jnp.asarray(value, dtype), shape)
 
 
-def _uniform(key: Any, shape: Shape, dtype: DType, minval: Any, maxval: Any) -> Any:
+def _uniform(key: Array, shape: Shape, dtype: DType, minval: Scalar, maxval: Scalar) -> Array:
     if jnp.issubdtype(dtype, jnp.integer):
-        _check_fits(dtype, minval, maxval - 1)
+        _check_fits(dtype, minval)
+        _check_fits(dtype, maxval - 1)
         return _integers(key, shape, dtype, int(minval), int(maxval))
     x = jax.random.uniform(key, shape, widen(dtype), minval, maxval).astype(dtype)
     # Rounding can reach the excluded maximum.
     return jnp.where(x < jnp.asarray(maxval, dtype), x, jnp.asarray(minval, dtype))
 
 
-def _integers(key: Any, shape: Shape, dtype: DType, low: int, high: int) -> Any:
+def _integers(key: Array, shape: Shape, dtype: DType, low: int, high: int) -> Array:
     if high <= jnp.iinfo(canonical(int)).max:
         return jax.random.randint(key, shape, low, high, dtype)
-    # JAX would have to hold `high` in a signed integer. The distance from `low` needs no sign.
+    # `randint` would have to hold `high` in a signed integer, where it does not fit. So the
+    # distance from `low` is drawn without a sign, and added with wraparound.
     bits = jnp.iinfo(dtype).bits
     unsigned = np.dtype(f"uint{bits}")
     if high - low == 2**bits:
@@ -258,31 +277,48 @@ def _integers(key: Any, shape: Shape, dtype: DType, low: int, high: int) -> Any:
     return (steps + np.array(low % 2**bits, unsigned)).view(dtype)
 
 
-def _normal(key: Any, shape: Shape, dtype: DType, stddev: Any, mean: Any) -> Any:
+def _normal(key: Array, shape: Shape, dtype: DType, stddev: Scalar, mean: Scalar) -> Array:
     return nn.normal(stddev)(key, shape, widen(dtype)) + mean
 
 
 def _truncated_normal(
-    key: Any, shape: Shape, dtype: DType, stddev: Any, mean: Any, *cut: Any
-) -> Any:
-    return nn.truncated_normal(stddev, lower=cut[0], upper=cut[1])(key, shape, widen(dtype)) + mean
+    key: Array,
+    shape: Shape,
+    dtype: DType,
+    stddev: Scalar,
+    mean: Scalar,
+    lower: Scalar,
+    upper: Scalar,
+) -> Array:
+    return nn.truncated_normal(stddev, lower=lower, upper=upper)(key, shape, widen(dtype)) + mean
 
 
-def _variance_scaling(key: Any, shape: Shape, dtype: DType, *args: Any) -> Any:
+def _variance_scaling(
+    key: Array,
+    shape: Shape,
+    dtype: DType,
+    scale: Scalar,
+    mode: _Mode,
+    distribution: _Distribution,
+    in_axis: _Axes,
+    out_axis: _Axes,
+) -> Array:
     _check_matrix("variance_scaling", shape)
-    return jnp.zeros(shape) if 0 in shape else nn.variance_scaling(*args)(key, shape, widen(dtype))
+    if 0 in shape:  # JAX would divide by a fan of 0.
+        return jnp.zeros(shape)
+    draw = nn.variance_scaling(scale, mode, distribution, in_axis, out_axis)
+    return draw(key, shape, widen(dtype))
 
 
-def _orthogonal(key: Any, shape: Shape, dtype: DType, scale: Any, column_axis: int) -> Any:
+def _orthogonal(key: Array, shape: Shape, dtype: DType, scale: Scalar, column_axis: int) -> Array:
     _check_matrix("orthogonal", shape)
     if 0 in shape:
         return jnp.zeros(shape)
     return nn.orthogonal(scale, column_axis)(key, shape, widen(dtype))
 
 
-def _identity(key: Any, shape: Shape, dtype: DType, scale: Any) -> Any:
+def _identity(key: Array, shape: Shape, dtype: DType, scale: Scalar) -> Array:
     _check_matrix("identity", shape)
     _check_fits(dtype, scale)
-    return jnp.broadcast_to(
-        jnp.eye(shape[-2], shape[-1], dtype=dtype) * jnp.asarray(scale, dtype), shape
-    )
+    rows, columns = shape[-2:]
+    return jnp.broadcast_to(jnp.eye(rows, columns, dtype=dtype) * jnp.asarray(scale, dtype), shape)

@@ -1,11 +1,11 @@
 """Dense layers, embeddings and dropout."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from paramtree import initializers
@@ -20,7 +20,7 @@ from paramtree._base.axes import (
     without_axes,
 )
 from paramtree._base.derivatives import with_gradient_of
-from paramtree._base.dtypes import is_floating, widen
+from paramtree._base.dtypes import is_floating, is_narrow, widen
 from paramtree._base.errors import ArgumentError
 from paramtree._base.paths import join
 from paramtree._base.tracing import is_tracer
@@ -66,7 +66,9 @@ def dense(
         raise misuse(s, "dense", "x is a scalar. Give it a feature axis, as in x[..., None].")
     w = variable(s, "w", (x.shape[-1], features), w_init, dtype)
     y = jnp.matmul(x, w, out_sharding=_rows_by_columns(x, x.ndim - 1, w))
-    return add_bias(y, variable(s, "b", (features,), b_init, dtype)) if use_bias else y
+    if not use_bias:
+        return y
+    return add_bias(y, variable(s, "b", (features,), b_init, dtype))
 
 
 def embedding(
@@ -100,29 +102,35 @@ def embedding(
             checked, its row is NaN.
     """
     check_scope(s, "embedding")
-    if not jnp.issubdtype(
-        np.asarray(ids).dtype if not hasattr(ids, "dtype") else ids.dtype, jnp.integer
-    ):
-        raise misuse(s, "embedding", "ids must be integers. Convert them with .astype(jnp.int32).")
-    if not is_tracer(ids) and getattr(ids, "is_fully_addressable", True):
-        known = np.asarray(ids)
-        if (outside := known[(known < 0) | (known >= vocab_size)]).size:
-            remedy = "Raise vocab_size" if outside[0] > 0 else "Give padding an id of 0 or more"
-            raise misuse(s, "embedding", f"id {outside[0]} is outside [0, {vocab_size}). {remedy}.")
+    _check_ids(s, ids, vocab_size)
     ids = jnp.asarray(ids)
     init = w_init or initializers.normal(features**-0.5)
     w = variable(replace(s, _gathers=False), "w", (vocab_size, features), init, dtype)
     rows = _look_up(w, ids)
-    if not is_tracer(w) or widen(w.dtype) == w.dtype:
+    if not is_tracer(w) or not is_narrow(w.dtype):
         return rows
-    # Only a gradient uses the copy, so the compiler drops it from a forward pass.
+    # The gradient goes through a float32 copy of the table, and is summed there. The values do not
+    # come from the copy, so the compiler drops it from a forward pass.
     wide = s._frame.wide.of(join(s.path, "w"), w)
-    summed: jax.Array = with_gradient_of(_look_up(wide, ids).astype(w.dtype), rows)
-    return summed
+    return with_gradient_of(_look_up(wide, ids).astype(w.dtype), rows)
+
+
+def _check_ids(s: Scope, ids: ArrayLike, vocab_size: int) -> None:
+    dtype = ids.dtype if hasattr(ids, "dtype") else np.asarray(ids).dtype
+    if not jnp.issubdtype(dtype, jnp.integer):
+        raise misuse(s, "embedding", "ids must be integers. Convert them with .astype(jnp.int32).")
+    if is_tracer(ids) or not getattr(ids, "is_fully_addressable", True):
+        return  # This process cannot read the values.
+    values = np.asarray(ids)
+    outside = values[(values < 0) | (values >= vocab_size)]
+    if outside.size:
+        first = outside[0]
+        remedy = "Raise vocab_size" if first > 0 else "Give padding an id of 0 or more"
+        raise misuse(s, "embedding", f"id {first} is outside [0, {vocab_size}). {remedy}.")
 
 
 def _look_up(w: jax.Array, ids: jax.Array) -> jax.Array:
-    """The ids travel to the devices of a split table, and the rows come back."""
+    """The rows `ids` of `w`. A split table is not gathered: each of its devices gets all ids."""
     table_axes = {name for entry in explicit_spec(w) for name in axis_names(entry)}
     everywhere = gather_along(ids, table_axes)
     rows = w.at[everywhere].get(
@@ -134,11 +142,13 @@ def _look_up(w: jax.Array, ids: jax.Array) -> jax.Array:
     return rows if sharding is None else constrain(rows, sharding)
 
 
-def _rows_by_columns(x: Array, ndim: int, w: Array) -> Any:
+def _rows_by_columns(x: Array, ndim: int, w: Array) -> NamedSharding | None:
     """On Explicit axes, the sharding with the first `ndim` axes of `x` and the last axis of `w`."""
     rows = explicit_spec(x)[:ndim]
+    # A mesh axis may split only one axis of an array, and the rows go first.
     used = {name for entry in rows for name in axis_names(entry)}
-    return explicit_sharding(rows + without_axes(explicit_spec(w)[1:], used), x, w)
+    columns = without_axes(explicit_spec(w)[1:], used)
+    return explicit_sharding(rows + columns, x, w)
 
 
 def dropout(key: jax.Array | None, x: ArrayLike, rate: ArrayLike) -> jax.Array:
@@ -159,8 +169,11 @@ def dropout(key: jax.Array | None, x: ArrayLike, rate: ArrayLike) -> jax.Array:
             raise ArgumentError(f"dropout: rate is the share to drop, from 0 to 1, not {rate}.")
         if rate == 0:
             return x
-    share = 1 - jnp.asarray(rate, float)
-    keep = split_like(jax.random.bernoulli(typed_key(key, "dropout"), share, x.shape), x)
-    scale = 1 / jnp.where(share > 0, share, 1)
-    dtype = x.dtype if is_floating(x.dtype) else share.dtype
-    return jnp.where(keep, (x.astype(widen(dtype)) * scale.astype(widen(dtype))).astype(dtype), 0)
+    key = typed_key(key, "dropout")  # type: ignore[arg-type]  # It raises for `None`.
+    kept_share = 1 - jnp.asarray(rate, float)
+    keep = split_like(jax.random.bernoulli(key, kept_share, x.shape), x)
+    # At a rate of 1, an infinite scale would make the gradient NaN.
+    scale = 1 / jnp.where(kept_share > 0, kept_share, 1)
+    dtype = x.dtype if is_floating(x.dtype) else kept_share.dtype
+    scaled = x.astype(widen(dtype)) * scale.astype(widen(dtype))
+    return jnp.where(keep, scaled.astype(dtype), 0)

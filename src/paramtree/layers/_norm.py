@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,18 @@ from jax.typing import ArrayLike, DTypeLike
 
 from paramtree._base import dtypes
 from paramtree._base.arrays import Array, Scalar, as_array, increment
-from paramtree._base.dtypes import DType
 from paramtree._base.tracing import is_tracer
 from paramtree._model.scope import Scope
-from paramtree.layers._common import ONES, ZEROS, input_of, misuse, statistic, variable
+from paramtree._tree.spec import Initializer
+from paramtree.layers._common import (
+    ONES,
+    ZEROS,
+    input_of,
+    misuse,
+    normalized_dtype,
+    statistic,
+    variable,
+)
 from paramtree.layers._means import count_over, mapped_axes
 from paramtree.layers._standardize import standardize, standardize_by
 
@@ -56,10 +64,8 @@ def batch_norm(
         `(x - mean) / sqrt(var + eps) * scale + offset`, in the shape and dtype of `x`.
     """
     norm = _Norm(s, "batch_norm", x, [axis], dtype)
-    over = tuple(i for i in range(norm.x.ndim) if i not in norm.axes)
-    return norm.affine(
-        norm.running(mode, decay, eps, over, mapped_axes(s, axis_name)), scale, offset
-    )
+    y = norm.running(mode, decay, eps, norm.other_axes, mapped_axes(s, axis_name))
+    return norm.affine(y, scale, offset)
 
 
 def instance_norm(
@@ -92,14 +98,16 @@ def instance_norm(
         `(x - mean) / sqrt(var + eps) * scale + offset`, in the shape and dtype of `x`.
     """
     norm = _Norm(s, "instance_norm", x, [axis], dtype)
-    over = tuple(i for i in range(1, norm.x.ndim) if i not in norm.axes)
-    if not over or norm.axes == (0,):
+    space = tuple(i for i in norm.other_axes if i != 0)
+    if not space or norm.axes == (0,):
         raise norm.misuse(
             f"x has shape {norm.x.shape}, but needs axes for batch, space and channels."
         )
     if mode is None:
-        return norm.affine(standardize(norm.x, eps, over, None).y, scale, offset)
-    return norm.affine(norm.running(mode, decay, eps, over, None), scale, offset)
+        y = standardize(norm.x, eps, space, None).y
+    else:
+        y = norm.running(mode, decay, eps, space, None)
+    return norm.affine(y, scale, offset)
 
 
 def layer_norm(
@@ -126,29 +134,44 @@ def layer_norm(
     Returns:
         `(x - mean) / sqrt(var + eps) * scale + offset`, in the shape and dtype of `x`.
     """
-    norm = _Norm(s, "layer_norm", x, axis if isinstance(axis, Sequence) else [axis], dtype)
-    return norm.affine(standardize(norm.x, eps, norm.axes, None).y, scale, offset)
+    axes = axis if isinstance(axis, Sequence) else [axis]
+    norm = _Norm(s, "layer_norm", x, axes, dtype)
+    y = standardize(norm.x, eps, norm.axes, None).y
+    return norm.affine(y, scale, offset)
 
 
 class _Norm:
-    """One call, with `axes` the axes of `x` that the variables have."""
+    """One call of a norm layer.
 
-    def __init__(self, s: Scope, name: str, x: Array, axes: Sequence[int], dtype: DType) -> None:
-        x, self.misuse = input_of(s, name, x), partial(misuse, s, name)
+    Attributes:
+        x: The input, in float32 or wider.
+        axes: The axes of `x` that the variables have.
+        other_axes: The rest of its axes.
+        shape: The shape of the variables.
+    """
+
+    def __init__(
+        self, s: Scope, name: str, x: ArrayLike, axes: Sequence[int], dtype: DTypeLike
+    ) -> None:
+        x = input_of(s, name, x)
+        self.misuse = partial(misuse, s, name)
         if not all(-x.ndim <= axis < x.ndim for axis in axes):
             raise self.misuse(f"x has shape {x.shape}, so it has no axis {list(axes)}.")
-        self.s, self.dtype = s, dtype
-        self.out_dtype = x.dtype if dtypes.is_floating(x.dtype) else jnp.dtype(jnp.float32)
+        self.s = s
+        self.dtype = dtype
+        self.out_dtype = normalized_dtype(x)
         self.x = x.astype(dtypes.widen(self.out_dtype))
         self.axes = tuple(sorted({axis % x.ndim for axis in axes}))
+        self.other_axes = tuple(i for i in range(x.ndim) if i not in self.axes)
         self.shape = tuple(x.shape[axis] for axis in self.axes)
 
-    def spread(self, value: Any) -> Any:
-        return jnp.expand_dims(value, [i for i in range(self.x.ndim) if i not in self.axes])
+    def spread(self, value: Array) -> Array:
+        """Give a value in the variables' shape the other axes, so that it broadcasts to `x`."""
+        return jnp.expand_dims(value, self.other_axes)
 
     def running(
         self, mode: str, decay: Scalar, eps: Scalar, over: tuple[int, ...], axis_name: Hashable
-    ) -> Any:
+    ) -> Array:
         """Standardize `x` as `mode` says, and write the running values."""
         s = self.s
         if mode not in ("train", "finetune", "eval"):
@@ -162,36 +185,46 @@ class _Norm:
         if mode == "eval":
             var = self.spread(old_var.astype(dtypes.widen(old_var.dtype)))
             return standardize_by(self.x, self.spread(old_mean), var, eps)
-        m = count_over(self.x, over, axis_name)
-        if not m or not self.x.size:
+
+        size = count_over(self.x, over, axis_name)
+        if not size or not self.x.size:
             raise self.misuse(f"x has shape {self.x.shape}, and an empty batch has no statistics.")
-        y, mean, var = standardize(self.x, eps, over, axis_name)
+        batch = standardize(self.x, eps, over, axis_name)
         if mode == "finetune":
             s.assign("count", increment(count))
-            decay = 1 - 1 / (count.astype(float) + 1)
-        others = [i for i in range(self.x.ndim) if i not in self.axes]
-        for name, old, new in (
-            ("mean", old_mean, mean),
-            ("var", old_var, var * (m / jax.core.max_dim(m - 1, 1))),
-        ):
-            # Select at decay 0, so that fine-tuning can replace a NaN.
-            dtype = dtypes.widest([dtypes.widen(old.dtype), new.dtype])
-            kept, taken = (jnp.asarray(share).astype(dtype) for share in (decay, 1 - decay))
-            past = jnp.where(decay == 0, 0, kept * old.astype(dtype))
-            s.assign(name, past + taken * jnp.mean(new, others).astype(dtype))
-        return y
+            decay = 1 - 1 / (count.astype(float) + 1)  # This gives the plain mean over batches.
+        # Unlike `max`, `max_dim` also takes the symbolic batch size of `jax.export`.
+        unbiased_var = batch.var * (size / jax.core.max_dim(size - 1, 1))
+        s.assign("mean", self._moved(old_mean, batch.mean, decay))
+        s.assign("var", self._moved(old_var, unbiased_var, decay))
+        return batch.y
 
-    def affine(self, y: jax.Array, scale: Any, offset: Any) -> jax.Array:
-        for name, given, init, combine in (
-            ("scale", scale, ONES, jnp.multiply),
-            ("offset", offset, ZEROS, jnp.add),
-        ):
-            if given is True:
-                given = variable(self.s, name, self.shape, init, self.dtype)
-            if given is not False:
-                given = as_array(name, given)
-                if given.shape != self.shape:
-                    raise self.misuse(f"{name} has shape {given.shape}, but needs {self.shape}.")
-                with dtypes.standard_promotion():
-                    y = combine(y, self.spread(given))
+    def _moved(self, old: Array, new: Array, decay: Scalar) -> Array:
+        """The running value `old`, moved towards the batch's `new`."""
+        dtype = dtypes.widest([dtypes.widen(old.dtype), new.dtype])
+        kept = jnp.asarray(decay).astype(dtype)
+        taken = jnp.asarray(1 - decay).astype(dtype)
+        # Select at decay 0: 0 * NaN would keep a NaN that fine-tuning must replace.
+        past = jnp.where(decay == 0, 0, kept * old.astype(dtype))
+        # Under instance norm, `new` still has a value for each example.
+        return past + taken * jnp.mean(new, self.other_axes).astype(dtype)
+
+    def affine(self, y: Array, scale: Affine, offset: Affine) -> Array:
+        """`y * scale + offset`, in the dtype of the layer's result."""
+        if scale is not False:
+            factor = self._affine_value("scale", scale, ONES)
+            with dtypes.standard_promotion():
+                y = jnp.multiply(y, factor)
+        if offset is not False:
+            term = self._affine_value("offset", offset, ZEROS)
+            with dtypes.standard_promotion():
+                y = jnp.add(y, term)
         return y.astype(self.out_dtype)
+
+    def _affine_value(self, name: str, given: Affine, init: Initializer) -> Array:
+        if given is True:
+            return self.spread(variable(self.s, name, self.shape, init, self.dtype))
+        value = as_array(name, given)
+        if value.shape != self.shape:
+            raise self.misuse(f"{name} has shape {value.shape}, but needs {self.shape}.")
+        return self.spread(value)

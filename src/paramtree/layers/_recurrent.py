@@ -1,7 +1,5 @@
 """One step of a recurrent cell, with the equations and the order of the gates of PyTorch."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
@@ -56,8 +54,11 @@ def gru(
     """
     x = input_of(s, "gru", x)
     h = _state(s, "gru", "h", h, x)
-    (x_r, x_z, x_n), (h_r, h_z, h_n) = _gates(s, x, h, 3, w_init=w_init, b_init=b_init, dtype=dtype)
-    reset, keep = jax.nn.sigmoid(x_r + h_r), jax.nn.sigmoid(x_z + h_z)
+    size = h.shape[-1]
+    x_r, x_z, x_n = _gates(s / "input", x, 3, size, w_init, b_init, dtype)
+    h_r, h_z, h_n = _gates(s / "hidden", h, 3, size, w_init, b_init, dtype)
+    reset = jax.nn.sigmoid(x_r + h_r)
+    keep = jax.nn.sigmoid(x_z + h_z)
     new: jax.Array = (1 - keep) * jnp.tanh(x_n + reset * h_n) + keep * h
     return new.astype(h.dtype)
 
@@ -92,15 +93,21 @@ def lstm(
     x = input_of(s, "lstm", x)
     if not isinstance(state, (tuple, list)) or len(state) != 2:
         raise misuse(s, "lstm", "its state is a tuple (h, c) of two arrays. Start both at zero.")
-    h, c = (_state(s, "lstm", name, part, x) for name, part in zip("hc", state, strict=True))
+    h, c = state
+    h = _state(s, "lstm", "h", h, x)
+    c = _state(s, "lstm", "c", c, x)
     if h.shape[-1] != c.shape[-1]:
         raise misuse(s, "lstm", f"h has shape {h.shape} and c {c.shape}, but they need one size.")
-    i, f, g, o = map(jnp.add, *_gates(s, x, h, 4, w_init=w_init, b_init=b_init, dtype=dtype))
+    size = h.shape[-1]
+    of_input = _gates(s / "input", x, 4, size, w_init, b_init, dtype)
+    of_hidden = _gates(s / "hidden", h, 4, size, w_init, b_init, dtype)
+    i, f, g, o = map(jnp.add, of_input, of_hidden)
     cell = jax.nn.sigmoid(f) * c + jax.nn.sigmoid(i) * jnp.tanh(g)
-    return (jax.nn.sigmoid(o) * jnp.tanh(cell)).astype(h.dtype), cell.astype(c.dtype)
+    hidden = jax.nn.sigmoid(o) * jnp.tanh(cell)
+    return hidden.astype(h.dtype), cell.astype(c.dtype)
 
 
-def _state(s: Scope, layer: str, name: str, value: Any, x: jax.Array) -> jax.Array:
+def _state(s: Scope, layer: str, name: str, value: ArrayLike, x: jax.Array) -> jax.Array:
     """One array of a cell's state, checked, with as many axes as `x`."""
     if value is None or isinstance(value, (tuple, list)):
         problem = f"{name} is one array, not a {type(value).__name__}."
@@ -118,12 +125,18 @@ def _state(s: Scope, layer: str, name: str, value: Any, x: jax.Array) -> jax.Arr
     return jnp.expand_dims(state, range(x.ndim - state.ndim))
 
 
-def _gates(s: Scope, x: jax.Array, h: jax.Array, n: int, **options: Any) -> list[list[jax.Array]]:
-    """The `n` parts of the dense layer of `x`, and those of the dense layer of `h`."""
-    return [
-        jnp.split(unsplit(dense(s / name, value, n * h.shape[-1], **options), 1), n, axis=-1)
-        for name, value in (("input", x), ("hidden", h))
-    ]
+def _gates(
+    s: Scope,
+    x: jax.Array,
+    count: int,
+    size: int,
+    w_init: Initializer,
+    b_init: Initializer,
+    dtype: DTypeLike,
+) -> list[jax.Array]:
+    """One dense layer of `x`, cut into `count` parts of `size` features."""
+    joined = dense(s, x, count * size, w_init=w_init, b_init=b_init, dtype=dtype)
+    return jnp.split(unsplit(joined, 1), count, axis=-1)
 
 
 def zero_state(
@@ -150,11 +163,14 @@ def zero_state(
         )
     shape = (layers * directions, x.shape[batch_axis], size)
     if tracing():
+        # The carry of a `scan` keeps its type, so it has to start split and varying as `x` is.
+        zeros = vary_like(jnp.zeros(shape, x.dtype), x)
         split = explicit_sharding((None, explicit_spec(x)[batch_axis]), x)
-        zeros: jax.Array = vary_like(jnp.zeros(shape, x.dtype), x)
-        return zeros if split is None else jax.sharding.reshard(zeros, split)
+        if split is not None:
+            zeros = jax.sharding.reshard(zeros, split)
+        return zeros
     sharding = x.sharding if x.committed else None
     if isinstance(sharding, NamedSharding):
-        spec = (*sharding.spec, *[None] * x.ndim)[batch_axis % x.ndim]
-        sharding = sharding.update(spec=PartitionSpec(None, spec))
+        entries = (*sharding.spec, *[None] * x.ndim)  # A spec may leave out its last axes.
+        sharding = sharding.update(spec=PartitionSpec(None, entries[batch_axis % x.ndim]))
     return jnp.zeros(shape, x.dtype, device=sharding)

@@ -1,7 +1,7 @@
 """Normalizing by the statistics of all rows so far, which stay exact over very long runs."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,33 +9,37 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from paramtree._base import dtypes
-from paramtree._base.arrays import is_one_bool
+from paramtree._base.arrays import Array, Scalar, Shape, is_one_bool
 from paramtree._base.dtypes import DType
 from paramtree._base.mapped import averaged_axes
 from paramtree._base.messages import shorten
 from paramtree._base.tracing import is_tracer
 from paramtree._model.scope import Scope
-from paramtree.layers._common import ONES, ZEROS, input_of, misuse, statistic
+from paramtree._tree.spec import Initializer
+from paramtree.layers._common import ONES, ZEROS, input_of, misuse, normalized_dtype, statistic
 from paramtree.layers._means import count_over, mapped_axes, mean_over
 
 T = TypeVar("T")
 
 
 class _Precise(NamedTuple):
-    """A number with twice the digits of a float: the sum of a value and of what it lacks."""
+    """A number with twice the digits of a float: `value`, plus the `residual` that it lacks."""
 
-    value: Any
-    residual: Any
+    value: Array
+    residual: Scalar
 
-    def minus(self, other: "_Precise") -> Any:
+    def total(self) -> Array:
+        return self.value + self.residual
+
+    def minus(self, other: "_Precise") -> Array:
         return (self.value - other.value) + (self.residual - other.residual)
 
-    def plus(self, change: Any) -> "_Precise":
+    def plus(self, change: Array) -> "_Precise":
         return _Precise(self.value, self.residual + change)
 
 
 class _Rows(NamedTuple):
-    """The statistics of some rows."""
+    """The statistics of some rows. The fields have the names of the layer's leaves."""
 
     count: _Precise  # type: ignore[assignment]  # It hides the method of tuples.
     mean: _Precise
@@ -79,30 +83,41 @@ def running_norm(
     """
     x = input_of(s, "running_norm", x)
     _check_running(s, x, update, clip)
-    out_dtype = x.dtype if dtypes.is_floating(x.dtype) else jnp.dtype(jnp.float32)
+    out_dtype = normalized_dtype(x)
     features = x.shape[-1:]
     stored = _Rows(
-        _declare(s, "count", ()), _declare(s, "mean", features), _declare(s, "var", features)
+        count=_declare(s, "count", (), ZEROS),
+        mean=_declare(s, "mean", features, ZEROS),
+        var=_declare(s, "var", features, ONES),
     )
-    dtype = dtypes.widest(dtypes.widen(part) for part in (out_dtype, stored.mean.value.dtype))
-    x, seen = x.astype(dtype), _Rows._make(_widen(part, dtype) for part in stored)
-    if (is_tracer(update) or update) and x.size != 0:
-        # The mean of the replicas' statistics would be wrong, so each takes the rows of all.
+    dtype = dtypes.widest([dtypes.widen(out_dtype), dtypes.widen(stored.mean.value.dtype)])
+    x = x.astype(dtype)
+    seen = _Rows._make(_widen(part, dtype) for part in stored)
+
+    may_update = is_tracer(update) or bool(update)
+    if may_update and x.size != 0:
+        # A mean of the replicas' variances would miss the spread between them. So under a loss's
+        # `axis_name`, each replica takes the rows of all.
         axes = mapped_axes(s, axis_name, averaged_axes.value)
         joined = _join(seen, _of_batch(lax.stop_gradient(x), axes))
         seen = _where(update, joined, seen)
         for name, new, old in zip(_Rows._fields, seen, stored, strict=True):
-            value, residual = _round(new, old.value.dtype)
-            s.assign(name, value)
-            s.assign(f"{name}_residual", residual)
-    mean, rest, var = (
-        jnp.expand_dims(part, range(x.ndim - 1)) for part in (*seen.mean, sum(seen.var))
+            rounded = _round(new, old.value.dtype)
+            s.assign(name, rounded.value)
+            s.assign(f"{name}_residual", rounded.residual)
+
+    rows = range(x.ndim - 1)
+    # The residual comes off last. Added to a large mean first, it would be rounded away.
+    centered = (
+        x - jnp.expand_dims(seen.mean.value, rows) - jnp.expand_dims(seen.mean.residual, rows)
     )
-    y: jax.Array = (x - mean - rest) / jnp.sqrt(var + eps)
-    return (y if clip is None else y.clip(-clip, clip)).astype(out_dtype)
+    y = centered / jnp.sqrt(jnp.expand_dims(seen.var.total(), rows) + eps)
+    if clip is not None:
+        y = y.clip(-clip, clip)
+    return y.astype(out_dtype)
 
 
-def _check_running(s: Scope, x: jax.Array, update: Any, clip: Any) -> None:
+def _check_running(s: Scope, x: jax.Array, update: object, clip: Scalar | None) -> None:
     problem = ""
     if not x.ndim:
         problem = "x is a scalar. Give it a feature axis, as in x[..., None]."
@@ -116,14 +131,18 @@ def _check_running(s: Scope, x: jax.Array, update: Any, clip: Any) -> None:
         raise misuse(s, "running_norm", problem)
 
 
-def _declare(s: Scope, name: str, shape: Any) -> _Precise:
-    value = statistic(s, name, shape, ONES if name == "var" else ZEROS, jnp.float32)
-    return _Precise(value, statistic(s, f"{name}_residual", shape, ZEROS, jnp.float32))
+def _declare(s: Scope, name: str, shape: Shape, init: Initializer) -> _Precise:
+    value = statistic(s, name, shape, init, jnp.float32)
+    residual = statistic(s, f"{name}_residual", shape, ZEROS, jnp.float32)
+    return _Precise(value, residual)
 
 
 def _widen(stored: _Precise, dtype: DType) -> _Precise:
-    value, residual = (lax.stop_gradient(part).astype(dtype) for part in stored)
-    # More than rounding could have left means that the value has been replaced since.
+    """The stored number in `dtype`, without a gradient."""
+    value = lax.stop_gradient(stored.value).astype(dtype)
+    residual = jnp.astype(lax.stop_gradient(stored.residual), dtype)
+    # If a user has set the value, the residual is still the old value's. One that is larger than
+    # rounding could have left shows this, and is dropped.
     is_current = jnp.abs(residual) <= jnp.abs(value) * float(jnp.finfo(stored.value.dtype).eps)
     return _Precise(value, jnp.where(is_current, residual, 0))
 
@@ -132,35 +151,36 @@ def _round(x: _Precise, dtype: DType) -> _Precise:
     """The same number, with the nearest value that `dtype` holds."""
     info = jnp.finfo(dtype)
     # XLA may remove a cast down and up again, and the residual would then be zero.
-    value = lax.reduce_precision(x.value + x.residual, info.nexp, info.nmant)
+    value = lax.reduce_precision(x.total(), info.nexp, info.nmant)
     return _Precise(value, (x.value - value) + x.residual)
 
 
 def _of_batch(x: jax.Array, axis_name: Hashable) -> _Rows:
     rows = tuple(range(x.ndim - 1))
-    # Under a large mean, the first pass is off by more than a small spread allows.
+    # The rounding error of a large mean can exceed a small spread, so a second pass corrects it.
     rough = mean_over(x, rows, axis_name)
     rest = mean_over(x - rough, rows, axis_name)
     var = mean_over(jnp.square(x - rough - rest), rows, axis_name).squeeze(rows)
     count = jnp.asarray(count_over(x, rows, axis_name), x.dtype)
     return _Rows(
-        _Precise(count, 0), _Precise(rough.squeeze(rows), rest.squeeze(rows)), _Precise(var, 0)
+        count=_Precise(count, 0),
+        mean=_Precise(rough.squeeze(rows), rest.squeeze(rows)),
+        var=_Precise(var, 0),
     )
 
 
 def _join(old: _Rows, new: _Rows) -> _Rows:
     """The statistics of both together: those of the larger part, with a small correction."""
     large, small = _where(new.count.value > old.count.value, (new, old), (old, new))
-    count = large.count.plus(sum(small.count))
-    share = sum(small.count) / sum(count)
+    count = large.count.plus(small.count.total())
+    share = small.count.total() / count.total()
     gap = small.mean.minus(large.mean)
-    spread = share * small.var.minus(large.var) + (share * gap) * ((1 - share) * gap)
-    # Select, so that a count of 0 starts over even from NaN.
-    return _where(
-        share == 0, large, _Rows(count, large.mean.plus(share * gap), large.var.plus(spread))
-    )
+    var_change = share * small.var.minus(large.var) + (share * gap) * ((1 - share) * gap)
+    joined = _Rows(count, large.mean.plus(share * gap), large.var.plus(var_change))
+    # Select at a share of 0, so that a count of 0 starts over even where the old values are NaN.
+    return _where(share == 0, large, joined)
 
 
-def _where(condition: Any, a: T, b: T) -> T:
+def _where(condition: ArrayLike, a: T, b: T) -> T:
     chosen: T = jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
     return chosen

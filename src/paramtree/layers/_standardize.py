@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import lax
@@ -13,9 +13,9 @@ from paramtree.layers._means import mean_over
 
 
 class Standardized(NamedTuple):
-    y: Any
-    mean: Any
-    var: Any
+    y: Array
+    mean: Array
+    var: Array
 
 
 def standardize_by(x: Array, mean: Array, var: Array, eps: Scalar) -> Array:
@@ -35,16 +35,23 @@ def standardize(x: Array, eps: Scalar, over: tuple[int, ...], axis_name: Hashabl
 
 @standardize.defjvp
 def _standardize_jvp(
-    over: tuple[int, ...], axis_name: Hashable, primals: Any, tangents: Any
-) -> Any:
-    """It takes fewer reductions than differentiating through both passes."""
-    (x, eps), (dx, d_eps) = primals, tangents
-    y, mean, var = result = standardize(x, eps, over, axis_name)
+    over: tuple[int, ...],
+    axis_name: Hashable,
+    primals: tuple[Array, Scalar],
+    tangents: tuple[Array, Array],
+) -> tuple[Standardized, Standardized]:
+    """The closed form takes fewer reductions than differentiating through both passes."""
+    x, eps = primals
+    dx, d_eps = tangents
+    result = standardize(x, eps, over, axis_name)
     d_mean = mean_over(dx, over, axis_name)
     # Centering `dx` first changes only the rounding, which a large mean would magnify.
     d_centered = dx - d_mean
-    d_var = 2 * mean_over(((x - mean).conj() * d_centered).real, over, axis_name)
+    d_var = 2 * mean_over(((x - result.mean).conj() * d_centered).real, over, axis_name)
     with dtypes.standard_promotion():
-        r = lax.rsqrt(var + eps)
-        d_spread = r * (d_var if dtypes.is_float0(d_eps) else d_var + d_eps) / 2
-        return result, Standardized(r * (d_centered - y * d_spread), d_mean, d_var)
+        inverse_std = lax.rsqrt(result.var + eps)
+        # The tangent of an integer `eps` is float0, which cannot be added.
+        d_var_plus_eps = d_var if dtypes.is_float0(d_eps) else d_var + d_eps
+        d_std = inverse_std * d_var_plus_eps / 2
+        dy = inverse_std * (d_centered - result.y * d_std)
+    return result, Standardized(dy, d_mean, d_var)
