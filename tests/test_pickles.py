@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import paramtree as pt
-from tests.helpers import ROOT, assert_same, python
+from tests.helpers import ROOT, assert_same, python, raises
 
 pytestmark = pytest.mark.core
 
@@ -114,6 +114,60 @@ def test_what_comes_back_goes_on_working(load):
     assert str(load("summary")) == str(pt.summary(params()))
     assert (type(load("error")), str(load("error"))) == (pt.PathError, str(error()))
     assert load("names").items() <= OTHERS["names"]().items()
+
+
+def results():
+    """A result of each kind of start: on a tree, by hand, and on a scope after one write."""
+    inner = []
+
+    def model(s):
+        counting(s)
+        inner.append(pt.run(counting, s))
+
+    on_tree = pt.run(model, pt.Params({"n": 0.0}).tag("n", "state"))
+    return {
+        "on_tree": on_tree,
+        "by_hand": pt.Result(None, on_tree.state, {}, {}),
+        "inner": inner[0],
+    }
+
+
+def third_release(name):
+    return pickle.loads((ROOT / "tests" / "data" / "pickles3" / f"{name}.pickle").read_bytes())
+
+
+def rebuilt_by(treedefs):
+    return {kind: treedefs[kind].unflatten(jax.tree.leaves(x)) for kind, x in results().items()}
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda: third_release("results_protocol0"),
+        lambda: third_release("results_protocol4"),
+        lambda: rebuilt_by(third_release("result_treedefs")),
+        lambda: pickle.loads(pickle.dumps(results())),
+    ],
+    ids=["protocol 0", "protocol 4", "treedefs", "new"],
+)
+def test_a_result_still_knows_where_its_run_began(load):
+    loaded = load()
+    assert jax.tree.structure(loaded) == jax.tree.structure(results())
+
+    def absorb(kind, writes):
+        def model(s):
+            for _ in range(writes):
+                counting(s)
+            s.absorb(loaded[kind])
+
+        return pt.run(model, pt.init(counting, jax.random.key(0))).state["n"]
+
+    assert absorb("by_hand", writes=0) == 1
+    assert absorb("inner", writes=1) == 2
+    with raises(pt.ScopeError, "from a run on a tree"):
+        absorb("on_tree", writes=0)
+    with raises(pt.ScopeError, "would undo a write"):
+        absorb("inner", writes=2)
 
 
 def test_the_one_private_error_loads_under_its_old_name():

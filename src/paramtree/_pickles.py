@@ -21,11 +21,19 @@ from paramtree._inspect.summary import Summary
 from paramtree._layout.layout import Layout, Shared
 from paramtree._model.deferred import TracedInitializerError
 from paramtree._model.materialize import Stacked
-from paramtree._model.result import Outside
+from paramtree._model.result import Result, Start
 from paramtree._tree.node import _load_node
 from paramtree._tree.optax_state import LabelledRules, LossScale, OptState, ScaledOptState
 from paramtree._update.average import ScheduledAverage, _Average
 from paramtree.optim._adam import ResettableAdamState
+
+
+class Outside(int):
+    """What version 0.3.0 pickled as the start of a run on a tree. It loads as a `Start`."""
+
+    def __new__(cls, clock: int) -> Start:  # type: ignore[misc]
+        return Start(clock, is_on_tree=True)
+
 
 _PRIVATE = (
     LabelledRules,
@@ -39,6 +47,7 @@ _PRIVATE = (
     ScheduledAverage,
     Shared,
     Stacked,
+    Start,
     TracedInitializerError,
     _Average,
     _load_node,
@@ -74,15 +83,19 @@ _NAMES: dict[type, tuple[str, str]] = {}  # The lasting module and name of each 
 
 def settle_names(packages: Iterable[ModuleType]) -> None:
     """Give everything that `packages` export, and each private class above, its lasting name."""
-    lasting = SimpleNamespace(Flat=Flat, Operand=Flat)  # What cloudpickle stored names these.
-    named = [(p.__name__, name, getattr(p, name)) for p in packages for name in p.__all__]
-    for module, name, value in [*named, *((__name__, cls.__name__, cls) for cls in _PRIVATE)]:
+    # Earlier versions let cloudpickle store a tree's `Flat`, under one of these two names.
+    lasting = SimpleNamespace(Flat=Flat, Operand=Flat)
+    public = [(p.__name__, name, getattr(p, name)) for p in packages for name in p.__all__]
+    private = [(__name__, value.__name__, value) for value in _PRIVATE]
+    for module, name, value in [*public, *private]:
         if isinstance(value, Public) and value not in _PRIVATE:
             _NAMES[value] = module, name
         else:
             _rename(value, module)
         setattr(lasting, name, value)
-    for old in (f"paramtree.{name}" for name in _OLD_MODULES):
+    for name in _OLD_MODULES:
+        # An old module may still exist. Either way, a name that it lacks is looked up in `lasting`.
+        old = f"paramtree.{name}"
         stand_in = sys.modules.setdefault(old, ModuleType(old))
         vars(stand_in)["__getattr__"] = partial(getattr, lasting)
 
@@ -97,24 +110,37 @@ def _load_class(module: str, name: str) -> type:
     return cls
 
 
-copyreg.pickle(Public, _reduce_class)
+copyreg.pickle(Public, _reduce_class)  # type: ignore[arg-type]
 
 
-def _load_diff(diff: Diff, state: dict[str, Any]) -> None:
+def _load_result(result: Result, state: dict[str, object]) -> None:
+    vars(result).update(state)
+    # Up to version 0.3.0 this was the clock alone. Before protocol 2, pickle does not call
+    # `Outside.__new__`, so one of those arrives as an int too.
+    clock = state.get("_started")
+    if isinstance(clock, int):
+        vars(result)["_started"] = Start(int(clock), is_on_tree=isinstance(clock, Outside))
+
+
+def _load_diff(diff: Diff, state: dict[str, object]) -> None:
     vars(diff).update({"relative": {}, "_kinds": {}} | state)  # Version 0.1.0 lacks these.
 
 
 def _load_summary(summary: Summary, state: dict[str, Any]) -> None:
     vars(summary).update(state)
-    if "nbytes_per_device" not in state:  # Version 0.1.0 pickled it.
-        layout, buffers = state["_layout"], state["_buffers"]
+    if "nbytes_per_device" not in state:  # The pickle is from version 0.1.0.
+        layout = state["_layout"]
+        buffers = state["_buffers"]
         Summary.__init__(summary, layout, layout.describe(buffers), buffers, state["_depth"])
 
 
-Diff.__setstate__, Summary.__setstate__ = _load_diff, _load_summary  # type: ignore[attr-defined]
+Result.__setstate__ = _load_result  # type: ignore[attr-defined]
+Diff.__setstate__ = _load_diff  # type: ignore[attr-defined]
+Summary.__setstate__ = _load_summary  # type: ignore[attr-defined]
 
 
 def _rename(value: object, module: str) -> None:
+    """Make `module` the one that pickle stores for `value`."""
     if inspect.isclass(value):
         # `doctest` leaves out a method whose module is not that of its class.
         for member in vars(value).values():

@@ -1,33 +1,61 @@
 """Which outputs of a trace are only its inputs again, handed through or copied."""
 
-from typing import Any
+from typing import TypeAlias
 
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
+from paramtree._base.arrays import shape_of
 from paramtree._base.tracing import jaxprs_in_params
 
+Atom: TypeAlias = Var | Literal  # An operand or an output in a jaxpr.
 
-def find_aliases(jaxpr: Any) -> list[Any]:
-    """For each output the variable that it is, also through `jit`, `checkpoint`, `scan`, `cond`."""
-    aliases: dict[Any, Any] = {}
 
-    def first(atom: Any) -> Any:
+def find_aliases(jaxpr: Jaxpr) -> list[Atom]:
+    """For each output, the earliest variable that is known to hold the same array.
+
+    It follows copies, and values that pass unchanged through `jit`, `checkpoint`, `scan` or `cond`.
+    """
+    aliases: dict[Var, Atom] = {}
+
+    def earliest(atom: Atom) -> Atom:
         return atom if isinstance(atom, Literal) else aliases.get(atom, atom)
 
     for eqn in jaxpr.eqns:
-        if eqn.primitive.name == "copy":
-            aliases[eqn.outvars[0]] = first(eqn.invars[0])
-        bodies = [j for j in jaxprs_in_params(eqn.params) if len(j.outvars) == len(eqn.outvars)]
-        for var, (n, *others) in zip(
-            eqn.outvars, zip(*map(_forwarded, bodies), strict=True), strict=False
-        ):
-            is_operand = n is not None and -n <= len(eqn.invars) and all(m == n for m in others)
-            if is_operand and eqn.invars[n].aval.shape == var.aval.shape:
-                aliases[var] = first(eqn.invars[n])
-    return list(map(first, jaxpr.outvars))
+        for output, operand in _passed_through(eqn).items():
+            aliases[output] = earliest(operand)
+    return [earliest(atom) for atom in jaxpr.outvars]
 
 
-def _forwarded(body: Any) -> list[int | None]:
-    """For each output the input that it is. They count from the end, as operands do."""
-    inputs = {id(var): n - len(body.invars) for n, var in enumerate(body.invars)}
-    return [inputs.get(id(var)) for var in find_aliases(body)]
+def _passed_through(eqn: JaxprEqn) -> dict[Var, Atom]:
+    """Those outputs of one operation that are one of its operands, each with that operand."""
+    if eqn.primitive.name == "copy":
+        return dict(zip(eqn.outvars, eqn.invars, strict=True))
+    # A body with other outputs than the operation has, such as a loop's condition, gives none.
+    bodies = [
+        _input_positions(body)
+        for body in jaxprs_in_params(eqn.params)
+        if len(body.outvars) == len(eqn.outvars)
+    ]
+    found: dict[Var, Atom] = {}
+    for n, output in enumerate(eqn.outvars):
+        positions = {body[n] for body in bodies}
+        if len(positions) != 1:  # There is no body, or the branches of a `cond` disagree.
+            continue
+        position = positions.pop()
+        if position is None or -position > len(eqn.invars):
+            continue
+        operand = eqn.invars[position]
+        # A `scan` that returns a constant at each step stacks it, and that is another array.
+        if shape_of(operand.aval) == shape_of(output.aval):
+            found[output] = operand
+    return found
+
+
+def _input_positions(body: Jaxpr) -> list[int | None]:
+    """For each output of `body`, the position of the input that it is, or `None`.
+
+    Positions are negative, since a body's inputs line up with the last operands of its call.
+    """
+    count = len(body.invars)
+    positions = {id(var): n - count for n, var in enumerate(body.invars)}  # A literal has no hash.
+    return [positions.get(id(atom)) for atom in find_aliases(body)]

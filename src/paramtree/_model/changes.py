@@ -1,11 +1,11 @@
 """Finding what a loss changes in place, as an `nnx.Module` does."""
 
-from collections.abc import Callable, Container
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 
-from paramtree._base.arrays import ARRAYS, NUMBERS, PyTree
+from paramtree._base.arrays import ARRAYS, NUMBERS, Array, PyTree
 from paramtree._base.errors import ScopeError
 from paramtree._base.messages import Row, listing
 from paramtree._base.paths import first_in
@@ -20,12 +20,22 @@ from paramtree._tree.flatten import TreeBuilder, flatten, key_names, nodes_by_pa
 from paramtree._tree.node import is_node
 from paramtree._tree.structure import Structure
 
-_IN_THE_TREE = (
+
+class _Complaint(NamedTuple):
+    headline: str
+    remedy: str
+
+    def raise_for(self, rows: Sequence[Row]) -> None:
+        if rows:
+            raise ScopeError(listing(self.headline, rows, self.remedy))
+
+
+_IN_THE_TREE = _Complaint(
     "The loss changes these leaves in place, and the change would be lost.",
     "Return them, as in pt.Result(loss, state=nnx.state(model, nnx.Not(nnx.Param))). Or change a "
     "copy, which jax.tree.map(lambda x: x, tree) makes.",
 )
-_IN_ITS_OWN = (
+_IN_A_BUILT_MODULE = _Complaint(
     "The loss builds an NNX module and changes these of its leaves, which would be lost with it.",
     "Return those of that module, as in pt.Result(loss, state=nnx.state(built, nnx.Not(nnx.Param)))"
     ", or state={'name': ...} if it stands in a dict. Or change a copy: nnx.clone(built).",
@@ -35,183 +45,261 @@ KEEP_IT_IN_THE_TREE = (
     "target}), with where='model' for the Optimizer. Or switch its dropout and statistics off with "
     ".eval(). For an nnx.Rngs, pass a key, and make nnx.Rngs(key) in the loss."
 )
-_IN_AN_ARGUMENT = (
+_IN_AN_ARGUMENT = _Complaint(
     "The loss changes these leaves of an NNX module among its arguments, which would be lost.",
     KEEP_IT_IN_THE_TREE,
 )
 
 
 class _Watched:
-    """A tree, and what stood at its ends before the loss had it."""
+    """A tree, and the leaves that it had before the loss could change it."""
 
     def __init__(self, tree: PyTree, layout: Layout | None = None) -> None:
-        self.tree, self.layout, self.before = tree, layout, _ends(tree)
+        self.tree = tree
+        self.layout = layout
+        self.before = _leaves_by_path(tree)
         self.trace = current_trace()
 
-    def replaced(self) -> dict[str, Any]:
-        return {path: x for path, x in _ends(self.tree).items() if x is not self.before.get(path)}
+    def replaced(self) -> dict[str, object]:
+        """The leaves that are new, or other objects than before."""
+        leaves = _leaves_by_path(self.tree)
+        return {path: x for path, x in leaves.items() if x is not self.before.get(path)}
 
-    def nodes(self, test: Callable[[Any], bool]) -> dict[str, Any]:
+    def nodes(self, test: Callable[[object], bool]) -> dict[str, object]:
+        """The outermost nodes that pass `test`."""
         found = nodes_by_path(self.tree, lambda x: test(x) or is_used_up(x))
         return {path: x for path, x in found.items() if test(x)}
 
     def has_tag(self, path: str, tag: str) -> bool:
-        layout = self.layout
-        return bool(layout and path in layout.index and tag in layout.tags[layout.index[path]])
+        if self.layout is None or path not in self.layout.index:
+            return False
+        return tag in self.layout.tags[self.layout.index[path]]
 
 
-def _ends(tree: PyTree) -> dict[str, Any]:
-    """What stands at each end of `tree`, to be compared by identity."""
-    ends = jax.tree.leaves_with_path(tree, lambda x: is_node(x) or is_used_up(x))
-    return {"/".join(key_names(keys)): x for keys, x in ends}
+def _leaves_by_path(tree: PyTree) -> dict[str, object]:
+    """The leaves of `tree`, to be compared by identity.
+
+    `Params` and `Packed` cannot change, so each counts as one leaf. So does an Equinox `State` that
+    has been used up, since it would raise if it were flattened.
+    """
+    leaves = jax.tree.leaves_with_path(tree, lambda x: is_node(x) or is_used_up(x))
+    return {"/".join(key_names(keys)): x for keys, x in leaves}
 
 
-Place = tuple[int, str]  # The number of a watched tree, and a path in it.
-_TREE, _ARGUMENTS = 0, 1  # The others are those that the loss has built.
+class _Site(NamedTuple):
+    """Where a leaf stands. It holds no object, so it means the same in a second call."""
+
+    tree: int  # The position among the watched trees.
+    path: str
+
+
+# The first two watched trees. The NNX modules that the loss builds come after them.
+_TREE = 0
+_ARGUMENTS = 1
 
 
 class WatchedCall:
-    """One call of `fn(tree, args, kw)`, with a new tree and new NNX modules in the arguments.
+    """One call of `fn(tree, args, kw)`, on a new tree and on copies of the arguments' NNX modules.
 
     Attributes:
         returned: The result of `fn`.
-        given: What stood at each end of the tree.
+        given: The leaves of the tree before the call, by path.
     """
 
     def __init__(
-        self, fn: Callable[..., Any], structure: Structure | None, buffers: Buffers, *arguments: Any
+        self,
+        fn: Callable[[PyTree, Sequence[object], Mapping[str, object]], Result],
+        structure: Structure | None,
+        buffers: Buffers,
+        args: Sequence[object],
+        kw: Mapping[str, object],
     ) -> None:
-        self._call = fn, structure, buffers, arguments
-        tree = structure.fill(buffers) if structure else None
-        arguments, modules = _copy_modules(arguments)
-        self._watched = [_Watched(tree, structure.layout if structure else None), _Watched(modules)]
-        self._handed_on: list[Any] = []  # The leaves of the modules that others were built from.
-        self.given = self._watched[_TREE].before
-        self._modules = self._watched[_TREE].nodes(flax.is_nnx)
-        token = on_rebuild.set(self._watch)
+        self._fn = fn
+        self._structure = structure
+        self._buffers = buffers
+        self._args = args
+        self._kw = kw
+
+        if structure is None:
+            self._tree = _Watched(None)
+        else:
+            self._tree = _Watched(structure.fill(buffers), structure.layout)
+        self.given = self._tree.before
+        self._given_modules = self._tree.nodes(flax.is_nnx)
+        args, kw, modules_in_arguments = _copy_modules(args, kw)
+        self._watched = [self._tree, _Watched(modules_in_arguments)]
+        self._built_from: list[object] = []  # The leaves of the modules that were rebuilt.
+
+        token = on_rebuild.set(self._watch_built)
         try:
-            self.returned: Result = fn(tree, *arguments)
+            self.returned = fn(self._tree.tree, args, kw)
         finally:
             on_rebuild.reset(token)
         self._changes = {
-            (n, path): x for n, w in enumerate(self._watched) for path, x in w.replaced().items()
+            _Site(n, path): x
+            for n, watched in enumerate(self._watched)
+            for path, x in watched.replaced().items()
         }
+        self._in_tree = {site.path: x for site, x in self._changes.items() if site.tree == _TREE}
 
-    def _watch(self, tree: PyTree, builder: TreeBuilder) -> None:
+    def _watch_built(self, tree: PyTree, builder: TreeBuilder) -> None:
         self._watched.append(_Watched(tree, builder.info.layout))
-        self._handed_on += builder.leaves
+        self._built_from += builder.leaves
 
-    def settle(self, *, writes: bool) -> dict[str, Any]:
+    def settle(self, *, writes: bool) -> dict[str, object]:
         """Raise if a change would be lost, since the loss has not returned it.
 
         With `writes`, changes to the tree's NNX modules are not lost: the result has them by path.
         """
-        tree, kept = self._watched[_TREE], flatten(self.returned.state, numbers=True).by_path()
-        changes = {path: x for (n, path), x in self._changes.items() if n == _TREE}
-        paths = () if tree.layout is None else tree.layout.paths
-        left = [p for p in paths if p not in kept and _is_below(changes, p)]
-        writable = self._writable({p: changes[p] for p in left if p in changes}) if writes else ()
-        # State is written without a look at whether it differs, which would cost a trace.
-        sure = {path for path in writable if tree.has_tag(path, STATE)}
-        others = self._not_returned(kept)
-        same = self._only_rewritten([*((_TREE, p) for p in left if p not in sure), *others])
-        left = [path for path in left if (_TREE, path) not in same]
-        lost = [path for path in left if path not in writable]
-        _raise_for([*lost, *_unwritable(tree, changes)], _IN_THE_TREE)
-        others = [place for place in others if place not in same]
-        _raise_for([path for n, path in others if n == _ARGUMENTS], _IN_AN_ARGUMENT)
-        _raise_for([path for _, path in others], _IN_ITS_OWN)
-        return {path: changes[path] for path in left}
+        state = flatten(self.returned.state, numbers=True).by_path()
+        paths = () if self._tree.layout is None else self._tree.layout.paths
+        inside = [path for path in paths if path not in state and _is_below(self._in_tree, path)]
+        outside = self._unreturned_outside(state)
+        writable = self._writable(inside) if writes else set()
 
-    def _writable(self, changes: dict[str, Any]) -> set[str]:
-        """Those within the modules that the loss was given. Weights that it has cast stay out."""
-        tree = self._watched[_TREE]
-        modules = {p for p, x in tree.nodes(flax.is_nnx).items() if x is self._modules.get(p)}
+        # Writable state is written in any case, since only another trace could show it to be equal.
+        certain = {path for path in writable if self._tree.has_tag(path, STATE)}
+        in_doubt = [_Site(_TREE, path) for path in inside if path not in certain]
+        unchanged = self._only_rewritten(in_doubt + outside)
+        inside = [path for path in inside if _Site(_TREE, path) not in unchanged]
+        outside = [site for site in outside if site not in unchanged]
 
-        def is_cast(path: str) -> bool:
-            dtypes = {getattr(x, "dtype", None) for x in (changes[path], self.given.get(path))}
-            return tree.has_tag(path, TRAINABLE) and len(dtypes) > 1
+        lost = [path for path in inside if path not in writable]
+        _IN_THE_TREE.raise_for([*lost, *self._without_an_array()])
+        _IN_AN_ARGUMENT.raise_for([site.path for site in outside if site.tree == _ARGUMENTS])
+        _IN_A_BUILT_MODULE.raise_for([site.path for site in outside])
+        return {path: self._in_tree[path] for path in inside}
 
-        return {path for path in changes if _is_below(modules, path) and not is_cast(path)}
+    def _writable(self, paths: Iterable[str]) -> set[str]:
+        """Those changed `paths` that are in a module which the loss was given, and are no casts."""
+        modules = {
+            path
+            for path, module in self._tree.nodes(flax.is_nnx).items()
+            if module is self._given_modules.get(path)
+        }
+        return {
+            path
+            for path in paths
+            if path in self._in_tree and _is_below(modules, path) and not self._is_cast_weight(path)
+        }
 
-    def _not_returned(self, state: dict[str, Any]) -> list[Place]:
-        """The changes outside the tree, but for those that the loss has passed on.
+    def _is_cast_weight(self, path: str) -> bool:
+        dtypes = {getattr(x, "dtype", None) for x in (self._in_tree[path], self.given.get(path))}
+        return self._tree.has_tag(path, TRAINABLE) and len(dtypes) > 1
 
-        A value may have been cast or averaged on its way into `state`. So each value there that is
-        not from the tree stands for one change in a built module, at a path with the same ending.
-        """
-        in_tree = [x for (n, _), x in self._changes.items() if n == _TREE]
-        passed_on = set(map(id, [*jax.tree.leaves(self.returned), *in_tree, *self._handed_on]))
-        known = set(map(id, [*in_tree, *(x for w in self._watched for x in w.before.values())]))
-        unused = [path for path, x in state.items() if id(x) not in known]
-        found, now = [], self._watched[_TREE].trace
-        places = [place for place in self._changes if place[0] != _TREE]
-        for n, path in sorted(places, key=lambda place: id(self._changes[place]) not in passed_on):
-            watched = self._watched[n]
-            twin = next((p for p in unused if n != _ARGUMENTS and _ends_alike(p, path)), None)
-            unused = [p for p in unused if p != twin]
+    def _without_an_array(self) -> list[Row]:
+        """The changes in the tree for which it has no array to write to."""
+        variables = self._tree.nodes(flax.is_variable)
+        rows: list[Row] = []
+        for path, new in self._in_tree.items():
+            old = self.given.get(path)
+            variable = variables.get(first_in(variables, path))
+            is_new_variable = old is None and variable is not None
+            if type(old) in NUMBERS and (type(new) is not type(old) or new != old):
+                rows.append((path, "is a Python number, which is never written: make it an array"))
+            elif is_new_variable and not flax.is_intermediate(variable):
+                # An intermediate comes from `sow`, and is meant to last for one call only.
+                rows.append((path, "is new: make it before the first step"))
+        return rows
+
+    def _unreturned_outside(self, state: Mapping[str, Array]) -> list[_Site]:
+        """The changes in arguments and in built modules that the loss has not passed on."""
+        # A value is passed on if it is returned, put into the tree, or used to build a module.
+        destinations = [*jax.tree.leaves(self.returned), *self._in_tree.values(), *self._built_from]
+        passed_on = set(map(id, destinations))
+        sites = [site for site in self._changes if site.tree != _TREE]
+        passed = [site for site in sites if id(self._changes[site]) in passed_on]
+        others = [site for site in sites if id(self._changes[site]) not in passed_on]
+        # Those that were passed on match first, or their entries in `state` would excuse others.
+        in_state = self._matched_in_state(passed + others, state)
+
+        found = []
+        for site in others:
+            watched = self._watched[site.tree]
             # In an inner transform, weights that NNX has only written back look like changed ones.
-            is_unknown = watched.trace != now and watched.has_tag(path, TRAINABLE)
-            is_excused = twin or is_unknown or id(self._changes[n, path]) in passed_on
-            if path in watched.before and not is_excused:
-                found.append((n, path))
+            is_inner = watched.trace != self._tree.trace
+            may_be_unchanged = is_inner and watched.has_tag(site.path, TRAINABLE)
+            if site.path in watched.before and site not in in_state and not may_be_unchanged:
+                found.append(site)
         return found
 
-    def _only_rewritten(self, places: list[Place]) -> set[Place]:
-        """Those that get their own value back, as from `nnx.remat`. Only a trace shows that."""
-        fn, structure, buffers, arguments = self._call
-        places = [place for place in places if self._pair(place)]
-        traced: list[Place] = []
+    def _matched_in_state(self, sites: Iterable[_Site], state: Mapping[str, Array]) -> set[_Site]:
+        """Those changes in built modules that the returned `state` has an entry for.
 
-        def trace(buffers: Buffers) -> list[Any]:
-            again = WatchedCall(fn, structure, buffers, *arguments)
-            traced.extend(filter(again._pair, places))
-            return [x for place in traced for x in again._pair(place)]
+        Identity cannot show this, since a value may be cast or averaged on its way into `state`.
+        Nor can the whole path, since a built module does not know its place in the tree. So each
+        new value in `state` stands for one change whose path ends alike, as `model/bn/mean` does
+        for `bn/mean`.
+        """
+        not_new = set(map(id, self._in_tree.values()))
+        for watched in self._watched:
+            not_new.update(map(id, watched.before.values()))
+        unmatched = [path for path, x in state.items() if id(x) not in not_new]
 
-        aliases = find_aliases(jax.make_jaxpr(trace)(buffers).jaxpr) if places else []
-        pairs = zip(traced, aliases[::2], aliases[1::2], strict=True)
-        return {place for place, old, new in pairs if old is new}
+        matched = set()
+        for site in sites:
+            if site.tree == _ARGUMENTS:  # The state has no place for an argument's leaves.
+                continue
+            for path in unmatched:
+                if _end_alike(path, site.path):
+                    unmatched.remove(path)
+                    matched.add(site)
+                    break
+        return matched
 
-    def _pair(self, place: Place) -> tuple[Any, ...]:
-        """The old and the new array at `place`, if there are both and they can still be used."""
-        if place not in self._changes:
-            return ()
-        watched = self._watched[place[0]]
-        pair = watched.before.get(place[1]), self._changes[place]
-        is_alive = watched.trace == self._watched[_TREE].trace
-        return pair if is_alive and all(isinstance(x, ARRAYS) for x in pair) else ()
+    def _only_rewritten(self, sites: Iterable[_Site]) -> set[_Site]:
+        """Those of `sites` that only got their own value back, as they do from `nnx.remat`.
+
+        Such a value is a new object, so the loss is traced again, and the jaxpr compared.
+        """
+        candidates = [site for site in sites if self._is_comparable(site)]
+        if not candidates:
+            return set()
+        compared: list[_Site] = []
+
+        def olds_and_news(buffers: Buffers) -> list[object]:
+            again = WatchedCall(self._fn, self._structure, buffers, self._args, self._kw)
+            compared.extend(filter(again._is_comparable, candidates))
+            olds = [again._old(site) for site in compared]
+            news = [again._changes[site] for site in compared]
+            return olds + news
+
+        aliases = find_aliases(jax.make_jaxpr(olds_and_news)(self._buffers).jaxpr)
+        olds = aliases[: len(compared)]
+        news = aliases[len(compared) :]
+        return {site for site, old, new in zip(compared, olds, news, strict=True) if old is new}
+
+    def _old(self, site: _Site) -> object:
+        return self._watched[site.tree].before.get(site.path)
+
+    def _is_comparable(self, site: _Site) -> bool:
+        """Whether `site` has an old and a new array, and they are not from a trace that ended."""
+        if site not in self._changes or self._watched[site.tree].trace != self._tree.trace:
+            return False
+        return isinstance(self._old(site), ARRAYS) and isinstance(self._changes[site], ARRAYS)
 
 
-def _copy_modules(arguments: PyTree) -> tuple[PyTree, dict[str, Any]]:
-    """Copy the NNX modules in `(args, kw)` into this trace, where Flax lets them be changed."""
-    if not flax.nnx_class("Pytree") or not nodes_by_path(arguments, flax.is_nnx):
-        return arguments, {}
-    args, kw = jax.tree.map(lambda x: x, arguments)
-    named = {f"argument {n}": x for n, x in enumerate(args, 2)} | kw
-    return (args, kw), nodes_by_path(named, flax.is_nnx)
+def _copy_modules(
+    args: Sequence[object], kw: Mapping[str, object]
+) -> tuple[Sequence[object], Mapping[str, object], dict[str, object]]:
+    """Copy the arguments' NNX modules into this trace, where Flax lets them be changed.
+
+    It returns the new arguments, and the modules in them under the names that errors use.
+    """
+    is_nnx_imported = bool(flax.nnx_class("Pytree"))
+    if not is_nnx_imported or not nodes_by_path((args, kw), flax.is_nnx):
+        return args, kw, {}
+    args, kw = jax.tree.map(lambda x: x, (args, kw))
+    # The first argument of a loss is the tree or the scope.
+    named = {f"argument {n}": x for n, x in enumerate(args, start=2)}
+    return args, kw, nodes_by_path({**named, **kw}, flax.is_nnx)
 
 
 def _is_below(scopes: Container[str], path: str) -> bool:
+    """Whether `path` is one of `scopes`, or below one. The empty path is the root."""
     return "" in scopes or bool(first_in(scopes, path))
 
 
-def _ends_alike(a: str, b: str) -> bool:
+def _end_alike(a: str, b: str) -> bool:
+    """Whether one path is the last segments of the other."""
     return f"/{a}".endswith(f"/{b}") or f"/{b}".endswith(f"/{a}")
-
-
-def _unwritable(tree: _Watched, changes: dict[str, Any]) -> list[Row]:
-    """The changes that have no array of the tree to go to. What NNX sows is for one call only."""
-    variables = tree.nodes(flax.is_variable)
-    rows: list[Row] = []
-    for path, x in changes.items():
-        old, variable = tree.before.get(path), variables.get(first_in(variables, path))
-        if type(old) in NUMBERS and (type(x), x) != (type(old), old):
-            rows.append((path, "is a Python number, which is never written: make it an array"))
-        elif old is None and variable is not None and not flax.is_intermediate(variable):
-            rows.append((path, "is new: make it before the first step"))
-    return rows
-
-
-def _raise_for(rows: list[Any], text: tuple[str, str]) -> None:
-    if rows:
-        raise ScopeError(listing(text[0], rows, text[1]))

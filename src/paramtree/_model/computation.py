@@ -1,35 +1,37 @@
 """A traced computation as plain values, so that two of them can be compared."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from paramtree._model.aliases import Atom
 from paramtree._tree.path_mapping import same_leaf
 
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
 
 
 class Computation:
-    """The operations of a jaxpr and of all within it, with their wiring, settings and constants."""
+    """The operations of a jaxpr and of all within it, with their wiring, params and constants."""
 
     def __init__(self, traced: ClosedJaxpr) -> None:
         self._facts = list(_facts(traced))
 
     def is_same(self, other: "Computation") -> bool:
-        ours, theirs = self._facts, other._facts
-        with jax.core.eval_context():  # The data of a key would be traced otherwise.
-            return len(ours) == len(theirs) and all(map(same_leaf, ours, theirs))
+        if len(self._facts) != len(other._facts):
+            return False
+        # Within the caller's trace, the data of a constant key would be a tracer, without a value.
+        with jax.core.eval_context():
+            return all(map(same_leaf, self._facts, other._facts))
 
 
-def _facts(x: Any) -> Iterator[Any]:
-    """A jaxpr, a constant or the settings of an operation, as arrays, numbers and text."""
+def _facts(x: object) -> Iterator[object]:
+    """A jaxpr, a constant or the params of an operation, as arrays, numbers and text."""
     if isinstance(x, (Jaxpr, ClosedJaxpr)):
         yield from _facts(list(getattr(x, "consts", ())))
-        yield from _facts_of_jaxpr(getattr(x, "jaxpr", x))
+        yield from _facts_of_jaxpr(x.jaxpr if isinstance(x, ClosedJaxpr) else x)
     elif isinstance(x, (tuple, list)):
         yield len(x)
         for part in x:
@@ -39,14 +41,16 @@ def _facts(x: Any) -> Iterator[Any]:
     elif hasattr(x, "__array__") and not isinstance(x, type):
         yield np.array(x)  # A copy: the model may go on to change it in place.
     else:
-        # A trace makes new functions for derivative rules and callbacks. They count by name.
+        # Each trace makes new functions for derivative rules and callbacks. With their addresses
+        # in the text, no two traces would be equal.
         yield _ADDRESS.sub("", repr(x))
 
 
-def _facts_of_jaxpr(jaxpr: Any) -> Iterator[Any]:
+def _facts_of_jaxpr(jaxpr: Jaxpr) -> Iterator[object]:
+    # Each trace has variables of its own, so they count by the order in which they appear.
     numbers = {var: n for n, var in enumerate([*jaxpr.constvars, *jaxpr.invars])}
 
-    def operands(atoms: Any) -> Iterator[Any]:
+    def operands(atoms: Iterable[Atom]) -> Iterator[object]:
         return _facts([a.val if isinstance(a, Literal) else f"#{numbers[a]}" for a in atoms])
 
     for eqn in jaxpr.eqns:

@@ -1,6 +1,6 @@
 """Gradients of a model: by its parameters, and at the values that it watches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
@@ -14,15 +14,14 @@ from paramtree._base.mapped import AxisName, averaged_axes, vary
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.selectors import IS_TRAINABLE, Where, require_floats, resolve
-from paramtree._model.changes import KEEP_IT_IN_THE_TREE
-from paramtree._model.frame import Recorder
+from paramtree._model import hints
+from paramtree._model.frame import Survey, Taps
 from paramtree._model.loss_result import is_loss
 from paramtree._model.losses import Loss
 from paramtree._model.replicas import OnReplica, Replicas
 from paramtree._model.result import Result
 from paramtree._model.running import Model, call, enter, root_scope, with_all_state
 from paramtree._model.scope import Scope
-from paramtree._tree import flax
 from paramtree._tree.flatten import flatten
 from paramtree._tree.params import Packed, tree_of
 from paramtree._tree.structure import structure_of
@@ -34,43 +33,43 @@ Aux = TypeVar("Aux")
 
 @overload
 def value_and_grad(
-    fn: Model[P, tuple[Any, Aux]],
+    fn: Model[P, tuple[object, Aux]],
     where: "Where | None" = IS_TRAINABLE,
     *,
     has_aux: Literal[True],
     fill: bool = False,
     scope: Literal[True] = True,
     axis_name: AxisName = None,
-) -> Callable[Concatenate[Any, P], tuple[Result[jax.Array, Aux], Any]]: ...
+) -> Callable[Concatenate[PyTree, P], tuple[Result[jax.Array, Aux], PyTree]]: ...
 @overload
 def value_and_grad(
-    fn: Model[P, Any],
+    fn: Model[P, object],
     where: "Where | None" = IS_TRAINABLE,
     *,
     has_aux: bool = False,
     fill: bool = False,
     scope: Literal[True] = True,
     axis_name: AxisName = None,
-) -> Callable[Concatenate[Any, P], tuple[Result[jax.Array, Any], Any]]: ...
+) -> Callable[Concatenate[PyTree, P], tuple[Result[jax.Array, Any], PyTree]]: ...
 @overload
 def value_and_grad(
-    fn: Callable[Concatenate[T, P], Any],
+    fn: Callable[Concatenate[T, P], object],
     where: "Where | None" = IS_TRAINABLE,
     *,
     has_aux: bool = False,
     fill: bool = False,
     scope: Literal[False],
     axis_name: AxisName = None,
-) -> Callable[Concatenate[T, P], tuple[Result[jax.Array, Any], Any]]: ...
+) -> Callable[Concatenate[T, P], tuple[Result[jax.Array, Any], PyTree]]: ...
 def value_and_grad(
-    fn: Callable[..., Any],
+    fn: Callable[..., object],
     where: "Where | None" = IS_TRAINABLE,
     *,
     has_aux: bool = False,
     fill: bool = False,
     scope: bool = True,
     axis_name: AxisName = None,
-) -> Callable[..., tuple[Result, Any]]:
+) -> Callable[..., tuple[Result, PyTree]]:
     """A function `(params, *args, **kw) -> (Result, grads)` for the loss `fn(scope, *args, **kw)`.
 
     The gradient is that of `Result.loss`, so it includes the added losses.
@@ -101,7 +100,7 @@ def value_and_grad(
 
     replicas = Replicas.over("value_and_grad", axis_name)
 
-    def evaluate(params: PyTree, /, *args: Any, **kw: Any) -> tuple[Result, Any]:
+    def evaluate(params: PyTree, /, *args: object, **kw: object) -> tuple[Result, PyTree]:
         if isinstance(params, Scope):
             raise ArgumentTypeError(
                 "value_and_grad takes a tree. Inside a model, use jax.grad on the scope."
@@ -109,20 +108,25 @@ def value_and_grad(
         flat = flatten(params).on_device()
         mask = resolve(flat.layout, where, "value_and_grad")
         mask = require_floats(flat.layout, flat.describe(), mask, "value_and_grad")
-        loss = Loss(fn, has_aux, None if scope else structure_of(params, flat))
+        structure = None if scope else structure_of(params, flat)
+        loss = Loss(fn, has_aux, structure)
         chosen = flat.layout.subset(mask)
 
-        def gradient(own: Source, given: Any) -> OnReplica:
-            call = given["args"], given["keywords"]
-            return OnReplica(*differentiate(loss, own, chosen, *call, replicas))
+        def gradient(own: Source, arguments: PyTree) -> OnReplica:
+            result, grads = differentiate(
+                loss, own, chosen, arguments["args"], arguments["keywords"], replicas
+            )
+            return OnReplica(result, grads)
 
+        # Errors about an argument show these two names.
         result, grads = replicas.run(gradient, flat.source, {"args": args, "keywords": kw})
         packed = isinstance(params, Packed)
-        result = with_all_state(result, flat.source, packed=packed) if scope else result
+        if scope:
+            result = with_all_state(result, flat.source, packed=packed)
         if not fill:
             return result, tree_of(chosen, grads, packed)
-        zeros = (flat.layout, [jnp.zeros_like(x) for x in flat.buffers])
-        return result, flat.rebuild(regroup(flat.layout, (chosen, grads), zeros))
+        zeros = Source(flat.layout, [jnp.zeros_like(x) for x in flat.buffers])
+        return result, flat.rebuild(regroup(flat.layout, Source(chosen, grads), zeros))
 
     return evaluate
 
@@ -131,42 +135,36 @@ def differentiate(
     loss: Callable[..., Result],
     params: Source,
     chosen: Layout,
-    args: Any,
-    kw: Any,
+    args: Sequence[object],
+    kw: Mapping[str, object],
     replicas: Replicas,
     factors: Sequence[Array] = (),
 ) -> tuple[Result, Buffers]:
     """The result of a `Loss`, and in the buffers of `chosen` its gradient times `factors`."""
 
-    def value(buffers: Buffers) -> tuple[Any, Result]:
+    def scaled_loss(buffers: Buffers) -> tuple[Array, Result]:
         with averaged_axes((*averaged_axes.value, *replicas.axes)):
-            result = loss((chosen, buffers), params, args, kw)
-        # Also a loss that has taken its own `pmean` then counts once on each replica.
+            result = loss(Source(chosen, buffers), params, args, kw)
+        # A loss that has taken its own `pmean` is typed as one value for all replicas. Typed as
+        # varying, it counts once on each of them, as any other loss does.
         total = vary(jnp.asarray(result.loss), replicas.axes)
         for factor in factors:
-            total = total.astype(wide := widen(total.dtype)) * factor.astype(wide)
+            dtype = widen(total.dtype)
+            total = total.astype(dtype) * factor.astype(dtype)
         replicas.check_not_summed(total, chosen, buffers)
         return total, result
 
     try:
-        grads, result = jax.grad(value, has_aux=True)(
-            replicas.apart(chosen, regroup(chosen, params))
-        )
+        trained = replicas.apart(chosen, regroup(chosen, params))
+        grads, result = jax.grad(scaled_loss, has_aux=True)(trained)
     except Exception as error:
-        # JAX does not export this class.
-        if type(error).__name__ == "ShardingTypeError":
-            error.add_note(
-                "On Explicit mesh axes the parameters must be on the mesh too: see "
-                "pt.sharding.place. Your own contractions over a split axis need out_sharding=."
-            )
-        if flax.is_from_another_trace(error):
-            error.add_note(f"If the loss uses a module from outside: {KEEP_IT_IN_THE_TREE}")
+        hints.note_in_gradient(error)
         raise
     return result, grads
 
 
 def probe(
-    fn: Model[P, Any], params: PyTree, /, *args: P.args, **kw: P.kwargs
+    fn: Model[P, object], params: PyTree, /, *args: P.args, **kw: P.kwargs
 ) -> tuple[dict[str, jax.Array], dict[str, jax.Array] | None]:
     """The value at every `s.watch` of `fn(scope, *args, **kw)`, and the loss's gradient there.
 
@@ -187,18 +185,26 @@ def probe(
         >>> float(values["h"]), float(grads["h"])
         (6.0, 12.0)
     """
-    whole = replace(params, _prefix="") if isinstance(params, Scope) else params
-    frame, survey = enter(whole, args, kw)._frame, Recorder()
+    is_frozen = False
+    if isinstance(params, Scope):
+        is_frozen = params._frozen
+        params = replace(params, _prefix="")
+    frame = enter(params, args, kw)._frame
 
-    def run(probe: Recorder | bool, taps: Any) -> tuple[Any, dict[str, jax.Array]]:
-        scope = root_scope(frame.params, replace(frame.mode, probe=probe), taps)
-        is_frozen = isinstance(params, Scope) and params._frozen
+    def run(taps: Taps, survey: Survey | None = None) -> tuple[Array | None, dict[str, Array]]:
+        """The loss, if the model gives one, and the watched values."""
+        scope = root_scope(frame.params, replace(frame.mode, watches=True, survey=survey), taps)
         result = call(fn, scope.frozen() if is_frozen else scope, args, kw)
-        return result.loss if is_loss(result.out) else None, result.watched
+        loss = result.loss if is_loss(result.out) else None
+        return loss, result.watched
 
-    loss, _ = jax.eval_shape(lambda: run(survey, None))
+    # The zeros to differentiate by need the shapes of the watched values, so a first pass finds
+    # those without computing anything.
+    survey = Survey()
+    loss, _ = jax.eval_shape(lambda: run({}, survey))
     taps = {tap: jnp.zeros(x.shape, x.dtype) for tap, x in survey.taps.items()}
     if loss is None:
-        return run(True, taps)[1], None
-    grads, values = jax.grad(lambda taps: run(True, taps), has_aux=True)(taps)
-    return values, {path: grad for (path, _), grad in grads.items()}
+        _, values = run(taps)
+        return values, None
+    grads, values = jax.grad(run, has_aux=True)(taps)
+    return values, {tap.path: grad for tap, grad in grads.items()}

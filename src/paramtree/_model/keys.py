@@ -1,26 +1,30 @@
 """Random keys of its own for each replica, and for each microbatch."""
 
-from typing import Any
-
 import jax
+from jax.typing import ArrayLike
 
-from paramtree._base.arrays import Array, PyTree, are_raw_keys
+from paramtree._base.arrays import PyTree, are_raw_keys
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import listing
 from paramtree._tree.flatten import key_names
 
 
-def fold_keys(tree: PyTree, index: Array) -> PyTree:
-    def fold(x: Any) -> Any:
+def fold_keys(tree: PyTree, index: ArrayLike) -> PyTree:
+    """Fold `index` into each random key of `tree`."""
+
+    def fold(x: object) -> object:
         if not isinstance(x, jax.Array) or not is_key(x.dtype):
             return x
-        return jax.vmap(fold)(x) if x.ndim else jax.random.fold_in(x, index)
+        if x.ndim:  # `fold_in` takes only one key.
+            return jax.vmap(fold)(x)
+        return jax.random.fold_in(x, index)
 
     return jax.tree.map(fold, tree)
 
 
 def check_no_raw_keys(what: str, arguments: PyTree, part: str) -> None:
+    """Raise for a raw key. `fold_keys` cannot tell it from data, so each `part` would share it."""
     rows = [
         ("/".join(key_names(keys)), f"is uint32{list(x.shape)}")
         for keys, x in jax.tree.leaves_with_path(arguments)

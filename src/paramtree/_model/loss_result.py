@@ -1,13 +1,13 @@
 """Reading what a loss returns as a `Result` with a scalar output."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
 
-from paramtree._base.arrays import ARRAYS, NUMBERS, shape_of
+from paramtree._base.arrays import ARRAYS, NUMBERS, PyTree, shape_of
 from paramtree._base.errors import StructureError
 from paramtree._base.messages import shorten
 from paramtree._model.result import Result
@@ -15,21 +15,24 @@ from paramtree._model.result import Result
 PASS_SCOPE_FALSE = "If it takes the parameters themselves, pass scope=False."
 
 
-def is_loss(x: Any) -> bool:
-    is_array = isinstance(x, ARRAYS)
-    return isinstance(x, float) or (
-        is_array and not x.shape and jnp.issubdtype(x.dtype, jnp.floating)
-    )
+def is_loss(x: object) -> bool:
+    """Whether `x` is one real floating number."""
+    if isinstance(x, ARRAYS):
+        return not x.shape and jnp.issubdtype(x.dtype, jnp.floating)
+    return isinstance(x, float)
 
 
-def as_result(returned: Any, has_aux: bool) -> Result:
-    """What a function of the parameters returned, as a scope's run would give it."""
-    if has_aux and _is_pair(returned) and isinstance(returned[0], Result):
-        result = replace(returned[0], out=(returned[0].out, returned[1]))
+def as_result(returned: object, has_aux: bool) -> Result:
+    """What a loss returned under `scope=False`, in the form that a run on a scope gives."""
+    if isinstance(returned, Result):
+        result = returned
+        # Unless its `out` is the pair, such a `Result` has set its `aux` apart already.
+        has_aux = has_aux and _is_pair(result.out)
+    elif has_aux and _is_pair(returned) and isinstance(returned[0], Result):
+        first, aux = returned
+        result = replace(first, out=(first.out, aux))
     else:
-        result = returned if isinstance(returned, Result) else Result(returned)
-    # A `Result` with a scalar output has its own `aux`.
-    has_aux = has_aux and (result is not returned or _is_pair(result.out))
+        result = Result(returned)
     if has_aux and result.aux is not None:
         raise StructureError("The loss gives aux twice: in its Result, and in a pair. Keep one.")
     losses = {} if result.losses is None else result.losses
@@ -41,12 +44,12 @@ def as_result(returned: Any, has_aux: bool) -> Result:
     return with_scalar(replace(result, losses=dict(losses), watched=result.watched or {}), has_aux)
 
 
-def _is_scalar(x: Any) -> bool:
+def _is_scalar(x: object) -> bool:
     return isinstance(x, (*ARRAYS, *NUMBERS)) and not shape_of(x)
 
 
 def with_scalar(result: Result, has_aux: bool) -> Result:
-    """Set the `aux` of `result` apart, and check its `out`."""
+    """Move the second half of a pair in `out` to `aux`, and check that a scalar is left."""
     if isinstance(result.out, Result):
         raise StructureError(
             f"A function of a Scope returns its loss, not a Result. {PASS_SCOPE_FALSE}"
@@ -54,7 +57,8 @@ def with_scalar(result: Result, has_aux: bool) -> Result:
     if has_aux:
         if not _is_pair(result.out):
             raise StructureError("With has_aux=True, the function must return a pair (loss, aux).")
-        result = replace(result, out=result.out[0], aux=result.out[1])
+        loss, aux = result.out
+        result = replace(result, out=loss, aux=aux)
     if not is_loss(result.out):
         out = result.out
         got = jax.typeof(out) if isinstance(out, ARRAYS) else type(out).__name__
@@ -66,5 +70,5 @@ def with_scalar(result: Result, has_aux: bool) -> Result:
     return result
 
 
-def _is_pair(x: Any) -> bool:
+def _is_pair(x: object) -> TypeGuard[Sequence[PyTree]]:
     return isinstance(x, (tuple, list)) and len(x) == 2

@@ -1,17 +1,18 @@
 """The `state` that a loss returns under `scope=False`."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
-from paramtree._base.arrays import NUMBERS, as_array, cast
+from paramtree._base.arrays import Array, PyTree, as_array, cast
 from paramtree._base.dtypes import holds
 from paramtree._base.errors import ScopeError
 from paramtree._base.messages import listing
 from paramtree._layout.layout import Layout
 from paramtree._layout.pairing import TypesByPath, check_pair
 from paramtree._layout.tags import STATE
+from paramtree._model.python_numbers import is_python_number
 from paramtree._tree.flatten import flatten
 from paramtree._tree.structure import structure_of
 
@@ -21,20 +22,23 @@ _FROM_THE_ROOT = (
 )
 
 
-def check_state(state: Any, leaves: TypesByPath, given: Mapping[str, Any]) -> Any:
+def check_state(state: PyTree, leaves: TypesByPath, given: Mapping[str, object]) -> PyTree:
     """Convert `state` to arrays in the dtypes of their `leaves`, with `None` for all else.
 
-    Of the Python numbers that the function was `given`, it may hand back any as it was.
+    The loss may also hand back a setting of the tree that it was `given`, if it is unchanged.
     """
 
-    def array(path: str, x: Any) -> Any:
-        if type(x) in NUMBERS and path in leaves and holds(leaves[path][1], x):
-            return jnp.asarray(x, leaves[path][1])
-        is_setting = type(x) in NUMBERS and type(given.get(path)) is type(x) and given[path] == x
-        return None if is_setting else as_array(path, x)
+    def as_leaf(path: str, x: ArrayLike) -> Array | None:
+        if is_python_number(x):
+            if path in leaves and holds(leaves[path].dtype, x):
+                return jnp.asarray(x, leaves[path].dtype)
+            is_unchanged_setting = type(given.get(path)) is type(x) and given[path] == x
+            if is_unchanged_setting:
+                return None
+        return as_array(path, x)
 
     flat = flatten(state, numbers=True)
-    state = flat.rebuild(map(array, flat.layout.buffer_names, flat.buffers))
+    state = flat.rebuild(map(as_leaf, flat.layout.buffer_names, flat.buffers))
     flat = flatten(state)
     check_pair(
         "The loss",
@@ -44,12 +48,16 @@ def check_state(state: Any, leaves: TypesByPath, given: Mapping[str, Any]) -> An
         unfit_remedy="A leaf keeps its shape. Under jax.vmap, reduce the new value first.",
         allow_missing=True,
     )
-    dtypes = (leaves[flat.layout.paths[group[0]]][1] for group in flat.layout.groups)
-    return structure_of(state, flat).without_settings().fill(list(map(cast, flat.buffers, dtypes)))
+    buffers = []
+    for (first_member, *_), x in zip(flat.layout.groups, flat.buffers, strict=True):
+        path = flat.layout.paths[first_member]  # The members of a buffer have one dtype.
+        buffers.append(cast(x, leaves[path].dtype))
+    return structure_of(state, flat).without_settings().fill(buffers)
 
 
 def check_untrained(returned: Layout, trained: Layout) -> None:
-    # `value_and_grad(where=None)` also differentiates by what a `Scope` calls state.
+    """Raise if the `returned` state has a leaf that the optimizer is to write too."""
+    # A leaf with the tag `state` is let through: `value_and_grad(where=None)` differentiates by it.
     pairs = zip(trained.paths, trained.tags, strict=True)
     rows = [path for path, tags in pairs if path in returned.index and STATE not in tags]
     if rows:

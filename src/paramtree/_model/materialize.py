@@ -5,14 +5,23 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from types import FunctionType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import NamedSharding
 
-from paramtree._base.arrays import Shape, as_array, cast, typed_key
+from paramtree._base.arrays import (
+    AnyArray,
+    Array,
+    HostArray,
+    PyTree,
+    Shape,
+    as_array,
+    cast,
+    typed_key,
+)
 from paramtree._base.axes import constrain, create_in
 from paramtree._base.devices import put
 from paramtree._base.dtypes import DType, castable
@@ -30,7 +39,7 @@ from paramtree.sharding._placement import Placement, check_placement
 
 
 def materialize(
-    specs: Mapping[str, Any], key: jax.Array, *, placement: Placement | None = None
+    specs: Mapping[str, PyTree], key: jax.Array, *, placement: Placement | None = None
 ) -> Params:
     """The arrays that `specs` describe.
 
@@ -50,21 +59,26 @@ def materialize(
         >>> pt.materialize(table, jax.random.key(0))["w"]
         Array([1., 1.], dtype=float32)
     """
-    (layout, table), key = read_mapping(specs, "materialize"), typed_key(key, "materialize")
-    for path, spec in zip(layout.buffer_names, table, strict=True):
-        if not isinstance(spec, Spec) or not callable(spec.init):
-            raise ArgumentTypeError(
-                f"materialize: '{shorten(path)}' has no initializer. Describe it as "
-                "pt.Spec(shape, dtype, init), with an init such as pt.initializers.zeros()."
-            )
-    shardings: list[Any] = [None] * len(table)
+    layout, leaves = read_mapping(specs, "materialize")
+    key = typed_key(key, "materialize")
+    table = list(map(_check_spec, layout.buffer_names, leaves))
+    shardings: Sequence[NamedSharding | None] = [None] * len(table)
     if placement is not None:
         shapes = [spec.shape for spec in table]
         shardings = check_placement(placement, "materialize")._of_paths(layout, shapes)
     return params_of(layout, draw_all(key, layout.paths, table, shardings))
 
 
-_RESULT = "the initial value"
+def _check_spec(path: str, spec: object) -> Spec:
+    if not isinstance(spec, Spec) or not callable(spec.init):
+        raise ArgumentTypeError(
+            f"materialize: '{shorten(path)}' has no initializer. Describe it as "
+            "pt.Spec(shape, dtype, init), with an init such as pt.initializers.zeros()."
+        )
+    return spec
+
+
+_RESULT = "the initial value"  # What errors call the result of an initializer.
 
 
 @dataclass(frozen=True)
@@ -74,24 +88,26 @@ class Stacked:
     init: Initializer
     ndim: int
 
-    def __call__(self, key: jax.Array, shape: Shape, dtype: DType) -> Any:
+    def __call__(self, key: jax.Array, shape: Shape, dtype: DType) -> Array:
+        count = shape[0]
+        one_slice = shape[1:]
         inner = Stacked(self.init, self.ndim - 1) if self.ndim > 1 else self.init
 
         def draw(index: jax.Array) -> jax.Array:
-            return as_array(_RESULT, inner(jax.random.fold_in(key, index), shape[1:], dtype))
+            return as_array(_RESULT, inner(jax.random.fold_in(key, index), one_slice, dtype))
 
-        return jax.vmap(draw)(jnp.arange(shape[0], dtype=jnp.uint32))
+        return jax.vmap(draw)(jnp.arange(count, dtype=jnp.uint32))
 
 
 def draw_all(
     key: jax.Array,
     paths: Sequence[str],
     specs: Sequence[Spec],
-    shardings: Sequence[Any],
+    shardings: Sequence[NamedSharding | None],
     *,
     stream: str = "",
     apart: bool = False,
-) -> list[Any]:
+) -> list[Array]:
     """An array for each spec, in its sharding. Each `stream` has values of its own.
 
     Inside a trace, equal specs share a loop, unless they are to be drawn `apart`.
@@ -101,19 +117,19 @@ def draw_all(
         assert spec.init is not None
         draw = _Draw(_identity(spec.init), spec.shape, spec.dtype, sharding, spec.init)
         groups.setdefault(draw, []).append(i)
-    leaves: list[Any] = [None] * len(specs)
+    leaves: dict[int, Array] = {}
     for draw, members in groups.items():
-        words = np.stack([_hash(stream + paths[i]) for i in members])
+        names = [paths[i] for i in members]
+        hashes = np.stack([_hash(stream + path) for path in names])
         try:
-            for i, leaf in zip(members, draw.many(key, words, apart), strict=True):
-                leaves[i] = leaf
+            leaves.update(zip(members, draw.many(key, hashes, apart=apart), strict=True))
         except Exception as error:
-            error.add_note(f"While initializing '{printable(paths[members[0]])}'.")
+            error.add_note(f"While initializing '{printable(names[0])}'.")
             raise
-    return leaves
+    return [leaves[i] for i in range(len(specs))]
 
 
-def _hash(path: str) -> Any:
+def _hash(path: str) -> HostArray:
     """The first 64 bits of the path's SHA-256, as two words. Changing this changes every value."""
     digest = hashlib.sha256(path.encode("utf-8", "surrogatepass")).digest()
     return np.frombuffer(digest[:8], ">u4").astype(np.uint32)
@@ -123,60 +139,72 @@ def _hash(path: str) -> Any:
 class _Draw:
     """All that decides the program for a variable. Variables that agree in it share one."""
 
-    identity: Hashable
+    identity: Hashable  # It stands for `init` in comparisons.
     shape: Shape
-    dtype: Any
-    sharding: Any
+    dtype: DType
+    sharding: NamedSharding | None
     init: Initializer = field(compare=False)
 
     @property
     def is_plain(self) -> bool:
         return is_plain(self.init.init if isinstance(self.init, Stacked) else self.init)
 
-    def __call__(self, key: Any, words: Any) -> Any:
-        create = self._create if self.sharding is None else create_in(self._create, self.sharding)
-        return create(jax.random.fold_in(jax.random.fold_in(key, words[0]), words[1]))
+    def __call__(self, key: Array, words: AnyArray) -> Array:
+        """The variable whose path has the hash `words`."""
+        key = jax.random.fold_in(key, words[0])
+        key = jax.random.fold_in(key, words[1])
+        if self.sharding is None:
+            return self._create(key)
+        return create_in(self._create, self.sharding)(key)
 
-    def _create(self, key: Any) -> Any:
+    def _create(self, key: Array) -> Array:
         value = as_array(_RESULT, self.init(key, self.shape, self.dtype))
         if value.shape != self.shape or not castable(value.dtype, self.dtype):
             raise StructureError(
                 f"An initializer returned {value.dtype} {value.shape} for a variable of "
                 f"{self.dtype} {self.shape}. It must use the shape and dtype that it is given."
             )
-        return vary_like(cast(value, self.dtype), key)  # Zeros too, for a seed on each device.
+        # With a key for each device of a `shard_map`, each has a model of its own. So even a value
+        # that ignores the key, such as zeros, has to be typed as varying.
+        return vary_like(cast(value, self.dtype), key)
 
-    def many(self, key: Any, words: Any, apart: bool) -> list[Any]:
+    def many(self, key: Array, hashes: HostArray, *, apart: bool) -> list[Array]:
+        """A variable for each row of `hashes`."""
         if not tracing():
-            # Any other function may hold arrays or change, so its program is not kept.
-            program = (_program if self.is_plain else _program.__wrapped__)(self)
+            # An initializer that is not plain may hold arrays or change, so no cache keeps it.
+            program = _cached_program(self) if self.is_plain else _program(self)
             if self.sharding is not None:
                 key = put(key, replicated(self.sharding))
-            return [program(key, row) for row in words]
-        if apart or len(words) == 1:
-            return [self(key, row) for row in words]
-        # Inside `jit`, separate draws would each be compiled.
-        leaves = list(jnp.unstack(lax.map(partial(self, key), words)))
-        return leaves if self.sharding is None else [constrain(x, self.sharding) for x in leaves]
+            return [program(key, words) for words in hashes]
+        if apart or len(hashes) == 1:
+            return [self(key, words) for words in hashes]
+        # Inside `jit`, XLA would compile each separate draw, and it compiles a loop's body once.
+        leaves = jnp.unstack(lax.map(partial(self, key), hashes))
+        if self.sharding is None:
+            return list(leaves)
+        return [constrain(x, self.sharding) for x in leaves]
 
 
-@lru_cache(CACHE_SIZE)
-def _program(draw: _Draw) -> Callable[..., Any]:
-    # Even an unused key gives a device. But with `keep_unused`, JAX 0.12 holds on to closures.
+def _program(draw: _Draw) -> Callable[[Array, HostArray], Array]:
+    # `keep_unused` lets even a key that is not read choose the device. But JAX 0.12 then keeps the
+    # function's closure alive, so it is only for initializers that hold no arrays.
     return jax.jit(draw.__call__, out_shardings=draw.sharding, keep_unused=draw.is_plain)
 
 
-def _identity(init: Any) -> Hashable:
+_cached_program = lru_cache(CACHE_SIZE)(_program)
+
+
+def _identity(init: Initializer) -> Hashable:
     """Equal for initializers that compute the same, such as two `jax.nn.initializers.normal()`."""
-    identity: Any = init
+    if isinstance(init, Stacked):
+        return _identity(init.init), init.ndim
     try:
-        if isinstance(init, Stacked):
-            identity = (_identity(init.init), init.ndim)
-        elif isinstance(init, FunctionType):
-            hash(values := tuple(closed_over(init)))
-            # Equal values may compute otherwise, as 1 and 1.0 do, or 0.0 and -0.0.
-            identity = id(init.__code__), id(init.__globals__), values, repr(values)
-        hash(identity)
-    except (TypeError, ValueError):
+        if not isinstance(init, FunctionType):
+            hash(init)
+            return init
+        values = tuple(closed_over(init))
+        hash(values)
+        # The text tells equal values apart that compute otherwise: 1 and 1.0, or 0.0 and -0.0.
+        return id(init.__code__), id(init.__globals__), values, repr(values)
+    except (TypeError, ValueError):  # It holds what has no hash, or a variable without a value.
         return id(init)
-    return identity  # type: ignore[no-any-return]

@@ -1,33 +1,35 @@
 """One loss on several replicas, each with its own part of the batch: `axis_name=`."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from paramtree._base.arrays import Array, PyTree
+from paramtree._base.arrays import Array, PyTree, Scalar
 from paramtree._base.axes import axis_names
-from paramtree._base.dtypes import is_floating, is_key, widen
+from paramtree._base.dtypes import DType, is_floating, is_key, widen
 from paramtree._base.errors import ArgumentError, ScopeError
-from paramtree._base.mapped import Axes, varies_over, vary
-from paramtree._base.messages import listing, shorten
+from paramtree._base.mapped import Axes, AxisName, varies_over, vary
+from paramtree._base.messages import Row, listing, shorten
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.tags import RNG
 from paramtree._model.keys import check_no_raw_keys, fold_keys
-from paramtree._model.replica_state import parts_of_state, state_from, unfolded
+from paramtree._model.replica_state import restore_unused_key, state_from_sums, terms_of_state
 from paramtree._model.result import Result
 from paramtree._tree.flatten import flatten
 
 
 class OnReplica(NamedTuple):
+    """What one replica has computed, before any mean."""
+
     result: Result
     grads: Buffers
-    weight: Array = 1.0  # What its state counts for. The mean over the replicas is 1, or 0.
+    weight: Scalar = 1.0  # What its state counts for. Over the replicas, the mean is 1 or 0.
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,13 @@ class Replicas:
     axes: Axes = ()
 
     @classmethod
-    def over(cls, what: str, axis_name: Any) -> "Replicas":
+    def over(cls, what: str, axis_name: AxisName) -> "Replicas":
         return cls(what, tuple(dict.fromkeys(axis_names(axis_name))))
 
     def count(self) -> int:
+        """How many replicas there are. It raises unless JAX can sum over their axes here."""
         try:
+            # An axis index varies by its type only where a `shard_map` checks types.
             checked = [name for name in self.axes if varies_over(lax.axis_index(name))]
         except NameError:
             raise ArgumentError(
@@ -50,15 +54,17 @@ class Replicas:
                 f"{shorten(', '.join(map(repr, self.axes)))}.\nCall it inside a shard_map, pmap or "
                 "vmap with that axis. On a batch that is sharded under jit, leave axis_name= out."
             ) from None
-        if inner := set(checked).difference(jax.sharding.get_abstract_mesh().manual_axes):
+        vmap_axes = set(checked).difference(jax.sharding.get_abstract_mesh().manual_axes)
+        if vmap_axes:
             raise ArgumentError(
-                f"{self.what}: JAX cannot sum over the vmap axis {_show(inner)} inside a shard_map "
-                "that checks types. Give the shard_map check_vma=False."
+                f"{self.what}: JAX cannot sum over the vmap axis {_show(vmap_axes)} inside a "
+                "shard_map that checks types. Give the shard_map check_vma=False."
             )
         return math.prod(lax.axis_size(name) for name in self.axes)
 
-    def index(self) -> Any:
-        index: Any = 0
+    def index(self) -> Array | int:
+        """The number of this replica, from 0 up to `count`."""
+        index: Array | int = 0
         for name in self.axes:
             index = index * lax.axis_size(name) + lax.axis_index(name)
         return index
@@ -71,36 +77,48 @@ class Replicas:
     ) -> tuple[Result, Buffers]:
         """Call `gradient` with this replica's own keys, and average what it gives."""
         if not self.axes:
-            return gradient(params, arguments)[:2]
-        n, (layout, buffers), index = self.count(), params, self.index()
+            result, grads, _ = gradient(params, arguments)
+            return result, grads
+        count = self.count()
+        index = self.index()
         check_no_raw_keys(self.what, arguments, "replica")
-        own = [
-            fold_keys(x, index) if RNG in layout.tags[group[0]] else x
-            for group, x in zip(layout.groups, buffers, strict=True)
-        ]
-        result, grads, weight = gradient((layout, tuple(own)), fold_keys(arguments, index))
+        own = _with_own_keys(params, index)
+        result, grads, weight = gradient(own, fold_keys(arguments, index))
+
         state = flatten(result.state)
-        keys = zip(regroup(state.layout, params), regroup(state.layout, (layout, own)), strict=True)
-        values = list(map(unfolded, state.buffers, keys))
-        self._check_state(state.layout, values)
-        means = jax.tree.map(jnp.asarray, (result.out, result.losses, grads))
-        parts = jax.tree.map(lambda x: x.astype(_wide(x)) / n, means)
-        share = jnp.asarray(weight / n) if values else None
-        states = [parts_of_state(x, share, index) for x in values]
-        sums, totals, share = self._sum((parts, states, share))
-        out, losses, grads = jax.tree.map(_rounded_like, sums, means)
-        new = state.rebuild(state_from(x, t, share, n) for x, t in zip(values, totals, strict=True))
-        return replace(result, out=out, losses=losses, state=new), grads
+        stored = regroup(state.layout, params)
+        given = regroup(state.layout, own)
+        written = list(map(restore_unused_key, state.buffers, stored, given))
+        self._check_state(state.layout, written)
+
+        values = jax.tree.map(jnp.asarray, (result.out, result.losses, grads))
+        # Dividing first keeps the sum from overflowing.
+        terms = jax.tree.map(lambda x: x.astype(_dtype_of_mean(x)) / count, values)
+        share = jnp.asarray(weight / count)
+        state_terms = [terms_of_state(x, share, index) for x in written]
+        # All sums are in one `psum`, so the devices wait for each other only once.
+        means, state_sums, total_share = self._sum((terms, state_terms, share if written else None))
+
+        out, losses, grads = jax.tree.map(_rounded_like, means, values)
+        new_state = state.rebuild(
+            state_from_sums(x, sums, total_share, count)
+            for x, sums in zip(written, state_sums, strict=True)
+        )
+        return replace(result, out=out, losses=losses, state=new_state), grads
 
     def mean(self, x: Array) -> Array:
-        return self._sum(x / self.count()) if self.axes else x
+        if not self.axes:
+            return x
+        mean: Array = self._sum(x / self.count())
+        return mean
 
     def _sum(self, tree: PyTree) -> PyTree:
         return lax.psum(jax.tree.map(lambda x: vary(x, self.axes), tree), self.axes)
 
     def apart(self, trained: Layout, buffers: Buffers) -> Buffers:
         """Type the shared `buffers` as each replica's own, or JAX would sum their gradients."""
-        if rows := _varying(trained, buffers, self.axes):
+        rows = self._varying(zip(trained.buffer_names, buffers, strict=True))
+        if rows:
             headline = f"{self.what}: the replicas of axis_name= must have the same parameters."
             remedy = (
                 "Give shard_map in_specs that do not split them over that axis. For another model "
@@ -110,9 +128,16 @@ class Replicas:
         return tuple(vary(x, self.axes) for x in buffers)
 
     def check_not_summed(self, loss: Array, trained: Layout, buffers: Buffers) -> None:
+        """Raise if `loss` varies over an axis that a trained buffer does not vary over."""
         axes = varies_over(loss)
-        rows = zip(trained.buffer_names, buffers, strict=True) if axes else ()
-        if shared := {name: left for name, x in rows if (left := axes - varies_over(x))}:
+        if not axes:
+            return
+        shared = {}
+        for name, x in zip(trained.buffer_names, buffers, strict=True):
+            summed_over = axes - varies_over(x)
+            if summed_over:
+                shared[name] = summed_over
+        if shared:
             names = _show(frozenset().union(*shared.values()))
             headline = (
                 f"{self.what}: the loss differs along {names} and these leaves do not, so JAX "
@@ -124,33 +149,56 @@ class Replicas:
             )
             raise ArgumentError(listing(headline, list(shared), remedy))
 
-    def _check_state(self, layout: Layout, values: list[Array]) -> None:
-        rows = zip(layout.groups, values, strict=True)
-        keys = [layout.paths[g[0]] for g, x in rows if is_key(x.dtype)]
-        if others := [path for path in keys if RNG not in layout.tags[layout.index[path]]]:
+    def _check_state(self, layout: Layout, buffers: list[Array]) -> None:
+        """Raise for written state that the replicas cannot join."""
+        untagged_keys = []
+        without_mean = []
+        for name, members, x in zip(layout.buffer_names, layout.groups, buffers, strict=True):
+            first = members[0]
+            if is_key(x.dtype):
+                if RNG not in layout.tags[first]:
+                    untagged_keys.append(layout.paths[first])
+            elif not is_floating(x.dtype):
+                without_mean.append((name, x))
+        if untagged_keys:
             headline = f"{self.what}: the loss advances these keys, alike on every replica."
             remedy = (
                 "Give each replica its own with p.tag(where, 'rng'), or pass a key to the loss."
             )
-            raise ScopeError(listing(headline, others, remedy))
-        exact = [0 if is_floating(x.dtype) or is_key(x.dtype) else x for x in values]
-        if varying := _varying(layout, exact, self.axes):
+            raise ScopeError(listing(headline, untagged_keys, remedy))
+        varying = self._varying(without_mean)
+        if varying:
             headline = f"{self.what}: the replicas write different values, which have no mean."
             remedy = "Join them in the loss, as with jax.lax.psum of what each replica adds."
             raise ScopeError(listing(headline, varying, remedy))
 
+    def _varying(self, named: Iterable[tuple[str, Array]]) -> list[Row]:
+        """A row of an error for each array whose type says that it differs between replicas."""
+        if not self.axes:
+            return []
+        rows: list[Row] = []
+        for name, x in named:
+            axes = varies_over(x).intersection(self.axes)
+            if axes:
+                rows.append((name, f"varies over {_show(axes)}"))
+        return rows
 
-def _varying(layout: Layout, buffers: Any, axes: Axes) -> list[tuple[str, str]]:
-    rows = zip(layout.buffer_names, buffers, strict=True) if axes else ()
-    found = ((name, varies_over(x).intersection(axes)) for name, x in rows)
-    return [(name, f"varies over {_show(names)}") for name, names in found if names]
+
+def _with_own_keys(params: Source, index: Array | int) -> Source:
+    """`params`, with the replica's `index` folded into each key that has the tag `rng`."""
+    layout, buffers = params
+    own = []
+    for members, x in zip(layout.groups, buffers, strict=True):
+        is_stream = RNG in layout.tags[members[0]]
+        own.append(fold_keys(x, index) if is_stream else x)
+    return Source(layout, tuple(own))
 
 
-def _show(names: Iterable[Any]) -> str:
+def _show(names: Iterable[Hashable]) -> str:
     return shorten(", ".join(sorted(map(repr, names))))
 
 
-def _wide(x: Array) -> Any:
+def _dtype_of_mean(x: Array) -> DType:
     return widen(x.dtype) if is_floating(x.dtype) else jnp.result_type(float)
 
 

@@ -1,5 +1,6 @@
 """What a run of a model gives."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from types import GenericAlias
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 import jax
 from jax.tree_util import GetAttrKey
 
+from paramtree._base.arrays import PyTree
 from paramtree._base.public import Public
 from paramtree._tree.export import register_export
 
@@ -16,11 +18,22 @@ if TYPE_CHECKING:  # Python's own type variables take no default before 3.13.
     Out = typing_extensions.TypeVar("Out", covariant=True, default=Any)
     Aux = typing_extensions.TypeVar("Aux", covariant=True, default=Any)
 else:
-    Out, Aux = TypeVar("Out", covariant=True), TypeVar("Aux", covariant=True)
+    Out = TypeVar("Out", covariant=True)
+    Aux = TypeVar("Aux", covariant=True)
 
 
-class Outside(int):
-    """The start of a run on a tree. It equals 0, so all such results have one pytree structure."""
+@dataclass(frozen=True)
+class Start:
+    """Where a run began, which `absorb` has to know. It is the static data of a `Result`.
+
+    Attributes:
+        clock: For a run inside a model, how many of the outer call's writes it saw.
+        is_on_tree: Whether the run was given a tree, and not a scope. Equality ignores this, so
+            the result has the pytree structure of one that a user makes, and of an exported one.
+    """
+
+    clock: int = 0
+    is_on_tree: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,37 +55,50 @@ class Result(Generic[Out, Aux], metaclass=Public):
     """
 
     out: Out
-    state: Any = None
+    state: PyTree = None
     # `None` stands for no entries. The results that this package makes always have a dict.
     losses: dict[str, jax.Array] = None  # type: ignore[assignment]
     watched: dict[str, jax.Array] = None  # type: ignore[assignment]
     aux: Aux = None  # type: ignore[assignment]
-    metrics: Any = field(default=None, kw_only=True)
-    # For a run inside a model, how many of the outer call's writes it saw.
-    _started: int = field(default=0, kw_only=True, repr=False)
+    metrics: PyTree = field(default=None, kw_only=True)
+    _started: Start = field(default=Start(), kw_only=True, repr=False)
 
-    def __class_getitem__(cls, types: Any) -> GenericAlias:
-        return GenericAlias(cls, types)  # Unlike `Generic`, this lets the second be left out.
+    def __class_getitem__(cls, types: object) -> GenericAlias:
+        # `Generic` would refuse `Result[Out]`, which leaves out the type of `aux`.
+        return GenericAlias(cls, types)
 
     @property
     def loss(self) -> jax.Array:
         """`out` plus the added losses."""
-        total: jax.Array = sum((self.losses or {}).values(), cast(Any, self.out))
-        return total
+        added = self.losses or {}
+        return sum(added.values(), cast(jax.Array, self.out))
 
 
 _CHILDREN = ("out", "state", "losses", "watched", "aux", "metrics")
 
 
-def _flatten_with_keys(result: Result) -> tuple[list[tuple[Any, Any]], tuple[int]]:
-    # Functions that version 0.1.0 exported hold results with five children.
+def _flatten_with_keys(result: Result) -> tuple[list[tuple[GetAttrKey, PyTree]], tuple[Start]]:
+    # Functions that version 0.1.0 exported hold results with five children, without `metrics`.
     names = _CHILDREN[:-1] if result.metrics is None else _CHILDREN
     return [(GetAttrKey(name), getattr(result, name)) for name in names], (result._started,)
 
 
-def _unflatten(static: tuple[int], children: Any) -> Result:
-    return Result(**dict(zip(_CHILDREN, children, strict=False)), _started=static[0])
+def _unflatten(static: tuple[Start | int], children: Iterable[PyTree]) -> Result:
+    (start,) = static
+    if isinstance(start, int):  # A treedef that version 0.3.0 pickled may hold the clock alone.
+        start = Start(start)
+    return Result(**dict(zip(_CHILDREN, children, strict=False)), _started=start)
+
+
+def _write_static(static: tuple[Start]) -> list[int]:
+    (start,) = static
+    return [start.clock]
+
+
+def _read_static(data: list[int]) -> tuple[Start]:
+    (clock,) = data
+    return (Start(clock),)
 
 
 jax.tree_util.register_pytree_with_keys(Result, _flatten_with_keys, _unflatten)
-register_export(Result)
+register_export(Result, _write_static, _read_static)

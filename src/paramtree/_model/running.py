@@ -1,23 +1,23 @@
 """Calling a model: `specs`, `init`, `apply` and `run`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, Concatenate, ParamSpec, TypeAlias, TypeVar
+from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
-from paramtree._base.arrays import PyTree, typed_key
+from paramtree._base.arrays import Array, PyTree, typed_key
 from paramtree._base.axes import axis_names, explicit_spec
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.paths import path_order
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.selectors import IS_STATE, resolve
 from paramtree._model.deferred import TracedInitializerError
-from paramtree._model.frame import Frame, Mode, Recorder, Tap
+from paramtree._model.frame import Frame, Mode, Recorder, Taps
 from paramtree._model.materialize import materialize
-from paramtree._model.result import Outside, Result
+from paramtree._model.result import Result, Start
 from paramtree._model.scope import Scope
 from paramtree._tree.flatten import flatten
 from paramtree._tree.node import Node
@@ -30,7 +30,7 @@ T = TypeVar("T")
 Model: TypeAlias = Callable[Concatenate[Scope, P], T]
 
 
-def specs(fn: Callable[..., Any], /, *args: Any, **kw: Any) -> dict[str, Spec]:
+def specs(fn: Callable[..., object], /, *args: object, **kw: object) -> dict[str, Spec]:
     """The variables of `fn(scope, *args, **kw)`, in path order, with nothing allocated.
 
     Args:
@@ -45,35 +45,44 @@ def specs(fn: Callable[..., Any], /, *args: Any, **kw: Any) -> dict[str, Spec]:
     try:
         found = _record(fn, args, kw, fold_constants=False)
     except TracedInitializerError:
-        # As in `normal(1 / jnp.sqrt(d))`. Computing the constants is slower, so it comes second.
-        found = None
+        found = None  # Within this block, a second failure would show this error as its cause.
     if found is None:
+        # The tracer may be only a constant, as in `normal(1 / jnp.sqrt(d))`. A pass that computes
+        # the constants is slower, so it comes second.
         found = _record(fn, args, kw, fold_constants=True)
     paths = list(found)
     return {paths[i]: found[paths[i]] for i in path_order(paths, "init")}
 
 
-def _record(fn: Any, args: Any, kw: Any, fold_constants: bool) -> dict[str, Spec]:
+def _record(
+    fn: Callable[..., object],
+    args: Sequence[object],
+    kw: Mapping[str, object],
+    *,
+    fold_constants: bool,
+) -> dict[str, Spec]:
+    """Trace `fn` once. With `fold_constants`, operations on constants are computed meanwhile."""
     recorder = Recorder()
     arrays, rest = split_static(
         (args, kw), lambda x: isinstance(x, (jax.Array, np.ndarray, jax.ShapeDtypeStruct))
     )
 
-    def trace(arrays: list[Any], zero: Any) -> None:
+    def trace(arrays: list[Array], zero: Array) -> None:
         recorder.zero = zero if fold_constants else None
+        traced_args, traced_kw = rest.fill(arrays)
         try:
             with jax.ensure_compile_time_eval() if fold_constants else nullcontext():
-                call(fn, root_scope(Params(), Mode(init=recorder)), *rest.fill(arrays))
+                call(fn, root_scope(Params(), Mode(init=recorder)), traced_args, traced_kw)
                 for deferred in recorder.deferred:
                     deferred.check_unchanged()
         finally:
-            recorder.zero = None
+            recorder.zero = None  # A tracer that outlived its trace would be a leak.
 
     jax.eval_shape(trace, arrays, 0.0)
     return recorder.final_specs()
 
 
-def init(fn: Model[P, Any], key: jax.Array, /, *args: P.args, **kw: P.kwargs) -> Params:
+def init(fn: Model[P, object], key: jax.Array, /, *args: P.args, **kw: P.kwargs) -> Params:
     """The first variables of `fn(scope, *args, **kw)`: `specs`, then `materialize`.
 
     Args:
@@ -109,10 +118,7 @@ def apply(fn: Model[P, T], params: PyTree, /, *args: P.args, **kw: P.kwargs) -> 
     Raises:
         ScopeError: If `fn` calls `assign`. Use `run` for such a model.
     """
-    scope = enter(params, args, kw)
-    scope._frame.mode = replace(scope._frame.mode, writes=False, probe=False)
-    out: T = call(fn, scope, args, kw).out
-    return out
+    return call(fn, enter(params, args, kw, read_only=True), args, kw).out
 
 
 def run(fn: Model[P, T], params: PyTree, /, *args: P.args, **kw: P.kwargs) -> Result[T, None]:
@@ -142,27 +148,42 @@ def run(fn: Model[P, T], params: PyTree, /, *args: P.args, **kw: P.kwargs) -> Re
     return result
 
 
-def root_scope(params: Params, mode: Mode, taps: Mapping[Tap, Any] | None = None) -> Scope:
-    return Scope(Frame(mode, params, taps or {}, live=True, clock=Outside()))
+def root_scope(params: Params, mode: Mode, taps: Taps | None = None) -> Scope:
+    return Scope(Frame(mode, params, taps or {}, live=True, is_on_tree=True))
 
 
-def enter(params: PyTree, args: Any, kw: Any) -> Scope:
+def enter(
+    params: PyTree, args: Sequence[object], kw: Mapping[str, object], *, read_only: bool = False
+) -> Scope:
     """A scope with a new frame, over a tree or over what an outer scope sees now."""
-    if not isinstance(params, Scope):
-        flat = flatten(params).on_device()
-        return root_scope(
-            params_of(flat.layout.unpacked(), flat.leaves()),
-            Mode(batch_axes=_split_axes(args, kw)),
-        )
-    outer = params._frame
-    visible, taps = outer.current(params.path, outer.bound), outer.taps_below(params.path)
-    frame = Frame(outer.mode, visible, taps, live=True, clock=int(outer.clock))
-    frame.bound = outer.bound
-    frame.wide = outer.wide
-    return replace(params, _frame=frame)
+    if isinstance(params, Scope):
+        return _enter_inner(params, read_only=read_only)
+    flat = flatten(params).on_device()
+    mode = Mode(writes=not read_only, batch_axes=_split_axes(args, kw))
+    return root_scope(params_of(flat.layout.unpacked(), flat.leaves()), mode)
 
 
-def call(fn: Callable[..., Any], scope: Scope, args: Any, kw: Any) -> Result:
+def _enter_inner(scope: Scope, *, read_only: bool) -> Scope:
+    outer = scope._frame
+    mode = outer.mode
+    if read_only:
+        mode = replace(mode, writes=False, watches=False, survey=None)
+    frame = Frame(
+        mode,
+        outer.current(scope.path, outer.bound),
+        outer.taps_below(scope.path),
+        live=True,
+        clock=outer.clock,
+        bound=outer.bound,
+        wide=outer.wide,
+    )
+    return replace(scope, _frame=frame)
+
+
+def call(
+    fn: Callable[..., T], scope: Scope, args: Sequence[object], kw: Mapping[str, object]
+) -> Result[T, None]:
+    """Call the model on a scope from `enter`, and collect what it has written."""
     if not callable(fn):
         raise ArgumentTypeError(
             f"The first argument is the model, a function of a Scope, not a {type(fn).__name__}."
@@ -171,21 +192,30 @@ def call(fn: Callable[..., Any], scope: Scope, args: Any, kw: Any) -> Result:
     try:
         out = fn(scope, *args, **kw)
     finally:
-        frame.trace = None
+        frame.close()
     state = frame.current() if frame.mode.init else frame.current().select(IS_STATE)
-    return Result(out, state, frame.losses, frame.watched, _started=frame.started)
+    start = Start(frame.started_at, frame.is_on_tree)
+    return Result(out, state, frame.losses, frame.watched, _started=start)
 
 
 def with_all_state(result: Result, params: Source, *, packed: bool) -> Result:
-    """Complete the state of `result` from `params`, and if they are `packed` in their buffers."""
-    everything = params[0] if packed else params[0].unpacked()
-    layout = everything.subset(resolve(everything, IS_STATE, "run"))
-    buffers = regroup(layout, flatten(result.state).source, params)
-    return replace(result, state=tree_of(layout, buffers, packed))
+    """Add the unwritten state of `params` to `result`. With `packed`, group it as they do."""
+    layout, _ = params
+    if not packed:
+        layout = layout.unpacked()
+    state_layout = layout.subset(resolve(layout, IS_STATE, "run"))
+    buffers = regroup(state_layout, flatten(result.state).source, params)
+    return replace(result, state=tree_of(state_layout, buffers, packed))
 
 
-def _split_axes(args: Any, kw: Any) -> frozenset[Any]:
-    """The Explicit mesh axes that split the data. A target's parameters are no data."""
-    leaves = jax.tree.leaves((args, kw), is_leaf=lambda x: isinstance(x, (Node, Scope)))
-    specs = [explicit_spec(x) for x in leaves if isinstance(x, jax.Array)]
-    return frozenset(name for spec in specs for entry in spec for name in axis_names(entry))
+def _split_axes(args: Sequence[object], kw: Mapping[str, object]) -> frozenset[Hashable]:
+    """The Explicit mesh axes that split the data among the arguments.
+
+    `Params` and scopes among them, such as a target network's, do not count as data.
+    """
+    axes: set[Hashable] = set()
+    for x in jax.tree.leaves((args, kw), is_leaf=lambda x: isinstance(x, (Node, Scope))):
+        if isinstance(x, jax.Array):
+            for entry in explicit_spec(x):
+                axes.update(axis_names(entry))
+    return frozenset(axes)

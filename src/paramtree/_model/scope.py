@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from paramtree._base.arrays import NUMBERS, Shape, as_array, cast, shape_of, to_host
+from paramtree._base.arrays import Array, PyTree, Shape, as_array, cast, shape_of, to_host
 from paramtree._base.axes import gather_along, split_like
 from paramtree._base.dtypes import DType, canonical, castable, holds, is_floating, is_key
 from paramtree._base.errors import (
@@ -29,15 +29,34 @@ from paramtree._layout.pairing import transpose_hint
 from paramtree._layout.selectors import IS_STATE
 from paramtree._layout.tags import STATE, TRAINABLE, Tags, tag_set
 from paramtree._model.deferred import Deferred
-from paramtree._model.frame import Frame, Recorder
+from paramtree._model.frame import Frame, Mode, Recorder, Tap, Taps
 from paramtree._model.materialize import Stacked
-from paramtree._model.result import Outside, Result
+from paramtree._model.python_numbers import is_python_number
+from paramtree._model.result import Result
 from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.node import Key
 from paramtree._tree.params import Params
 from paramtree._tree.spec import Initializer, Spec, as_shape
 
 T = TypeVar("T")
+_STATE_TAGS = Tags([STATE])
+_CARRY_IT = (
+    "State that is shared over time goes in the carry: start from s.current_state(), "
+    "bind it with s.with_state(state), and end with s.absorb(results, state=final)."
+)
+
+
+class _Static(NamedTuple):
+    """The static pytree data of a scope."""
+
+    mode: Mode
+    clock: int
+    prefix: str
+    frozen: bool
+    stack: Shape
+
+
+_Children = tuple[Params, Taps, Array | None]  # The variables, the taps and the marker.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,10 +78,10 @@ class Scope(metaclass=Public):
     _prefix: str = ""
     _frozen: bool = False
     _gathers: bool = True  # Whether a read gathers over the Explicit axes that split the batch.
-    _stack: Shape = ()
+    _stack: Shape = ()  # The size of each `stack` above this scope, the outermost first.
     # An array whose shape is the stack axes that no transform has mapped over yet. It also gives
     # `scan` and `vmap` a length during init, when there are no other leaves.
-    _marker: Any = None
+    _marker: Array | None = None
 
     @property
     def path(self) -> str:
@@ -90,7 +109,8 @@ class Scope(metaclass=Public):
             raise ArgumentError(
                 f"stack at '{shorten(self._path(name))}': n is an int of 1 or more, not {n!r}."
             )
-        marker = jnp.zeros((*shape_of(self._marker), n), jnp.float32)  # A tracer can index it.
+        # It is a JAX array, since a NumPy array cannot be indexed by a tracer.
+        marker = jnp.zeros((*shape_of(self._marker), n), jnp.float32)
         return replace(self / name, _stack=(*self._stack, int(n)), _marker=marker)
 
     def param(
@@ -126,12 +146,15 @@ class Scope(metaclass=Public):
             PathError: If the tree that the model runs on lacks the path.
             StructureError: If the tree has it in another shape.
         """
-        given, recorder = tag_set(tags) - {TRAINABLE}, self._frame.mode.init
-        if recorder and not (trainable and is_floating(canonical(dtype)) and STATE not in given):
-            recorder.untrainable.add(self._path(name))
-        elif recorder and not self._frozen:
-            recorder.live.add(self._path(name))
-        return self._variable(name, shape, init, dtype, given)
+        other_tags = tag_set(tags) - {TRAINABLE}
+        recorder = self._frame.mode.init
+        if recorder is not None:
+            can_train = trainable and is_floating(canonical(dtype)) and STATE not in other_tags
+            if not can_train:
+                recorder.untrainable.add(self._path(name))
+            elif not self._frozen:
+                recorder.live.add(self._path(name))
+        return self._variable(name, shape, init, dtype, other_tags)
 
     def state(
         self,
@@ -152,19 +175,19 @@ class Scope(metaclass=Public):
         Returns:
             What `assign` last wrote in this run, or else the tree's array. Its one tag is `state`.
         """
-        return self._variable(name, shape, init, dtype, frozenset([STATE]))
+        return self._variable(name, shape, init, dtype, _STATE_TAGS)
 
     def assign(self, name: str, value: ArrayLike) -> None:
         """Write a `state` variable. Later reads see the value, and no gradient passes."""
-        path, frame = self._path(name), self._frame
-        if not frame.mode.writes:
+        path = self._path(name)
+        if not self._frame.mode.writes:
             raise ScopeError(
                 f"assign at '{shorten(path)}' would be lost, because pt.apply returns only the "
                 "output.\n"
                 "Use pt.run and params.set(result.state), or a mode that writes nothing, like "
                 "'eval'."
             )
-        frame.check_writable("assign", path)
+        self._frame.check_writable("assign", path)
         self._write(path, value, "assign", "A state variable keeps its shape and kind of dtype.")
 
     def add_loss(self, name: str, scalar: ArrayLike) -> None:
@@ -181,14 +204,16 @@ class Scope(metaclass=Public):
 
     def watch(self, name: str, x: T) -> T:
         """Return `x`, an array or a tree. `probe` collects it, and the gradient at it."""
-        path, frame = self._path(name), self._frame
-        if not frame.mode.probe:
+        path = self._path(name)
+        if not self._frame.mode.watches:
             return x
-        frame.check_writable("watch", path)
+        self._frame.check_writable("watch", path)
         flat = flatten(x).on_device()
-        is_bare = flat.layout.paths == (ROOT,)
-        names = [path] if is_bare else [join(path, name) for name in flat.layout.buffer_names]
-        return flat.rebuild(map(self._tap, names, flat.buffers))
+        if flat.layout.paths == (ROOT,):  # One bare array.
+            paths = [path]
+        else:
+            paths = [join(path, leaf_name) for leaf_name in flat.layout.buffer_names]
+        return flat.rebuild(map(self._tap, paths, flat.buffers))
 
     def current_state(self) -> Params:
         """The `state` leaves below this scope, by full path, to start a `scan` carry with."""
@@ -196,19 +221,25 @@ class Scope(metaclass=Public):
         frame.carried_at = frame.clock
         return Params() if frame.mode.init else self._current().select(IS_STATE)
 
-    def with_state(self, state: Mapping[str, Any]) -> "Scope":
+    def with_state(self, state: Mapping[str, PyTree]) -> "Scope":
         """This scope with `state` as its current state, for `pt.run` inside a `scan`."""
-        frame, given = self._frame, Params(state)
+        frame = self._frame
+        given = Params(state)
         params = given if frame.mode.init else frame.current(self._prefix, given).set(given)
+        # The carry was taken at the last `current_state`, so it lacks any write since then.
         clock = frame.clock if frame.carried_at is None else frame.carried_at
         snapshot = Frame(
-            frame.mode, params, frame.taps_below(self._prefix), live=False, clock=clock
+            frame.mode,
+            params,
+            frame.taps_below(self._prefix),
+            live=False,
+            clock=clock,
+            bound=frozenset(given),
+            wide=frame.wide,
         )
-        snapshot.bound = frozenset(given)
-        snapshot.wide = frame.wide
         return replace(self, _frame=snapshot)
 
-    def absorb(self, result: Result, *, state: Mapping[str, Any] | None = None) -> None:
+    def absorb(self, result: Result, *, state: Mapping[str, PyTree] | None = None) -> None:
         """Take over the state, losses and watched values of an inner `pt.run`.
 
         Args:
@@ -221,7 +252,7 @@ class Scope(metaclass=Public):
                 f"absorb takes the Result of pt.run, not a {type(result).__name__}."
             )
         frame = self._frame
-        if state is None and isinstance(result._started, Outside) and len(result.state):
+        if state is None and result._started.is_on_tree and len(result.state):
             raise ScopeError(
                 f"absorb at '{shorten(self._prefix or '/')}': this Result is from a run on a tree, "
                 f"not on a scope of this call, so its state ({some(list(result.state))}) belongs "
@@ -237,81 +268,90 @@ class Scope(metaclass=Public):
         if frame.mode.init:
             return
         for path, value in Params(result.state if state is None else state).items():
-            if frame.written_at.get(path, 0) > result._started:
+            if frame.written_at.get(path, 0) > result._started.clock:
                 raise ScopeError(
                     f"absorb would undo a write at '{shorten(path)}' that the inner run did not "
                     "see.\n"
                     "Absorb each result before the next write, or give each run a scope of its own."
                 )
-            remedy = (
-                "State that is shared over time goes in the carry: start from s.current_state(), "
-                "bind it with s.with_state(state), and end with s.absorb(results, state=final)."
-            )
-            self._write(path, value, "absorb", remedy)
+            self._write(path, value, "absorb", _CARRY_IT)
 
-    def _flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        frame, prefix = self._frame, self._prefix
+    def _flatten(self) -> tuple[_Children, _Static]:
+        frame = self._frame
+        # A transform would map over each leaf's first axis, which a tap from outside the stack
+        # does not have.
         taps = {
-            (path, depth): tap
-            for (path, depth), tap in frame.taps_below(prefix).items()
-            if depth >= len(self._stack)
+            tap: zeros
+            for tap, zeros in frame.taps_below(self._prefix).items()
+            if tap.depth >= len(self._stack)
         }
-        static = frame.mode, frame.clock, prefix, self._frozen, self._stack
+        static = _Static(frame.mode, frame.clock, self._prefix, self._frozen, self._stack)
         return (self._current(), taps, self._marker), static
 
-    def _current(self) -> Params:
-        """The variables below this scope, as any reader of them is to get them."""
-        params = self._frame.current(self._prefix)
-        return jax.tree.map(_without_gradient, params) if self._frozen else params
-
-    def _flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        children, static = self._flatten()
-        return list(zip((Key.UNNAMED, Key.HIDDEN, Key.HIDDEN), children, strict=True)), static
+    def _flatten_with_keys(self) -> tuple[list[tuple[Key, PyTree]], _Static]:
+        (params, taps, marker), static = self._flatten()
+        # Our functions of trees then see the variables under their own paths, and nothing else.
+        return [(Key.UNNAMED, params), (Key.HIDDEN, taps), (Key.HIDDEN, marker)], static
 
     @classmethod
-    def _unflatten(cls, static: tuple[Any, ...], children: Any) -> "Scope":
-        (mode, clock, prefix, frozen, stack), (params, taps, marker) = static, children
-        return cls(
-            Frame(mode, params, taps, live=False, clock=clock),
-            prefix,
-            frozen,
-            _stack=stack,
-            _marker=marker,
-        )
+    def _unflatten(cls, static: _Static, children: Iterable[PyTree]) -> "Scope":
+        params, taps, marker = children
+        frame = Frame(static.mode, params, taps, live=False, clock=static.clock)
+        return cls(frame, static.prefix, static.frozen, _stack=static.stack, _marker=marker)
+
+    def _current(self) -> Params:
+        """The variables below this scope, with no gradient if it is frozen."""
+        params = self._frame.current(self._prefix)
+        return jax.tree.map(_without_gradient, params) if self._frozen else params
 
     def _path(self, name: str) -> str:
         self._frame.is_used = True
         return check_path(join(self._prefix, check_path(name)))
 
     def _variable(
-        self, name: str, shape: Any, init: Initializer, dtype: DType, tags: Tags
-    ) -> jax.Array:
-        path, frame = self._path(name), self._frame
-        shape, recorder = as_shape(shape, path), frame.mode.init
-        visible = shape_of(self._marker) + shape
-        if recorder:
-            if path not in recorder.specs:
-                recorder.deferred.append(Deferred(path, init, Spec(shape, dtype)))
-                init = recorder.deferred[-1].init
-            stacked = Stacked(init, len(self._stack)) if self._stack else init
-            recorder.declare(path, Spec(self._stack + shape, dtype, stacked, tags))
-            return recorder.placeholder(visible, recorder.specs[path].dtype)
+        self, name: str, shape: int | Iterable[int], init: Initializer, dtype: DTypeLike, tags: Tags
+    ) -> Array:
+        path = self._path(name)
+        shape = as_shape(shape, path)
+        recorder = self._frame.mode.init
+        if recorder is None:
+            return self._read(path, shape)
+        dtype = canonical(dtype)
+        if path not in recorder.specs:
+            deferred = Deferred(path, init, Spec(shape, dtype))
+            recorder.deferred.append(deferred)
+            init = deferred.init
+        if self._stack:
+            init = Stacked(init, len(self._stack))
+        recorder.declare(path, Spec(self._stack + shape, dtype, init, tags))
+        return self._placeholder(recorder, path)
+
+    def _placeholder(self, recorder: Recorder, path: str) -> Array:
+        """Zeros for a recorded variable, with those `stack` axes that are not mapped over yet."""
+        spec = recorder.specs[path]
+        one_slice = spec.shape[len(self._stack) :]
+        return recorder.placeholder(shape_of(self._marker) + one_slice, spec.dtype)
+
+    def _read(self, path: str, shape: Shape) -> Array:
+        frame = self._frame
         self._require(path, frame.params)
-        axes = frame.mode.batch_axes if self._gathers else ()
-        value: jax.Array = gather_along(frame.read(path), axes)
-        if value.shape != visible:
-            remedy = transpose_hint(value.shape, visible) or (
+        value = frame.read(path)
+        if self._gathers:
+            value = gather_along(value, frame.mode.batch_axes)
+        wanted = shape_of(self._marker) + shape
+        if value.shape != wanted:
+            remedy = transpose_hint(value.shape, wanted) or (
                 "Check the input's shape, or call pt.init again. Map over stacked trees with "
                 "jax.vmap."
             )
             raise StructureError(
                 f"'{shorten(path)}' has shape {value.shape} in the tree, but the model asks for "
-                f"{visible}.\n{remedy}"
+                f"{wanted}.\n{remedy}"
             )
         return lax.stop_gradient(value) if self._frozen else value
 
     @staticmethod
-    def _require(path: str, known: Mapping[str, Any]) -> None:
+    def _require(path: str, known: Mapping[str, object]) -> None:
         if path not in known:
             raise PathError(
                 f"The model uses '{shorten(path)}', which does not exist{suggest(path, known)}.\n"
@@ -319,16 +359,17 @@ class Scope(metaclass=Public):
                 "Create it with s.param or s.state, and pass the whole tree that pt.init gives."
             )
 
-    def _write(self, path: str, value: Any, verb: str, remedy: str) -> None:
+    def _write(self, path: str, value: ArrayLike, verb: str, remedy: str) -> None:
         frame = self._frame
-        if recorder := frame.mode.init:
-            self._require(path, recorder.specs)
-            spec = recorder.specs[path]
-            visible = shape_of(self._marker) + spec.shape[len(self._stack) :]
-            old, tags = recorder.placeholder(visible, spec.dtype), spec.tags
-        else:
+        recorder = frame.mode.init
+        if recorder is None:
             self._require(path, frame.params)
-            old, tags = frame.read(path), frame.params.tags(path)
+            old = frame.read(path)
+            tags = frame.params.tags(path)
+        else:
+            self._require(path, recorder.specs)
+            old = self._placeholder(recorder, path)
+            tags = recorder.specs[path].tags
         if STATE not in tags:
             raise ScopeError(
                 f"{verb} at '{shorten(path)}': only state can be written, and this has no 'state' "
@@ -336,35 +377,43 @@ class Scope(metaclass=Public):
                 "Create it with s.state. In a tree that came without tags, use p.tag(where, "
                 "'state').freeze(where), or pt.load(file, like=...)."
             )
-        fits = type(value) in NUMBERS and holds(old.dtype, value)
-        value = jnp.asarray(to_host(path, value, old.dtype)) if fits else as_array(path, value)
-        if value.shape != old.shape or not castable(value.dtype, old.dtype):
+        new = _as_value_for(path, value, old.dtype)
+        if new.shape != old.shape or not castable(new.dtype, old.dtype):
             raise StructureError(
                 f"{verb} at '{shorten(path)}': the variable is {old.dtype} {old.shape}, but the "
-                f"value is {value.dtype} {value.shape}.\n"
+                f"value is {new.dtype} {new.shape}.\n"
                 f"{remedy}"
             )
-        if not recorder:
-            check_cast(verb, path, value, old.dtype)
-            value = value if is_key(old.dtype) else lax.stop_gradient(cast(value, old.dtype))
-            frame.write(path, split_like(value, old))
+        if recorder is not None:  # Under `init` a write is only checked.
+            return
+        check_cast(verb, path, new, old.dtype)
+        if not is_key(old.dtype):
+            new = lax.stop_gradient(cast(new, old.dtype))
+        frame.write(path, split_like(new, old))
 
-    def _tap(self, path: str, x: Any) -> Any:
-        """Add a zero to `x` that `probe` differentiates by."""
-        frame, depth = self._frame, len(self._stack) - len(shape_of(self._marker))
+    def _tap(self, path: str, x: Array) -> Array:
+        """Add zeros to `x`. The gradient by those, which `probe` takes, is the gradient at `x`."""
+        frame = self._frame
         frame.add_watched(path, x)
         if not is_floating(x.dtype):
             return x
-        if isinstance(frame.mode.probe, Recorder):
-            frame.mode.probe.taps[path, depth] = jax.ShapeDtypeStruct(
-                self._stack[:depth] + x.shape, x.dtype
-            )
-            return x
-        return x + frame.taps[path, depth]
+        tap = Tap(path, depth=len(self._stack) - len(shape_of(self._marker)))
+        survey = frame.mode.survey
+        if survey is None:
+            return x + frame.taps[tap]
+        survey.taps[tap] = jax.ShapeDtypeStruct(self._stack[: tap.depth] + x.shape, x.dtype)
+        return x
 
 
-def _without_gradient(x: Any) -> Any:
-    """JAX also flattens scopes whose leaves are placeholders."""
+def _as_value_for(path: str, value: ArrayLike, dtype: DType) -> Array:
+    """`value` as an array. A Python number has no dtype of its own, and takes `dtype` if it can."""
+    if is_python_number(value) and holds(dtype, value):
+        return jnp.asarray(to_host(path, value, dtype))
+    return as_array(path, value)
+
+
+def _without_gradient(x: object) -> object:
+    # JAX also flattens scopes whose leaves are no arrays, and `stop_gradient` would refuse those.
     return lax.stop_gradient(x) if is_tracer(x) else x
 
 

@@ -15,11 +15,12 @@ from paramtree._tree.params import Params
 
 
 class WideCopies:
-    """Those of one run. Its inner runs share them."""
+    """The copies of one run, each made at its first use. The inner runs share them."""
 
     def __init__(self, params: Params) -> None:
         self._params = params
-        self._trace = weakref.ref(innermost_trace())  # To JAX, a trace that is held has leaked.
+        # JAX's leak checker would report a strong reference to the trace.
+        self._trace = weakref.ref(innermost_trace())
         self._mesh = jax.sharding.get_abstract_mesh()
         self._copies: dict[str, jax.Array] = {}
 
