@@ -170,6 +170,11 @@ def test_a_result_still_knows_where_its_run_began(load):
         absorb("inner", writes=2)
 
 
+def test_the_treedefs_of_old_results_match_new_ones():
+    treedefs = {kind: jax.tree.structure(result) for kind, result in results().items()}
+    assert third_release("result_treedefs") == treedefs
+
+
 def test_the_one_private_error_loads_under_its_old_name():
     with pytest.raises(pt.ArgumentTypeError) as caught:
         pt.specs(lambda s, x: s.param("w", 2, pt.initializers.constant(x)), jnp.ones(2))

@@ -22,7 +22,7 @@ else:
     Aux = TypeVar("Aux", covariant=True)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Start:
     """Where a run began, which `absorb` has to know. It is the static data of a `Result`.
 
@@ -33,7 +33,14 @@ class Start:
     """
 
     clock: int = 0
-    is_on_tree: bool = field(default=False, compare=False)
+    is_on_tree: bool = False
+
+    def __eq__(self, other: object) -> bool:
+        # A treedef from an export or an old pickle holds the clock alone, and has to match.
+        return self.clock == (other.clock if isinstance(other, Start) else other)
+
+    def __hash__(self) -> int:
+        return hash(self.clock)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,21 +91,17 @@ def _flatten_with_keys(result: Result) -> tuple[list[tuple[GetAttrKey, PyTree]],
 
 
 def _unflatten(static: tuple[Start | int], children: Iterable[PyTree]) -> Result:
+    return Result(**dict(zip(_CHILDREN, children, strict=False)), _started=_read_start(static))
+
+
+def _read_start(static: tuple[Start | int]) -> Start:
     (start,) = static
-    if isinstance(start, int):  # A treedef that version 0.3.0 pickled may hold the clock alone.
-        start = Start(start)
-    return Result(**dict(zip(_CHILDREN, children, strict=False)), _started=start)
+    return start if isinstance(start, Start) else Start(start)
 
 
-def _write_static(static: tuple[Start]) -> list[int]:
-    (start,) = static
-    return [start.clock]
-
-
-def _read_static(data: list[int]) -> tuple[Start]:
-    (clock,) = data
-    return (Start(clock),)
+def _write_static(static: tuple[Start | int]) -> list[int]:
+    return [_read_start(static).clock]
 
 
 jax.tree_util.register_pytree_with_keys(Result, _flatten_with_keys, _unflatten)
-register_export(Result, _write_static, _read_static)
+register_export(Result, write=_write_static)
