@@ -1,11 +1,10 @@
 """Rewriting the selected leaves of a tree, alone or from their partners in another."""
 
-import itertools
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from paramtree._base.arrays import Array
+from paramtree._base.arrays import Array, PyTree
 from paramtree._base.axes import split_like
 from paramtree._exec.jobs import UpdateJob
 from paramtree._exec.program import Columns, Scalars
@@ -27,18 +26,23 @@ class Update:
     def check(self, layout: Layout, modes: list[int], old: Buffers) -> None:
         """Raise for buffers that this update cannot take."""
 
-    def prepare(self, *scalars: Any) -> tuple[tuple[Any, ...], Any]:
+    def prepare(self, *scalars: Any) -> tuple[Scalars, PyTree]:
         """From a call's scalars, the values for every buffer and a result for the caller."""
         return scalars, None
 
     def apply(self, mode: int, position: int, old: Array, *operands: Any) -> Array:
-        """One new buffer. `operands` are its partner, if there is a source, and then the values.
+        """Compute one new buffer.
 
-        `mode` is the number of the mask that selected it, and `position` its place in the work.
+        Args:
+            mode: The number of the mask that has selected it.
+            position: Its place among the buffers that are written.
+            old: The buffer.
+            *operands: Its partner, if there is a source, and then the values from `prepare`.
         """
         raise NotImplementedError
 
 
+# A plan with a selector function is made anew for each call. This cache then keeps the program.
 @lru_cache(CACHE_SIZE)
 def update_job(
     update: Update,
@@ -49,36 +53,34 @@ def update_job(
     allow_extra: bool = False,
 ) -> UpdateJob:
     """Plan `update` on the disjoint `masks`. With `allow_extra`, `source` may have more paths."""
-    work = target.subset(*masks)
+    work = target.subset(*masks)  # The leaves to write, in buffers that have one mode each.
     firsts = [target.index[work.paths[group[0]]] for group in work.groups]
     modes = [next(n for n, mask in enumerate(masks) if mask[i]) for i in firsts]
-    ours = Cover(target, union(masks), update.sides[0])
-    theirs = [] if source is None else [Cover(source, source.paths_in(work), update.sides[1])]
+    target_name, source_name = update.sides
+    ours = Cover(target, union(masks), target_name)
+    theirs = [] if source is None else [Cover(source, source.paths_in(work), source_name)]
 
-    def body(written: Buffers, read: Columns, scalars: Scalars, _: None) -> tuple[Buffers, Any]:
+    def body(written: Buffers, read: Columns, scalars: Scalars, _: None) -> tuple[Buffers, PyTree]:
         old = Source(ours.layout, written)
-        given = [Source(cover.layout, buffers) for cover, buffers in zip(theirs, read, strict=True)]
-        if source is not None:
-            _check_partners(update, work, old, source, given[0], allow_extra=allow_extra)
         before = regroup(work, old)
+        columns = [before]
+        if source is not None:
+            given = Source(theirs[0].layout, read[0])
+            check_pair(
+                update.what,
+                (target_name, types_by_path(*old, old.layout.paths_in(work))),
+                (source_name, types_within(source, *given)),
+                update.remedy,
+                unfit_remedy=update.unfit_remedy,
+                allow_extra=allow_extra,
+            )
+            columns.append(tuple(map(split_like, regroup(work, given), before)))
         update.check(work, modes, before)
         values, result = update.prepare(*scalars)
-        columns = [map(split_like, regroup(work, tree), before) for tree in given]
-        rows = zip(modes, itertools.count(), before, *columns, strict=False)
-        after = [update.apply(*row, *values) for row in rows]
+        after = [
+            update.apply(mode, position, *arrays, *values)
+            for position, (mode, *arrays) in enumerate(zip(modes, *columns, strict=True))
+        ]
         return regroup(ours.layout, (work, after), old), result
 
     return UpdateJob(update.what, body, ours, theirs)
-
-
-def _check_partners(
-    update: Update, work: Layout, old: Source, source: Layout, given: Source, *, allow_extra: bool
-) -> None:
-    check_pair(
-        update.what,
-        (update.sides[0], types_by_path(*old, old[0].paths_in(work))),
-        (update.sides[1], types_within(source, *given)),
-        update.remedy,
-        unfit_remedy=update.unfit_remedy,
-        allow_extra=allow_extra,
-    )

@@ -1,7 +1,6 @@
 """Python ints in a copy. A user's `jit` makes arrays of them, so they are copied outside it too."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from paramtree._base.arrays import to_host
 from paramtree._base.errors import ArgumentError
@@ -18,22 +17,19 @@ from paramtree._layout.selectors import (
     tags_by_path,
 )
 from paramtree._tree.flatten import flatten, python_ints, with_python_ints
+from paramtree._update.period import Phase, is_due
 
 T = TypeVar("T")
 
 
-def update_with_ints(
-    what: str,
-    update: Callable[[Flat[T], AnyFlat, "Where | None"], T],
-    target: Flat[T],
-    source: AnyFlat,
-    where: "Where | None",
-    is_due: Callable[[], Any],
-) -> T:
-    """`update(target, source, where)` for the arrays, and the source's values for the ints.
+def copy_ints(
+    what: str, target: Flat[T], source: AnyFlat, where: "Where | None", phase: Phase, every: int
+) -> "tuple[Flat[T], AnyFlat, Where | None, bool]":
+    """Give the selected ints of `target` the values of `source`, if the update is due.
 
-    `is_due` gives a bool, which may be traced, or `None` for always. It is asked only where ints
-    differ.
+    Returns:
+        The target, the source and the selector for the update of the arrays, and whether `where`
+            has left that nothing to do.
     """
     ours = python_ints(target)
     theirs = python_ints(source)
@@ -43,7 +39,7 @@ def update_with_ints(
     arrays = {p: to_host(p, n) for p, n in ours.items() if p in chosen and p in source.layout.index}
     partners = {p: to_host(p, n) for p, n in theirs.items() if p in target.layout.index}
     new = {p: n for p, n in theirs.items() if p in chosen and ours.get(p, n) != n}
-    due = is_due() if new else None
+    due = is_due(phase, every) if new else None
     if is_tracer(due):
         headline = f"{what}: these Python ints differ, and a traced step cannot choose among them."
         remedy = "Make them arrays, with jnp.asarray, or leave them out with where=."
@@ -52,12 +48,11 @@ def update_with_ints(
     if due is not None and not due:
         new = {}
     if arrays or new:
-        target = flatten(with_python_ints(target, arrays | new))
+        target = flatten(with_python_ints(target, {**arrays, **new}))
     if partners:
         source = flatten(with_python_ints(source, partners))
-    if chosen.isdisjoint(target.layout.paths) and not chosen.isdisjoint(ours):
-        return target.rebuild(target.buffers)
-    return update(target, source, for_arrays)
+    has_only_ints = chosen.isdisjoint(target.layout.paths) and not chosen.isdisjoint(ours)
+    return target, source, for_arrays, has_only_ints
 
 
 def among_arrays(target: AnyFlat, where: "Where | None", what: str) -> "Where | None":

@@ -1,8 +1,6 @@
 """Target networks: `copy` and `polyak`."""
 
-import operator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -10,28 +8,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from paramtree._base.arrays import Array, PyTree, cast, typed_key
+from paramtree._base.arrays import Array, PyTree, Scalar, cast, typed_key
 from paramtree._base.derivatives import with_gradient_of
 from paramtree._base.dtypes import is_floating, is_narrow
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import listing, shorten
 from paramtree._base.tracing import is_tracer
-from paramtree._exec.flat import AnyFlat, Flat
 from paramtree._exec.jobs import UpdateJob
 from paramtree._exec.overflow import check_overflow
+from paramtree._exec.program import Scalars
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.masks import both, complement
 from paramtree._layout.selectors import IS_RNG, Planner, Where, require_some, resolve
 from paramtree._tree.flatten import flatten, has_python_ints
 from paramtree._update.blend import blend
 from paramtree._update.elementwise import Update, update_job
-from paramtree._update.integers import among_arrays, update_with_ints
+from paramtree._update.integers import among_arrays, copy_ints
+from paramtree._update.period import Phase, is_due, phase_of
 from paramtree._update.rounding import round_stochastic
 
 T = TypeVar("T")
 
 
-BLEND, KEEP = 0, 2  # The modes of the first and third mask. The leaves of the second are copied.
+# The modes of a blending update: the numbers of its masks.
+BLEND = 0
+COPY = 1
+KEEP = 2
 
 
 def copy(
@@ -71,18 +73,17 @@ def copy(
         >>> float(p["QNetT/w"])
         1.0
     """
-    flat, given = flatten(target), flatten(source)
-    phase = None if step is None and every == 1 else _phase(step, every, "copy")
-
-    def update(flat: Flat[T], given: AnyFlat, where: "Where | None") -> T:
-        job = _plan_copy.given(where)(flat.layout, given.layout, where, every)
-        check_overflow("copy", given, flat, where)
-        new, _ = job(flat, [given], [phase], donate=donate)
-        return new
-
+    phase = None if step is None and every == 1 else phase_of(step, every, "copy")
+    flat = flatten(target)
+    given = flatten(source)
     if has_python_ints(flat) or has_python_ints(given):
-        return update_with_ints("copy", update, flat, given, where, partial(_is_due, phase, every))
-    return update(flat, given, where)
+        flat, given, where, is_done = copy_ints("copy", flat, given, where, phase, every)
+        if is_done:
+            return flat.rebuild(flat.buffers)
+    job = _plan_copy.given(where)(flat.layout, given.layout, where, every)
+    check_overflow("copy", given, flat, where)
+    new, _ = job(flat, (given,), (phase,), donate=donate)
+    return new
 
 
 def polyak(
@@ -127,48 +128,39 @@ def polyak(
         >>> float(pt.polyak({"w": 0.0}, source={"w": 8.0}, tau=0.25)["w"])
         2.0
     """
-    flat, given, allow_narrow = flatten(target), flatten(source), key is not None
-    phase = None if step is None and every == 1 else _phase(step, every, "polyak")
+    phase = None if step is None and every == 1 else phase_of(step, every, "polyak")
+    flat = flatten(target)
+    given = flatten(source)
+    allow_narrow = key is not None
     if type(tau) is not float or not 0 < tau < 1:
         tau = _check_tau(tau)
-        # Nothing is rounded at 0 or 1. Other trees keep their one program for every `tau`.
-        if type(tau) is float and tau in (0, 1) and any(is_narrow(x.dtype) for x in flat.buffers):
+        # At 0 and 1 nothing is rounded, so a narrow target needs no key. For a target that is not
+        # narrow the flag stays off, so that one program serves every `tau`.
+        if type(tau) is float and tau in (0, 1) and any(map(is_narrow, flat.dtypes())):
             allow_narrow = True
-
-    def update(flat: Flat[T], given: AnyFlat, where: "Where | None") -> T:
-        plan = _plan_polyak.given(where, hard)
-        job = plan(flat.layout, given.layout, where, hard, every, allow_narrow)
-        check_overflow("polyak", given, flat, where)
-        new, _ = job(flat, [given], [phase, tau, key], donate=donate)
-        return new
-
     if has_python_ints(flat) or has_python_ints(given):
         hard = among_arrays(flat, hard, "polyak: hard=")
-        is_due = partial(_is_due, phase, every)
-        return update_with_ints("polyak", update, flat, given, where, is_due)
-    return update(flat, given, where)
-
-
-def _is_due(step: Any, every: int) -> Any:
-    """Whether `step` is a multiple of `every`. `None`, for no step, stands for always."""
-    if step is None:
-        return None
-    info = jnp.iinfo(step.dtype)
-    if every <= info.max:
-        return step % np.asarray(every, step.dtype) == 0
-    # The period does not fit into the dtype of the step, which holds hardly any multiple of it.
-    return (step == 0) | ((step == info.min) & (every == -info.min))
+        flat, given, where, is_done = copy_ints("polyak", flat, given, where, phase, every)
+        if is_done:
+            return flat.rebuild(flat.buffers)
+    plan = _plan_polyak.given(where, hard)
+    job = plan(flat.layout, given.layout, where, hard, every, allow_narrow)
+    check_overflow("polyak", given, flat, where)
+    new, _ = job(flat, (given,), (phase, tau, key), donate=donate)
+    return new
 
 
 @dataclass(frozen=True)
 class Copy(Update):
     every: int
 
-    def prepare(self, *scalars: Any) -> tuple[tuple[Any, ...], Any]:
-        return (_is_due(scalars[0], self.every),), None
+    def prepare(self, *scalars: Phase) -> tuple[Scalars, None]:
+        (phase,) = scalars
+        return (is_due(phase, self.every),), None
 
     def apply(self, mode: int, position: int, old: Array, *operands: Any) -> Array:
-        new, due = cast(operands[0], old.dtype), operands[1]
+        source, due = operands
+        new = cast(source, old.dtype)
         return new.copy() if due is None else jnp.where(due, new, old)
 
 
@@ -193,10 +185,10 @@ class _Polyak(Copy):
             )
             raise ArgumentTypeError(listing(headline, rows, remedy))
 
-    def prepare(self, *scalars: Any) -> tuple[tuple[Any, ...], Any]:
+    def prepare(self, *scalars: Any) -> tuple[Scalars, None]:
         step, tau, key = scalars
         seed = None if key is None else jax.random.bits(typed_key(key, "polyak"), (2,), jnp.uint32)
-        return (_is_due(step, self.every), tau, seed), None
+        return (is_due(step, self.every), tau, seed), None
 
     def apply(self, mode: int, position: int, old: Array, *operands: Any) -> Array:
         new, due, tau, seed = operands
@@ -236,12 +228,16 @@ def _plan_polyak(
     is_hard = resolve(target, () if hard is None else hard, "polyak: hard=")
     is_rng = resolve(target, IS_RNG, "polyak")
     moved = both(mask, complement(is_rng))
-    masks = both(moved, complement(is_hard)), both(moved, is_hard), both(mask, is_rng)
+    masks = {
+        BLEND: both(moved, complement(is_hard)),
+        COPY: both(moved, is_hard),
+        KEEP: both(mask, is_rng),
+    }
     update = _Polyak("polyak", int(every), allow_narrow)
-    return update_job(update, masks, target, source, allow_extra=where is not None)
+    return update_job(update, tuple(masks.values()), target, source, allow_extra=where is not None)
 
 
-def _check_tau(tau: Any) -> Any:
+def _check_tau(tau: ArrayLike) -> Scalar:
     """A tracer or a Python float: every concrete `tau` then runs the same program."""
     if type(tau) is not float:
         dtype = getattr(tau, "dtype", None) or np.asarray(tau).dtype
@@ -250,28 +246,10 @@ def _check_tau(tau: Any) -> Any:
             raise ArgumentTypeError(f"polyak: tau is one real number, not {shorten(repr(tau))}.")
         if is_tracer(tau):
             return tau
-        tau = float(tau)
+        tau = float(np.asarray(tau))
     if not 0 <= tau <= 1:
         raise ArgumentError(
             f"polyak: tau must be from 0 to 1, not {tau}. It is the share of the source, like "
             "0.005."
         )
     return tau
-
-
-def _phase(step: Any, every: int, what: str) -> Any:
-    if not isinstance(every, (int, np.integer)) or every < 1:
-        raise ArgumentError(f"{what}: every must be a Python int of 1 or more, not {every!r}.")
-    if step is None:
-        if every != 1:
-            raise ArgumentError(f"{what}: every={every} needs to know the step. Pass step= too.")
-        return None
-    if isinstance(step, jax.Array) and not step.ndim and jnp.issubdtype(step.dtype, jnp.integer):
-        return step.astype(step.dtype) if step.weak_type else step
-    try:
-        # Reduced on the host, so that a step beyond 32 bits works.
-        return np.int32(operator.index(step) % int(every) != 0)
-    except TypeError:
-        raise ArgumentTypeError(
-            f"{what}: step is one integer, not {shorten(repr(step))}."
-        ) from None

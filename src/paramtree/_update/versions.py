@@ -1,11 +1,12 @@
 """The next version of a tree that `Delayed` or `Store` holds."""
 
 import operator
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 
 from paramtree._base.arrays import PyTree
+from paramtree._exec.flat import Builder, Flat
 from paramtree._exec.overflow import check_overflow
 from paramtree._tree.flatten import flatten
 from paramtree._update.elementwise import update_job
@@ -16,12 +17,12 @@ T = TypeVar("T")
 
 def overwrite(held: T, tree: PyTree, what: str, *, donate: bool = False) -> T:
     """The next version of a tree that `Delayed` or `Store` holds: a copy of all of `tree`."""
-    flat, source = flatten(held), flatten(tree)
+    flat = flatten(held)
+    source = flatten(tree)
     job = update_job(_Overwrite(what, 1), (flat.layout.everything,), flat.layout, source.layout)
     if source.layout is flat.layout and operator.eq(*map(jax.tree.structure, (tree, held))):
-        flat = source.with_buffers(
-            flat.buffers
-        )  # The leaves that are no arrays are the new tree's.
+        # The result is rebuilt as the new tree, and so gets its settings.
+        flat = Flat(flat.layout, flat.buffers, cast(Builder[T], source.builder), flat)
     check_overflow(what, source, flat)
     new, _ = job(flat, [source], [None], donate=donate)
     return new

@@ -63,9 +63,10 @@ def call_update(
     try:
         return update(offered)
     except TypeError:
-        if (done := _with_fewer(update, offered, grads)) is None:
+        taken = _by_trial(update, offered, grads)
+        if taken is None or len(taken) == len(offered):  # No keyword's name is to blame.
             raise
-        return done
+    return update(taken)
 
 
 def _in_signature(tx: Transform, keywords: Keywords) -> Keywords:
@@ -75,23 +76,22 @@ def _in_signature(tx: Transform, keywords: Keywords) -> Keywords:
     return {name: value for name, value in keywords.items() if name in parameters}
 
 
-def _with_fewer(
+def _by_trial(
     update: Callable[[Keywords], Updated], offered: Keywords, grads: PyTree
-) -> Updated | None:
-    """Retry an `update` that has failed on `offered`. `None` says that no keyword is to blame.
+) -> Keywords | None:
+    """Find the most of `offered` that `update` runs with, or `None` if it runs with none.
 
     A chain accepts any keyword and hands it to each of its parts, whose signatures it hides. So
     only a trial shows that one of them refuses a keyword.
     """
+    # With harmless values, a mistake in the user's objective cannot pass for a refusal.
     dummies = dummy_keywords(grads)
     dummies["obj_fn"] = dummies["value_fn"]
-    with suppress(TypeError):
-        update({name: dummies.get(name, value) for name, value in offered.items()})
-        return None  # It takes all of these names, so one of the user's values is at fault.
-    for size in reversed(range(len(offered))):
+    for size in range(len(offered), -1, -1):
         for names in combinations(offered, size):
             with suppress(TypeError):
-                return update({name: offered[name] for name in names})
+                update({name: dummies.get(name, offered[name]) for name in names})
+                return {name: offered[name] for name in names}
     return None
 
 

@@ -62,9 +62,12 @@ def commit(
         new = skipping.select(is_kept, tried, old)
 
     opt_state = new.opt_state
-    if is_kept is not None and isinstance(old.opt_state, ScaledOptState):
-        # The scale learns from a dropped step too, so it is not part of the selection.
-        scale = next_scale(old.opt_state.loss_scale, is_kept, reduced.keywords["value"])
+    if isinstance(old.opt_state, ScaledOptState):
+        # The scale learns from a dropped step too, and goes by the gradient alone.
+        fits = skipping.stays_finite(
+            skipping.changes_of(Source(resolved.trained, gradient.buffers))
+        )
+        scale = next_scale(old.opt_state.loss_scale, fits, reduced.keywords["value"])
         opt_state = ScaledOptState(opt_state.rules, opt_state.residual, scale)
     writes = [_kept_writes(is_kept, written, before.params) for written in reduced.writes]
     layout = before.params.layout
