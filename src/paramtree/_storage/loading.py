@@ -1,38 +1,25 @@
 """`load` and `metadata`."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
-import jax
-from jax.sharding import Sharding
 from jax.typing import DTypeLike
 
-from paramtree._base.arrays import ARRAYS, HOST_ARRAYS, NUMBERS, PyTree, cast, to_host, weak
-from paramtree._base.devices import from_host, put, to_device, to_numpy
-from paramtree._base.dtypes import DType, after_cast, canonical, castable, floating_dtype
-from paramtree._base.errors import ArgumentError, PathError, StructureError
-from paramtree._base.messages import listing, notice
+from paramtree._base.arrays import PyTree
+from paramtree._base.dtypes import DType, after_cast, floating_dtype
+from paramtree._base.errors import ArgumentError, PathError
+from paramtree._base.messages import notice
 from paramtree._base.paths import check_path, no_scope, scopes
-from paramtree._base.shardings import on_real_devices, replicated
-from paramtree._exec.flat import AnyFlat
-from paramtree._exec.overflow import check_cast
-from paramtree._exec.regroup import regroup
 from paramtree._layout.selectors import Where
 from paramtree._layout.tags import STATE
 from paramtree._storage.archive import Archive, join_archives
 from paramtree._storage.building import Builder
 from paramtree._storage.conversion import Conversion, check_conversion
 from paramtree._storage.converting import fit_via
-from paramtree._storage.fitting import (
-    as_arrays,
-    check_scales,
-    check_splits,
-    fit_to_like,
-    load_headline,
-)
+from paramtree._storage.filling import fill, target_shardings
+from paramtree._storage.fitting import check_scales, fit_to_like, load_headline
 from paramtree._storage.formats.detect import make_chooser, read_chosen
 from paramtree._storage.optimizer_states import check_optimizers
 from paramtree._storage.places import PathLike, Place
@@ -42,7 +29,7 @@ from paramtree._tree.flatten import ROOT, flatten
 from paramtree._tree.inventory import Inventory
 from paramtree._tree.params import Params, params_of
 from paramtree._tree.spec import Spec
-from paramtree.sharding._placement import Placement, check_placement
+from paramtree.sharding._placement import Placement
 
 T = TypeVar("T")
 
@@ -208,7 +195,7 @@ class Loader:
         opens_all = archive.extras.is_whole or self.via or self._builder
         inventory = Inventory(like, "load", None if opens_all else scopes(archive.entries))
         inventory.check_rebuild()
-        flat, shardings = inventory.flat, _shardings(inventory, self.placement)
+        flat, shardings = inventory.flat, target_shardings(inventory, self.placement)
         if self.via is None:
             fit = fit_to_like(archive, inventory, self.where, self.strict)
         else:
@@ -229,11 +216,11 @@ class Loader:
             layout = flat.layout.unpacked().subset(mask)
             flat = flatten(params_of(layout, compress(flat.buffers, mask)))
             shardings = list(compress(shardings, mask))
-            return flat.rebuild(_fill(archive, flat, dtypes, shardings)), fit.notice
+            return flat.rebuild(fill(archive, flat, dtypes, shardings)), fit.notice
         check_optimizers(archive, inventory, dtypes.keys())
         if self._builder is not None:
             flat = self._builder.complete(flat, dtypes, shardings)
-        tree = flat.rebuild(_fill(archive, flat, dtypes, shardings))
+        tree = flat.rebuild(fill(archive, flat, dtypes, shardings))
         return inventory.rebuild(tree, fit.restored), fit.notice
 
 
@@ -248,79 +235,6 @@ def under_scope(archive: Archive, scope: str | None) -> Archive:
     if not parts and not any(value is not None for value in extras.values.values()):
         raise PathError(f"{load_headline(archive)}: {no_scope(scope, paths)}")
     return join_archives(archive.file, parts, extras=extras)
-
-
-def _shardings(inventory: Inventory, placement: Placement | None) -> list[Any]:
-    """Where each buffer goes. `None` leaves it to JAX."""
-    flat = inventory.flat
-    if placement is not None:
-        found = flat.buffers_of(check_placement(placement, "load").shardings(inventory.tree))
-        return [
-            s if isinstance(s, Sharding) and name not in inventory.settings else None
-            for name, s in zip(flat.layout.buffer_names, found, strict=True)
-        ]
-    fixed = (x if getattr(x, "committed", True) else None for x in flat.buffers)
-    return on_real_devices([getattr(x, "sharding", None) for x in fixed])
-
-
-def _fill(
-    archive: Archive, flat: AnyFlat, dtypes: Mapping[str, DType], shardings: list[Any]
-) -> list[Any]:
-    """The buffers of `flat`, with the file's values at the paths of `dtypes`."""
-    layout, old = flat.layout, as_arrays(flat.buffers)
-    homes = {path: place[0] for path, place in zip(layout.paths, layout.places, strict=True)}
-    part = layout.unpacked().subset(bytes(path in dtypes for path in layout.paths))
-    rows = [
-        (p, "") for p, b in homes.items() if p not in part.index and not isinstance(old[b], ARRAYS)
-    ]
-    if rows:
-        headline = (
-            f"{load_headline(archive)}: these leaves are not read, and like has no values for them."
-        )
-        raise StructureError(
-            listing(
-                headline,
-                rows,
-                "Pass a tree of arrays as like, or build= a function that makes one.",
-            )
-        )
-
-    wanted = {}
-    # The largest come first, so that their copies on the host are gone before memory is full.
-    for path in sorted(part.paths, key=lambda path: -math.prod(archive.entries[path].shape)):
-        sharding = shardings[homes[path]]
-        shared = sharding is not None and layout.index[path] in layout.packed_shapes
-        wanted[path] = replicated(sharding) if shared else sharding
-    check_splits(archive, wanted)
-    leaves, values = {}, archive.read(wanted)
-    for path, sharding in wanted.items():
-        template = flat.buffers[homes[path]]
-        on_host = sharding is None and isinstance(template, (*NUMBERS, *HOST_ARRAYS))
-        try:
-            leaf = _convert(path, next(values), dtypes[path], sharding, on_host)
-        except ArgumentError as error:
-            advice = "To read the rest, pass where= or scope=."
-            raise ArgumentError(f"{load_headline(archive)}: {error}\n{advice}") from None
-        leaves[path] = weak(leaf) if archive.entries[path].weak and not on_host else leaf
-    buffers = regroup(layout, (part, [leaves[path] for path in part.paths]), (layout, old))
-    return list(map(_finish, buffers, flat.buffers, shardings))
-
-
-def _convert(path: str, value: Any, dtype: DType, sharding: Any, on_host: bool) -> Any:
-    if isinstance(value, jax.Array) and castable(value.dtype, dtype):
-        check_cast("load", path, value, dtype)
-        return cast(value, dtype)
-    if on_host:
-        return to_host(path, value, dtype, copy=False)
-    return from_host(to_host(path, to_numpy(value), canonical(dtype), copy=False), sharding)
-
-
-def _finish(buffer: Any, template: Any, sharding: Any) -> Any:
-    if sharding is None:
-        return buffer.item() if type(template) in NUMBERS else buffer
-    if isinstance(buffer, jax.Array):
-        return put(buffer, sharding)
-    return to_device("like", buffer, sharding)
 
 
 def metadata(path: PathLike) -> dict[str, Any]:

@@ -20,7 +20,14 @@ from paramtree._base.errors import (
 from paramtree._base.messages import printable, shorten, some, suggest
 from paramtree._storage import places, step_folder
 from paramtree._storage.archive import Archive
-from paramtree._storage.formats import huggingface, msgpack, npz, orbax_read, safetensors
+from paramtree._storage.formats import (
+    huggingface,
+    msgpack,
+    npz,
+    orbax_folders,
+    orbax_read,
+    safetensors,
+)
 from paramtree._storage.places import PathLike, Place, full_path
 from paramtree._storage.refusals import (
     damaged_file,
@@ -76,9 +83,9 @@ def _resolve(place: Place) -> Place:
             raise _ambiguous(place, newest.name, main)
         return newest
     model = huggingface.weights_file(place, names, safetensors.SUFFIX)
-    if model is None and orbax_read.is_step(place):
+    if model is None and orbax_folders.is_step(place):
         return place
-    step = orbax_read.newest_step(place, names) if isinstance(place, Path) else None
+    step = orbax_folders.newest_step(place, names) if isinstance(place, Path) else None
     if model and step:
         raise _ambiguous(place, step.name, model.name)
     if step:
@@ -221,8 +228,8 @@ def _open_folder(folder: Place) -> Archive:
     if orbax_read.is_checkpoint(folder):
         return orbax_read.read(orbax_read.readable(folder))
     names = places.names_in(folder)
-    if orbax_read.is_step(folder):
-        return orbax_read.read_step(orbax_read.readable(folder), names)
+    if orbax_folders.is_step(folder):
+        return orbax_folders.read_step(orbax_read.readable(folder), names)
     if any(re.fullmatch(r".*pytorch_model.*\.bin", name) for name in names):
         raise refusal(folder, f"its only weights are a pytorch_model.bin, and {npz.PICKLE}")
     raise refusal(
