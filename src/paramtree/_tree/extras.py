@@ -2,8 +2,8 @@
 
 import enum
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Mapping
+from typing import NamedTuple, Protocol, TypeVar
 
 from paramtree._tree.flatten import ROOT
 
@@ -32,7 +32,12 @@ Plain = str | bytes | Member | None
 def as_plain(value: str | bytes | enum.Enum | None) -> Plain:
     if not isinstance(value, enum.Enum):
         return value
-    return Member(value.name if value.name in type(value).__members__ else value.value)
+    has_own_name = value.name in type(value).__members__  # A combination of flags has none.
+    return Member(value.name if has_own_name else value.value)
+
+
+class _TableMap(Protocol):
+    def __call__(self, table: Mapping[str, T], /) -> Mapping[str, T]: ...
 
 
 class Extras(NamedTuple):
@@ -68,9 +73,13 @@ class Extras(NamedTuple):
 
     def only(self, paths: set[str]) -> "Extras":
         """Those at `paths`."""
-        return self._map_tables(lambda table: {p: x for p, x in table.items() if p in paths})
 
-    def _map_tables(self, change: Callable[[Mapping[str, Any]], Mapping[str, Any]]) -> "Extras":
+        def at_paths(table: Mapping[str, T]) -> dict[str, T]:
+            return {path: x for path, x in table.items() if path in paths}
+
+        return self._map_tables(at_paths)
+
+    def _map_tables(self, change: _TableMap) -> "Extras":
         return Extras(
             values=change(self.values),
             lengths=change(self.lengths),
@@ -82,7 +91,8 @@ class Extras(NamedTuple):
         )
 
 
-# By the `id` of each living tree that `load` has given without `like`. `Params` have no hash.
+# For each living tree that `load` has given without `like`. The key is its `id`, since `Params`
+# have no hash.
 _of_loaded: dict[int, Extras] = {}
 
 
