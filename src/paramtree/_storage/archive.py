@@ -1,18 +1,20 @@
 """What every kind of file looks like once it is open."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
-from paramtree._base.arrays import ArrayType, Shape
+from paramtree._base.arrays import AnyArray, Array, ArrayType, HostArray, Shape
 from paramtree._base.dtypes import DType, is_floating, is_key
-from paramtree._base.messages import listing, shorten
+from paramtree._base.errors import FileFormatError
+from paramtree._base.messages import Row, listing, shorten
 from paramtree._base.paths import MAX_DEPTH, collisions, join, segments
 from paramtree._layout.layout import Layout
 from paramtree._layout.tags import Tags, default_tags
@@ -41,6 +43,13 @@ NATIVE = {
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
 }
+NATIVE_DTYPES: dict[str, DType] = {code: jnp.dtype(name) for code, name in NATIVE.items()}
+_NATIVE_SET = frozenset(NATIVE_DTYPES.values())
+_BYTE = np.dtype(np.uint8)
+_MAX_AXES = 64  # NumPy's limit.
+# The bound of the caches that go by a leaf's shape, dtype and tags. Layers repeat, so even a tree
+# of many leaves has few such kinds.
+MAX_KINDS = 1024
 
 
 class Entry(NamedTuple):
@@ -48,36 +57,51 @@ class Entry(NamedTuple):
 
     name: str  # What the file calls it.
     shape: Shape
-    dtype: Any
+    dtype: DType  # In the machine's byte order.
     tags: Tags
     key_impl: str | None = None
-    problem: str = ""  # Why it cannot be read. That stops only those who select it.
+    problem: str = ""  # Why it cannot be read. This fails only a load that selects it.
     weak: bool = False  # Whether it comes back weakly typed.
     scales: tuple[str, ...] = ()  # For an 8-bit float, the names of the scales beside it.
 
     @property
     def is_native(self) -> bool:
-        return self.key_impl is None and self.dtype.name in NATIVE.values()
+        return self.dtype in _NATIVE_SET
 
     def stored(self) -> ArrayType:
         """The shape and dtype in the file: a key's data, or bytes for a rare dtype."""
+        return _stored_type(self.shape, self.dtype)
+
+    def stored_bytes(self) -> int:
+        shape, dtype = self.stored()
+        return math.prod(shape) * dtype.itemsize
+
+    def decode(self, raw: AnyArray) -> AnyArray:
+        """The leaf, from the array that the file stores for it."""
         if self.key_impl is not None:
-            data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(self.shape, self.dtype))
-            return data.shape, data.dtype
-        if self.is_native:
-            return self.shape, self.dtype
-        return (*self.shape, self.dtype.itemsize), np.dtype(np.uint8)
-
-    def decode(self, raw: Any) -> Any:
-        if self.key_impl is not None:
-            return jax.random.wrap_key_data(raw, impl=self.key_impl)
-        as_is = self.is_native or raw.dtype != np.uint8  # Other people's files hold no such bytes.
-        return raw if as_is else raw.reshape(-1).view(self.dtype).reshape(self.shape)
+            keys: Array = jax.random.wrap_key_data(jnp.asarray(raw), impl=self.key_impl)
+            return keys
+        # Only our own files store a rare dtype as bytes. Other people's hold it as it is.
+        if self.is_native or raw.dtype != _BYTE:
+            return raw
+        return raw.reshape(-1).view(self.dtype).reshape(self.shape)
 
 
-# From the wanted paths to their stored arrays, in that order. A sharding is a hint: a format that
-# can read shard by shard gives a JAX array that has it, and any other gives a NumPy array.
-Read = Callable[[Mapping[str, Sharding | None]], Iterator[Any]]
+@lru_cache(MAX_KINDS)
+def _stored_type(shape: Shape, dtype: DType) -> ArrayType:
+    if dtype in _NATIVE_SET:
+        return ArrayType(shape, dtype)
+    if is_key(dtype):
+        data = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype))
+        return ArrayType(data.shape, data.dtype)
+    return ArrayType((*shape, dtype.itemsize), _BYTE)
+
+
+# The paths to read, in order. A sharding is a hint: a format that can read shard by shard gives a
+# JAX array that has it, and any other gives a NumPy array.
+Wanted = Mapping[str, Sharding | None]
+# A format's reader. It gives the stored array of each wanted path.
+Read = Callable[[Wanted], Iterator[AnyArray]]
 
 
 class Archive:
@@ -94,7 +118,7 @@ class Archive:
         file: object,
         entries: Iterable[tuple[str, Entry]],
         read: Read,
-        metadata: Mapping[str, Any] | None = None,
+        metadata: Mapping[str, object] | None = None,
         extras: Extras | None = None,
         checksum: str = "",
     ) -> None:
@@ -104,114 +128,172 @@ class Archive:
         self.extras = extras or Extras()
         self.checksum = checksum
         self._read = read
-        self.entries: dict[str, Entry] = {}
-        for path, entry in sorted(entries, key=lambda item: segments(item[0])):
-            problem = "occurs more than once." if path in self.entries else _flaw(path, entry)
-            self.entries[path] = unreadable(entry.name, problem) if problem else entry
+        self.entries = _with_scales(_checked_entries(entries))
         self.unread = set(self.entries)
-        self.layout = Layout(self.entries, (entry.tags for entry in self.entries.values()))
-        for path, entry in self.entries.items():
-            if entry.dtype.itemsize == 1 and is_floating(entry.dtype):
-                # A part of a file may lack them, so the entry keeps those that the whole has shown.
-                self.entries[path] = entry._replace(scales=self._find_scales(path) or entry.scales)
-
-    def _find_scales(self, path: str) -> tuple[str, ...]:
-        scope, _, name = path.rpartition("/")
-        beside = (self.layout.paths[i].rpartition("/") for i in self.layout.under(scope))
-        scales = [last for above, _, last in beside if above == scope and "scale" in last]
-        # Where it has a `weight_scale`, an `input_scale` is not the weight's.
-        own = [scale for scale in scales if name in scale] or scales
-        return tuple(self.entries[join(scope, scale)].name for scale in own)
+        self.layout = Layout(self.entries, [entry.tags for entry in self.entries.values()])
 
     def describe(self) -> dict[str, ArrayType]:
-        return {path: (entry.shape, entry.dtype) for path, entry in self.entries.items()}
+        return {path: ArrayType(entry.shape, entry.dtype) for path, entry in self.entries.items()}
 
     def problems(self, paths: Sequence[str]) -> list[tuple[str, str]]:
         """Those of `paths`, in path order, that cannot be read or cannot stand beside the rest."""
-        rows = [(p, self.entries[p].problem) for p in paths if self.entries[p].problem]
-        return rows + collisions([path for path in paths if not self.entries[path].problem])
+        rows = []
+        readable = []
+        for path in paths:
+            if problem := self.entries[path].problem:
+                rows.append((path, problem))
+            else:
+                readable.append(path)
+        return rows + collisions(readable)
 
     def check_readable(self, paths: Sequence[str]) -> None:
         if rows := self.problems(paths):
-            remedy = "To load the others, leave these out: where=lambda path: path not in [...]."
-            cause = listing("some entries cannot be leaves.", rows, remedy)
-            raise refusal(self.file, cause, is_damage=False)
+            raise _no_leaves(self.file, rows)
 
-    def read_raw(self, wanted: Mapping[str, Sharding | None]) -> Iterator[Any]:
+    def read_raw(self, wanted: Wanted) -> Iterator[AnyArray]:
+        """The arrays as they are stored."""
         self.unread.difference_update(wanted)
         return self._read(wanted)
 
-    def read(self, wanted: Mapping[str, Sharding | None]) -> Iterator[Any]:
+    def read(self, wanted: Wanted) -> Iterator[AnyArray]:
+        """The leaves, one at a time."""
         with refuse_damage(self.file):
             arrays = self.read_raw(wanted)
-            for path in wanted:  # No name here holds an array while the next is read.
+            # A loop variable for the array would keep it in memory while the next is read.
+            for path in wanted:
                 yield self.entries[path].decode(next(arrays))
 
 
+def _checked_entries(entries: Iterable[tuple[str, Entry]]) -> dict[str, Entry]:
+    """Put `entries` in path order, and mark those that can be no leaf as unreadable."""
+    checked: dict[str, Entry] = {}
+    for path, entry in entries:
+        problem = "occurs more than once." if path in checked else _flaw(path, entry)
+        checked[path] = unreadable(entry.name, problem) if problem else entry
+    return {path: checked[path] for path in sorted(checked, key=segments)}
+
+
+def check_each_readable(file: object, entries: Iterable[tuple[str, Entry]]) -> None:
+    """Raise for the first entry that can be no leaf. Together they need not make a tree."""
+    for path, entry in entries:
+        if problem := _flaw(path, entry):
+            raise _no_leaves(file, [(path, problem)])
+
+
+def _no_leaves(file: object, rows: Sequence[Row]) -> FileFormatError:
+    remedy = "To load the others, leave these out: where=lambda path: path not in [...]."
+    return refusal(file, listing("some entries cannot be leaves.", rows, remedy), is_damage=False)
+
+
 def _flaw(path: str, entry: Entry) -> str:
-    if "" in segments(path) or len(segments(path)) > MAX_DEPTH:
+    """Why `entry` can be no leaf at `path`, or an empty string."""
+    names = segments(path)
+    if "" in names or len(names) > MAX_DEPTH:
         return f"is no path: that has 1 to {MAX_DEPTH} segments, none of them empty."
-    # An array with no elements takes no bytes, so the size of the file does not bound its shape.
-    size = math.prod(filter(None, entry.shape)) * entry.dtype.itemsize
-    if len(entry.shape) > 64 or min(entry.shape, default=0) < 0 or size >= 2**63:
+    if not _is_possible(entry.shape, entry.dtype):
         return f"has the shape {shorten(entry.shape)}, which no array can have."
     return entry.problem
 
 
+@lru_cache(MAX_KINDS)
+def _is_possible(shape: Shape, dtype: DType) -> bool:
+    # An array with no elements takes no bytes, so the size of the file does not bound its shape.
+    size = math.prod(n for n in shape if n != 0) * dtype.itemsize
+    return len(shape) <= _MAX_AXES and min(shape, default=0) >= 0 and size < 2**63
+
+
+def _with_scales(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Give each 8-bit float the names of the scales in its scope."""
+    quantized = [
+        path
+        for path, entry in entries.items()
+        if entry.dtype.itemsize == 1 and is_floating(entry.dtype)
+    ]
+    if not quantized:
+        return entries
+    scales_in = defaultdict(list)
+    for path in entries:
+        scope, _, name = path.rpartition("/")
+        if "scale" in name and join(scope, name) == path:
+            scales_in[scope].append(name)
+    for path in quantized:
+        scope, _, name = path.rpartition("/")
+        # Where a weight has a `weight_scale`, the `input_scale` beside it is not its own.
+        own = [scale for scale in scales_in[scope] if name in scale] or scales_in[scope]
+        # A part of a file may lack the scales. Its entry then keeps those found in the whole file.
+        if own:
+            scales = tuple(entries[join(scope, scale)].name for scale in own)
+            entries[path] = entries[path]._replace(scales=scales)
+    return entries
+
+
+class Part(NamedTuple):
+    """One leaf of a joined archive, and where it comes from."""
+
+    path: str
+    source: Archive
+    source_path: str
+
+    @property
+    def entry(self) -> Entry:
+        return self.source.entries[self.source_path]
+
+
 def join_archives(
     file: object,
-    parts: Sequence[tuple[str, Archive, str]],
-    metadata: Mapping[str, Any] | None = None,
+    parts: Sequence[Part],
+    metadata: Mapping[str, object] | None = None,
     extras: Extras | None = None,
     checksum: str = "",
 ) -> Archive:
-    """One archive of several. Each part is a path, and the archive and the path that it is from."""
-    homes = {path: (archive, inner) for path, archive, inner in parts}
+    """One archive whose leaves are read from others."""
+    by_path = {part.path: part for part in parts}
 
-    def arrays(wanted: Mapping[str, Sharding | None]) -> Iterator[Any]:
-        shares: dict[Archive, dict[str, Sharding | None]] = {}
+    def arrays(wanted: Wanted) -> Iterator[AnyArray]:
+        wanted_from = defaultdict[Archive, dict[str, Sharding | None]](dict)
         for path, sharding in wanted.items():
-            archive, inner = homes[path]
-            shares.setdefault(archive, {})[inner] = sharding
-        readers = {archive: archive.read_raw(share) for archive, share in shares.items()}
-        return (next(readers[homes[path][0]]) for path in wanted)
+            part = by_path[path]
+            wanted_from[part.source][part.source_path] = sharding
+        readers = {source: source.read_raw(paths) for source, paths in wanted_from.items()}
+        return (next(readers[by_path[path].source]) for path in wanted)
 
-    entries = ((path, archive.entries[inner]) for path, archive, inner in parts)
+    entries = [(part.path, part.entry) for part in parts]
     return Archive(file, entries, arrays, metadata, extras, checksum)
 
 
-def as_bytes(array: Any) -> Any:
+def as_bytes(array: HostArray) -> HostArray:
     """The elements in C order and little-endian. safetensors would write a view's raw memory."""
     if array.dtype.byteorder == ">":
         array = array.astype(array.dtype.newbyteorder("<"))
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return array.ravel().view(_BYTE)
 
 
-def entry_of(name: str, shape: Shape, buffer: Any, tags: Tags) -> Entry:
+def entry_of(name: str, kind: ArrayType, buffer: Array, tags: Tags) -> Entry:
     """The entry of a leaf that stands in `buffer`."""
-    if is_key(buffer.dtype):
-        return Entry(name, shape, buffer.dtype, tags, str(jax.random.key_impl(buffer)))
-    return Entry(name, shape, stored_dtype(buffer.dtype), tags)
+    shape, dtype = kind
+    if dtype in _NATIVE_SET:
+        return Entry(name, shape, dtype, tags)
+    if is_key(dtype):
+        return Entry(name, shape, dtype, tags, str(jax.random.key_impl(buffer)))
+    in_machine_order = jnp.dtype(dtype.name)
+    return Entry(name, shape, in_machine_order, tags)
 
 
-@cache
-def stored_dtype(dtype: DType) -> DType:
-    """`dtype` in the machine's byte order."""
-    return jnp.dtype(dtype.name)
-
-
-def foreign_entry(name: str, shape: Any, dtype: DType) -> Entry:
+def foreign_entry(name: str, shape: Sequence[int], dtype: DType) -> Entry:
+    """An entry of someone else's file, which has no tags."""
     return Entry(name, tuple(shape), dtype, default_tags(dtype, dots_to_path(name)))
 
 
-def foreign_key_entry(name: str, stored_shape: Any, impl: str) -> Entry:
+def foreign_key_entry(name: str, stored_shape: Sequence[int], impl: str) -> Entry:
     """Typed keys, of which a file holds the `key_data`."""
-    one = Entry(name, (), key_dtype(impl), frozenset(), impl)
-    return one._replace(shape=tuple(stored_shape)[: len(stored_shape) - len(one.stored()[0])])
+    dtype = key_dtype(impl)
+    axes_of_one_key = len(_stored_type((), dtype).shape)
+    shape = tuple(stored_shape)[: len(stored_shape) - axes_of_one_key]
+    return Entry(name, shape, dtype, Tags(), impl)
 
 
 def unreadable(name: str, problem: str) -> Entry:
-    return Entry(name, (0,), np.dtype(np.uint8), frozenset(), problem=problem)
+    return Entry(name, (0,), _BYTE, Tags(), problem=problem)
 
 
 def dots_to_path(name: str) -> str:
@@ -220,5 +302,6 @@ def dots_to_path(name: str) -> str:
 
 
 @cache
-def key_dtype(impl: str) -> Any:
-    return jax.eval_shape(lambda: jax.random.key(0, impl=impl)).dtype
+def key_dtype(impl: str) -> DType:
+    dtype: DType = jax.eval_shape(lambda: jax.random.key(0, impl=impl)).dtype
+    return dtype

@@ -7,9 +7,9 @@ import shutil
 import stat
 import uuid
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 
@@ -24,7 +24,12 @@ _OWN_FILES = re.compile(
     r"_(CHECKPOINT_)?METADATA|_sharding|_strings\.json|array_metadatas|commit_success\.txt|d"
     r"|manifest\.ocdbt|ocdbt\.process_.*"
 )
-_LOCK_TRIES, _NOTE_SECONDS = 1000, 5
+_LOCK = "lock"  # The name of the lock file.
+_LOCK_TRIES = 1000
+_NOTE_SECONDS = 5  # How long to wait for a lock before asking whether it may be a stale one.
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 
 def replace(
@@ -44,32 +49,33 @@ def replace(
         together: All processes are in this call, and wait for each other.
         share: For a directory: writes to the new path before `finish`. Each process runs it.
         any_folder: The old directory need not be a checkpoint.
-        owner: For a shard, its index. The shard takes that one's lock and permissions.
+        owner: For a shard, its index file. The shard takes that file's lock and permissions.
     """
     owner = owner or target
+    is_directory = share is not None
     with ExitStack() as held:
 
         def prepare() -> str:
             with unchanged_on_error(target):
                 held.enter_context(take_turn(owner))
-                if share is not None and (problem := _obstacle(target, any_folder)):
+                problem = _obstacle(target, any_folder) if is_directory else ""
+                if problem:
                     raise FileAccessError(
                         f"Cannot save '{printable(target)}': {problem}. It is unchanged. Name a "
                         "new directory, or a file that ends in .safetensors."
                     )
                 return _make_workroom(owner).name
 
-        def swap() -> str:
+        def swap() -> None:
             with unchanged_on_error(target), held:
                 finish(new)
                 _flush_all(new)
-                if share is None:
-                    _swap_file(new, target, owner)
-                else:
+                if is_directory:
                     _swap_directory(new, target)
+                else:
+                    _swap_file(new, target, owner)
                 with suppress(OSError):  # Not every system can open a directory.
                     _flush(target.parent)
-            return ""
 
         workroom = by_lead(prepare, together=together)
         new = _stage(owner) / workroom / "new"
@@ -91,7 +97,8 @@ def remove(target: Path) -> None:
         if all(_OWN_FILES.fullmatch(name) for name in os.listdir(target)):
             os.rename(target, trash / "old")
         else:
-            (empty := trash / "new").mkdir()
+            empty = trash / "new"
+            empty.mkdir()
             _swap_directory(empty, target)
 
 
@@ -112,7 +119,7 @@ def take_turn(target: Path) -> Iterator[None]:
 
     stage = _stage(target)
     target.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(stage / "lock", poll_interval=0.01, is_singleton=True)
+    lock = filelock.FileLock(stage / _LOCK, poll_interval=0.01, is_singleton=True)
     for tries_left in reversed(range(_LOCK_TRIES)):
         try:
             _acquire(lock)
@@ -121,7 +128,8 @@ def take_turn(target: Path) -> Iterator[None]:
             # The saver before us removes the stage as it leaves, perhaps while we enter.
             if not tries_left:
                 raise
-    # A shard is written within its index's turn, and a signal handler may save within any.
+    # This thread has the turn already: it writes a shard of an index, or a signal handler saves in
+    # the middle of a save. Clearing the stage would destroy the outer save's work.
     if lock.lock_counter > 1:
         try:
             yield
@@ -134,14 +142,18 @@ def take_turn(target: Path) -> Iterator[None]:
     finally:
         _clear(stage)
         with suppress(OSError):
-            os.unlink(stage / "lock")
+            os.unlink(stage / _LOCK)
         lock.release()
         with suppress(OSError):  # The next saver may be in it already.
             stage.rmdir()
 
 
-def _acquire(lock: Any) -> None:
-    """Where the file system has no `flock`, the lock is a note of its holder, and outlives it."""
+def _acquire(lock: "BaseFileLock") -> None:
+    """Wait for `lock`, unless it may be one that a killed process has left.
+
+    Where the file system has no `flock`, the lock file holds its owner's name, and stays after a
+    kill. With `flock` the file is empty, and the system releases the lock.
+    """
     while True:
         with suppress(TimeoutError):
             lock.acquire(timeout=_NOTE_SECONDS)
@@ -158,19 +170,20 @@ def _acquire(lock: Any) -> None:
 
 def current_path(target: Path) -> Path:
     """`target`, or its old directory in the moment between the two renames of a swap."""
-    if not os.path.exists(target) and os.path.isdir(old := _previous(target)):
-        return old
-    return target
+    if os.path.exists(target):
+        return target
+    old = _previous(target)
+    return old if os.path.isdir(old) else target
 
 
 def target_name(name: str) -> str:
-    """The name that `name` stands for, which differs for an old directory in a swap."""
+    """`name`, or for the old directory of a swap, the name that it had before."""
     found = re.fullmatch(r"\.(.+)\.previous", name)
     return found[1] if found else name
 
 
 def saved_beside(name: str) -> str:
-    """The target whose save keeps something called `name` beside it, or no text."""
+    """The target whose save keeps something called `name` beside it, or an empty string."""
     found = re.fullmatch(r"\.(.+)\.(previous|saving-0)", name)
     return found[1] if found else ""
 
@@ -185,7 +198,8 @@ def version(path: Path) -> Hashable:
 
 
 def _stage(target: Path) -> Path:
-    # The same name in every release, so that each save clears away what a killed one left.
+    """The hidden folder beside `target` that holds its lock and its unfinished saves."""
+    # The name is the same in every release, so that each save clears away what a killed one left.
     return target.parent / f".{target.name}.saving-0"
 
 
@@ -197,7 +211,8 @@ def _previous(target: Path) -> Path:
 def _clear(stage: Path) -> None:
     with suppress(OSError):
         for entry in stage.iterdir():
-            shutil.rmtree(entry, ignore_errors=True)  # It leaves the lock, which is a file.
+            if entry.name != _LOCK:
+                shutil.rmtree(entry, ignore_errors=True)
 
 
 def _make_workroom(target: Path) -> Path:
@@ -209,7 +224,10 @@ def _make_workroom(target: Path) -> Path:
 
 @contextmanager
 def unchanged_on_error(target: object) -> Iterator[None]:
-    """Code that fails after it has changed `target` raises a `FileAccessError` of its own."""
+    """Turn any error into one that says that `target` is unchanged.
+
+    Code that fails after it has changed `target` must raise a `FileAccessError` of its own.
+    """
     try:
         with out_of_memory(target):
             yield
@@ -229,6 +247,7 @@ def out_of_memory(target: object) -> Iterator[None]:
     try:
         yield
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        # XLA has one error class for all failures, and gives the status only in the text.
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
         raise FileAccessError(
@@ -240,28 +259,39 @@ def out_of_memory(target: object) -> Iterator[None]:
 
 
 def _obstacle(target: Path, any_folder: bool) -> str:
-    """Why the directory `target` cannot make way, or no text."""
+    """Why the directory `target` cannot be replaced, or an empty string."""
     if not target.exists():
         return ""
-    inside = None
-    with suppress(FileNotFoundError, ValueError):  # The working directory is gone, or elsewhere.
-        inside = Path.cwd().relative_to(target).parts
-    may_go = target.is_dir() and (
-        any_folder or (target / MARKER).is_file() or not any(target.iterdir())
-    )
-    if not may_go:
+    if not (target.is_dir() and (any_folder or _is_checkpoint_or_empty(target))):
         return "it exists and is no checkpoint, and saving would replace it"
-    if inside is not None and (not inside or _OWN_FILES.fullmatch(inside[0])):
+    if _would_remove_working_directory(target):
         return "saving would remove the working directory"
-    return "" if os.access(target, os.W_OK) else "it is read-only"
+    if not os.access(target, os.W_OK):
+        return "it is read-only"
+    return ""
+
+
+def _is_checkpoint_or_empty(folder: Path) -> bool:
+    return (folder / MARKER).is_file() or not any(folder.iterdir())
+
+
+def _would_remove_working_directory(target: Path) -> bool:
+    try:
+        names = Path.cwd().relative_to(target).parts
+    except (FileNotFoundError, ValueError):  # The working directory is gone, or is elsewhere.
+        return False
+    # A folder of the user's is moved into the new directory, and so lives on.
+    return not names or _OWN_FILES.fullmatch(names[0]) is not None
 
 
 def _swap_file(new: Path, target: Path, owner: Path) -> None:
     if owner.exists():
         _inherit_access(new, owner)
     else:
-        # The safetensors library makes its file private. This one shows what the umask allows.
-        (usual := new.with_name("usual")).touch()
+        # The safetensors library makes its file private. An ordinary new file shows which mode the
+        # umask gives, and the result gets that.
+        usual = new.with_name("usual")
+        usual.touch()
         _copy_mode(usual, new)
     os.replace(new, target)
 
@@ -310,7 +340,7 @@ def _move_over(source: Path, destination: Path) -> None:
     while os.path.lexists(destination):  # Written since a save was killed. Both are kept.
         destination = destination.with_name(destination.name + ".previous")
     mode = source.lstat().st_mode
-    # A folder that changes its parent must be writable, for its entry "..".
+    # Moving a folder rewrites its entry "..", so the folder must be writable meanwhile.
     locked = stat.S_ISDIR(mode) and not os.access(source, os.W_OK)
     if locked:
         source.chmod(stat.S_IMODE(mode) | stat.S_IWUSR)
@@ -329,14 +359,23 @@ def _inherit_access(new: Path, old: Path) -> None:
 
 def _copy_mode(model: Path, new: Path) -> None:
     """Some shares refuse every `chmod`. That fails a save only if it would let others in."""
-    wanted, found = (stat.S_IMODE(path.stat().st_mode) for path in (model, new))
-    if wanted != found:
-        with nullcontext() if found & ~wanted & 0o077 else suppress(OSError):
-            os.chmod(new, wanted)
+    wanted = stat.S_IMODE(model.stat().st_mode)
+    found = stat.S_IMODE(new.stat().st_mode)
+    if wanted == found:
+        return
+    lets_others_in = found & ~wanted & (stat.S_IRWXG | stat.S_IRWXO)
+    try:
+        os.chmod(new, wanted)
+    except OSError:
+        if lets_others_in:
+            raise
 
 
 def _flush_all(new: Path) -> None:
-    for file in [new] if new.is_file() else filter(Path.is_file, new.rglob("*")):
+    if new.is_file():
+        _flush(new)
+        return
+    for file in filter(Path.is_file, new.rglob("*")):
         _flush(file)
 
 

@@ -9,10 +9,13 @@ from paramtree._base.messages import notice
 
 
 class Write:
+    """One write. It is made and started by the thread that called `save`, its `caller`."""
+
     def __init__(self, work: Callable[[], None]) -> None:
         self.caller = threading.current_thread()
         self._process = os.getpid()
-        self._work = [work]  # The thread takes it out, so that the snapshot ends with the write.
+        # `work` holds the snapshot. The thread pops it, so that the memory is freed with the write.
+        self._work = [work]
         self._failure: Future[str] = Future()
 
     def start(self) -> None:
@@ -27,13 +30,14 @@ class Write:
         except Exception as error:
             failure = str(error) or repr(error)
             _drop_tracebacks(error)
-            # The next call may be hours away.
+            # The call that will raise for this failure may be hours away.
             notice(failure)
         finally:
             self._failure.set_result(failure)
 
     def failure(self) -> str:
         """Wait for the end, and say what went wrong, if anything did."""
+        # A forked child has no copy of the thread, and would wait for ever.
         has_thread = os.getpid() == self._process and not self._failure.cancelled()
         return self._failure.result() if has_thread else ""
 

@@ -11,8 +11,9 @@ from paramtree._base.messages import printable
 from paramtree._storage.drivers import Range
 from paramtree._storage.url import Url
 
-# Bytes: of a request that nobody has announced, of the largest one, and of those sent together.
-_FIRST, _PIECE, _BATCH = 2**14, 2**23, 2**26
+_FIRST = 2**14  # The bytes of a request that nobody has announced.
+_PIECE = 2**23  # The most bytes of one request.
+_BATCH = 2**26  # The bytes of the requests that are sent together.
 
 
 def open_object(url: Url) -> io.BufferedReader:
@@ -55,9 +56,12 @@ class OpenObject(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         start = self._position
-        first, last = self.announced
-        wanted = max(last, start + _FIRST) if first <= start else start + _FIRST
-        stop = max(start, min(wanted, start + len(buffer), self.size))
+        stop = start + _FIRST
+        announced_start, announced_stop = self.announced
+        if announced_start <= start:
+            stop = max(stop, announced_stop)
+        stop = min(stop, start + len(buffer), self.size)
+        stop = max(stop, start)  # A seek may have gone past the end.
         buffer[: stop - start] = self._fetch([(start, stop)])
         self._position = stop
         return stop - start
@@ -78,7 +82,8 @@ class OpenObject(io.RawIOBase):
             return b"".join(self._whole[start:stop] for start, stop in ordered)
         pieces = _as_requests(ordered)
         data = self.url.read_ranges(pieces) if pieces else b""
-        if len(pieces) == 1 and len(data) == self.size:  # It is small, or there are no ranges.
+        # The whole object has come, since it is small or since its server ignores ranges.
+        if len(pieces) == 1 and len(data) == self.size:
             self._whole = data
             return self._fetch(ordered)
         if len(data) == sum(map(_length, pieces)):

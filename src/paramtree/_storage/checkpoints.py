@@ -78,7 +78,8 @@ class Checkpoints(metaclass=Public):
         keep_best: int = 1,
         sharded: bool = False,
     ) -> None:
-        self._folder, self._sharded = full_path(directory, "Checkpoints"), bool(sharded)
+        self._folder = full_path(directory, "Checkpoints")
+        self._sharded = bool(sharded)
         self._retention = Retention(
             keep=None if keep is None else _integer("keep", keep, least=1),
             every=None if keep_every is None else _integer("keep_every", keep_every, least=1),
@@ -88,20 +89,26 @@ class Checkpoints(metaclass=Public):
             on_disk(self._folder, "Checkpoints")
             import_orbax()  # A missing extra raises now, and not hours into the run.
         self._write: Write | None = None
-        self._open_blocks = 0  # Of `with`. Only their end would report a failed last write.
+        # Writes run in the background only inside `with`, whose end reports a failed last write.
+        self._open_blocks = 0
         # Reentrant, since a signal handler may call in while the same thread waits.
-        self._turn, self._is_starting = threading.RLock(), False
+        self._turn = threading.RLock()
+        self._is_starting = False  # Whether `save` is between its checks and its return.
 
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value}" for name, value in self._options().items())
         return f"Checkpoints({str(self._folder)!r}, {options})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[str], Self], tuple[str]]:
         return partial(type(self), **self._options()), (str(self._folder),)
 
     def _options(self) -> dict[str, Any]:
-        keep, every, best = self._retention.keep, self._retention.every, self._retention.best
-        return {"keep": keep, "keep_every": every, "keep_best": best, "sharded": self._sharded}
+        return {
+            "keep": self._retention.keep,
+            "keep_every": self._retention.every,
+            "keep_best": self._retention.best,
+            "sharded": self._sharded,
+        }
 
     def __enter__(self) -> Self:
         with self._turn:
@@ -113,10 +120,14 @@ class Checkpoints(metaclass=Public):
             self._open_blocks -= 1
         if error is None:
             self.close()
-        # From here on, the other processes may not be there to answer.
-        elif _means_success(error):
+            return
+        # `close` asks the other processes, and after an exception they may not be there to answer.
+        if _means_success(error):
             self._raise_failure()
-        elif (write := self._write) and (failure := write.failure()):
+            return
+        write = self._write
+        failure = "" if write is None else write.failure()
+        if failure:
             error.add_note(failure)
 
     @property
@@ -150,7 +161,8 @@ class Checkpoints(metaclass=Public):
 
     def _let_write_end(self) -> None:
         # A write that is starting may wait for the very thread that a signal handler has stopped.
-        if (write := self._write) and not self._is_starting:
+        write = self._write
+        if write is not None and not self._is_starting:
             write.failure()
 
     def path(self, step: SupportsIndex | None = None) -> Path | Any:
@@ -160,7 +172,8 @@ class Checkpoints(metaclass=Public):
         wanted = max(steps, default=0) if step is None else _integer("step", step)
         if wanted not in steps:
             raise no_such_step(self._folder, wanted, list(steps))
-        return path if isinstance(path := steps[wanted], Path) else str(path)
+        path = steps[wanted]
+        return path if isinstance(path, Path) else str(path)
 
     def save(
         self,
@@ -198,15 +211,17 @@ class Checkpoints(metaclass=Public):
             try:
                 self._save(step, tree, metadata, number)
             except BaseException:
-                # The caller hears of this now, so it must not fail the save that follows a Ctrl-C.
-                write, self._write = self._write, None
+                # This call raises, so the next must not raise for the same write again. It may be
+                # the last save after a Ctrl-C.
+                write = self._write
+                self._write = None
                 if write is not None:
                     write.abandon()
                 raise
             finally:
                 self._is_starting = False
 
-    def _save(self, step: int, tree: PyTree, metadata: Any, score: float | None) -> None:
+    def _save(self, step: int, tree: PyTree, metadata: object, score: float | None) -> None:
         # Once the main thread has ended, Python starts no threads, and Orbax needs them too.
         has_threads = threading.main_thread().is_alive()
         sharded = self._sharded and has_threads
@@ -238,6 +253,7 @@ class Checkpoints(metaclass=Public):
                 by_lead(prune, together=jax.process_count() > 1)
 
     def _agree(self, what: str, subject: str) -> None:
+        """Raise unless all processes have the same `subject`."""
         subjects = by_each(lambda: subject, together=jax.process_count() > 1)
         if len(set(subjects)) > 1:
             raise ArgumentError(
@@ -378,11 +394,13 @@ class Checkpoints(metaclass=Public):
                 f"Checkpoints.load has no argument {some(unknown)}. It takes like, step, min_step "
                 f"and timeout, and pt.load's {', '.join(_LOAD_KEYWORDS)}."
             )
-        if (write := self._write) and write.caller is threading.current_thread():
+        write = self._write
+        if write is not None and write.caller is threading.current_thread():
             self.wait()
-        elif write:
-            write.failure()  # A failure is for the thread that saved to hear of.
-        found, loaded = Search(self._folder, step, min_step, timeout).run(Loader(like, **kw).load)
+        elif write is not None:
+            write.failure()  # This only waits. A failure is raised in the thread that saved.
+        search = Search(self._folder, step, min_step, timeout)
+        found, loaded = search.run(Loader(like, **kw).load)
         check_same_file(loaded.tree, loaded.identity)
         if loaded.is_verified:
             self._retention.trust(found.version)
@@ -390,35 +408,37 @@ class Checkpoints(metaclass=Public):
 
 
 def _means_success(error: BaseException) -> bool:
-    """Whether a block that this has ended would pass for one that went well."""
-    return isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code)
+    """Whether a `with` block that ends with `error` looks to the user as if it went well."""
+    if isinstance(error, SystemExit):
+        return not error.code
+    return isinstance(error, GeneratorExit)
 
 
-def _integer(name: str, value: Any, least: int = 0) -> int:
+def _integer(name: str, value: SupportsIndex, least: int = 0) -> int:
     if is_tracer(value):
         raise ArgumentTypeError(f"Checkpoints: {name} is a tracer. Save and load outside jit.")
     try:
-        number = None if isinstance(value, bool) else operator.index(value)
+        number = operator.index(value)
     except TypeError:
         number = None
-    if number is None:
+    if number is None or isinstance(value, bool):
         raise ArgumentTypeError(f"Checkpoints: {name} is one integer, not {shorten(repr(value))}.")
     if not least <= number < 2**63:
-        none = ", or None" if least else ""
+        or_none = ", or None" if least else ""
         raise ArgumentError(
-            f"Checkpoints: {name} is from {least} to 2**63 - 1{none}, not {number}."
+            f"Checkpoints: {name} is from {least} to 2**63 - 1{or_none}, not {number}."
         )
     return number
 
 
-def _score(value: Any) -> float:
+def _score(value: ArrayLike) -> float:
     if is_tracer(value):
         raise ArgumentTypeError("Checkpoints: score is a tracer. Save outside jit.")
-    is_scalar = isinstance(value, (*ARRAYS, *NUMBERS)) and not np.shape(value)
-    number: float = np.asarray(value).item() if is_scalar else value
-    if type(number) not in (int, float):
-        raise ArgumentTypeError(
-            f"Checkpoints: score is one real number, not {shorten(repr(value))}. Of several, take "
-            "the mean."
-        )
-    return number
+    if isinstance(value, (*ARRAYS, *NUMBERS)) and not np.shape(value):
+        number: float = np.asarray(value).item()
+        if type(number) in (int, float):
+            return number
+    raise ArgumentTypeError(
+        f"Checkpoints: score is one real number, not {shorten(repr(value))}. Of several, take "
+        "the mean."
+    )

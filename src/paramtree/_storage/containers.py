@@ -1,6 +1,7 @@
 """Where a file and `like` differ in what holds no data: classes, `None` and empty containers."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 
 from paramtree._base.messages import shorten
 from paramtree._base.paths import first_in, scopes, segments
@@ -19,7 +20,6 @@ class _Side:
     Attributes:
         types: As in `Extras`. A list and a tuple both count as a list.
         hollow: The same, for each `None` and all that is empty.
-        present: The paths at which it has anything at all, and the scopes above them.
     """
 
     def __init__(self, leaves: Iterable[str], extras: Extras) -> None:
@@ -29,14 +29,18 @@ class _Side:
         empty_lists = (path for path, length in extras.lengths.items() if not length)
         self.hollow = {path: self.types[path] for path in (*extras.empty, *empty_lists, *nones)}
         self._leaves = {*leaves, *extras.values}.difference(self.hollow)
-        paths = self._leaves.union(self.types)
-        self.present = scopes(paths).union(paths, [""])
+        self._paths = self._leaves.union(self.types)
+
+    @cached_property
+    def present(self) -> set[str]:
+        """The paths at which it has anything at all, and the scopes above them."""
+        return scopes(self._paths).union(self._paths, [""])
 
     def has_leaf(self, path: str) -> bool:
         return path in self._leaves
 
     def is_plain_at(self, path: str) -> bool:
-        """Whether it holds just what its keys show there, and so none that a class would add."""
+        """Whether it has a dict, a list or `None` there, to which no class adds attributes."""
         return self.types.get(path) in (*_BUILTIN, _NONE)
 
     def omits(self, path: str) -> bool:
@@ -58,8 +62,9 @@ class Containers:
         self._file = _Side(archive.entries, archive.extras)
         data = (path for path, x in like.objects.items() if not is_code(x))
         self._like = _Side([*like.flat.layout.paths, *data], like.extras)
-        self.hollow_in_file = list(filter(None, self._file.hollow))
-        self.hollow_in_like = list(filter(None, self._like.hollow))
+        # The root has no path that a selector could match.
+        self.hollow_in_file = [path for path in self._file.hollow if path]
+        self.hollow_in_like = [path for path in self._like.hollow if path]
 
     def may_lack(self, path: str) -> bool:
         """Whether like's value may stand in for a Python value that the file does not have."""
@@ -67,21 +72,25 @@ class Containers:
             return True
         if self._tree.is_in_equinox(path):
             return not self._file_omits(path)
-        # A dataclass has gained a field. A dict or a list that has lost an entry is no such case.
+        # A dataclass may have gained a field since the save. A dict or a list may not gain an item.
         above = first_in(self._file.present, path)
-        return above != path and above in self._tree.dataclasses and not self._file_omits(path)
+        is_new_field = above != path and above in self._tree.dataclasses
+        return is_new_field and not self._file_omits(path)
 
     def _file_omits(self, path: str) -> bool:
-        """An item of a list may leave no trace: in 0.3.0, an empty dict did not."""
+        """Whether the file shows that the saved tree had nothing at `path`."""
         above = first_in(self._file.present, path)
-        name = segments(path.removeprefix(above).lstrip("/"))[0]
+        name, *_ = segments(path.removeprefix(above).lstrip("/"))
+        # A file of 0.3.0 has no trace of an empty dict in a list. Only the list's length shows it.
         is_item = name.isdecimal() and int(name) < self._lengths.get(above, 0)
         return self._file.omits(path) and not is_item
 
     def differences(self) -> Iterator[tuple[str, str]]:
         """Each path with a remark. Leaves that only one side has are not among them."""
-        for path, why in self._all_differences() if self._is_whole else ():
-            # Optimizer state has the containers of one view, and fits under any.
+        if not self._is_whole:
+            return
+        for path, why in self._all_differences():
+            # The containers in a rule's state depend on its view, and it loads under any view.
             if not first_in(self._tree.rules, path):
                 yield path, why
 
@@ -102,19 +111,19 @@ class Containers:
     def _clash_at(self, path: str) -> bool:
         ours = self._like.types[path]
         theirs = self._file.types[path]
-        if FILTERED in (ours, theirs):
+        if ours == theirs or FILTERED in (ours, theirs):
             return False
         # A `None` and a value take each other's place.
         if _NONE in (ours, theirs) and (self._like.has_leaf(path) or self._file.has_leaf(path)):
             return False
-        if ours == theirs:
-            return False
         if path in self._like.hollow or path in self._file.hollow:
             return True
-        # A dict may stand for a dataclass whose class is not at hand, but not in another's field.
-        classes = sum(name not in _BUILTIN for name in (ours, theirs))
-        is_field = bool(path) and _parent(path) in self._tree.dataclasses
-        return classes == 2 or (classes == 1 and is_field)
+        classes = [name for name in (ours, theirs) if name not in _BUILTIN]
+        if len(classes) == 1:
+            # A dict may stand for a dataclass whose class is not at hand, except as the field of
+            # another dataclass.
+            return bool(path) and _parent(path) in self._tree.dataclasses
+        return len(classes) == 2
 
 
 def _parent(path: str) -> str:

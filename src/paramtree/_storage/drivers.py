@@ -1,18 +1,18 @@
 """What fsspec's drivers really do. Each difference is read off the driver, and not off its name."""
 
+import posixpath
 import re
 import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from paramtree._base.errors import FileAccessError, MissingFileError
 from paramtree._base.messages import shorten
 
-Range = tuple[int, int]
+Range = tuple[int, int]  # The start and the stop of some bytes.
 
 # Each driver has its own name for what changes when an object is replaced.
 _STAMPS = (
@@ -93,9 +93,11 @@ class Driver:
         """The driver's error for the bucket, container or repository of `path`, if it has none."""
         if not _starts_with_bucket(path):
             return None
-        for bucket in accumulate(path.split("/"), "{}/{}".format):
+        names = path.split("/")
+        for length in range(1, len(names) + 1):
+            bucket = "/".join(names[:length])
             try:
-                # The rights to a bucket's objects may not cover its description, but a listing.
+                # A user who may not see a bucket's description may still be allowed to list it.
                 with suppress(FileNotFoundError):
                     self._fs.info(bucket)
                     return None
@@ -103,7 +105,8 @@ class Driver:
             except ValueError:
                 continue  # A repository's name has more than one segment.
             except FileNotFoundError as error:
-                is_merely_empty = error.args == (bucket,)  # As fsspec says it of any folder.
+                # For any empty folder, fsspec raises with nothing but the path.
+                is_merely_empty = error.args == (bucket,)
                 return None if is_merely_empty else error
             except Exception:
                 pass  # The rights may cover one folder alone.
@@ -131,7 +134,7 @@ class Driver:
 
     def list(self, path: str) -> dict[str, Info]:
         rows = self._fs.ls(path, detail=True)
-        return {row["name"].rstrip("/").rpartition("/")[2]: Info.of(row) for row in rows}
+        return {posixpath.basename(row["name"].rstrip("/")): Info.of(row) for row in rows}
 
     def read(self, path: str) -> bytes:
         return bytes(self._fs.cat_file(path))
@@ -154,11 +157,15 @@ class Driver:
 
     def upload(self, file: Path, path: str) -> None:
         if not _starts_with_bucket(path):  # Of a bucket's path, this would create the bucket.
-            self._fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+            folder, _, _ = path.rpartition("/")
+            self._fs.makedirs(folder, exist_ok=True)
         self._fs.put_file(str(file), path)
 
     def move(self, source: str, target: str) -> None:
-        """The generic `mv` reads a path as a glob, and so does any that has a `mv_file` too."""
+        """Rename with the most literal method that the driver has.
+
+        fsspec's generic `mv` reads a path as a glob. So does the `mv` of a driver with a `mv_file`.
+        """
         for name in ("mv_file", "mv"):
             if self._has_own(name):
                 getattr(self._fs, name)(source, target)

@@ -1,7 +1,8 @@
 """`load` and `metadata`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from itertools import compress
 from typing import Any, NamedTuple, TypeAlias, TypeVar, overload
 
@@ -12,14 +13,16 @@ from paramtree._base.dtypes import DType, after_cast, floating_dtype
 from paramtree._base.errors import ArgumentError, PathError
 from paramtree._base.messages import notice
 from paramtree._base.paths import check_path, no_scope, scopes
+from paramtree._exec.flat import AnyFlat
+from paramtree._layout.layout import Layout
 from paramtree._layout.selectors import Where
 from paramtree._layout.tags import STATE
-from paramtree._storage.archive import Archive, join_archives
+from paramtree._storage.archive import Archive, Part, join_archives
 from paramtree._storage.building import Builder
 from paramtree._storage.conversion import Conversion, check_conversion
 from paramtree._storage.converting import fit_via
 from paramtree._storage.filling import fill, target_shardings
-from paramtree._storage.fitting import check_scales, fit_to_like, load_headline
+from paramtree._storage.fitting import Fit, check_scales, fit_to_like, load_headline
 from paramtree._storage.formats.detect import make_chooser, read_chosen
 from paramtree._storage.optimizer_states import check_optimizers
 from paramtree._storage.places import PathLike, Place
@@ -125,8 +128,13 @@ def load(
 
 class Loaded(NamedTuple):
     tree: PyTree
-    identity: str  # Words that tell the file from another.
+    identity: str  # A text that tells the file from any other.
     is_verified: bool  # Whether all of the file was read, and so checked.
+
+
+class _Result(NamedTuple):
+    tree: PyTree
+    notice: str  # What `strict=False` has let pass. It is shown only if this attempt is the last.
 
 
 @dataclass
@@ -140,14 +148,15 @@ class Loader:
     scope: str | None = None
     via: Conversion | None = None
     build: Callable[[], PyTree] | None = None
-    dtype: DType = None
+    dtype: DTypeLike | None = None
 
     def __post_init__(self) -> None:
         if self.like is not None and self.build is not None:
             raise ArgumentError("load: build= takes the place of like=. Pass one of them.")
         has_tree = self.like is not None or self.build is not None
+        self._dtype: DType | None = None
         if self.dtype is not None:
-            self.dtype = floating_dtype(self.dtype, "load")
+            self._dtype = floating_dtype(self.dtype, "load")
             if has_tree:
                 raise ArgumentError(
                     "load: dtype= is for a load without like= or build=, whose tree has its own "
@@ -160,79 +169,106 @@ class Loader:
                     "load: a Conversion starts from the paths and shapes of your model. Pass "
                     "like=model, or build= a function that makes it."
                 )
-        is_placed = self.placement is not None
-        self._builder = None if self.build is None else Builder(self.build, is_placed=is_placed)
+        self._builder: Builder | None = None
+        if self.build is not None:
+            self._builder = Builder(self.build, is_placed=self.placement is not None)
 
     def load(self, choose: Callable[[], Place]) -> Loaded:
+        """Load the file that `choose` names."""
         like = self.like if self._builder is None else self._builder.like
 
         def use(archive: Archive) -> tuple[Loaded, str]:
             part = under_scope(archive, self.scope)
-            tree, text = self._as_params(part) if like is None else self._as_like(part, like)
+            result = self._as_params(part) if like is None else self._as_like(part, like)
             identity = f"checksum {archive.checksum or 'unknown'}"
-            return Loaded(tree, identity, is_verified=not archive.unread), text
+            return Loaded(result.tree, identity, is_verified=not archive.unread), result.notice
 
         loaded, skipped = read_chosen(choose, use)
         if skipped:
             notice(skipped)
         return loaded
 
-    def _as_params(self, archive: Archive) -> tuple[Params, str]:
+    def _as_params(self, archive: Archive) -> _Result:
+        """Load as if `like` were a spec table of the file's own arrays."""
         if not archive.entries and any(archive.extras.values.values()):
             raise ArgumentError(
                 f"{load_headline(archive)}: this is text, which Params cannot hold. Pass like=, "
                 "such as like='' for one string."
             )
-        specs = (Spec(entry.shape, entry.dtype) for entry in archive.entries.values())
-        extras, archive.extras = archive.extras._replace(values={}), Extras()
-        params, text = self._as_like(archive, params_of(archive.layout, specs))
-        remember_extras(params, extras)
-        return params, text
+        spec_of = cache(Spec)  # Leaves of one shape and dtype share a spec.
+        specs = [spec_of(entry.shape, entry.dtype) for entry in archive.entries.values()]
+        extras = archive.extras._replace(values={})
+        archive.extras = Extras()  # Params have no strings or containers to compare these with.
+        result = self._as_like(archive, _params_of_specs(archive.layout, specs))
+        remember_extras(result.tree, extras)
+        return result
 
-    def _as_like(self, archive: Archive, like: PyTree) -> tuple[Any, str]:
-        """The tree, and the text of a notice."""
-        # A file that leaves things out may lack a dataclass, which then stays as it is.
-        opens_all = archive.extras.is_whole or self.via or self._builder
-        inventory = Inventory(like, "load", None if opens_all else scopes(archive.entries))
-        inventory.check_rebuild()
-        flat, shardings = inventory.flat, target_shardings(inventory, self.placement)
+    def _as_like(self, archive: Archive, like: PyTree) -> _Result:
+        inventory = self._take_inventory(archive, like)
+        flat = inventory.flat
+        shardings = target_shardings(inventory, self.placement)
         if self.via is None:
             fit = fit_to_like(archive, inventory, self.where, self.strict)
         else:
             archive, fit = fit_via(archive, inventory, self.via, self.where, self.strict)
-        dtypes = {path: kind[1] for path, kind in fit.arrays.items() if path in archive.entries}
-        if self.dtype is not None:
-            dtypes = {
-                path: after_cast(old, self.dtype, narrow=STATE not in archive.entries[path].tags)
-                for path, old in dtypes.items()
-            }
+        dtypes = self._dtypes_to_read(archive, fit)
         check_scales(archive, dtypes)
-        if (
-            isinstance(like, Mapping)
-            and flat.buffers
-            and all(isinstance(x, Spec) for x in flat.buffers)
-        ):
-            mask = bytes(path in fit.arrays for path in flat.layout.paths)
+        if _is_spec_table(like, flat):
+            # The result is `Params`, with only the leaves that are selected.
+            mask = bytes(map(fit.arrays.__contains__, flat.layout.paths))
             layout = flat.layout.unpacked().subset(mask)
-            flat = flatten(params_of(layout, compress(flat.buffers, mask)))
-            shardings = list(compress(shardings, mask))
-            return flat.rebuild(fill(archive, flat, dtypes, shardings)), fit.notice
+            flat = flatten(_params_of_specs(layout, compress(flat.buffers, mask)))
+            buffers = fill(archive, flat, dtypes, list(compress(shardings, mask)))
+            return _Result(flat.rebuild(buffers), fit.notice)
         check_optimizers(archive, inventory, dtypes.keys())
         if self._builder is not None:
             flat = self._builder.complete(flat, dtypes, shardings)
         tree = flat.rebuild(fill(archive, flat, dtypes, shardings))
-        return inventory.rebuild(tree, fit.restored), fit.notice
+        return _Result(inventory.rebuild(tree, fit.restored), fit.notice)
+
+    def _take_inventory(self, archive: Archive, like: PyTree) -> Inventory:
+        if archive.extras.is_whole or self.via is not None or self._builder is not None:
+            inventory = Inventory(like, "load")
+        else:
+            # A file that leaves things out may lack a dataclass, which then stays as it is.
+            inventory = Inventory(like, "load", known=scopes(archive.entries))
+        inventory.check_rebuild()
+        return inventory
+
+    def _dtypes_to_read(self, archive: Archive, fit: Fit) -> dict[str, DType]:
+        """For each leaf that is read, the dtype that it gets."""
+        dtypes = {path: kind.dtype for path, kind in fit.arrays.items() if path in archive.entries}
+        if self._dtype is None:
+            return dtypes
+        return {
+            path: after_cast(old, self._dtype, narrow=STATE not in archive.entries[path].tags)
+            for path, old in dtypes.items()
+        }
+
+
+def _params_of_specs(layout: Layout, specs: Iterable[Any]) -> Params:
+    """`Params` with a `Spec` in the place of each array."""
+    return params_of(layout, specs)
+
+
+def _is_spec_table(like: object, flat: AnyFlat) -> bool:
+    if not isinstance(like, Mapping) or not flat.buffers:
+        return False
+    return all(isinstance(x, Spec) for x in flat.buffers)
 
 
 def under_scope(archive: Archive, scope: str | None) -> Archive:
     """The file that saving the subtree at `scope` would have given. That may be one bare leaf."""
     if scope is None:
         return archive
-    paths, extras = archive.layout.paths, archive.extras.under(check_path(scope))
-    parts = [(paths[i][len(scope) + 1 :], archive, paths[i]) for i in archive.layout.under(scope)]
+    extras = archive.extras.under(check_path(scope))
+    paths = archive.layout.paths
+    below = [paths[i] for i in archive.layout.under(scope)]
+    parts = [Part(path.removeprefix(f"{scope}/"), archive, path) for path in below]
     if not parts and scope in archive.entries:
-        parts = [(ROOT, archive, scope)]
-    if not parts and not any(value is not None for value in extras.values.values()):
+        parts = [Part(ROOT, archive, scope)]
+    has_values = any(value is not None for value in extras.values.values())
+    if not parts and not has_values:
         raise PathError(f"{load_headline(archive)}: {no_scope(scope, paths)}")
     return join_archives(archive.file, parts, extras=extras)
 

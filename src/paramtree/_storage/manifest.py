@@ -3,21 +3,27 @@
 import base64
 import json
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from paramtree._base.dtypes import is_numeric
+from paramtree._base.arrays import AnyArray, HostArray, Shape
+from paramtree._base.dtypes import DType, is_numeric
 from paramtree._base.messages import shorten
-from paramtree._layout.tags import as_state, is_optimizer_state, tag_set
-from paramtree._storage.archive import Archive, Entry, Read, key_dtype
+from paramtree._layout.tags import Tags, as_state, is_optimizer_state, tag_set
+from paramtree._storage.archive import MAX_KINDS, Archive, Entry, Read, key_dtype
 from paramtree._storage.refusals import mismatch, refusal
 from paramtree._tree.extras import Extras, Member, Plain
 
 FORMAT_VERSION = 1
-MANIFEST, _MANIFEST_SUM = "paramtree", "paramtree_crc32"  # Keys of the format's own metadata.
+# The keys of the manifest and of its checksum, in the metadata that a format has of its own.
+MANIFEST = "paramtree"
+_MANIFEST_SUM = "paramtree_crc32"
 _SUMS = "crc32"  # A key of the manifest.
+
+# A parsed JSON object from a file. Nothing is known of its values until they have been read.
+JsonObject = Mapping[str, Any]
 
 
 class StepRecord(NamedTuple):
@@ -36,48 +42,53 @@ class Contents(NamedTuple):
     """What a save writes."""
 
     entries: Mapping[str, Entry]
-    leaves: Sequence[Any]  # One for each entry.
-    metadata: Mapping[str, Any]
+    leaves: Sequence[AnyArray]  # One for each entry.
+    metadata: Mapping[str, object]
     extras: Extras
-    step: Callable[[Sums], StepRecord] | None = None  # The writing thread calls it, last of all.
+    # For a step of `Checkpoints`. The writing thread calls it once the checksums are known.
+    step: Callable[[Sums], StepRecord] | None = None
 
 
 class Manifest(NamedTuple):
     """What a load reads first."""
 
     entries: Sequence[tuple[str, Entry]]
-    metadata: Mapping[str, Any] = {}
+    metadata: Mapping[str, object] = {}
     extras: Extras = Extras()
     step: StepRecord | None = None
-    sums: Sums | None = None  # Of the stored data.
-    checksum: str = ""  # Its own.
+    sums: Sums | None = None  # The checksums of the stored data.
+    checksum: str = ""  # The checksum of the manifest itself.
 
     def archive(self, file: object, read: Read) -> Archive:
         return Archive(file, self.entries, read, self.metadata, self.extras, self.checksum)
 
 
-def crc32(data: Any, so_far: int = 0) -> int:
+def crc32(data: bytes | HostArray, so_far: int = 0) -> int:
     """The same sum as zlib's, which is too slow for a load."""
+    return _import_crc32()(data, so_far)
+
+
+@cache
+def _import_crc32() -> Callable[..., int]:
     from zlib_ng import zlib_ng
 
-    return zlib_ng.crc32(data, so_far)
+    return zlib_ng.crc32
 
 
-def as_text(manifest: Any) -> str:
-    return json.dumps(manifest, separators=(",", ":"))
+def as_text(manifest: object) -> str:
+    # A manifest holds no cycle, since `copy_metadata` refuses one. Looking for it takes time.
+    return json.dumps(manifest, separators=(",", ":"), check_circular=False)
 
 
-def write_manifest(contents: Contents) -> dict[str, Any]:
-    """The part of it that is known before anything is written."""
-    leaves, extras = {}, contents.extras
-    for path, entry in contents.entries.items():
-        kind = {"key": entry.key_impl} if entry.key_impl else {"dtype": entry.dtype.name}
-        name = {} if entry.name == path else {"name": entry.name}
-        leaves[path] = {"shape": list(entry.shape), "tags": sorted(entry.tags), **kind, **name}
-        if entry.weak:
-            leaves[path]["weak"] = True
-    values = {path: _write_value(value) for path, value in extras.values.items()}
-    others = {
+def write_manifest(contents: Contents) -> dict[str, object]:
+    """The part of the manifest that is known before anything is written."""
+    extras = contents.extras
+    manifest: dict[str, object] = {
+        "version": FORMAT_VERSION,
+        "leaves": write_leaves(contents.entries),
+        "values": {path: write_value(value) for path, value in extras.values.items()},
+    }
+    optional = {
         "lengths": extras.lengths,
         "rules": extras.rules,
         "types": extras.types,
@@ -85,8 +96,26 @@ def write_manifest(contents: Contents) -> dict[str, Any]:
         "orders": extras.orders,
         "metadata": contents.metadata,
     }
-    present = {key: part for key, part in others.items() if part}
-    return {"version": FORMAT_VERSION, "leaves": leaves, "values": values, **present}
+    return manifest | {key: part for key, part in optional.items() if part}
+
+
+def write_leaves(entries: Mapping[str, Entry]) -> dict[str, JsonObject]:
+    leaves = {}
+    for path, entry in entries.items():
+        leaf = _write_kind(entry.shape, entry.dtype, entry.tags, entry.key_impl)
+        if entry.name != path:
+            leaf = {**leaf, "name": entry.name}
+        if entry.weak:
+            leaf = {**leaf, "weak": True}
+        leaves[path] = leaf
+    return leaves
+
+
+@lru_cache(MAX_KINDS)
+def _write_kind(shape: Shape, dtype: DType, tags: Tags, key_impl: str | None) -> JsonObject:
+    if key_impl:
+        return {"shape": list(shape), "tags": sorted(tags), "key": key_impl}
+    return {"shape": list(shape), "tags": sorted(tags), "dtype": dtype.name}
 
 
 def seal(contents: Contents, sums: Sums | None) -> dict[str, str]:
@@ -101,67 +130,78 @@ def seal(contents: Contents, sums: Sums | None) -> dict[str, str]:
     return {MANIFEST: text, _MANIFEST_SUM: str(crc32(text.encode()))}
 
 
-def unseal(file: object, notes: Mapping[str, Any]) -> Manifest | None:
+def unseal(file: object, notes: Mapping[str, str]) -> Manifest | None:
     """The manifest in `notes`, verified, or `None` in other people's files."""
-    text, manifest = notes.get(MANIFEST, ""), None
-    with suppress(ValueError, RecursionError):
+    text = notes.get(MANIFEST, "")
+    try:
         manifest = json.loads(text)
+    except (ValueError, RecursionError):
+        manifest = None
     # Either key asks for the check, so that damage to the name of one does not turn it off.
     has_sums = _MANIFEST_SUM in notes or (isinstance(manifest, dict) and _SUMS in manifest)
     if has_sums and notes.get(_MANIFEST_SUM) != str(crc32(text.encode())):
         raise mismatch(file, "its manifest")
-    return _read(file, manifest, notes.get(_MANIFEST_SUM, "")) if MANIFEST in notes else None
+    if MANIFEST not in notes:
+        return None
+    return _read(file, manifest, notes.get(_MANIFEST_SUM, ""))
 
 
-def _read(file: object, manifest: Any, checksum: str) -> Manifest:
+def _read(file: object, manifest: JsonObject, checksum: str) -> Manifest:
     try:
         version = manifest["version"]
         if version in range(1, FORMAT_VERSION + 1):
             step = manifest.get("step")
             return Manifest(
-                [(path, _entry(path, leaf)) for path, leaf in manifest["leaves"].items()],
-                dict(manifest.get("metadata", {})),
-                _read_extras(manifest),
-                step and _read_step(step),
-                manifest.get(_SUMS),
-                checksum,
+                entries=[(path, _entry(path, leaf)) for path, leaf in manifest["leaves"].items()],
+                metadata=dict(manifest.get("metadata", {})),
+                extras=_read_extras(manifest),
+                step=_read_step(step) if step else None,
+                sums=manifest.get(_SUMS),
+                checksum=checksum,
             )
-        newer = version > FORMAT_VERSION
+        is_newer = version > FORMAT_VERSION
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise refusal(
             file, f"its paramtree metadata is damaged ({shorten(repr(error), 200)})."
         ) from None
+    advice = "Upgrade paramtree." if is_newer else "The file is damaged."
     raise refusal(
         file,
         f"it has format version {version}, and this paramtree reads versions 1 to "
-        f"{FORMAT_VERSION}. " + ("Upgrade paramtree." if newer else "The file is damaged."),
-        is_damage=not newer,
+        f"{FORMAT_VERSION}. {advice}",
+        is_damage=not is_newer,
     )
 
 
-def _entry(path: str, leaf: Mapping[str, Any]) -> Entry:
+def _entry(path: str, leaf: JsonObject) -> Entry:
     impl = leaf.get("key")
-    dtype = key_dtype(impl) if impl else jnp.dtype(leaf["dtype"])
-    if not impl and not is_numeric(dtype):
-        raise ValueError(f"{dtype} is no dtype of numbers")
-    tags = tag_set(leaf["tags"])
+    dtype = key_dtype(impl) if impl else _read_dtype(leaf["dtype"])
+    tags = _read_tags(*leaf["tags"])
     if is_optimizer_state(path):  # Files before 0.4.0 tag an optimizer's moments as trainable.
         tags = as_state(tags)
-    return Entry(
-        str(leaf.get("name", path)),
-        tuple(map(int, leaf["shape"])),
-        dtype,
-        tags,
-        impl,
-        weak=bool(leaf.get("weak")),
-    )
+    name = str(leaf.get("name", path))
+    shape = tuple(map(int, leaf["shape"]))
+    return Entry(name, shape, dtype, tags, impl, weak=bool(leaf.get("weak")))
 
 
-def _read_step(step: Mapping[str, Any]) -> StepRecord:
+@lru_cache(MAX_KINDS)
+def _read_dtype(name: str) -> DType:
+    dtype: DType = jnp.dtype(name)
+    if not is_numeric(dtype):
+        raise ValueError(f"{dtype} is no dtype of numbers")
+    return dtype
+
+
+@lru_cache(MAX_KINDS)
+def _read_tags(*names: str) -> Tags:
+    return tag_set(names)
+
+
+def _read_step(step: JsonObject) -> StepRecord:
     return StepRecord(step["milestone"], step["nan"], step.get("score"), step.get("nonfinite"))
 
 
-def _read_extras(manifest: Mapping[str, Any]) -> Extras:
+def _read_extras(manifest: JsonObject) -> Extras:
     types = {path: str(name) for path, name in manifest.get("types", {}).items()}
     return Extras(
         values={path: _read_value(value) for path, value in manifest.get("values", {}).items()},
@@ -174,13 +214,17 @@ def _read_extras(manifest: Mapping[str, Any]) -> Extras:
     )
 
 
-def _write_value(value: Plain) -> Any:
+def write_value(value: Plain) -> str | JsonObject | None:
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
-    return {"enum": value.name} if isinstance(value, Member) else value
+    if isinstance(value, Member):
+        return {"enum": value.name}
+    return value
 
 
-def _read_value(value: Any) -> Plain:
+def _read_value(value: str | JsonObject | None) -> Plain:
     if value is None or isinstance(value, str):
         return value
-    return base64.b64decode(value["bytes"]) if "bytes" in value else Member(value["enum"])
+    if "bytes" in value:
+        return base64.b64decode(value["bytes"])
+    return Member(value["enum"])

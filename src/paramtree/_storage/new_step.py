@@ -1,14 +1,13 @@
 """Writing one step of `Checkpoints` in either format, at once or in the background."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paramtree._base.arrays import Array, PyTree, blocks
+from paramtree._base.arrays import AnyArray, Array, PyTree, blocks
 from paramtree._base.dtypes import DType, is_floating
 from paramtree._base.offload import to_device_memory
 from paramtree._storage import places
@@ -19,16 +18,14 @@ from paramtree._storage.places import Place, on_disk
 from paramtree._storage.plan import plan_of
 from paramtree._tree.inventory import Inventory
 
-# From the manifest of what has been written, and the paths of the leaves that are not finite.
+# It takes the manifest of what has been written, and the paths of the leaves that are not finite.
 MakeRecord = Callable[[Manifest, Sequence[str]], StepRecord]
 
 
 class NewStep:
-    """Creating one checks that the tree can be saved. With several processes, each has one."""
+    """A step to write. Creating it checks that the tree can be saved. Each process has its own."""
 
-    def __init__(
-        self, target: Place, tree: PyTree, metadata: Mapping[str, Any] | None, *, sharded: bool
-    ) -> None:
+    def __init__(self, target: Place, tree: PyTree, metadata: object, *, sharded: bool) -> None:
         self._target = target
         self._sharded = sharded
         self._together = jax.process_count() > 1
@@ -41,7 +38,8 @@ class NewStep:
     def write(self, make_record: MakeRecord) -> None:
         contents = self._stage(make_record, [False] * len(self._layout.paths))
         if self._sharded:
-            # A step may have lost its marker, or be the user's files from a removed one.
+            # The old folder need not be a checkpoint: it may have lost its marker, or hold only the
+            # user's files from a step that was removed.
             folder = on_disk(self._target, "Checkpoints")
             orbax_write.write_staged(folder, contents, checksum=True, any_folder=True)
         else:
@@ -51,7 +49,7 @@ class NewStep:
         """Take a snapshot, and give the rest of the work to `spawn`."""
         # A leaf that is cut out of a packed buffer is a copy already.
         groups = self._layout.groups
-        copies = [len(groups[buffer]) == 1 for buffer, _, _ in self._layout.places]
+        copies = [len(groups[place.buffer]) == 1 for place in self._layout.places]
         contents = self._stage(make_record, copies)
         if self._sharded:
             orbax_write.start(on_disk(self._target, "Checkpoints"), contents, spawn)
@@ -66,7 +64,7 @@ class NewStep:
             contents = orbax_write.stage(contents, copies)
         else:
             contents = safetensors.gather_bytes(contents, copies, together=self._together)
-        # Other processes than the first have no leaves of a file.
+        # For a file, only the first process has leaves, so this zip cannot be strict.
         rows = zip(contents.entries.items(), contents.leaves, strict=False)
         witnesses = {
             path: _witness(leaf, entry.dtype)
@@ -96,12 +94,13 @@ def _with_weak_types(contents: Contents) -> Contents:
     return contents._replace(entries=entries)
 
 
-def _witness(stored: Array, dtype: DType) -> Array:
+def _witness(stored: AnyArray, dtype: DType) -> AnyArray:
     """An array that is finite if the leaf is, and that the writing thread can read alone."""
     if isinstance(stored, np.ndarray):
         return stored.reshape(-1).view(dtype)
-    # The host of one process may never see the whole of a split leaf, so its devices look.
-    return _zero_if_finite(to_device_memory(stored))
+    # The host of one process may never see the whole of a split leaf, so its devices test it.
+    verdict: Array = _zero_if_finite(to_device_memory(stored))
+    return verdict
 
 
 @jax.jit
@@ -109,5 +108,5 @@ def _zero_if_finite(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(x).all(), 0, jnp.nan)
 
 
-def _is_finite(x: Array) -> bool:
+def _is_finite(x: AnyArray) -> bool:
     return all(np.isfinite(block).all() for block in blocks(np.asarray(x)))

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from io import BufferedIOBase, BufferedReader
 from pathlib import Path
+from typing import NamedTuple
 
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, FileAccessError
 from paramtree._base.messages import printable, shorten
@@ -25,7 +26,9 @@ NO_DIRECTORIES = (
     "for those, or copy the directory."
 )
 # How often saves may overtake a reader before it makes them wait, or gives up where it cannot.
-_PATIENCE, _PATIENCE_WITHOUT_LOCKS = 3, 20
+_PATIENCE = 3
+_PATIENCE_WITHOUT_LOCKS = 20
+_URL = re.compile(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+:/")  # One letter is a drive of Windows.
 
 
 def full_path(path: PathLike, what: str) -> Place:
@@ -34,7 +37,7 @@ def full_path(path: PathLike, what: str) -> Place:
         raise ArgumentTypeError(
             f"{what} takes the path of a file or a directory first, not {shorten(repr(path))}."
         )
-    if re.match(r"([A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+:/", text):
+    if _URL.match(text):
         return parse_url(text, what)
     return Path(os.path.expanduser(text)).absolute()
 
@@ -118,7 +121,7 @@ def take_turn(target: Place) -> AbstractContextManager[None]:
 
 
 def keep_savers_out(target: Place, tries: int) -> AbstractContextManager[None]:
-    """For a reader that saves have overtaken `tries` times."""
+    """Make savers wait, once they have replaced a reader's file too many times."""
     if isinstance(target, Path) and tries >= _PATIENCE:
         return atomic.take_turn(target.resolve())
     if tries >= _PATIENCE_WITHOUT_LOCKS:
@@ -133,32 +136,47 @@ def range_reader(
     file: Place, stream: BufferedReader
 ) -> Callable[[Sequence[Range]], Iterator[AbstractContextManager[BufferedIOBase]]]:
     """A function that opens a stream at the start of each range, also once `stream` is closed."""
-    if isinstance(raw := stream.raw, OpenObject):
+    raw = stream.raw
+    if isinstance(raw, OpenObject):
         return lambda ranges: map(nullcontext, raw.read_ranges(ranges))
     identity = _identity(stream)
 
-    @contextmanager
-    def open_at(start: int) -> Iterator[BufferedIOBase]:
-        with open_file(file) if stream.closed else nullcontext(stream) as source:
-            if source is not stream and _identity(source) != identity:
-                raise FileAccessError(
-                    f"Cannot load '{printable(file)}': it was replaced while it was read. Load it "
-                    "again."
-                )
-            source.seek(start)
-            yield source
+    def open_at(start: int) -> AbstractContextManager[BufferedIOBase]:
+        if stream.closed:
+            return _reopen(file, identity, start)
+        stream.seek(start)
+        return nullcontext(stream)
 
     return lambda ranges: (open_at(start) for start, _ in ranges)
 
 
-def size_of(stream: BufferedReader) -> int:
-    """Seeking to the end would drop what the stream has fetched."""
-    return stream.raw.size if isinstance(stream.raw, OpenObject) else _identity(stream)[0]
+class _Identity(NamedTuple):
+    """What tells an open file from another that has taken its name."""
+
+    size: int
+    modified: int
 
 
-def _identity(stream: BufferedReader) -> tuple[int, int]:
+def _identity(stream: BufferedReader) -> _Identity:
     found = os.fstat(stream.fileno())
-    return found.st_size, found.st_mtime_ns
+    return _Identity(found.st_size, found.st_mtime_ns)
+
+
+@contextmanager
+def _reopen(file: Place, identity: _Identity, start: int) -> Iterator[BufferedIOBase]:
+    with open_file(file) as stream:
+        if _identity(stream) != identity:
+            raise FileAccessError(
+                f"Cannot load '{printable(file)}': it was replaced while it was read. Load it "
+                "again."
+            )
+        stream.seek(start)
+        yield stream
+
+
+def size_of(stream: BufferedReader) -> int:
+    """The size of its file. Seeking to the end for it would drop what the stream has fetched."""
+    return stream.raw.size if isinstance(stream.raw, OpenObject) else _identity(stream).size
 
 
 def replace_file(
@@ -173,17 +191,17 @@ def replace_file(
         atomic.replace(target, finish, together=together, owner=index)
         return
 
-    def upload() -> str:
+    def upload() -> None:
         with atomic.unchanged_on_error(target), tempfile.TemporaryDirectory() as folder:
-            finish(new := Path(folder, "new.safetensors"))
+            new = Path(folder, "new.safetensors")
+            finish(new)
             target.upload(new)
-        return ""
 
     by_lead(upload, together=together)
 
 
 def remove(target: Place) -> None:
-    """Of a directory, the user's files stay."""
+    """Remove a file or a checkpoint. In a directory, the user's own files stay."""
     if isinstance(target, Path):
         atomic.remove(target)
     elif target.is_dir():

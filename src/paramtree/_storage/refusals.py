@@ -1,4 +1,7 @@
-"""Why a file does not load. Damage is only what its bytes show, since it makes a run go back."""
+"""Why a file does not load.
+
+Only what is wrong in its bytes counts as damage, since damage makes a run go back a step.
+"""
 
 import errno
 import re
@@ -12,8 +15,8 @@ from paramtree._base.messages import printable, shorten
 # Whichever call has found one, no `Checkpoints` may go on counting it.
 known_damage: set[Hashable] = set()
 
-# Orbax's storage library raises ValueError for everything, with its status in the text. Python
-# raises RuntimeError where it gets no thread.
+# Failures of the system that only their text tells from damage. Orbax's storage library raises a
+# ValueError for everything, and Python raises a plain RuntimeError where it gets no thread.
 _NO_ACCESS = re.compile(
     r"\b(PERMISSION_DENIED|RESOURCE_EXHAUSTED|UNAVAILABLE): |new thread|new futures|bad_alloc"
 )
@@ -61,10 +64,13 @@ def refuse_damage(file: object) -> Iterator[None]:
 
 
 def _is_of_the_system(error: BaseException) -> bool:
+    """Whether `error` shows a lack of rights, memory or a package, and says nothing of the file."""
+    if isinstance(error, (MemoryError, ImportError)):
+        return True
     # A file that is missing from a checkpoint, or a seek to a wrong place, is damage.
-    code = error.errno if isinstance(error, OSError) else None
-    is_refused = code not in (None, errno.ENOENT, errno.EINVAL) or _NO_ACCESS.search(str(error))
-    return bool(is_refused) or isinstance(error, (MemoryError, ImportError))
+    if isinstance(error, OSError) and error.errno not in (None, errno.ENOENT, errno.EINVAL):
+        return True
+    return _NO_ACCESS.search(str(error)) is not None
 
 
 def _describe(error: BaseException) -> str:

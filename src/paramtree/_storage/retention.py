@@ -46,16 +46,18 @@ Steps = Mapping[int, Step]  # Rising.
 
 
 def scores_of(steps: Steps) -> dict[int, float]:
-    scores = {n: step.record.score for n, step in steps.items() if step.record}
-    return {
-        n: score
-        for n, score in scores.items()
-        if score is not None and not math.isnan(score) and not steps[n].is_damaged
-    }
+    scores = {}
+    for n, step in steps.items():
+        if step.record is None or step.is_damaged:
+            continue
+        score = step.record.score
+        if score is not None and not math.isnan(score):
+            scores[n] = score
+    return scores
 
 
 def by_score(scores: Mapping[int, float]) -> list[int]:
-    """From the best. Of equals, the earlier comes first."""
+    """The steps from the best to the worst. Of equals, the earlier comes first."""
     return sorted(scores, key=lambda n: (-scores[n], n))
 
 
@@ -67,12 +69,16 @@ class _Contest(NamedTuple):
 
 
 def _contests_to_be_good(whole: Steps) -> Iterator[_Contest]:
-    """One for each leaf that is not finite in the newest step."""
+    """For each leaf that is not finite in the newest step, the steps in which it may still be."""
+    if not whole:
+        return
     newest_first = sorted(whole, reverse=True)
-    for leaf in whole[newest_first[0]].nonfinite if whole else ():
+    newest = whole[max(whole)]
+    for leaf in newest.nonfinite:
         ranked = [n for n in newest_first if whole[n].has_finite(leaf)]
-        # The tree may have changed with the very step that diverged.
-        ranked = ranked or [n for n in newest_first if whole[n].nan == 0]
+        if not ranked:
+            # The leaf may have been added with the very step that diverged.
+            ranked = [n for n in newest_first if whole[n].nan == 0]
         if not ranked:
             # An earlier release has not recorded enough to rule its steps out.
             yield _Contest([n for n, step in whole.items() if step.record is None], [])
@@ -82,7 +88,10 @@ def _contests_to_be_good(whole: Steps) -> Iterator[_Contest]:
 
 
 class Retention:
-    """It knows a step by its version, since one that is saved again is another."""
+    """Chooses the steps to keep.
+
+    It remembers each step by its file's version, since a step that is saved again has other data.
+    """
 
     def __init__(self, *, keep: int | None = None, every: int | None = None, best: int = 0) -> None:
         self.keep = keep
@@ -110,42 +119,54 @@ class Retention:
             before = None if old is None else _read_manifest(old)
         except (FileAccessError, FileFormatError) as error:
             before = None
-            is_milestone |= not damaged_file(error)  # It may have been one.
-        if before and before.step:
+            if not damaged_file(error):  # The old step cannot be read, and may be a milestone.
+                is_milestone = True
+        if before is not None and before.step is not None:
             is_milestone |= before.step.milestone
+            # A program often saves its last step again after the loop, without a score.
             if score is None and _hold_the_same(before, new):
-                score = before.step.score  # As in a last save, after the loop.
+                score = before.step.score
         return StepRecord(is_milestone, len(nonfinite), score, nonfinite)
 
     def _is_multiple(self, step: int) -> bool:
         return self.every is not None and step % self.every == 0
 
     def kept(self, paths: Mapping[int, Place], saved: int, before: Sequence[int]) -> set[int]:
-        """Of `paths`, just after the step `saved`. `before` are those that the save found."""
+        """The steps of `paths` that stay, now that the step `saved` has been written.
+
+        `before` has the steps that were there when that save began.
+        """
         if self.keep is None or saved not in paths:
             return set(paths)
         versions = {n: step_folder.version(path) for n, path in paths.items()}
         self.trust(versions[saved])
-        steps = {n: self._read_or_spare(path) for n, path in paths.items()}
+        steps = {n: self._read_or_spare(path, versions[n]) for n, path in paths.items()}
         if steps[saved].is_unread:  # Nothing then shows which steps are the last good ones.
             return set(paths)
         self._known = {v: self._known[v] for v in versions.values() if v in self._known}
         self._trusted.intersection_update(versions.values())
         while True:
             kept, pushing = self._choose(steps, self.keep, before)
+            # A step may push another out only if its data is whole. One that fails the check
+            # changes the choice, which is then made again.
             doubtful = [n for n in pushing if versions[n] not in self._trusted]
-            if not doubtful:
+            for n in sorted(doubtful, reverse=True):
+                verified = self._verified(paths[n], versions[n], steps[n])
+                if verified != steps[n]:
+                    steps[n] = verified
+                    break
+            else:
                 return kept
-            n = max(doubtful)
-            steps[n] = self._verified(paths[n], versions[n], steps[n])
 
     def _choose(self, steps: Steps, keep: int, before: Sequence[int]) -> tuple[set[int], set[int]]:
-        """The steps that stay, and those among them that another has to make way for."""
+        """The steps that stay, and those among them that push another out."""
         whole = {n: step for n, step in steps.items() if not step.is_damaged}
         oldest = min(list(whole)[-keep:], default=0)
         kept = {n for n in steps if n >= oldest or self._is_multiple(n) or steps[n].is_milestone}
-        # If a step from before 0.3.0 has outlived the newest so far, `keep_every` has kept it.
-        kept |= {n for n, step in whole.items() if step.record is None}.difference(before[-keep:])
+        # A step from before 0.3.0 has no record. If it is older than the last `keep` steps and is
+        # still there, `keep_every` has kept it.
+        unrecorded = {n for n, step in whole.items() if step.record is None}
+        kept |= unrecorded.difference(before[-keep:])
         ranked = by_score(scores_of(whole))
         contests = [_Contest(ranked[: self.best], ranked[self.best :])]
         contests += _contests_to_be_good(whole)
@@ -169,24 +190,24 @@ class Retention:
         while True:
             paths = step_folder.list_steps(folder)
             try:
-                return {n: self._read(path) for n, path in paths.items()}
+                return {n: self._read(path, step_folder.version(path)) for n, path in paths.items()}
             except MissingFileError:
                 # The best may have been removed just now, for a better one that is not listed.
                 if paths.keys() <= step_folder.list_steps(folder).keys():
                     raise
 
-    def _read_or_spare(self, path: Place) -> Step:
+    def _read_or_spare(self, path: Place, version: Hashable) -> Step:
         try:
-            return self._read(path)
+            return self._read(path, version)
         except (FileAccessError, FileFormatError) as error:
             return _spared(error)
 
-    def _read(self, path: Place) -> Step:
-        version = step_folder.version(path)
+    def _read(self, path: Place, version: Hashable) -> Step:
         step = self._known.get(version)
         if step is None:
             try:
-                step = self._known[version] = _step_of(_read_manifest(path))
+                step = _step_of(_read_manifest(path))
+                self._known[version] = step
             except FileFormatError as error:
                 if not damaged_file(error):
                     raise
@@ -206,7 +227,7 @@ def _note_damage(version: Hashable, error: Exception) -> None:
     known_damage.add(version)
 
 
-# The steps of a run share one set of paths.
+# The steps of a run have the same paths. Sharing one set of them saves memory in a long run.
 _shared_set = lru_cache(4)(frozenset[str])
 
 
@@ -232,9 +253,9 @@ def _read_manifest(step: Place) -> Manifest | None:
     manifest = None
     try:
         with refuse_damage(step):
-            if step.suffix:
+            if step_folder.is_file_step(step):
                 with places.open_file(step) as stream:
-                    return safetensors.read_header(step, stream)[1]
+                    return safetensors.read_header(step, stream).manifest
             manifest = orbax_read.read_manifest(orbax_read.readable(places.current_path(step)))
     except FileFormatError:
         _check_exists(step)
@@ -251,7 +272,7 @@ def _check_exists(step: Place) -> None:
 
 def _verify(step: Place) -> None:
     with refuse_damage(step):
-        if step.suffix:
+        if step_folder.is_file_step(step):
             safetensors.verify(step)
         else:
             orbax_read.verify_all(orbax_read.readable(places.current_path(step)))

@@ -96,6 +96,7 @@ class _Form(enum.Enum):
 
 
 def _form_of(target: Place, sep: str | None) -> _Form:
+    """The form that the name of `target` asks for. Raises if `sep` does not go with it."""
     if target.name.lower().endswith(safetensors.SUFFIX):
         form = _Form.FILE
     elif huggingface.is_index(target.name, safetensors.SUFFIX):
@@ -108,7 +109,8 @@ def _form_of(target: Place, sep: str | None) -> _Form:
     else:
         form = _Form.DIRECTORY
     is_text = isinstance(sep, str) and sep != ""
-    if sep not in (None, "/") and (form is _Form.DIRECTORY or not is_text):
+    is_usable = is_text and form is not _Form.DIRECTORY
+    if sep not in (None, "/") and not is_usable:
         raise ArgumentError(
             f"save: sep={sep!r} must be a non-empty string, and needs a .safetensors path."
         )
@@ -116,6 +118,7 @@ def _form_of(target: Place, sep: str | None) -> _Form:
 
 
 def _shard_limit(value: object, form: _Form) -> float:
+    # `not ... >= 1` also refuses a NaN.
     if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 1:
         raise ArgumentError(
             f"save: max_shard_bytes is a number of bytes, like 2 * 10**9, not "

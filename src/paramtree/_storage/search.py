@@ -13,16 +13,19 @@ from paramtree._storage.loading import Loaded
 from paramtree._storage.places import Place
 from paramtree._storage.processes import by_each, spans_processes
 from paramtree._storage.refusals import damaged_file, known_damage
-from paramtree._storage.step_folder import list_steps, no_such_step, version
+from paramtree._storage.step_folder import is_file_step, list_steps, no_such_step, version
 
 # Seconds between two looks at the directory. The pause grows with the time spent waiting.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 0.25
+_SHORTEST_PAUSE = 0.005
+_LONGEST_PAUSE = 0.25
 
 
 _Load = Callable[[Callable[[], Place]], Loaded]  # It reads the path that its argument chooses.
 
 
 class Try(NamedTuple):
+    """A step that a search has begun to load."""
+
     step: int
     path: Place
     version: Hashable
@@ -47,18 +50,20 @@ class Search:
     def run(self, load: _Load) -> tuple[Try, Loaded]:
         loaded = self._first_whole(load)
         found = self._tried[-1]
-        if gone := {x.step for x in self._tried if x.step > found.step} - self._damaged.keys():
+        passed_over = {x.step for x in self._tried if x.step > found.step}
+        if gone := passed_over - self._damaged.keys():
             notice(
                 f"Step {some(list(map(str, sorted(gone))))} of '{printable(self._folder)}' was "
                 f"removed while it was read. Step {found.step} is used."
             )
         # Each process reads only its own shards of a directory, so one alone may meet damage.
-        has_directory = any(not x.path.suffix for x in self._tried)
+        # Then all of them load the oldest step that any has arrived at.
+        has_directory = not all(is_file_step(x.path) for x in self._tried)
         together = spans_processes(loaded.tree) or (jax.process_count() > 1 and has_directory)
         steps = set(map(int, by_each(lambda: str(found.step), together=together)))
         if len(steps) == 1:
             return found, loaded
-        del loaded
+        del loaded  # Two trees may not fit into memory.
         if found.step > min(steps):
             known_damage.add(found.version)
         return Search(self._folder, min(steps)).run(load)
@@ -81,7 +86,8 @@ class Search:
         while True:
             steps = list_steps(self._folder)
             for step, path in reversed(steps.items()):
-                if step < self._min_step or self._step not in (None, step):
+                is_wanted = step >= self._min_step and self._step in (None, step)
+                if not is_wanted:
                     continue
                 found = Try(step, path, version(path))
                 if found.version not in self._failed_versions:
@@ -95,11 +101,11 @@ class Search:
     def _nothing_among(self, steps: list[int]) -> Exception:
         if self._step is None and self._min_step:
             whole = [step for step in steps if step not in self._damaged]
+            state = f"is at step {whole[-1]}" if whole else "has no whole step"
             return WaitTimeoutError(
                 f"Checkpoints.load: waited {self._timeout} s for step {self._min_step} or a later "
-                f"one, but '{printable(self._folder)}' "
-                + (f"is at step {whole[-1]}" if whole else "has no whole step")
-                + ". Check that the writer runs, or raise timeout=."
+                f"one, but '{printable(self._folder)}' {state}. Check that the writer runs, or "
+                "raise timeout=."
             )
         if self._step is None and steps:
             return self._damaged[steps[-1]]

@@ -5,12 +5,10 @@ new one from then on.
 """
 
 import json
-import math
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from paramtree._base.errors import ArgumentError, FileAccessError, FileFormatError
 from paramtree._base.messages import notice, printable, shorten
@@ -27,7 +25,7 @@ from paramtree._tree.extras import Extras
 def write(
     index: Place,
     plan: Plan,
-    metadata: Mapping[str, Any],
+    metadata: Mapping[str, object],
     limit: float,
     options: safetensors.Options,
 ) -> None:
@@ -44,8 +42,9 @@ def write(
             with atomic.unchanged_on_error(index):
                 held.enter_context(places.take_turn(index))
                 check_no_twin(index)
-                _sweep(index, (), ())  # Kill after kill would fill the disk.
-                # Whether or not the save succeeds, what the index then does not list goes.
+                _sweep(index, (), ())  # The shards of repeatedly killed saves would fill the disk.
+                # At the end, this removes the old shards if the save has succeeded, and the new
+                # ones if it has failed. `new` is filled by then.
                 held.callback(_sweep, index, _listed_by(index), new)
             return huggingface.new_mark()
 
@@ -53,24 +52,24 @@ def write(
         new += huggingface.shard_names(huggingface.base_name(index.name), mark, len(groups))
         weight_map: dict[str, str] = {}
         for name, entries in zip(new, groups, strict=True):
-            notes, extras = (metadata, plan.extras) if name == new[0] else ({}, Extras())
-            shard = Contents(entries, plan.leaves_at(list(entries)), notes, extras)
+            shard = Contents(entries, plan.leaves_at(list(entries)), {}, Extras())
+            if name == new[0]:
+                shard = shard._replace(metadata=metadata, extras=plan.extras)
             safetensors.write(index.parent / name, shard, options, owner=index)
             del shard  # The host is to hold one shard at a time.
             weight_map |= {entry.name: name for entry in entries.values()}
-        total = sum(map(_nbytes, plan.entries.values()))
-        finish = partial(
-            _write_index, {"metadata": {"total_size": total}, "weight_map": weight_map}
-        )
-        places.replace_file(index, finish, together=options.together)
+        total = sum(entry.stored_bytes() for entry in plan.entries.values())
+        content = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        places.replace_file(index, partial(_write_index, content), together=options.together)
 
 
 def check_no_twin(target: Place) -> None:
-    """Raise if the model stands there in its other form. Readers differ in which they take."""
+    """Raise if a file would stand beside an index of the same model. Readers may take either."""
     if huggingface.is_index(target.name):
         twins = [huggingface.base_name(target.name) + safetensors.SUFFIX]
     else:
-        twins = huggingface.index_names(target.name.rpartition(".")[0])
+        stem, _, _ = target.name.rpartition(".")
+        twins = huggingface.index_names(stem)
     places.refresh(target)
     for twin in twins:
         if places.exists(target.parent / twin):
@@ -81,16 +80,11 @@ def check_no_twin(target: Place) -> None:
             )
 
 
-def _nbytes(entry: Entry) -> int:
-    shape, dtype = entry.stored()
-    return int(math.prod(shape) * dtype.itemsize)
-
-
 def _group(entries: Mapping[str, Entry], limit: float) -> list[dict[str, Entry]]:
     groups: list[dict[str, Entry]] = []
     total = 0
     for path, entry in entries.items():
-        size = _nbytes(entry)
+        size = entry.stored_bytes()
         if not groups or total + size > limit:
             groups.append({})
             total = 0
@@ -99,19 +93,19 @@ def _group(entries: Mapping[str, Entry], limit: float) -> list[dict[str, Entry]]
     return groups
 
 
-def _write_index(content: Mapping[str, Any], new: Path) -> None:
+def _write_index(content: Mapping[str, object], new: Path) -> None:
     new.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n")
 
 
 def _listed_by(index: Place) -> set[str]:
-    """The names of its shards. One that is missing or is no index has none."""
+    """The names of the shards of `index`. There are none if it is missing or is no index."""
     with suppress(FileNotFoundError, FileFormatError):
         return set(huggingface.weight_map(index, index.read_bytes()).values())
     return set()
 
 
 def _sweep(index: Place, old: Iterable[str], new: Iterable[str]) -> None:
-    """Remove this model's shards that no index in the folder lists. That fails no save."""
+    """Remove this model's shards that no index in the folder lists. This never raises."""
     folder = index.parent
     base = huggingface.base_name(index.name)
     try:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Container, Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from paramtree._base.errors import FileAccessError, MissingFileError
 from paramtree._base.messages import notice, printable, shorten, some
@@ -16,12 +17,23 @@ from paramtree._storage.places import Place
 from paramtree._storage.refusals import known_damage
 from paramtree._storage.url import uploaded_to
 
-_STEP = re.compile(rf"step-([0-9]{{8}}|[1-9][0-9]{{8,}})({re.escape(SUFFIX)})?")
+_STEP = re.compile(rf"step-(?P<step>[0-9]{{8}}|[1-9][0-9]{{8,}})(?P<suffix>{re.escape(SUFFIX)})?")
 _SCANS = 3
 
 
+class _Step(NamedTuple):
+    number: int
+    path: Place
+
+
 def path_of(folder: Place, step: int, *, sharded: bool) -> Place:
-    return folder / f"step-{step:08d}{'' if sharded else SUFFIX}"
+    suffix = "" if sharded else SUFFIX
+    return folder / f"step-{step:08d}{suffix}"
+
+
+def is_file_step(step: Place) -> bool:
+    """Whether this step is a safetensors file, and no Orbax directory."""
+    return step.suffix == SUFFIX
 
 
 def list_steps(folder: Place) -> dict[int, Place]:
@@ -29,26 +41,37 @@ def list_steps(folder: Place) -> dict[int, Place]:
     return dict(_list_all(folder))
 
 
-def _list_all(folder: Place) -> list[tuple[int, Place]]:
-    # A name that turns out to be no step may have been removed just now, for one that is newer than
-    # the list. It may also be the user's, and stay.
+def _list_all(folder: Place) -> list[_Step]:
+    # A name that turns out to be no step may have been removed just now, for a step that is newer
+    # than the listing. So the folder is listed again, but not for ever: the name may be the user's.
     for _ in range(_SCANS):
-        named = list(_named_like_steps(folder))
-        if all(is_step for _, _, is_step in named):
+        steps, has_others = _scan(folder)
+        if not has_others:
             break
-    steps = {(step, path) for step, path, is_step in named if is_step}
-    return sorted(steps, key=lambda found: (found[0], found[1].name))
+    return sorted(steps, key=lambda step: (step.number, step.path.name))
 
 
-def _named_like_steps(folder: Place) -> Iterator[tuple[int, Place, bool]]:
+def _scan(folder: Place) -> tuple[set[_Step], bool]:
+    """The steps in `folder`, and whether anything else there is named like one."""
+    steps = set()
+    has_others = False
     for path, is_file in places.list_folder(folder):
-        if found := _STEP.fullmatch(name := atomic.target_name(path.name)):
-            is_step = is_file() if found[2] else _is_checkpoint(folder / name)
-            yield int(found[1]), path if name == path.name else folder / name, is_step
+        name = atomic.target_name(path.name)
+        found = _STEP.fullmatch(name)
+        if found is None:
+            continue
+        if name != path.name:  # It is the old directory of a swap.
+            path = folder / name
+        is_step = is_file() if found["suffix"] else _is_checkpoint(path)
+        if is_step:
+            steps.add(_Step(int(found["step"]), path))
+        else:
+            has_others = True
+    return steps, has_others
 
 
 def _is_checkpoint(path: Place) -> bool:
-    """One that has lost either file, or cannot be entered, is still a step and no one's folder."""
+    """A folder that has lost one of its two markers, or cannot be entered, still counts."""
     folder = places.current_path(path)
     if isinstance(folder, Path) and os.path.isdir(folder) and not os.access(folder, os.X_OK):
         return True
@@ -56,19 +79,20 @@ def _is_checkpoint(path: Place) -> bool:
 
 
 def version(step: Place) -> Hashable:
-    """Every step here comes from `list_steps`, so a run of any length costs one listing."""
+    """The version of a step from `list_steps`. At a URL, the listing has given it."""
     return places.version(step, as_listed=True)
 
 
 def is_damaged(step: Place) -> bool:
-    """Whether this process has found it so. A step that has been saved again is another."""
+    """Whether this process has found it so, and it has not been saved again since."""
     return bool(known_damage) and version(step) in known_damage
 
 
 def clear_litter(folder: Place) -> None:
     """Remove what killed saves have left."""
     if isinstance(folder, Path):
-        for name in filter(_STEP.fullmatch, set(map(atomic.saved_beside, places.names_in(folder)))):
+        targets = {atomic.saved_beside(name) for name in places.names_in(folder)}
+        for name in filter(_STEP.fullmatch, targets):
             with _notice_failure(f"What a killed save left beside '{printable(folder / name)}'"):
                 atomic.settle(folder / name)
     elif folder.hides_uploads:
@@ -81,13 +105,15 @@ def clear_litter(folder: Place) -> None:
 def prune(saved: Place, step: int, kept: Container[int]) -> None:
     """Now that `step` is whole at `saved`, remove its other format and older steps not `kept`."""
     for n, path in _list_all(saved.parent):
-        if path.name != saved.name and (n == step or (n < step and n not in kept)):
+        is_other_format = n == step and path.name != saved.name
+        is_dropped = n < step and n not in kept
+        if is_other_format or is_dropped:
             with _notice_failure(f"The old step '{printable(path)}'"):
                 places.remove(path)
 
 
 def remove(folder: Place, doomed: Container[int]) -> None:
-    """The newest goes first, so that a kill leaves no gap in the run."""
+    """Remove steps from the newest down, so that a kill leaves no gap in the run."""
     for n, path in reversed(_list_all(folder)):
         try:
             if n in doomed:

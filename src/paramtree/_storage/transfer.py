@@ -6,14 +6,13 @@ transfer or a join is fetched through a temporary alias.
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import jax
 import numpy as np
 
-from paramtree._base.arrays import Array, Shape
+from paramtree._base.arrays import AnyArray, Array, ArrayType, HostArray, Shape, device_put
 from paramtree._base.devices import distinct_shards
-from paramtree._base.dtypes import is_key
 from paramtree._base.offload import is_offloaded
 from paramtree._base.shardings import replicated
 
@@ -34,23 +33,27 @@ def _alias(x: jax.Array) -> jax.Array:
     return jax.make_array_from_single_device_arrays(x.shape, x.sharding, aliases)
 
 
-def needs_other_processes(x: Array) -> bool:
-    return isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
+def needs_other_processes(x: AnyArray) -> TypeGuard[Array]:
+    if isinstance(x, np.ndarray):
+        return False
+    return not (x.is_fully_replicated or x.is_fully_addressable)
 
 
-def gather(x: Array) -> Array:
+def gather(x: AnyArray) -> AnyArray:
     """All of `x` on this process's devices. Where it spans processes, each must call this."""
-    return jax.device_put(x, replicated(x.sharding)) if needs_other_processes(x) else x
+    return device_put(x, replicated(x.sharding)) if needs_other_processes(x) else x
 
 
-def _view(x: Array, index: Shape) -> Array:
-    whole: Array = np.asarray(x)
-    return whole[*index, ...]
+def _view(x: AnyArray, index: Shape) -> HostArray:
+    whole = np.asarray(x)
+    for i in index:
+        whole = whole[i, ...]  # With the ellipsis, one element does not become a NumPy scalar.
+    return whole
 
 
 class _Piece(NamedTuple):
-    region: tuple[slice, ...]
-    data: Array
+    region: tuple[slice, ...]  # Where it stands in the result.
+    data: AnyArray
 
 
 class Transfer:
@@ -59,42 +62,50 @@ class Transfer:
     A key gives its data.
     """
 
-    def __init__(self, x: Array, index: Shape = ()) -> None:
-        x = jax.random.key_data(x) if is_key(x.dtype) else x
-        self._shape = x.shape[len(index) :]
-        self._dtype = x.dtype
+    def __init__(self, x: AnyArray, index: Shape = ()) -> None:
+        if not isinstance(x, np.ndarray):
+            x = _without_key_type(x)
         self._is_view = isinstance(x, np.ndarray) or _is_in_host_memory(x)
+        self._whole: HostArray | None = None  # The result, where no transfer or join is needed.
         if isinstance(x, np.ndarray) or (self._is_view and x.is_fully_replicated):
-            self._pieces = [_Piece((), _view(x, index))]
+            self._whole = _view(x, index)
         else:
+            self._type = ArrayType(x.shape[len(index) :], x.dtype)
             self._pieces = list(self._start(x, index))
 
     def _start(self, x: jax.Array, index: Shape) -> Iterator[_Piece]:
-        for shard in {str(shard.index): shard for shard in x.addressable_shards}.values():
+        """Begin to fetch one copy of each shard that holds a part of `x[index]`."""
+        distinct = {str(shard.index): shard for shard in x.addressable_shards}
+        for shard in distinct.values():
             spans = [range(size)[axis] for axis, size in zip(shard.index, x.shape, strict=True)]
             if not all(i in span for i, span in zip(index, spans, strict=False)):
                 continue
             within = tuple(span.index(i) for i, span in zip(index, spans, strict=False))
-            data: Array = _alias(shard.data)
+            region = shard.index[len(index) :]
+            data = _alias(shard.data)
             if self._is_view:
-                data = _view(data, within)
-            else:
-                data = data[within] if within else data
-                data.copy_to_host_async()
-            yield _Piece(shard.index[len(index) :], data)
+                yield _Piece(region, _view(data, within))
+                continue
+            if within:
+                data = data[within]
+            data.copy_to_host_async()
+            yield _Piece(region, data)
 
-    def result(self, *, copy: bool = False) -> Array:
+    def result(self, *, copy: bool = False) -> HostArray:
         """Wait for the NumPy array. With `copy`, nothing else can change it."""
+        if self._whole is not None:
+            return self._whole.copy() if copy else self._whole
         if len(self._pieces) == 1:
-            whole = np.asarray(self._pieces[0].data)
+            (piece,) = self._pieces
+            whole = np.asarray(piece.data)
             return whole.copy() if copy and self._is_view else whole
-        whole = np.empty(self._shape, self._dtype)
+        whole = np.empty(self._type.shape, self._type.dtype)
         for piece in self._pieces:
             whole[piece.region] = piece.data
         return whole
 
 
-def fetch_all(arrays: Iterable[Array], copies: Iterable[bool]) -> Iterator[Array]:
+def fetch_all(arrays: Iterable[AnyArray], copies: Iterable[bool]) -> Iterator[HostArray]:
     """Each on the host, as `Transfer` gives it. All transfers start before the first is awaited.
 
     What spans processes waits for its turn instead, or each device would hold the whole tree.
@@ -102,15 +113,23 @@ def fetch_all(arrays: Iterable[Array], copies: Iterable[bool]) -> Iterator[Array
     waiting = deque(x if needs_other_processes(x) else Transfer(x) for x in arrays)
     for copy in copies:
         x = waiting.popleft()
-        yield x.result(copy=copy) if isinstance(x, Transfer) else Transfer(gather(x)).result()
+        if isinstance(x, Transfer):
+            yield x.result(copy=copy)
+        else:
+            yield Transfer(gather(x)).result()
 
 
 def detach(x: jax.Array, *, copy: bool) -> jax.Array:
     """`x` with its sharding, for a writer that fetches each shard before the caller goes on."""
-    x = jax.random.key_data(x) if is_key(x.dtype) else x
+    x = _without_key_type(x)
     if not (copy and _is_in_host_memory(x)):
         return _alias(x)
     shards = distinct_shards(x)
     return jax.make_array_from_callback(
         x.shape, x.sharding, lambda index: np.array(shards[str(index)]), x.dtype
     )
+
+
+def _without_key_type(x: jax.Array) -> jax.Array:
+    # A key's dtype is no NumPy dtype, and this test is far quicker than `is_key`.
+    return x if isinstance(x.dtype, np.dtype) else jax.random.key_data(x)

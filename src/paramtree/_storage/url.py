@@ -24,7 +24,7 @@ _UPLOAD = re.compile(r"\.(.+)\.[0-9a-f]{32}\.saving")
 
 def parse_url(text: str, what: str) -> "Url | Path":
     scheme, _, rest = text.partition(":")
-    if _MAY_HOLD_SECRET.search(text):  # So no message, repr or pickle can show one.
+    if _MAY_HOLD_SECRET.search(text):  # Refused, so that no message or pickle can show it.
         raise ArgumentError(
             f"{what}: this {scheme} URL has a password or a query, and is not shown. Leave that "
             "out, and give credentials to the driver: in its environment variables, or in "
@@ -35,8 +35,9 @@ def parse_url(text: str, what: str) -> "Url | Path":
             f"{what}: '{shorten(text)}' is no plain URL, like 's3://bucket/run'. Pass it as a str, "
             "since a Path drops a slash, and chain no other to it with '::'."
         )
-    # As on a disk. A store would write under an empty name, and not list it.
-    rest = re.sub("/+", "/", rest[2:]).rstrip("/")
+    # Repeated slashes count as one, as on a disk. A store would take them for a folder with an
+    # empty name, and would not list what is written there.
+    rest = re.sub("/+", "/", rest.removeprefix("//")).rstrip("/")
     text = f"{scheme}://{rest}"
     fsspec = import_extra("fsspec", "fsspec", "A URL")
     try:
@@ -50,7 +51,8 @@ def parse_url(text: str, what: str) -> "Url | Path":
         raise ArgumentError(f"{what}: cannot open '{shorten(text)}'. {reason(error)}") from None
     if "file" in fs.protocol:
         return Path(path)
-    if "#" in text and ("#" not in path or is_web_address(path)):
+    keeps_hash = "#" in path and not is_web_address(path)
+    if "#" in text and not keeps_hash:
         raise ArgumentError(
             f"{what}: its driver would cut '{shorten(text)}' at the '#'. Choose a name without one."
         )
@@ -58,14 +60,14 @@ def parse_url(text: str, what: str) -> "Url | Path":
 
 
 def uploaded_to(name: str) -> str:
-    """The name that an unfinished upload called `name` was meant for, or no text."""
+    """The name that an unfinished upload called `name` was meant for, or an empty string."""
     found = _UPLOAD.fullmatch(name)
     return found[1] if found else ""
 
 
 @dataclass(frozen=True)
 class Url:
-    """Each method raises a `FileAccessError` for whatever fails.
+    """A place in a store. Each method raises a `FileAccessError` for whatever fails.
 
     `list` and `version` ask the store anew. The others may get what the driver has remembered
     since then, or since `refresh`.
@@ -84,11 +86,14 @@ class Url:
 
     @property
     def parent(self) -> "Url":
-        return Url(self.text.rpartition("/")[0], self.path.rpartition("/")[0], self.driver)
+        text, _, _ = self.text.rpartition("/")
+        path, _, _ = self.path.rpartition("/")
+        return Url(text, path, self.driver)
 
     @property
     def name(self) -> str:
-        return self.text.rpartition("/")[2]
+        _, _, name = self.text.rpartition("/")
+        return name
 
     @property
     def suffix(self) -> str:

@@ -79,8 +79,9 @@ def _resolve(place: Place) -> Place:
     names = places.names_in(place)
     if steps := step_folder.list_steps(place):
         newest = steps[max(steps)]
-        if main := next(filter(huggingface.is_main_file, names), None):
-            raise _ambiguous(place, newest.name, main)
+        for name in names:
+            if huggingface.is_main_file(name):
+                raise _ambiguous(place, newest.name, name)
         return newest
     model = huggingface.weights_file(place, names, safetensors.SUFFIX)
     if model is None and orbax_folders.is_step(place):
@@ -109,8 +110,9 @@ class _Streams(ExitStack):
         self.opened: list[BufferedReader] = []
 
     def open(self, file: Place) -> BufferedReader:
-        self.opened.append(self.enter_context(places.open_file(file)))
-        return self.opened[-1]
+        stream = self.enter_context(places.open_file(file))
+        self.opened.append(stream)
+        return stream
 
 
 def read_chosen(choose: Callable[[], Place], use: Callable[[Archive], T]) -> T:
@@ -128,6 +130,7 @@ def read_chosen(choose: Callable[[], Place], use: Callable[[Archive], T]) -> T:
             except MemoryError:
                 raise no_access(file, "there is not enough memory. Read a part of it") from None
             except ParamtreeError as error:
+                # The error counts only if no save has interfered. Otherwise the load starts again.
                 stands = _still_stands(target, file, version)
                 is_superseded = not places.exists(file) and choose() != target
                 if stands and not is_superseded and places.are_unchanged(streams.opened):
@@ -135,18 +138,20 @@ def read_chosen(choose: Callable[[], Place], use: Callable[[Archive], T]) -> T:
                         known_damage.add(version)
                     raise
             else:
-                # What is read from a file that is open on a disk is whole, whatever has its name.
+                # An open file on a disk stays whole, even if a save gives its name to another. A
+                # directory is read by name, and may have been swapped in the middle.
                 is_safe = bool(streams.opened) or _still_stands(target, file, version)
                 if is_safe and places.are_unchanged(streams.opened):
                     break
-        # The others may not start again, and would keep the old one.
-        if jax.process_count() > 1 and not streams.opened and target.suffix != safetensors.SUFFIX:
+        is_directory = not streams.opened and target.suffix != safetensors.SUFFIX
+        # The other processes may have finished, and would go on with the old checkpoint.
+        if is_directory and jax.process_count() > 1:
             raise FileAccessError(
                 f"Cannot load '{printable(target)}': another program saved it while this job's "
                 "processes read it. Load it again, or load a copy."
             )
     if not archive.unread:
-        known_damage.discard(version)  # It has been repaired in place.
+        known_damage.discard(version)  # All of it is whole, so any damage has been repaired.
     return result
 
 
@@ -203,7 +208,7 @@ def _open_file(file: Place, stream: BufferedReader, streams: _Streams) -> Archiv
     for start, cause in _NOT_READ.items():
         if head.startswith(start):
             raise refusal(file, cause)
-    if head[8:9] == b"{":  # One with a damaged length.
+    if head[8:9] == b"{":  # A safetensors file whose first bytes, a length, are damaged.
         return safetensors.read(file, stream)
     raise refusal(
         file,
@@ -213,7 +218,7 @@ def _open_file(file: Place, stream: BufferedReader, streams: _Streams) -> Archiv
 
 
 def _web_page(file: Place, head: bytes) -> ParamtreeError:
-    """A server may give one for a folder, or for any file until the user has logged in."""
+    """The error for a web page. A server may give one for a folder, or ask for a login."""
     if isinstance(file, Path):
         cause = f"it is a web page that starts with {head[:16]!r}. Download the weights themselves."
         return refusal(file, cause)

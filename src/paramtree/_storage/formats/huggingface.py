@@ -5,21 +5,27 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
 from paramtree._base.errors import MissingFileError
 from paramtree._base.messages import printable, shorten, some
-from paramtree._storage.archive import Archive, join_archives
+from paramtree._storage.archive import Archive, Part, join_archives
 from paramtree._storage.manifest import crc32
 from paramtree._storage.places import Place
 from paramtree._storage.refusals import refusal
 
 # A variant, such as fp16, stands before the last suffix. Older diffusers put it before "index".
-_INDEX = re.compile(r"(.+)(\.safetensors|\.msgpack)(\.[^.]+)?\.index(\.[^.]+)?\.json", re.I)
+_INDEX = re.compile(
+    r"(?P<stem>.+)(?P<suffix>\.safetensors|\.msgpack)"
+    r"(?P<old_variant>\.[^.]+)?\.index(?P<variant>\.[^.]+)?\.json",
+    re.IGNORECASE,
+)
 # Our shards have the mark of their save before their number.
-_SHARD = re.compile(r"(-pt[0-9a-f]{10})?-[0-9]{5,}-of-[0-9]{5,}")
-_STEMS, _ADAPTER = ("model", "flax_model"), "adapter_model"
+_SHARD = re.compile(r"(?P<mark>-pt[0-9a-f]{10})?-[0-9]{5,}-of-[0-9]{5,}")
+_STEMS = ("model", "flax_model")  # The names that transformers gives its weights.
+_ADAPTER = "adapter_model"
 
 
 class _Weights(NamedTuple):
@@ -33,14 +39,15 @@ class _Weights(NamedTuple):
 def is_index(name: str, suffix: str = "") -> bool:
     """Whether this names an index of shards with `suffix`, or of any."""
     found = _INDEX.fullmatch(name)
-    return bool(found and suffix in ("", found[2].lower()))
+    return found is not None and suffix in ("", found["suffix"].lower())
 
 
 def base_name(name: str) -> str:
     """What a model's file, its index and its shards have in common, such as `model.fp16`."""
     if index := _INDEX.fullmatch(name):
-        return index[1] + (index[3] or index[4] or "")
-    return _SHARD.sub("", name.rpartition(".")[0])
+        return index["stem"] + (index["old_variant"] or index["variant"] or "")
+    without_suffix, _, _ = name.rpartition(".")
+    return _SHARD.sub("", without_suffix)
 
 
 def index_names(base: str) -> list[str]:
@@ -64,7 +71,9 @@ def shard_names(base: str, mark: str, count: int) -> list[str]:
 
 def is_shard(name: str, base: str, *, only_ours: bool = False) -> bool:
     found = re.fullmatch(f"{re.escape(base)}{_SHARD.pattern}\\.safetensors", name)
-    return bool(found and (found[1] or not only_ours))
+    if found is None:
+        return False
+    return found["mark"] is not None or not only_ours
 
 
 def is_main_file(name: str) -> bool:
@@ -74,7 +83,7 @@ def is_main_file(name: str) -> bool:
 
 def weights_file(folder: Place, names: Sequence[str], suffix: str) -> Place | None:
     """The file of `folder` that transformers or diffusers would open, if it has any of `suffix`."""
-    found = [weights for name in names if (weights := _parse(name, suffix))]
+    found = [_parse(name) for name in names if _holds_weights(name, suffix)]
     if not found:
         return None
     name = _named_in_config(folder, found) or _usual_choice(folder, found)
@@ -89,14 +98,16 @@ def weights_file(folder: Place, names: Sequence[str], suffix: str) -> Place | No
 
 
 def _usual_choice(folder: Place, found: Sequence[_Weights]) -> str:
+    # A variant such as fp16 counts only where the folder lacks the plain model.
     plain = {weights.stem for weights in found if not weights.variant}
     found = [weights for weights in found if not weights.variant or weights.stem not in plain]
-    if len({(weights.stem, weights.variant) for weights in found}) > 1:
+    if _are_several_models(found):
         whole = [weights for weights in found if not weights.variant and not weights.is_shard]
         usual = [weights for weights in whole if weights.stem in _STEMS]
-        found = usual or [weights for weights in whole if weights.is_index] or found
+        indexes = [weights for weights in whole if weights.is_index]
+        found = usual or indexes or found
     whole = [weights for weights in found if not weights.is_shard]
-    if not whole or len({(weights.stem, weights.variant) for weights in found}) > 1:
+    if not whole or _are_several_models(found):
         raise refusal(
             folder,
             f"it holds {some([weights.name for weights in whole or found])}, and no index says "
@@ -104,24 +115,33 @@ def _usual_choice(folder: Place, found: Sequence[_Weights]) -> str:
         )
     # transformers takes a single file before an index, which an earlier save may have left
     # behind. diffusers takes the index.
-    choose = min if whole[0].stem in _STEMS else max
-    return choose(whole, key=lambda weights: weights.is_index).name
+    if whole[0].stem in _STEMS:
+        return min(whole, key=attrgetter("is_index")).name
+    return max(whole, key=attrgetter("is_index")).name
 
 
-def _parse(name: str, suffix: str) -> _Weights | None:
-    index = _INDEX.fullmatch(name)
-    is_weights = index[2].lower() == suffix if index else name.lower().endswith(suffix)
-    if not is_weights or name.startswith("._"):  # macOS keeps a file's attributes in "._name".
-        return None
+def _are_several_models(found: Sequence[_Weights]) -> bool:
+    return len({(weights.stem, weights.variant) for weights in found}) > 1
+
+
+def _holds_weights(name: str, suffix: str) -> bool:
+    if name.startswith("._"):  # macOS keeps a file's attributes in "._name".
+        return False
+    return is_index(name, suffix) or name.lower().endswith(suffix)
+
+
+def _parse(name: str) -> _Weights:
     stem, _, variant = base_name(name).partition(".")
     if not variant[:1].isalpha():  # As in "model.1000" or "v1.5", which are no variants.
         stem = base_name(name)
         variant = ""
-    return _Weights(name, stem, variant, bool(index), bool(_SHARD.search(name)))
+    return _Weights(name, stem, variant, is_index(name), is_shard=bool(_SHARD.search(name)))
 
 
 def _named_in_config(folder: Place, found: Sequence[_Weights]) -> str:
-    config, choices = folder / "config.json", [file.name for file in found if not file.is_shard]
+    """The file that the folder's config.json chooses, or an empty string."""
+    config = folder / "config.json"
+    choices = [file.name for file in found if not file.is_shard]
     try:
         named = str(json.loads(config.read_bytes())["transformers_weights"] or "")
     except (FileNotFoundError, KeyError, TypeError):
@@ -159,7 +179,7 @@ def weight_map(index: Place, text: bytes) -> dict[str, str]:
 def read_index(index: Place, text: bytes, open_shard: Callable[[Place], Archive]) -> Archive:
     listed = weight_map(index, text)
     shards = []
-    parts = []
+    parts: list[Part] = []
     for name in sorted(set(listed.values())):
         _check_inside(index, name)
         if is_index(name):
@@ -171,17 +191,19 @@ def read_index(index: Place, text: bytes, open_shard: Callable[[Place], Archive]
             )
         shard = open_shard(index.parent / name)
         shards.append(shard)
+        # A tensor that stands in several shards is taken from the one that the index names.
         parts += [
-            (path, shard, path)
+            Part(path, shard, path)
             for path, entry in shard.entries.items()
             if listed.get(entry.name, name) == name
         ]
-    if absent := sorted(listed.keys() - {shard.entries[path].name for _, shard, path in parts}):
+    if absent := sorted(listed.keys() - {part.entry.name for part in parts}):
         raise refusal(
             index, f"its shards lack tensors that it lists: {some(absent)}. Download them again."
         )
     if not shards or not shards[0].extras.is_whole:
         return join_archives(index, parts)
     # Of our shards, the first has what the tree holds beside its arrays.
+    first = shards[0]
     checksum = crc32(" ".join(shard.checksum for shard in shards).encode())
-    return join_archives(index, parts, shards[0].metadata, shards[0].extras, str(checksum))
+    return join_archives(index, parts, first.metadata, first.extras, str(checksum))

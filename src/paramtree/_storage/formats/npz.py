@@ -2,19 +2,20 @@
 
 import math
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from io import BufferedReader
-from typing import Any
 
 import jax.numpy as jnp
 from numpy.lib import format as npy
 
+from paramtree._base.arrays import HostArray
 from paramtree._base.messages import shorten
 from paramtree._storage import places
 from paramtree._storage.archive import (
     NATIVE,
     Archive,
     Entry,
+    Wanted,
     dots_to_path,
     foreign_entry,
     unreadable,
@@ -40,13 +41,15 @@ def read(file: object, stream: BufferedReader) -> Archive:
     found = [(_entry(bundle, member), member) for member in bundle.infolist()]
     by_path = {dots_to_path(entry.name): (entry, member) for entry, member in found}
 
-    def arrays(wanted: Mapping[str, Any]) -> Iterator[Any]:
-        for entry, member in map(by_path.__getitem__, wanted):
+    def arrays(wanted: Wanted) -> Iterator[HostArray]:
+        for path in wanted:
+            entry, member = by_path[path]
             start = member.header_offset
             places.announce(stream, start, start + member.compress_size)
             with bundle.open(member) as part:
                 array = npy.read_array(part, allow_pickle=False)
-                # The checksum is compared at the end of a member, which a wrong header never meets.
+                # zipfile verifies the checksum only at the end of a member. With a damaged header,
+                # NumPy may stop before that.
                 if part.read(1):
                     raise refusal(file, f"'{shorten(entry.name)}' is damaged. Get it again.")
             yield array.view(entry.dtype) if array.dtype.kind == "V" else array
@@ -58,9 +61,10 @@ def _entry(bundle: zipfile.ZipFile, member: zipfile.ZipInfo) -> Entry:
     name = member.filename.removesuffix(".npy")
     with bundle.open(member) as part:
         try:
-            first = npy.read_magic(part) == (1, 0)
-            read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-            shape, _, dtype = read_header(part)
+            if npy.read_magic(part) == (1, 0):
+                shape, _, dtype = npy.read_array_header_1_0(part)
+            else:
+                shape, _, dtype = npy.read_array_header_2_0(part)
         except ValueError as error:
             return unreadable(name, f"is no array that NumPy can read ({shorten(error)}).")
     # NumPy writes JAX's own dtypes as raw bytes, and only bfloat16 has two of them.
@@ -74,4 +78,4 @@ def _entry(bundle: zipfile.ZipFile, member: zipfile.ZipInfo) -> Entry:
         return unreadable(name, f"holds {shorten(dtype)} data, not numbers.")
     if math.prod(shape) * dtype.itemsize > member.file_size:
         return unreadable(name, "has a header that claims more than the file holds.")
-    return foreign_entry(name, shape, dtype.newbyteorder("=") if not dtype.isnative else dtype)
+    return foreign_entry(name, shape, dtype if dtype.isnative else dtype.newbyteorder("="))

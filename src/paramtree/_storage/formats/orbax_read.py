@@ -4,26 +4,36 @@ One that we wrote is a checkpoint of nested dicts, with our manifest as its cust
 """
 
 import json
-import math
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 from urllib.parse import quote
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
-from paramtree._base.arrays import PyTree, in_batches
+from paramtree._base.arrays import AnyArray, PyTree, in_batches
 from paramtree._base.dtypes import canonical
 from paramtree._base.errors import import_extra
 from paramtree._storage import atomic
-from paramtree._storage.archive import Archive, Entry, foreign_entry, foreign_key_entry
-from paramtree._storage.formats.orbax_sums import compute_sums, verify_sums
-from paramtree._storage.manifest import MANIFEST, Contents, Manifest, as_text, seal, unseal
+from paramtree._storage.archive import Archive, Entry, Wanted, foreign_entry, foreign_key_entry
+from paramtree._storage.formats.orbax_sums import StoredArray, compute_sums, verify_sums
+from paramtree._storage.manifest import (
+    MANIFEST,
+    Contents,
+    JsonObject,
+    Manifest,
+    Sums,
+    as_text,
+    seal,
+    unseal,
+)
 from paramtree._storage.places import NO_DIRECTORIES, Place
 from paramtree._storage.refusals import mismatch, refusal, refuse_damage
 from paramtree._tree.extras import Extras
@@ -34,14 +44,15 @@ _PLAIN_PATH = re.compile(r"(?!.*(\.__lock|/\.\.|//))([A-Z]:)?[\w/.,=+ -]*", re.A
 UNFINISHED = ".orbax-checkpoint-tmp"
 # Orbax refuses an empty tree. No escaped path gives this name.
 FILLER = {"%": 0}
-# It stands in another file than the manifest, so that the loss of that one is noticed.
+# This mark stands in another file than the manifest. Without it, a checkpoint that has lost its
+# manifest would pass for someone else's.
 OURS = {"written_by": "paramtree"}
 
 # Orbax reads many arrays in one call, and the host holds them all. A call for each would be slow.
 _BATCH_BYTES = 2**25
 
 
-def import_orbax() -> Any:
+def import_orbax() -> ModuleType:
     return import_extra(
         "orbax.checkpoint",
         "orbax",
@@ -66,15 +77,14 @@ def stored_name(path: str) -> str:
 
 def read(folder: Path, key_impls: Mapping[str, str] | None = None) -> Archive:
     """`key_impls` names the arrays that are random keys, where the checkpoint does not."""
-    orbax = import_orbax()
+    import_orbax()
     if UNFINISHED in folder.name:
         raise refusal(folder, "it is what an unfinished save left. Load an earlier checkpoint.")
     manifest = read_manifest(folder)
-    opened = partial(_checkpointer, folder, manifest is not None)
-    with opened() as (checkpointer, place):
+    is_ours = manifest is not None
+    with _checkpointer(folder, is_ours) as (checkpointer, place):
         described = checkpointer.handler.metadata(place)
-    tree = described.tree
-    leaves = [(_name(keys), leaf) for keys, leaf in jax.tree.leaves_with_path(tree)]
+    leaves = [(_name(keys), leaf) for keys, leaf in jax.tree.leaves_with_path(described.tree)]
     stored = [(name, leaf) for name, leaf in leaves if getattr(leaf, "dtype", None) is not None]
     if manifest is None:
         if described.custom_metadata == OURS:
@@ -83,59 +93,76 @@ def read(folder: Path, key_impls: Mapping[str, str] | None = None) -> Archive:
         entries = [(name, _foreign(name, leaf, impls)) for name, leaf in stored]
         manifest = Manifest(entries, extras=Extras(_strings(folder, leaves)))
     else:
-        listed = {
-            entry.name: entry.stored() for _, entry in manifest.entries if 0 not in entry.shape
-        }
-        found = {name: (tuple(x.shape), x.dtype) for name, x in stored if name not in FILLER}
-        if listed != found:
-            raise refusal(folder, "it is damaged: its arrays are not those that it lists.")
-    by_path, by_name, sums = dict(manifest.entries), dict(stored), manifest.sums
+        _check_listed(folder, manifest, dict(stored))
+    reader = _Reader(
+        folder, is_ours, described.tree, dict(manifest.entries), dict(stored), manifest.sums
+    )
+    return manifest.archive(folder, reader.arrays)
 
-    def arrays(wanted: Mapping[str, Any]) -> Iterator[Any]:
+
+def _check_listed(folder: Path, manifest: Manifest, stored: Mapping[str, StoredArray]) -> None:
+    # Orbax refuses empty arrays, so only the manifest has those.
+    listed = {entry.name: entry.stored() for _, entry in manifest.entries if 0 not in entry.shape}
+    found = {name: (tuple(x.shape), x.dtype) for name, x in stored.items() if name not in FILLER}
+    if listed != found:
+        raise refusal(folder, "it is damaged: its arrays are not those that it lists.")
+
+
+@dataclass
+class _Reader:
+    """Reads the arrays of one open checkpoint."""
+
+    folder: Path
+    is_ours: bool
+    tree: PyTree  # Orbax's description of each leaf.
+    entries: Mapping[str, Entry]  # By path.
+    stored: Mapping[str, StoredArray]  # By name.
+    sums: Sums | None
+
+    def arrays(self, wanted: Wanted) -> Iterator[AnyArray]:
         def host_bytes(path: str) -> int:
-            shape, dtype = by_path[path].stored()
-            return 0 if wanted[path] else int(math.prod(shape) * dtype.itemsize)
+            return self.entries[path].stored_bytes() if wanted[path] is None else 0
 
         for batch in in_batches(wanted, host_bytes, _BATCH_BYTES):
-            yield from restore({path: wanted[path] for path in batch})
+            yield from self._read_batch({path: wanted[path] for path in batch})
 
-    def restore(wanted: Mapping[str, Any]) -> Iterator[Any]:
-        how, found = {}, {}
+    def _read_batch(self, wanted: Wanted) -> Iterator[AnyArray]:
+        found: dict[str, AnyArray] = {}
+        shardings: dict[str, Sharding | None] = {}  # By name. `None` asks for a NumPy array.
         for path, sharding in wanted.items():
-            entry = by_path[path]
-            # 64-bit values go through the host, where those that do not fit are noticed.
-            by_shard = sharding and entry.is_native and canonical(entry.dtype) == entry.dtype
+            entry = self.entries[path]
             if 0 in entry.shape:
                 found[entry.name] = np.empty(*entry.stored())
-            elif by_shard:
-                how[entry.name] = orbax.ArrayRestoreArgs(restore_type=jax.Array, sharding=sharding)
+            elif entry.is_native and canonical(entry.dtype) == entry.dtype:
+                shardings[entry.name] = sharding
             else:
-                how[entry.name] = orbax.RestoreArgs(restore_type=np.ndarray)
-        if sums is not None:
-            with plain_path(folder) as place:
-                parts = [(by_name[name], getattr(how[name], "sharding", None)) for name in how]
-                verify_sums(folder, place, sums, parts)
-        found |= _restore(opened, tree, how) if how else {}
-        return (found.pop(by_path[path].name) for path in wanted)
-
-    return manifest.archive(folder, arrays)
+                # Keys and rare dtypes are decoded on the host. 64-bit values go there too, so that
+                # those which do not fit into 32 bits are noticed.
+                shardings[entry.name] = None
+        if self.sums is not None:
+            parts = [(self.stored[name], sharding) for name, sharding in shardings.items()]
+            with plain_path(self.folder) as place:
+                verify_sums(self.folder, place, self.sums, parts)
+        if shardings:
+            found |= _restore(self.folder, self.is_ours, self.tree, shardings)
+        return (found.pop(self.entries[path].name) for path in wanted)
 
 
 def verify_all(folder: Path) -> None:
     """Raise unless it opens and every checksum is right. It needs no other process."""
     read(folder)
     manifest = read_manifest(folder)
-    if manifest and manifest.sums is not None:
+    if manifest is not None and manifest.sums is not None:
         with plain_path(folder) as place:
             if compute_sums(place) != manifest.sums:
                 raise mismatch(folder, "a chunk")
 
 
-def _name(keys: Sequence[Any]) -> str:
+def _name(keys: Sequence[object]) -> str:
     return "/".join(key_names(keys)) or ROOT
 
 
-def step_metadata(folder: Path) -> dict[str, Any]:
+def step_metadata(folder: Path) -> JsonObject:
     file = folder / STEP_METADATA
     return dict(json.loads(file.read_bytes())) if file.is_file() else {}
 
@@ -148,54 +175,71 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def add_manifest(folder: Path, contents: Contents, *, checksum: bool) -> None:
-    """Orbax has finished, and only now are the checksums known."""
+    """Add the manifest to what Orbax has written. The checksums are not known before that."""
     with plain_path(folder) as place:
         notes = seal(contents, compute_sums(place) if checksum else None)
     custom = {"custom_metadata": notes | {MANIFEST: json.loads(notes[MANIFEST])}}
-    (folder / STEP_METADATA).write_text(json.dumps(step_metadata(folder) | custom))
+    (folder / STEP_METADATA).write_text(json.dumps({**step_metadata(folder), **custom}))
 
 
-def _strings(folder: Path, leaves: Sequence[tuple[str, Any]]) -> dict[str, str]:
+def _strings(folder: Path, leaves: Sequence[tuple[str, object]]) -> dict[str, str]:
+    """The strings of someone else's checkpoint, by path."""
     file = folder / "_strings.json"
     texts = json.loads(file.read_bytes()) if file.is_file() else {}
-    return {path: texts[leaf.name] for path, leaf in leaves if getattr(leaf, "name", "") in texts}
+    names = [(path, getattr(leaf, "name", "")) for path, leaf in leaves]
+    return {path: texts[name] for path, name in names if name in texts}
 
 
 def _key_impls(folder: Path) -> dict[str, str]:
     """The implementation of each typed key, by Orbax's dotted name. Its API does not show them."""
-    return {
-        row["array_metadata"]["param_name"]: impl
-        for file in folder.glob("array_metadatas/process_*")
-        for row in json.loads(file.read_bytes())["array_metadatas"]
-        if (impl := (row["array_metadata"].get("ext_metadata") or {}).get("random_key_impl"))
-    }
+    impls = {}
+    for file in folder.glob("array_metadatas/process_*"):
+        for row in json.loads(file.read_bytes())["array_metadatas"]:
+            array = row["array_metadata"]
+            extension = array.get("ext_metadata") or {}
+            if impl := extension.get("random_key_impl"):
+                impls[array["param_name"]] = impl
+    return impls
 
 
-def _foreign(name: str, leaf: Any, key_impls: Mapping[str, str]) -> Entry:
+def _foreign(name: str, leaf: StoredArray, key_impls: Mapping[str, str]) -> Entry:
     if leaf.name in key_impls:
         return foreign_key_entry(name, leaf.shape, key_impls[leaf.name])
     return foreign_entry(name, leaf.shape, np.dtype(leaf.dtype))
 
 
-def _restore(opened: Callable[[], Any], tree: PyTree, how: Mapping[str, Any]) -> dict[str, Any]:
-    """The arrays that `how` names. The other leaves of `tree` are not read."""
-    treedef: Any
-    orbax, (rows, treedef) = import_orbax(), jax.tree.flatten_with_path(tree)
+def _restore(
+    folder: Path, is_ours: bool, tree: PyTree, shardings: Mapping[str, Sharding | None]
+) -> dict[str, AnyArray]:
+    """The arrays that `shardings` names. The other leaves of `tree` are not read."""
+    orbax = import_orbax()
+
+    def restore_args(name: str) -> object:
+        if name not in shardings:
+            return orbax.RestoreArgs()
+        if shardings[name] is None:
+            return orbax.RestoreArgs(restore_type=np.ndarray)
+        return orbax.ArrayRestoreArgs(restore_type=jax.Array, sharding=shardings[name])
+
+    treedef: Any  # JAX's stubs lack the methods of a treedef.
+    rows, treedef = jax.tree.flatten_with_path(tree)
     names = [_name(keys) for keys, _ in rows]
     args = orbax.args.PyTreeRestore(
-        item=treedef.unflatten([0 if name in how else orbax.PLACEHOLDER for name in names]),
-        restore_args=treedef.unflatten([how.get(name, orbax.RestoreArgs()) for name in names]),
+        item=treedef.unflatten([0 if name in shardings else orbax.PLACEHOLDER for name in names]),
+        restore_args=treedef.unflatten(list(map(restore_args, names))),
     )
-    with opened() as (checkpointer, place):
+    with _checkpointer(folder, is_ours) as (checkpointer, place):
         restored = checkpointer.restore(place, args=args)
     return dict(zip(names, treedef.flatten_up_to(restored), strict=True))
 
 
 @contextmanager
-def _checkpointer(folder: Path, is_ours: bool) -> Iterator[tuple[Any, Any]]:
+def _checkpointer(folder: Path, is_ours: bool) -> Iterator[tuple[Any, Path]]:
+    """Orbax's reader, and the path to give it."""
     orbax = import_orbax()
-    # Orbax takes a file "checkpoint" for a part of an old format. In ours it would be the user's,
-    # and ArraySave makes a folder of that name.
+    # Orbax takes anything named "checkpoint" for the aggregate file of its old format. In our
+    # directories that is a file of the user's, and ArraySave makes a folder of that name. So Orbax
+    # is told to look for a name that is never there.
     is_new = is_ours or (folder / "checkpoint").is_dir()
     options = {"aggregate_filename": "%"} if is_new else {}
     with (

@@ -6,11 +6,12 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeGuard
 
 import jax
 import numpy as np
 
+from paramtree._base.arrays import AnyArray, Array
 from paramtree._base.errors import ArgumentError, FileAccessError
 from paramtree._base.messages import printable
 from paramtree._base.paths import nest, path_order
@@ -32,8 +33,12 @@ from paramtree._storage.processes import by_lead, check_agreement, is_local
 
 
 def named(plan: Plan) -> Plan:
-    path_order(list(plan.entries), "save")  # A directory holds a tree. An export may be none.
-    return plan.named(stored_name)
+    """`plan` with the names that Orbax gets for its leaves."""
+    # This raises unless the paths make a tree. The names that a `Conversion` gives need not.
+    path_order(list(plan.entries), "save")
+    plan = plan.named(stored_name)
+    plan.check_names()
+    return plan
 
 
 def write(target: Path, contents: Contents, *, checksum: bool) -> None:
@@ -64,11 +69,13 @@ def write_staged(
 def start(target: Path, contents: Contents, spawn: Callable[[Callable[[], None]], None]) -> None:
     """Bring what `stage` gave to the host, and leave the rest to a thread that `spawn` starts.
 
-    The swap runs in that thread, since a lock belongs to one. Orbax must start in this one, since
-    it uses collectives. So the swap hands over its new path, and waits to be told what to wait for.
-    Whatever fails from then on fails in that thread.
+    The background thread takes the lock and swaps the directories, since a lock belongs to one
+    thread. But Orbax must start in the calling thread, since it runs collectives. So the two meet
+    twice. The background thread sends the path to write to, through `room`. The caller starts Orbax
+    there, and sends the running write back through `writing`. Any later failure is raised in the
+    background thread.
     """
-    target, together = Path(os.path.realpath(target)), jax.process_count() > 1
+    target = Path(os.path.realpath(target))
     arguments = _arguments(contents)
     finish = partial(_finish, contents, checksum=True)
     room: Future[str] = Future()
@@ -80,7 +87,8 @@ def start(target: Path, contents: Contents, spawn: Callable[[Callable[[], None]]
 
     def lead() -> None:
         try:
-            # A step may have lost its marker, or be the user's files from a removed one.
+            # The old folder need not be a checkpoint: it may have lost its marker, or hold only the
+            # user's files from a step that was removed.
             atomic.replace(target, finish, together=False, share=share, any_folder=True)
         except FileAccessError as error:
             if not room.done():
@@ -95,9 +103,8 @@ def start(target: Path, contents: Contents, spawn: Callable[[Callable[[], None]]
     try:
         spawn(lead if jax.process_index() == 0 else follow)
         try:
-            writing.set_result(
-                _begin(target.parent, by_lead(room.result, together=together), arguments)
-            )
+            new = by_lead(room.result, together=jax.process_count() > 1)
+            writing.set_result(_begin(target.parent / new, arguments))
         except Exception as error:
             cause = str(error)
     finally:
@@ -105,9 +112,9 @@ def start(target: Path, contents: Contents, spawn: Callable[[Callable[[], None]]
             writing.set_exception(OSError(cause))
 
 
-def _begin(folder: Path, name: str, arguments: Any) -> ExitStack:
+def _begin(new: Path, arguments: object) -> ExitStack:
     """Start Orbax's write. Closing the result waits for it, and raises if it has failed."""
-    orbax, new = import_orbax(), folder / name
+    orbax = import_orbax()
     handlers = orbax.type_handlers
     registry = handlers.create_type_handler_registry(
         *((kind, handlers.get_type_handler(kind)) for kind in (jax.Array, int)),
@@ -137,9 +144,9 @@ def stage(contents: Contents, copies: Sequence[bool]) -> Contents:
     entries = list(contents.entries.values())
     leaves = list(contents.leaves)
     on_host = []
-    for i, entry in enumerate(entries):
-        if _is_by_shard(leaves[i]) and (entry.is_native or entry.key_impl):
-            leaves[i] = transfer.detach(leaves[i], copy=copies[i])
+    for i, (entry, leaf) in enumerate(zip(entries, contents.leaves, strict=True)):
+        if _is_by_shard(leaf) and (entry.is_native or entry.key_impl):
+            leaves[i] = transfer.detach(leaf, copy=copies[i])
         else:
             on_host.append(i)
     fetched = transfer.fetch_all([leaves[i] for i in on_host], [copies[i] for i in on_host])
@@ -149,12 +156,14 @@ def stage(contents: Contents, copies: Sequence[bool]) -> Contents:
     return contents._replace(leaves=leaves)
 
 
-def _is_by_shard(x: Any) -> bool:
-    spread = isinstance(x, jax.Array) and len(x.sharding.device_set) > 1
-    return spread and not (jax.process_count() > 1 and is_local(x))
+def _is_by_shard(x: AnyArray) -> TypeGuard[Array]:
+    """Whether Orbax can write `x` shard by shard. With several processes it must be global."""
+    if not isinstance(x, jax.Array) or len(x.sharding.device_set) == 1:
+        return False
+    return jax.process_count() == 1 or not is_local(x)
 
 
-def _arguments(contents: Contents) -> Any:
+def _arguments(contents: Contents) -> object:
     """The `args=` of a checkpointer's `save`."""
     rows = zip(contents.entries.values(), contents.leaves, strict=True)
     # Orbax refuses empty arrays. The manifest says all about them.

@@ -5,39 +5,46 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from io import BufferedReader
+from io import BufferedIOBase, BufferedReader
 from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import safetensors
 
-from paramtree._base.arrays import blocks
+from paramtree._base.arrays import HostArray
 from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import shorten
 from paramtree._storage import archive, places, transfer
-from paramtree._storage.archive import NATIVE, Archive
+from paramtree._storage.archive import NATIVE, NATIVE_DTYPES, Archive, Wanted
+from paramtree._storage.drivers import Range
 from paramtree._storage.manifest import (
     Contents,
+    JsonObject,
     Manifest,
+    Sums,
     as_text,
     crc32,
     seal,
     unseal,
+    write_leaves,
     write_manifest,
+    write_value,
 )
 from paramtree._storage.places import Place
 from paramtree._storage.plan import Plan
 from paramtree._storage.processes import check_agreement
 from paramtree._storage.refusals import mismatch, refusal
 
-SUFFIX, RESERVED = ".safetensors", "__metadata__"
+SUFFIX = ".safetensors"
+RESERVED = "__metadata__"  # The header's key for the metadata. No tensor can have this name.
 MAX_HEADER = 100_000_000
 # On the CPU, JAX takes over memory with this alignment instead of copying it.
 _ALIGNMENT = 64
+_BLOCK_BYTES = 2**18
+_NAMES = {NATIVE_DTYPES[code]: name for code, name in NATIVE.items()}  # `dtype.name` is slow.
 
 
 class Options(NamedTuple):
@@ -47,9 +54,11 @@ class Options(NamedTuple):
 
 
 def named(plan: Plan, sep: str | None = None) -> Plan:
+    """`plan` with the names that the file gives its tensors."""
     if sep:
-        return plan.named(lambda path: path.replace("/", sep), RESERVED)
-    return plan.named(lambda path: plan.entries[path].name, RESERVED)
+        plan = plan.named(lambda path: path.replace("/", sep))
+    plan.check_names(RESERVED)
+    return plan
 
 
 def write(target: Place, contents: Contents, options: Options, owner: Place | None = None) -> None:
@@ -68,6 +77,7 @@ def gather_bytes(contents: Contents, copies: Iterable[bool], *, together: bool) 
     if together:
         check_agreement(contents)
     if together and jax.process_index() != 0:
+        # The first process needs the others' help to gather each leaf.
         for leaf in contents.leaves:
             jax.block_until_ready(transfer.gather(leaf))
         return contents._replace(leaves=())
@@ -77,49 +87,57 @@ def gather_bytes(contents: Contents, copies: Iterable[bool], *, together: bool) 
 
 def check_header_size(contents: Contents) -> None:
     """Raise if the header would be larger than the format allows."""
-
-    def size(value: Any) -> int:  # The manifest is JSON within JSON.
-        return len(json.dumps(as_text(value)))
-
-    manifest = write_manifest(contents)
     names = [entry.name for entry in contents.entries.values()]
-    # Each tensor's name stands there again: with its place, its checksum, and in a step's record.
-    if size(manifest) + 3 * size(names) + 200 * (len(names) + 1) > MAX_HEADER:
-        parts = {"metadata": contents.metadata, "the list of its leaves": manifest["leaves"]}
-        parts |= {f"'{shorten(path)}'": value for path, value in manifest["values"].items()}
-        largest = max(parts, key=lambda name: size(parts[name]))
-        raise ArgumentError(
-            f"save: a safetensors header holds {MAX_HEADER:,} bytes, and {largest} takes "
-            f"{size(parts[largest]):,}. Nothing was saved.\nPut large data into the tree as "
-            "arrays, such as np.frombuffer(data, np.uint8), or save a directory."
-        )
+    # Each tensor's name stands there three more times: with its place, with its checksum, and in a
+    # step's record.
+    size = _header_bytes(write_manifest(contents)) + 3 * _header_bytes(names)
+    if size + 200 * (len(names) + 1) <= MAX_HEADER:
+        return
+    sizes = {
+        "metadata": _header_bytes(contents.metadata),
+        "the list of its leaves": _header_bytes(write_leaves(contents.entries)),
+    }
+    for path, value in contents.extras.values.items():
+        sizes[f"'{shorten(path)}'"] = _header_bytes(write_value(value))
+    largest = max(sizes, key=sizes.__getitem__)
+    raise ArgumentError(
+        f"save: a safetensors header holds {MAX_HEADER:,} bytes, and {largest} takes "
+        f"{sizes[largest]:,}. Nothing was saved.\nPut large data into the tree as "
+        "arrays, such as np.frombuffer(data, np.uint8), or save a directory."
+    )
+
+
+def _header_bytes(value: object) -> int:
+    """The manifest is a JSON string within the header's JSON, so it is escaped twice."""
+    return len(json.dumps(as_text(value)))
 
 
 def write_new(contents: Contents, options: Options, new: Path) -> None:
     """Write what `gather_bytes` gave, and raise unless it opens."""
     tensors = {}
+    sums = {}
     for entry, raw in zip(contents.entries.values(), contents.leaves, strict=True):
+        assert isinstance(raw, np.ndarray)
         shape, dtype = entry.stored()
         tensors[entry.name] = safetensors.TensorSpec(
-            dtype=dtype.name, shape=shape, data_ptr=raw.ctypes.data, data_len=raw.nbytes
+            dtype=_NAMES[dtype], shape=shape, data_ptr=raw.ctypes.data, data_len=raw.nbytes
         )
-    sums = None
-    if options.checksum:
-        sums = dict(zip(tensors, map(crc32, contents.leaves), strict=True))
-    notes = seal(contents, sums)
+        if options.checksum:
+            sums[entry.name] = crc32(raw)
+    notes = seal(contents, sums if options.checksum else None)
     if options.for_torch:
-        notes["format"] = "pt"  # Accelerate refuses a file that has metadata, but not this.
+        notes["format"] = "pt"  # Accelerate refuses a file that has metadata without this key.
     safetensors.serialize_file(tensors, new, notes)
     with new.open("rb") as stream:
-        written = read(new, stream)
-    for path in contents.entries:  # One by one, since an export's names need not make a tree.
-        written.check_readable([path])
+        written = _describe(new, read_header(new, stream))
+    archive.check_each_readable(new, written.entries)
 
 
 def verify(file: Place) -> None:
     """Raise unless every checksum is right. Memory holds one tensor at a time."""
     with places.open_file(file) as stream:
         opened = read(file, stream)
+        # This reads every tensor and keeps none.
         deque(opened.read_raw(dict.fromkeys(opened.entries)), maxlen=0)
 
 
@@ -128,15 +146,12 @@ class _Tensor(NamedTuple):
 
     dtype: str
     shape: list[int]
-    data_offsets: list[int]
+    data_offsets: list[int]  # Its start and its stop, counted from the end of the header.
 
-    @classmethod
-    def of(cls, row: Any) -> "_Tensor":
-        """The library also takes the fields as a list, and a dtype as `{"F32": null}`."""
-        dtype, shape, offsets = row if isinstance(row, list) else map(row.__getitem__, cls._fields)
-        if isinstance(dtype, dict):
-            (dtype,) = dtype
-        return cls(dtype, shape, offsets)
+
+class Header(NamedTuple):
+    tensors: dict[str, _Tensor]
+    manifest: Manifest | None  # Other people's files have none.
 
 
 def recognizes(head: bytes) -> bool:
@@ -150,51 +165,81 @@ def read(file: Place, stream: BufferedReader) -> Archive:
     The library's own reader takes only local files, lacks float8 in NumPy, and would leave a second
     copy of each tensor in memory.
     """
-    header, manifest = read_header(file, stream)
-    start, read_ranges = stream.tell(), places.range_reader(file, stream)
-    stored = {
-        name: (tuple(tensor.shape), jnp.dtype(NATIVE[tensor.dtype]))
-        for name, tensor in header.items()
-        if tensor.dtype in NATIVE
-    }
+    header = read_header(file, stream)
+    data_start = stream.tell()
+    read_ranges = places.range_reader(file, stream)
+    manifest = _describe(file, header)
+    names = {path: entry.name for path, entry in manifest.entries}
 
-    def foreign(name: str) -> archive.Entry:
-        if name in stored:
-            return archive.foreign_entry(name, *stored[name])
-        return archive.unreadable(name, f"has the unsupported dtype {shorten(header[name].dtype)}.")
+    def range_of(name: str) -> Range:
+        start, stop = header.tensors[name].data_offsets
+        return data_start + start, data_start + stop
 
+    def tensors(wanted: Wanted) -> Iterator[HostArray]:
+        chosen = [names[path] for path in wanted]
+        sources = read_ranges(list(map(range_of, chosen)))
+        for name, opened in zip(chosen, sources, strict=True):
+            with opened as source:
+                array = _read_tensor(file, source, name, header.tensors[name], manifest.sums)
+            yield array
+            del array  # Otherwise it would stay in memory while the next is read.
+
+    return manifest.archive(file, tensors)
+
+
+def _describe(file: Place, header: Header) -> Manifest:
+    """The file's own manifest, checked against its tensors, or one that is made from them."""
+    tensors, manifest = header
     if manifest is None:
-        manifest = Manifest([(archive.dots_to_path(name), foreign(name)) for name in header])
-    elif {e.name: e.stored() for _, e in manifest.entries} != stored or len(header) > len(stored):
+        entries = [(archive.dots_to_path(name), _foreign(name, x)) for name, x in tensors.items()]
+        return Manifest(entries)
+    listed = {entry.name: entry.stored() for _, entry in manifest.entries}
+    found = {name: (tuple(x.shape), NATIVE_DTYPES.get(x.dtype)) for name, x in tensors.items()}
+    # NumPy takes `None` for float64 in a comparison, so an unknown dtype needs its own test.
+    if listed != found or any(x.dtype not in NATIVE for x in tensors.values()):
         raise refusal(
             file,
             "its tensors are not those that its paramtree metadata lists, so another program "
             "has changed it. Write it again without the 'paramtree' keys in its metadata.",
         )
-    names, sums = {path: entry.name for path, entry in manifest.entries}, manifest.sums
-
-    def tensors(wanted: Mapping[str, Any]) -> Iterator[Any]:
-        chosen = [names[path] for path in wanted]
-        offsets = (header[name].data_offsets for name in chosen)
-        sources = read_ranges([(start + first, start + stop) for first, stop in offsets])
-        for name, opened in zip(chosen, sources, strict=True):
-            shape, dtype = stored[name]
-            raw, total = _aligned(math.prod(shape) * dtype.itemsize), 0
-            with opened as source:
-                for block in blocks(raw):  # Each is summed while it is in the cache.
-                    if source.readinto(block) != block.size:
-                        raise refusal(file, f"it was truncated while '{shorten(name)}' was read.")
-                    total = 0 if sums is None else crc32(block, total)
-            if sums is not None and total != sums[name]:
-                raise mismatch(file, f"the tensor '{shorten(name)}'")
-            yield raw.view(dtype).reshape(shape)
-
-    return manifest.archive(file, tensors)
+    return manifest
 
 
-def read_header(file: Place, stream: BufferedReader) -> tuple[dict[str, _Tensor], Manifest | None]:
-    """What it says of each tensor, and our manifest if it has one. The data comes next."""
-    length, size = _header_length(stream), places.size_of(stream)
+def _foreign(name: str, tensor: _Tensor) -> archive.Entry:
+    if tensor.dtype not in NATIVE:
+        return archive.unreadable(name, f"has the unsupported dtype {shorten(tensor.dtype)}.")
+    return archive.foreign_entry(name, tensor.shape, NATIVE_DTYPES[tensor.dtype])
+
+
+def _read_tensor(
+    file: Place, source: BufferedIOBase, name: str, tensor: _Tensor, sums: Sums | None
+) -> HostArray:
+    start, stop = tensor.data_offsets
+    raw = _aligned(stop - start)
+    checksum = 0
+    # Each block is summed right after it is read, while it is still in the CPU's cache.
+    for offset in range(0, raw.size, _BLOCK_BYTES):
+        block = raw[offset : offset + _BLOCK_BYTES]
+        if source.readinto(block.data) != block.size:
+            raise refusal(file, f"it was truncated while '{shorten(name)}' was read.")
+        if sums is not None:
+            checksum = crc32(block, checksum)
+    if sums is not None and checksum != sums[name]:
+        raise mismatch(file, f"the tensor '{shorten(name)}'")
+    return raw.view(NATIVE_DTYPES[tensor.dtype]).reshape(tensor.shape)
+
+
+def _aligned(size: int) -> HostArray:
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size]
+
+
+def read_header(file: Place, stream: BufferedReader) -> Header:
+    """Read and check the header. `stream` is then at the start of the data."""
+    stream.seek(0)
+    length = int.from_bytes(stream.read(8), "little")
+    size = places.size_of(stream)
     if 8 + length > size:
         raise refusal(
             file,
@@ -205,20 +250,20 @@ def read_header(file: Place, stream: BufferedReader) -> tuple[dict[str, _Tensor]
         if length > MAX_HEADER:
             raise ValueError(f"the format allows it {MAX_HEADER:,} bytes")
         places.announce(stream, 8, 8 + length)
-        found = json.loads(stream.read(length).decode(), object_pairs_hook=_as_object)
-        notes = found.pop(RESERVED, None) or {}
-        header = {name: _Tensor.of(description) for name, description in found.items()}
-        _check_tensors(header, size - 8 - length)
+        rows = json.loads(stream.read(length).decode(), object_pairs_hook=_as_object)
+        notes = rows.pop(RESERVED, None) or {}
+        tensors = {name: _parse_tensor(row) for name, row in rows.items()}
+        _check_tensors(tensors, size - 8 - length)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise refusal(
             file,
             f"it is truncated or damaged, for its header does not describe its {size:,} bytes "
             f"({shorten(error, 200)}). Get it again.",
         ) from None
-    return header, unseal(file, notes)
+    return Header(tensors, unseal(file, notes))
 
 
-def _as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _as_object(pairs: list[tuple[str, object]]) -> dict[str, object]:
     """As in the library, the last of equal keys wins, but a tensor has each field once."""
     found = dict(pairs)
     if len(found) < len(pairs) and isinstance(found.get("data_offsets"), list):
@@ -228,28 +273,31 @@ def _as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _check_tensors(header: Mapping[str, _Tensor], size: int) -> None:
+def _parse_tensor(row: JsonObject | list[Any]) -> _Tensor:
+    """Like the library, this also takes the fields as a list, and a dtype as `{"F32": null}`."""
+    if not isinstance(row, list):
+        row = [row["dtype"], row["shape"], row["data_offsets"]]
+    dtype, shape, offsets = row
+    if isinstance(dtype, dict):
+        (dtype,) = dtype
+    return _Tensor(dtype, shape, offsets)
+
+
+def _check_tensors(tensors: Mapping[str, _Tensor], size: int) -> None:
     """Raise unless they lie one after the other in `size` bytes, each as long as its shape says."""
     end = 0
-    for name in sorted(header, key=lambda name: header[name].data_offsets):
-        dtype, shape, (start, stop) = header[name]
-        are_sizes = type(shape) is list and all(
-            type(n) is int and n >= 0 for n in (*shape, start, stop)
-        )
-        if not are_sizes or not end == start <= stop:
+    for name in sorted(tensors, key=lambda name: tensors[name].data_offsets):
+        dtype, shape, (start, stop) = tensors[name]
+        are_sizes = type(shape) is list and _are_sizes(*shape, start, stop)
+        if not are_sizes or start != end or stop < start:
             raise ValueError(f"'{name}' has a wrong shape or place")
-        if dtype in NATIVE and stop - start != math.prod(shape) * jnp.dtype(NATIVE[dtype]).itemsize:
+        if dtype in NATIVE and stop - start != math.prod(shape) * NATIVE_DTYPES[dtype].itemsize:
             raise ValueError(f"'{name}' has another length than its shape")
         end = stop
     if end != size:
         raise ValueError(f"its tensors take {end:,}")
 
 
-def _header_length(stream: BufferedReader) -> int:
-    stream.seek(0)
-    return int.from_bytes(stream.read(8), "little")
-
-
-def _aligned(size: int) -> Any:
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % _ALIGNMENT :][:size]
+def _are_sizes(*values: object) -> bool:
+    # `isinstance` would take JSON's `true` for an integer.
+    return all(type(n) is int and n >= 0 for n in values)
