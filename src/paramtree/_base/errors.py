@@ -55,7 +55,9 @@ class WaitTimeoutError(ParamtreeError, TimeoutError):
 class FileFormatError(ParamtreeError, ValueError):
     """A file is damaged, unsafe, too new, or of a kind that is not read."""
 
-    _damaged: str | None = None  # The file, unless it is as it was written and merely of no use.
+    def __init__(self, *args: object, _damaged: str | None = None) -> None:
+        super().__init__(*args)
+        self._damaged = _damaged  # The file, unless it is as it was written and merely of no use.
 
 
 class FileAccessError(ParamtreeError, OSError):

@@ -23,9 +23,8 @@ _NO_ACCESS = re.compile(
 
 
 def refusal(file: object, cause: str, *, is_damage: bool = True) -> FileFormatError:
-    error = FileFormatError(f"Cannot load '{printable(file)}': {cause}")
-    error._damaged = str(file) if is_damage else None
-    return error
+    message = f"Cannot load '{printable(file)}': {cause}"
+    return FileFormatError(message, _damaged=str(file) if is_damage else None)
 
 
 def damaged_file(error: BaseException) -> str | None:
