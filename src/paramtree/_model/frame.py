@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from paramtree._base.arrays import Array, Shape
 from paramtree._base.dtypes import DType, is_key
@@ -76,9 +78,15 @@ class Recorder:
         }
 
     def placeholder(self, shape: Shape, dtype: DType) -> jax.Array:
-        if self.zero is None or is_key(dtype):
+        """Zeros that stand for a variable while the model is traced."""
+        if is_key(dtype):
             return jnp.zeros(shape, dtype)
-        return jnp.broadcast_to(self.zero.astype(dtype), shape)
+        if self.zero is not None:
+            return jnp.broadcast_to(self.zero.astype(dtype), shape)
+        if not shape:
+            return jnp.zeros((), dtype)
+        # This traces about three times as fast as `jnp.zeros`, and runs for each read.
+        return lax.broadcast(np.zeros((), dtype), shape)
 
 
 def _describe(spec: Spec) -> str:

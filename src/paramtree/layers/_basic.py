@@ -66,9 +66,9 @@ def dense(
         raise misuse(s, "dense", "x is a scalar. Give it a feature axis, as in x[..., None].")
     w = variable(s, "w", (x.shape[-1], features), w_init, dtype)
     y = jnp.matmul(x, w, out_sharding=_rows_by_columns(x, x.ndim - 1, w))
-    if not use_bias:
-        return y
-    return add_bias(y, variable(s, "b", (features,), b_init, dtype))
+    if use_bias:
+        y = add_bias(y, variable(s, "b", (features,), b_init, dtype))
+    return y
 
 
 def embedding(

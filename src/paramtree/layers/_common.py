@@ -1,5 +1,8 @@
 """What all layers share: their inputs, their variables and their errors."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
@@ -34,6 +37,8 @@ def misuse(s: Scope, layer: str, problem: str) -> ArgumentError:
 def input_of(s: Scope, layer: str, x: ArrayLike) -> Array:
     """The first two arguments of a layer, checked."""
     check_scope(s, layer)
+    if isinstance(x, jax.Array):
+        return x  # Under `grad`, even `jnp.asarray` of an array is an operation, and a slow one.
     return as_array(join(s.path, "x"), x)
 
 
@@ -42,6 +47,8 @@ def normalized_dtype(x: Array) -> DType:
     return x.dtype if is_floating(x.dtype) else jnp.dtype(jnp.float32)
 
 
+# Outside `jit`, one compiled call takes far less time than the two operations.
+@partial(jax.jit, inline=True)
 def add_bias(y: Array, b: Array) -> Array:
     # The explicit axes let this work under `jax.numpy_rank_promotion("raise")`.
     return y + jnp.expand_dims(b, range(y.ndim - 1))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -201,15 +202,12 @@ class _Convolution:
         self.padding = self._read_padding(padding)
 
     def _read_padding(self, padding: Padding) -> str | _Pads:
-        if isinstance(padding, str):
-            if padding.upper() in ("SAME", "VALID"):
-                return padding.upper()
-        else:
-            entries: Sequence[int | tuple[int, int]]
-            entries = padding if isinstance(padding, Sequence) else [padding] * self.ndim
-            pairs = [entry if isinstance(entry, Sequence) else (entry, entry) for entry in entries]
-            if len(pairs) == self.ndim and all(len(pair) == 2 for pair in pairs):
-                return [(before, after) for before, after in pairs]
+        if isinstance(padding, str) and padding.upper() in ("SAME", "VALID"):
+            return padding.upper()
+        entries = padding if isinstance(padding, Sequence) else [padding] * self.ndim
+        pairs = [entry if isinstance(entry, Sequence) else (entry, entry) for entry in entries]
+        if len(pairs) == self.ndim and all(len(pair) == 2 for pair in pairs):
+            return cast(_Pads, [tuple(pair) for pair in pairs])
         raise self.misuse(
             f"padding is 'SAME', 'VALID', an int, or {self.ndim} ints or pairs, not {padding!r}."
         )

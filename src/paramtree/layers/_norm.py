@@ -1,6 +1,6 @@
 """Batch, instance and layer normalization. Statistics are computed in float32 or wider."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Literal
 
@@ -213,18 +213,26 @@ class _Norm:
         """`y * scale + offset`, in the dtype of the layer's result."""
         if scale is not False:
             factor = self._affine_value("scale", scale, ONES)
-            with dtypes.standard_promotion():
-                y = jnp.multiply(y, factor)
+            y = _combine(jnp.multiply, y, factor, self.other_axes)
         if offset is not False:
             term = self._affine_value("offset", offset, ZEROS)
-            with dtypes.standard_promotion():
-                y = jnp.add(y, term)
+            y = _combine(jnp.add, y, term, self.other_axes)
         return y.astype(self.out_dtype)
 
     def _affine_value(self, name: str, given: Affine, init: Initializer) -> Array:
         if given is True:
-            return self.spread(variable(self.s, name, self.shape, init, self.dtype))
+            return variable(self.s, name, self.shape, init, self.dtype)
         value = as_array(name, given)
         if value.shape != self.shape:
             raise self.misuse(f"{name} has shape {value.shape}, but needs {self.shape}.")
-        return self.spread(value)
+        return value
+
+
+# Outside `jit`, one compiled call takes far less time than the two operations.
+@partial(jax.jit, static_argnames=("operation", "new_axes"), inline=True)
+def _combine(
+    operation: Callable[[Array, Array], Array], y: Array, value: Array, new_axes: tuple[int, ...]
+) -> Array:
+    """`operation` of `y` and `value`, which broadcasts along `new_axes`."""
+    with dtypes.standard_promotion():
+        return operation(y, jnp.expand_dims(value, new_axes))
