@@ -13,8 +13,8 @@ import numpy as np
 from paramtree._base.errors import FileFormatError, ParamtreeError
 from paramtree._base.messages import listing, listings, printable, shorten
 from paramtree._inspect.difference import Diff, Side, compare
-from paramtree._inspect.statistics import count_here, values_of
 from paramtree._inspect.summary import Summary
+from paramtree._inspect.values import count_here, values_of
 from paramtree._layout.layout import Layout
 from paramtree._storage.archive import Archive
 from paramtree._storage.formats.detect import read_with
