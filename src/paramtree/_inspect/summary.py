@@ -9,7 +9,6 @@ import jax
 
 from paramtree._base.arrays import ArrayType, PyTree
 from paramtree._base.dtypes import canonical
-from paramtree._base.errors import import_extra
 from paramtree._base.messages import count, shorten, shorten_all, some
 from paramtree._base.paths import MAX_DEPTH, check_depth
 from paramtree._base.public import Public
@@ -162,9 +161,3 @@ def summary(
     params = flatten(parameters_of(tree)) if has_holder else flat
     trainable = _trainable(params.layout, params.describe())
     return Summary(flat.layout, described, flat.buffers, depth, planned, trainable)
-
-
-def render_treescope(tree: Mapping[str, Any], path: str | None, subtree_renderer: Any) -> Any:
-    repr_lib = import_extra("treescope.repr_lib", "treescope", "Rendering with treescope")
-    leaves = dict(sorted(tree.items(), key=lambda item: natural(item[0])))
-    return repr_lib.render_dictionary_wrapper(type(tree), leaves, path, subtree_renderer)

@@ -223,7 +223,7 @@ class PathMapping(Node, Mapping[str, jax.Array]):
     def __treescope_repr__(
         self, path: str | None, subtree_renderer: Callable[..., object]
     ) -> object:
-        from paramtree._inspect.summary import render_treescope
+        from paramtree._inspect.treescope import render_treescope
 
         return render_treescope(self, path, subtree_renderer)
 
