@@ -7,28 +7,35 @@ from functools import cached_property
 
 from paramtree._inspect.outline import Line, fewer, narrow
 
-# Rows on a screen, in the page, and under one fold. And the leaves that must be in view.
-_SCREEN, _PAGE, _FOLD, _IN_VIEW = 40, 400, 100, 8
+_SCREEN_ROWS = 40
+_PAGE_ROWS = 400  # With those in closed scopes.
+_FOLD_ROWS = 100  # What one "... more" row opens to.
+_MIN_LEAVES_IN_VIEW = 8
 
 
 @dataclass
 class Branch:
-    """A row, and those that it opens to. `depth` is how many more levels the user asked for."""
+    """A row, and those that it opens to."""
 
     name: str
     line: Line
-    depth: int | None
-    children: list["Branch"] = field(default_factory=list)  # Those in the page.
+    depth: int | None  # How many more levels the user has asked for.
+    children: list["Branch"] = field(default_factory=list)  # Those of `inside` in the page.
     is_open: bool = False
 
     @cached_property
     def inside(self) -> list["Branch"]:
-        lines = [] if self.depth == 0 else self.line.children
-        if self.depth is None and self.line.is_scope:
-            lines = fewer(lines, _SCREEN)
-        elif self.depth is None:
-            lines = narrow([[line] for line in lines], _FOLD)
-        return [_branch(line, self.depth and self.depth - 1) for line in lines]
+        """The rows that this one could open to."""
+        lines = self.line.children
+        if self.depth == 0:
+            return []
+        if self.depth is not None:
+            return [_branch(line, self.depth - 1) for line in lines]
+        if self.line.is_scope:
+            lines = fewer(lines, _SCREEN_ROWS)
+        else:
+            lines = narrow([[line] for line in lines], _FOLD_ROWS)
+        return [_branch(line, None) for line in lines]
 
     def walk(self, level: int = 0) -> Iterator[tuple[int, "Branch"]]:
         for child in self.children:
@@ -37,53 +44,65 @@ class Branch:
 
 
 def _branch(line: Line, depth: int | None) -> Branch:
-    """A scope with one child shares a row with it."""
+    """The row of `line`. A scope with one child shares a row with it."""
     name = line.name
     while depth != 0 and len(line.children) == 1:
-        line, depth = line.children[0], depth and depth - 1
+        (line,) = line.children
         name += f"/{line.name}"
-    return Branch(name + "/" * line.is_scope, line, depth)
+        if depth is not None:
+            depth -= 1
+    return Branch(f"{name}/" if line.is_scope else name, line, depth)
 
 
 def unfold(root: Line, depth: int | None) -> Branch:
     """The page opens on the leaves with warnings, or else on a screen of the first ones."""
     top = Branch("", root, depth)
     screen = _Screen(top)
-    room = 0 if root.warning else _SCREEN
+
+    def fits(branch: Branch) -> bool:
+        return screen.rows + len(branch.inside) <= _SCREEN_ROWS
 
     def leads_to_warning(branch: Branch) -> bool:
-        fits = screen.rows + len(branch.inside) <= _SCREEN
-        return bool(branch.line.warning) and (fits or not screen.warned)
+        # The first warning comes into view even if that takes more than a screen.
+        return bool(branch.line.warning) and (fits(branch) or not screen.warnings)
 
     def shows_values(branch: Branch) -> bool:
-        is_needed = branch.line.is_scope and screen.leaves < _IN_VIEW
-        return is_needed or screen.rows + len(branch.inside) <= room
+        is_needed = branch.line.is_scope and screen.leaves < _MIN_LEAVES_IN_VIEW
+        return is_needed or (fits(branch) and not root.warning)
 
     screen.open(top, leads_to_warning)
     screen.open(top, shows_values)
-    rows, waiting = screen.rows, deque(top.children)
+    _fill_closed_scopes(top, screen.rows)
+    return top
+
+
+def _fill_closed_scopes(top: Branch, rows: int) -> None:
+    """Add rows, level by level, to a page that has `rows`. With a depth, it has no limit."""
+    waiting = deque(top.children)
     while waiting:
         branch = waiting.popleft()
-        if not branch.children and (depth or rows + len(branch.inside) <= _PAGE):
+        if not branch.children and (top.depth or rows + len(branch.inside) <= _PAGE_ROWS):
             branch.children = branch.inside
             rows += len(branch.children)
         waiting += branch.children
-    return top
 
 
 class _Screen:
     """Counts what is in view while scopes are opened."""
 
     def __init__(self, top: Branch) -> None:
-        self.rows = self.leaves = self.warned = 0
+        self.rows = 0
+        self.leaves = 0  # The rows that open to nothing.
+        self.warnings = 0  # Those of them that have a warning.
         self._show(top)
 
     def _show(self, branch: Branch) -> None:
-        branch.children, branch.is_open = branch.inside, True
-        ends = [child.line for child in branch.children if not child.inside]
+        branch.children = branch.inside
+        branch.is_open = True
+        leaves = [child.line for child in branch.children if not child.inside]
         self.rows += len(branch.children)
-        self.leaves += len(ends)
-        self.warned += sum(bool(line.warning) for line in ends)
+        self.leaves += len(leaves)
+        self.warnings += sum(bool(line.warning) for line in leaves)
 
     def open(self, branch: Branch, wanted: Callable[[Branch], bool]) -> None:
         for child in branch.children:

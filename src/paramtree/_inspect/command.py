@@ -6,15 +6,16 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
+from paramtree._base.arrays import AnyArray
 from paramtree._base.errors import FileFormatError, ParamtreeError
 from paramtree._base.messages import listing, listings, printable, shorten
 from paramtree._inspect.difference import Diff, Side, compare
+from paramtree._inspect.statistics import NonFinite
 from paramtree._inspect.summary import Summary
-from paramtree._inspect.values import count_here, values_of
+from paramtree._inspect.values import Values, count_here, values_of
 from paramtree._layout.layout import Layout
 from paramtree._storage.archive import Archive
 from paramtree._storage.formats.detect import read_with
@@ -26,31 +27,34 @@ from paramtree._storage.retention import Retention, by_score, scores_of
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        text, status = _run(args)
-        _print(text)
-    except Exception as error:  # Python's own status for one is 1, which means a difference here.
-        is_ours = isinstance(error, ParamtreeError)
-        print(f"paramtree: {error if is_ours else printable(repr(error))}", file=sys.stderr)
+        return _run_show(args) if args.command == "show" else _run_diff(args)
+    except Exception as error:
+        # Left uncaught, it would give the exit status 1, which here means that files differ.
+        message = str(error) if isinstance(error, ParamtreeError) else printable(repr(error))
+        print(f"paramtree: {message}", file=sys.stderr)
         return 2
-    return status
 
 
-def _run(args: argparse.Namespace) -> tuple[str, int]:
-    if args.command == "show":
-        try:
-            text = read_with(args.file, partial(_show, args.depth, args.values))
-        except FileFormatError:
-            for line in _steps(args.file):  # They show which steps are left.
-                _print(line)
-            raise
-        return "\n".join([*_steps(args.file), text]), 0
+def _run_show(args: argparse.Namespace) -> int:
+    try:
+        text = read_with(args.file, partial(_show, args.depth, args.values))
+    except FileFormatError:
+        for line in _steps(args.file):  # For a damaged run, they show which steps are left.
+            _print(line)
+        raise
+    _print("\n".join([*_steps(args.file), text]))
+    return 0
 
+
+def _run_diff(args: argparse.Namespace) -> int:
     def of_files(a: Archive, b: Archive) -> Diff:
-        sides = _side(under_scope(a, args.scope_a)), _side(under_scope(b, args.scope_b))
-        return compare(*sides, args.where, args.rtol, args.atol)
+        first = _side(under_scope(a, args.scope_a))
+        second = _side(under_scope(b, args.scope_b))
+        return compare(first, second, args.where, args.rtol, args.atol)
 
     found = read_with(args.a, lambda a: read_with(args.b, partial(of_files, a)))
-    return found._text(None), int(bool(found))
+    _print(found._text(None))
+    return 1 if found else 0
 
 
 def _print(text: str) -> None:
@@ -58,9 +62,9 @@ def _print(text: str) -> None:
     try:
         print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
     except OSError as error:
-        # Python would fail again when it flushes at exit.
+        # Without this, Python would fail once more when it flushes stdout at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        if not isinstance(error, BrokenPipeError):  # As under `| head`.
+        if not isinstance(error, BrokenPipeError):  # A closed pipe, as under `| head`, is no error.
             raise
 
 
@@ -113,10 +117,12 @@ def _steps(path: str) -> list[str]:
     best = by_score(scores_of(steps))[:1]
     rows = []
     for n, step in steps.items():
-        score = step.record and step.record.score
-        text = "" if score is None else f"score {score:.8g}"
         if step.is_damaged:
             text = "damaged"
+        elif step.record and step.record.score is not None:
+            text = f"score {step.record.score:.8g}"
+        else:
+            text = ""
         rows.append((str(n), f"{text}, the best" if n in best else text))
     return [listing("Steps:", rows, f"Step {max(steps)}:", len(rows))]
 
@@ -135,15 +141,21 @@ def _show(depth: int | None, with_values: bool, archive: Archive) -> str:
         (key, shorten(json.dumps(x, ensure_ascii=False), 1000))
         for key, x in archive.metadata.items()
     ]
-    return "\n".join([table, *lists, *[listing("Metadata:", notes, "", len(notes))] * bool(notes)])
+    if notes:
+        lists.append(listing("Metadata:", notes, "", len(notes)))
+    return "\n".join([table, *lists])
 
 
-def _values(archive: Archive, layout: Layout) -> tuple[dict[int, Any], dict[str, tuple[int, int]]]:
+def _values(archive: Archive, layout: Layout) -> tuple[dict[int, Values], dict[str, NonFinite]]:
+    """Read each leaf but the keys. Its values go by its position, and its counts by its path."""
     paths = [path for path in layout.paths if archive.entries[path].key_impl is None]
-    values, counts = {}, {}
+    values = {}
+    counts = {}
     for path, x in zip(paths, _stream(archive, paths), strict=True):
-        values[layout.index[path]] = values_of(np.asarray(x))
-        if any(found := count_here(x)):
+        if described := values_of(np.asarray(x)):
+            values[layout.index[path]] = described
+        found = count_here(x)
+        if found.nan or found.inf:
             counts[path] = found
     return values, counts
 
@@ -155,5 +167,5 @@ def _side(archive: Archive) -> Side:
     )
 
 
-def _stream(archive: Archive, paths: Sequence[str]) -> Iterator[Any]:
+def _stream(archive: Archive, paths: Sequence[str]) -> Iterator[AnyArray]:
     return archive.read(dict.fromkeys(paths))

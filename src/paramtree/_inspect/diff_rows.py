@@ -11,8 +11,10 @@ from paramtree._inspect.outline import natural
 
 SCREEN = 40
 _FOLDED = 250  # The most rows of one kind that a page holds beyond those in view.
-_COUNTERS = 4  # The rows for integers and keys, where the other kinds need the rest.
-_TEXT_BAR, _HTML_BAR = 10, 16
+_MIN_DISCRETE = 4  # The rows that integers and keys keep where the other kinds need the room.
+# The length of the longest bar, in characters.
+_TEXT_BAR = 10
+_HTML_BAR = 16
 _TITLES = {
     STRUCTURE: "Structure",
     FLOAT: "Floats, by relative change",
@@ -31,7 +33,7 @@ class Change(NamedTuple):
     kind: str
     text: str
     rank: tuple[float, ...] = ()  # Lower comes first, among those of its kind.
-    relative: float | None = None  # Where it is to be shown.
+    relative: float | None = None  # The relative change, or `None` for a row that shows none.
 
     def ratio(self) -> str:
         if self.relative is None:
@@ -43,17 +45,22 @@ Sections = Mapping[str, Sequence[Change]]
 
 
 def in_order(changes: Sequence[Change]) -> Sections:
-    ordered = sorted(changes, key=lambda change: (change.rank, natural(change.path)))
-    return {kind: same for kind in KINDS if (same := [c for c in ordered if c.kind == kind])}
+    """The changes of each kind that has any."""
+    by_kind: dict[str, list[Change]] = {}
+    for change in sorted(changes, key=lambda change: (change.rank, natural(change.path))):
+        by_kind.setdefault(change.kind, []).append(change)
+    return {kind: by_kind[kind] for kind in KINDS if kind in by_kind}
 
 
 def _shares(sections: Sections, limit: int | None) -> dict[str, int]:
     """How many rows of each kind fit into `limit`, so that no kind crowds another out."""
     wanted = {kind: len(changes) for kind, changes in sections.items()}
-    left, shares = limit or sum(wanted.values()), {}
+    left = limit or sum(wanted.values())
     if DISCRETE in wanted:
         spare = left - sum(wanted.values()) + wanted[DISCRETE]
-        wanted[DISCRETE] = min(wanted[DISCRETE], max(spare, _COUNTERS))
+        wanted[DISCRETE] = min(wanted[DISCRETE], max(spare, _MIN_DISCRETE))
+    # The smallest kind goes first, so that the larger ones share the rows that it does not need.
+    shares = {}
     for n, kind in enumerate(sorted(wanted, key=wanted.__getitem__)):
         shares[kind] = min(wanted[kind], left // (len(wanted) - n))
         left -= shares[kind]
@@ -62,71 +69,101 @@ def _shares(sections: Sections, limit: int | None) -> dict[str, int]:
 
 def _bars(sections: Sections) -> dict[str, float]:
     """Each finite relative change, as a share of the largest."""
-    finite = {c.path: c.relative for c in sections.get(FLOAT, ()) if c.relative}
-    finite = {path: relative for path, relative in finite.items() if math.isfinite(relative)}
+    finite = {
+        change.path: change.relative
+        for change in sections.get(FLOAT, ())
+        if change.relative and math.isfinite(change.relative)
+    }
     longest = max(finite.values(), default=1)
     return {path: relative / longest for path, relative in finite.items()}
 
 
-def _more(changes: Sequence[Change]) -> str:
-    return f"... and {len(changes):,} more {_PLURALS[changes[0].kind]}"
+def _more(kind: str, n: int) -> str:
+    return f"and {n:,} more {_PLURALS[kind]}"
 
 
 def as_text(headline: str, sections: Sections, limit: int | None) -> str:
-    shares, bars, rows = _shares(sections, limit), _bars(sections), []
+    shares = _shares(sections, limit)
+    bars = _bars(sections)
     floats = sections.get(FLOAT, ())[: shares.get(FLOAT)]
-    widths = [max((len(c.text) for c in floats), default=0)]
-    widths.append(max((len(c.ratio()) for c in floats if c.path in bars), default=0))
+    text_width = max((len(change.text) for change in floats), default=0)
+    ratio_width = max((len(change.ratio()) for change in floats if change.path in bars), default=0)
+
+    def remark(change: Change) -> str:
+        if change.kind == GAINED:
+            return f"gained {change.text}"
+        if change.relative is None:
+            return change.text
+        text = change.text.ljust(text_width)
+        if not math.isfinite(change.relative):
+            return f"{text}  {change.ratio()}"
+        bar = "#" * round(_TEXT_BAR * bars.get(change.path, 0))
+        return f"{text}  relative {change.ratio().ljust(ratio_width)}  {bar}"
+
+    rows = []
     for kind, changes in sections.items():
-        for change in changes[: shares[kind]]:
-            text = f"gained {change.text}" if kind == GAINED else change.text
-            if change.relative is not None:
-                ratio = change.ratio()
-                if math.isfinite(change.relative):
-                    bar = "#" * round(_TEXT_BAR * bars.get(change.path, 0))
-                    ratio = f"relative {ratio:<{widths[1]}}  {bar}"
-                text = f"{text:<{widths[0]}}  {ratio}"
-            rows.append((change.path, text))
-        if rest := changes[shares[kind] :]:
-            rows.append(("...", _more(rest).removeprefix("... ")))
+        rows += [(change.path, remark(change)) for change in changes[: shares[kind]]]
+        if len(changes) > shares[kind]:
+            rows.append(("...", _more(kind, len(changes) - shares[kind])))
     return listing(headline, rows, "", len(rows))
 
 
 def as_html(headline: str, sections: Sections) -> str:
-    shares, bars, body, drawn = _shares(sections, SCREEN), _bars(sections), [], list[Change]()
+    shares = _shares(sections, SCREEN)
+    bars = _bars(sections)
+    body = ""
+    in_page: list[Change] = []
     for kind, changes in sections.items():
-        n = shares[kind]
-        drawn += (page := changes[: n + _FOLDED])
-        shown = markup.names([change.path for change in page])
-        rows = [_change_row(change, shown[change.path], bars) for change in page]
-        if beyond := changes[n + _FOLDED :]:
-            rows.append(markup.note(_more(beyond)))
-        title = markup.note(_TITLES[kind], "pt-title") if kind in _TITLES else ""
-        body += [title, *rows[:n]]
-        if rows[n:]:
-            body.append(
-                markup.row([markup.cell(_more(changes[n:]), "pt-all")], "", "".join(rows[n:]))
-            )
-    names = (len(c.path) + 2 + (len(c.text) + 2) * (c.kind == GAINED) for c in drawn)
-    texts = (len(c.text) for c in drawn if c.relative is not None)
-    ratios = (len(c.ratio()) for c in drawn)
-    widths = [max(20, *names, 0), _HTML_BAR + 1 + max(ratios, default=0), max(texts, default=0)]
-    return markup.page(_alert(sections) + markup.note(headline), widths, "".join(body))
+        body += _section(kind, changes, shares[kind], bars)
+        in_page += changes[: shares[kind] + _FOLDED]
+    return markup.page(_alert(sections) + markup.note(headline), _widths(in_page), body)
+
+
+def _section(kind: str, changes: Sequence[Change], n_open: int, bars: Mapping[str, float]) -> str:
+    """A title, the first `n_open` changes, and a row that opens to more."""
+    in_page = changes[: n_open + _FOLDED]
+    names = markup.names([change.path for change in in_page])
+    rows = [_change_row(change, names[change.path], bars) for change in in_page]
+    if len(changes) > len(in_page):
+        rows.append(markup.note(f"... {_more(kind, len(changes) - len(in_page))}"))
+    html = markup.note(_TITLES[kind], "pt-title") if kind in _TITLES else ""
+    html += "".join(rows[:n_open])
+    if len(changes) > n_open:
+        label = markup.cell(f"... {_more(kind, len(changes) - n_open)}", "pt-all")
+        html += markup.row([label], "", "".join(rows[n_open:]))
+    return html
+
+
+def _widths(changes: Sequence[Change]) -> list[int]:
+    """Those of the columns for the names, the bars and the texts."""
+    names = 20
+    ratios = 0
+    texts = 0
+    for change in changes:
+        badge = len(change.text) + 2 if change.kind == GAINED else 0
+        names = max(names, len(change.path) + 2 + badge)
+        if change.relative is not None:
+            ratios = max(ratios, len(change.ratio()))
+            texts = max(texts, len(change.text))
+    return [names, _HTML_BAR + 1 + ratios, texts]
 
 
 def _alert(sections: Sections) -> str:
-    if not (paths := [change.path for change in sections.get(GAINED, ())]):
+    if GAINED not in sections:
         return ""
-    found = f"{count(len(paths), 'leaf', 'leaves')} gained NaN or infinity: {some(paths, 3)}"
-    return markup.note(markup.text(found, 1000), "pt-alert pt-bad")
+    paths = [change.path for change in sections[GAINED]]
+    leaves = count(len(paths), "leaf", "leaves")
+    return markup.alert(f"{leaves} gained NaN or infinity: {some(paths, 3)}", "pt-bad")
 
 
 def _change_row(change: Change, path: str, bars: Mapping[str, float]) -> str:
     if change.kind == GAINED:
         return markup.row([markup.name_cell(path, change.text)], "pt-bad")
-    name, text = markup.name_cell(path), markup.text(change.text)
+    name = markup.name_cell(path)
+    text = markup.text(change.text)
     if change.relative is None:
         return markup.row([name, markup.cell(text, "pt-wide")])
-    width = _HTML_BAR * bars.get(change.path, 0)
-    bar = f'<i class="pt-bar" style="width:{width:.2f}ch"></i>' * (change.path in bars)
+    bar = ""
+    if change.path in bars:
+        bar = f'<i class="pt-bar" style="width:{_HTML_BAR * bars[change.path]:.2f}ch"></i>'
     return markup.row([name, markup.cell(bar + change.ratio(), "pt-values"), markup.cell(text)])

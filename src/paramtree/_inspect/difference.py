@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paramtree._base.arrays import ARRAYS, NUMBERS, ArrayType, PyTree, Shape
-from paramtree._base.dtypes import canonical, holds
+from paramtree._base.arrays import ARRAYS, NO_ARRAY, NUMBERS, PyTree, Shape
+from paramtree._base.dtypes import DType, canonical, holds
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import shorten
 from paramtree._base.paths import segments
@@ -27,11 +27,12 @@ from paramtree._tree.extras import Member, Plain, as_plain
 from paramtree._tree.inventory import Inventory
 from paramtree._tree.opaque import is_empty
 
-_FIELDS = ("added", "removed", "reshaped", "retyped", "moved")
+_STRUCTURAL = ("added", "removed", "reshaped", "retyped")
+_FIELDS = (*_STRUCTURAL, "moved")
 
 
 class _Object:
-    """One that holds data and is no pytree. It has moved unless `==` says otherwise."""
+    """An object that holds data and is no pytree. It has moved unless `==` says otherwise."""
 
     def __init__(self, value: object) -> None:
         self.value = value
@@ -39,10 +40,12 @@ class _Object:
     def __repr__(self) -> str:
         return repr(self.value)
 
-    def __eq__(self, other: Any) -> bool:
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Object):
+            return NotImplemented
         try:
             return self.value is other.value or bool(self.value == other.value)
-        except (ValueError, TypeError):  # It holds arrays.
+        except (ValueError, TypeError):  # It holds arrays, whose `==` gives no single bool.
             return False
 
 
@@ -81,47 +84,62 @@ class Diff(metaclass=Public):
 
     def _text(self, limit: int | None) -> str:
         sections = self._sections()
-        gained = f" ({len(sections[GAINED]):,} to NaN or infinity)" if GAINED in sections else ""
-        return as_text(self._headline() + gained, sections, limit)
+        headline = self._headline()
+        if GAINED in sections:
+            headline += f" ({len(sections[GAINED]):,} to NaN or infinity)"
+        return as_text(headline, sections, limit)
 
     def _repr_html_(self) -> str:
         return as_html(self._headline(), self._sections())
 
     def _headline(self) -> str:
-        counts = [f"{n:,} {name}" for name in _FIELDS if (n := len(getattr(self, name)))]
-        return ", ".join(counts) or "no differences"
+        counts = {name: len(getattr(self, name)) for name in _FIELDS}
+        return ", ".join(f"{n:,} {name}" for name, n in counts.items() if n) or "no differences"
 
     def _sections(self) -> Sections:
         changes = list(map(self._movement, self.moved))
-        for rank, name in enumerate(_FIELDS[:-1]):
-            for path in (found := getattr(self, name)):
-                detail = " {} -> {}".format(*found[path]) if isinstance(found, dict) else ""
-                changes.append(Change(path, STRUCTURE, name + detail, (rank,)))
+        for rank, name in enumerate(_STRUCTURAL):
+            found = getattr(self, name)
+            for path in found:
+                text = name
+                if isinstance(found, dict):
+                    before, after = found[path]
+                    text += f" {before} -> {after}"
+                changes.append(Change(path, STRUCTURE, text, (rank,)))
         return in_order(changes)
 
     def _movement(self, path: str) -> Change:
-        (kind, remark), largest = self._kinds.get(path, (FLOAT, "")), self.moved[path]
-        text, relative = remark or f"moved by up to {largest:.3g}", self.relative.get(path)
+        kind, remark = self._kinds.get(path, (FLOAT, ""))
+        largest = self.moved[path]
+        relative = self.relative.get(path)
+        text = remark or f"moved by up to {largest:.3g}"
         if kind != FLOAT:
             return Change(path, kind, text)
-        if remark or relative is None:
+        if remark or relative is None:  # With no number to rank it by, it comes first.
             return Change(path, kind, text, (-math.inf, -math.inf))
         return Change(path, kind, text, (-relative, -largest), relative)
 
 
+class _LeafType(NamedTuple):
+    shape: Shape
+    dtype: DType | str  # For a value that is no array, the name of its type.
+
+
 class Side(NamedTuple):
-    """A tree or a file."""
+    """One side of a comparison: a tree or a file."""
 
     layout: Layout
     described: TypesByPath
-    values: Mapping[str, Plain | _Object]  # What is no array.
-    read: Callable[[list[str]], Iterable[Any]]  # From some paths of `layout` to their arrays.
-    check: Callable[[list[str]], None] = lambda paths: None  # Raises where it cannot give them.
+    values: Mapping[str, Plain | _Object]  # The leaves that are no arrays.
+    read: Callable[[list[str]], Iterable[object]]  # From some paths of `layout` to their arrays.
+    check: Callable[[list[str]], None] = lambda paths: None  # Raises if `read` cannot give them.
 
-    def kinds(self) -> dict[str, ArrayType]:
-        """`described`, with the name of a type in the place of a dtype for each of `values`."""
-        names = {path: _TYPES[type(x)] for path, x in self.values.items() if x is not None}
-        return {path: ((), name) for path, name in names.items()} | dict(self.described)
+    def types(self) -> dict[str, _LeafType]:
+        """The type of each leaf, whether it is an array or not."""
+        types = {
+            path: _LeafType((), _TYPES[type(x)]) for path, x in self.values.items() if x is not None
+        }
+        return types | {path: _LeafType(*found) for path, found in self.described.items()}
 
 
 def diff(
@@ -162,23 +180,33 @@ def diff(
                 f"diff compares trees, and {shorten(repr(name))} is none. For files, call "
                 "pt.diff(pt.load(a), pt.load(b)), or run: paramtree diff a b"
             )
-    first, second = Inventory(a, "diff"), Inventory(b, "diff")
+    first = Inventory(a, "diff")
+    second = Inventory(b, "diff")
     return compare(_side(first, second), _side(second, first), where, rtol, atol)
 
 
 def _side(tree: Inventory, other: Inventory) -> Side:
-    flat, partners = tree.flat, other.flat.types_by_path()
+    flat = tree.flat
     check_alive(flat.layout.buffer_names, flat.buffers)
-    dtypes = (partners.get(name, ((), None))[1] for name in flat.layout.buffer_names)
+    partners = other.flat.types_by_path()
+    dtypes = [partners.get(name, NO_ARRAY).dtype for name in flat.layout.buffer_names]
     flat = flat.with_buffers(tuple(map(_number_as_array, flat.buffers, dtypes)))
     values = {path: as_plain(value) for path, value in tree.values.items()}
     objects = {path: _Object(x) for path, x in tree.objects.items() if not is_empty(x)}
-    read = partial(map, flat.by_path().__getitem__)
+    leaves = flat.by_path()
+
+    def read(paths: list[str]) -> list[object]:
+        return [leaves[path] for path in paths]
+
     return Side(flat.layout, flat.types_by_path(), {**values, **objects}, read)
 
 
-def _number_as_array(x: Any, partner: Any) -> Any:
-    """A Python number is exact, unless its partner is the array that JAX would make of it."""
+def _number_as_array(x: Any, partner: DType | None) -> Any:
+    """Make an array of a Python number. It keeps all its digits, with one exception.
+
+    Where its `partner` has the dtype that JAX gives such a number, it gets that too. Otherwise
+    0.1 would differ from `jnp.asarray(0.1)`.
+    """
     if type(x) not in NUMBERS:
         return x
     dtype = canonical(type(x))
@@ -187,40 +215,61 @@ def _number_as_array(x: Any, partner: Any) -> Any:
         return np.asarray(x, dtype if is_narrowed else None)
 
 
-def compare(first: Side, second: Side, where: "Where | None", rtol: Any, atol: Any) -> Diff:
-    measure = partial(distance, rtol=_tolerance(rtol, "rtol"), atol=_tolerance(atol, "atol"))
-    a, b = first.kinds(), second.kinds()
-    tags = tags_by_path(second.layout, b) | tags_by_path(first.layout, a)
-    chosen = sorted(select_paths(tags, where, "diff"), key=segments)
-    a, b = ({path: side[path] for path in chosen if path in side} for side in (a, b))
-    first.check([path for path in a if path in first.described])
-    second.check([path for path in b if path in second.described])
-    common = [path for path in a if path in b]
-    reshaped = {p: (a[p][0], b[p][0]) for p in common if a[p][0] != b[p][0]}
-    retyped = {p: (a[p][1], b[p][1]) for p in common if str(a[p][1]) != str(b[p][1])}
-    paired = [
-        p for p in common if p not in reshaped and p in first.described and p in second.described
-    ]
-    # One pair is read at a time, so that files are never held whole.
-    distances = zip(paired, map(measure, first.read(paired), second.read(paired)), strict=True)
+def compare(first: Side, second: Side, where: "Where | None", rtol: float, atol: float) -> Diff:
+    rtol = _tolerance(rtol, "rtol")
+    atol = _tolerance(atol, "atol")
+    old, new = _selected_types(first, second, where)
+    first.check([path for path in old if path in first.described])
+    second.check([path for path in new if path in second.described])
+
+    common = [path for path in old if path in new]
+    reshaped = {}
+    retyped = {}
+    arrays = []  # The paths at which both have an array, of one shape.
+    for path in common:
+        if old[path].shape != new[path].shape:
+            reshaped[path] = (old[path].shape, new[path].shape)
+        elif path in first.described and path in second.described:
+            arrays.append(path)
+        if str(old[path].dtype) != str(new[path].dtype):
+            retyped[path] = (old[path].dtype, new[path].dtype)
+
+    # `map` reads one pair at a time and lets go of it, so that files are never held whole.
+    measure = partial(distance, rtol=rtol, atol=atol)
+    distances = zip(arrays, map(measure, first.read(arrays), second.read(arrays)), strict=True)
     moved = {path: found for path, found in distances if found is not None}
     for path in common:
-        old, new = first.values.get(path), second.values.get(path)
-        if path not in retyped and old != new:
-            remark = f"moved from {shorten(repr(old), 60)} to {shorten(repr(new), 60)}"
+        before = first.values.get(path)
+        after = second.values.get(path)
+        if path not in retyped and before != after:
+            remark = f"moved from {shorten(repr(before), 60)} to {shorten(repr(after), 60)}"
             moved[path] = Distance(math.inf, math.inf, DISCRETE, remark)
     return Diff(
-        tuple(path for path in b if path not in a),
-        tuple(path for path in a if path not in b),
-        reshaped,
-        retyped,
-        {path: found.largest for path, found in moved.items()},
-        {path: found.relative for path, found in moved.items()},
+        added=tuple(path for path in new if path not in old),
+        removed=tuple(path for path in old if path not in new),
+        reshaped=reshaped,
+        retyped=retyped,
+        moved={path: found.largest for path, found in moved.items()},
+        relative={path: found.relative for path, found in moved.items()},
         _kinds={path: (found.kind, found.remark) for path, found in moved.items()},
     )
 
 
-def _tolerance(value: Any, name: str) -> float:
+def _selected_types(
+    first: Side, second: Side, where: "Where | None"
+) -> tuple[dict[str, _LeafType], dict[str, _LeafType]]:
+    """The types of the leaves that `where` selects on each side, in path order."""
+    old = first.types()
+    new = second.types()
+    tags = tags_by_path(second.layout, new) | tags_by_path(first.layout, old)
+    chosen = sorted(select_paths(tags, where, "diff"), key=segments)
+    return (
+        {path: old[path] for path in chosen if path in old},
+        {path: new[path] for path in chosen if path in new},
+    )
+
+
+def _tolerance(value: object, name: str) -> float:
     number = value.item() if isinstance(value, ARRAYS) and not value.ndim else value
     if not isinstance(number, Real) or not 0 <= float(number) < math.inf:
         raise ArgumentError(

@@ -1,19 +1,24 @@
 """How far one leaf is from another, measured on the host."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeGuard
 
 import jax
 import numpy as np
 
-from paramtree._base.arrays import blocks
+from paramtree._base.arrays import AnyArray, HostArray, blocks
 from paramtree._base.devices import to_numpy
 from paramtree._base.dtypes import is_complex, is_float0, is_floating, is_key
 from paramtree._base.tracing import is_concrete
 from paramtree._inspect.outline import nonfinite_text
 
 # The kinds of change, in the order in which they are listed. Pickles hold these words.
-GAINED, STRUCTURE, FLOAT, DISCRETE = KINDS = "gained", "structure", "float", "discrete"
+GAINED = "gained"  # A leaf has gained a NaN or an infinity.
+STRUCTURE = "structure"
+FLOAT = "float"
+DISCRETE = "discrete"
+KINDS = (GAINED, STRUCTURE, FLOAT, DISCRETE)
 
 
 class Distance(NamedTuple):
@@ -23,66 +28,95 @@ class Distance(NamedTuple):
     remark: str = ""  # What to say in the place of the numbers.
 
 
-def distance(a: Any, b: Any, rtol: float, atol: float) -> Distance | None:
+def distance(a: object, b: object, rtol: float, atol: float) -> Distance | None:
     """`None` for values that are close enough, and for leaves that have none."""
-    if not all(is_concrete(x) or isinstance(x, (np.ndarray, np.generic)) for x in (a, b)):
+    if not _has_values(a) or not _has_values(b):
         return None
-    if is_float0(a) or is_float0(b):
-        return None
-    if any(is_concrete(x) and is_key(x.dtype) for x in (a, b)):
-        data = (to_numpy(jax.random.key_data(x)) for x in (a, b))
-        same = a.dtype == b.dtype and np.array_equal(*data)
-        return None if same else Distance(math.inf, math.inf, DISCRETE, "moved to another key")
-    a, b = to_numpy(a), to_numpy(b)
-    if a.dtype == b.dtype and all(map(np.array_equal, blocks(a), blocks(b))):
+    if is_key(a.dtype) or is_key(b.dtype):
+        return _between_keys(a, b)
+    old = to_numpy(a)
+    new = to_numpy(b)
+    if old.dtype == new.dtype and all(map(np.array_equal, blocks(old), blocks(new))):
         return None
     with np.errstate(invalid="ignore", over="ignore"):
-        if is_floating(a.dtype) or is_floating(b.dtype):
-            return _between_floats(a, b, rtol, atol)
-        return _between_integers(a, b)
+        if is_floating(old.dtype) or is_floating(new.dtype):
+            return _between_floats(old, new, rtol, atol)
+        return _between_integers(old, new)
 
 
-def _between_floats(a: Any, b: Any, rtol: float, atol: float) -> Distance | None:
+def _has_values(x: object) -> TypeGuard[AnyArray]:
+    is_array = is_concrete(x) or isinstance(x, (np.ndarray, np.generic))
+    return is_array and not is_float0(x)
+
+
+def _between_keys(a: AnyArray, b: AnyArray) -> Distance | None:
+    def data(keys: AnyArray) -> HostArray:
+        return to_numpy(jax.random.key_data(keys))
+
+    if a.dtype == b.dtype and np.array_equal(data(a), data(b)):
+        return None
+    return Distance(math.inf, math.inf, DISCRETE, "moved to another key")
+
+
+class _Block(NamedTuple):
+    """The measures of one piece of a leaf."""
+
+    largest: float  # The largest absolute change.
+    change: float  # The norm of the changes.
+    size: float  # The norm of the old values.
+
+
+def _between_floats(a: HostArray, b: HostArray, rtol: float, atol: float) -> Distance | None:
     exact = complex if is_complex(a.dtype) or is_complex(b.dtype) else float
-    has_moved, peaks, changes, sizes, tallies = False, [], [], [], []
-    for x, y in zip(blocks(a), blocks(b), strict=True):
-        x, y = x.astype(exact), y.astype(exact)
-        # An infinite mask that both have is no part of the leaf's size, and no change.
-        sizes.append(_norm(np.abs(x[np.isfinite(x)])))
-        changed = (x != y) & ((x == x) | (y == y))
-        x, y = x[changed], y[changed]
-        gap, lost = np.abs(x - y), ~np.isfinite(x) & np.isfinite(y)
-        has_moved |= bool(np.any((gap > atol + rtol * np.abs(x)) | ~np.isfinite(gap)))
-        peaks.append(gap.max(initial=0))
-        changes.append(_norm(gap))
-        tallies.append((np.isnan(y).sum(), (np.isinf(y) & ~np.isnan(y)).sum(), lost.sum()))
+    measured = []
+    has_moved = False
+    has_recovered = False
+    nan = 0
+    inf = 0
+    for old, new in zip(blocks(a), blocks(b), strict=True):
+        old = old.astype(exact)
+        new = new.astype(exact)
+        # Infinities that both have, as in an attention mask, count in neither size nor change.
+        size = _norm(np.abs(old[np.isfinite(old)]))
+        changed = (old != new) & ~(np.isnan(old) & np.isnan(new))
+        old = old[changed]
+        new = new[changed]
+        gap = np.abs(old - new)
+        measured.append(_Block(gap.max(initial=0), _norm(gap), size))
+        has_moved |= bool(np.any((gap > atol + rtol * np.abs(old)) | ~np.isfinite(gap)))
+        has_recovered |= bool(np.any(~np.isfinite(old) & np.isfinite(new)))
+        nan += int(np.isnan(new).sum())
+        inf += int((np.isinf(new) & ~np.isnan(new)).sum())  # A complex number can be both.
     if not has_moved:
         return None
-    (nan, inf, n_lost), numbers = np.sum(tallies, axis=0), _measures(peaks, changes, sizes)
     if nan or inf:
-        return Distance(*numbers, GAINED, nonfinite_text(nan, inf))
-    return Distance(*numbers, FLOAT, "moved from NaN or infinity" if n_lost else "")
+        return _over_blocks(measured, GAINED, nonfinite_text(nan, inf))
+    return _over_blocks(measured, FLOAT, "moved from NaN or infinity" if has_recovered else "")
 
 
-def _between_integers(a: Any, b: Any) -> Distance | None:
-    # float64 cannot tell all 64-bit integers apart.
+def _between_integers(a: HostArray, b: HostArray) -> Distance | None:
+    # float64 cannot tell all 64-bit integers apart, and Python's integers can.
     exact = object if max(a.itemsize, b.itemsize) == 8 else float
-    peaks, changes, sizes = [], [], []
-    for x, y in zip(blocks(a), blocks(b), strict=True):
-        gap = np.abs(x.astype(exact) - y.astype(exact)).astype(float)
-        peaks.append(gap.max())
-        changes.append(_norm(gap))
-        sizes.append(_norm(np.abs(x.astype(float))))
-    return Distance(*_measures(peaks, changes, sizes), DISCRETE) if any(peaks) else None
+    measured = []
+    for old, new in zip(blocks(a), blocks(b), strict=True):
+        gap = np.abs(old.astype(exact) - new.astype(exact)).astype(float)
+        measured.append(_Block(gap.max(), _norm(gap), _norm(np.abs(old.astype(float)))))
+    if not any(block.largest for block in measured):
+        return None
+    return _over_blocks(measured, DISCRETE)
 
 
-def _measures(peaks: list[Any], changes: list[float], sizes: list[float]) -> tuple[float, float]:
-    """The largest and the relative change, from those of the blocks."""
-    change, size = _norm(np.array(changes)), _norm(np.array(sizes))
-    return float(np.max(peaks)), change / size if size else change * math.inf
+def _over_blocks(measured: Sequence[_Block], kind: str, remark: str = "") -> Distance:
+    largest = float(np.max([block.largest for block in measured]))  # Unlike `max`, it keeps a NaN.
+    change = _norm(np.array([block.change for block in measured]))
+    size = _norm(np.array([block.size for block in measured]))
+    relative = change / size if size else change * math.inf  # The product keeps a NaN too.
+    return Distance(largest, relative, kind, remark)
 
 
-def _norm(magnitudes: Any) -> float:
-    """Scaled first, since the squares of float64 values can leave its range."""
+def _norm(magnitudes: HostArray) -> float:
+    """The Euclidean norm. It scales first, since the squares of float64 values can overflow."""
     peak = float(magnitudes.max(initial=0))
-    return peak * math.sqrt(np.square(magnitudes / peak).sum()) if 0 < peak < math.inf else peak
+    if not 0 < peak < math.inf:
+        return peak
+    return peak * math.sqrt(np.square(magnitudes / peak).sum())

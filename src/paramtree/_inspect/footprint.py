@@ -2,45 +2,53 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, Sharding
 
-from paramtree._base.arrays import HOST_ARRAYS
+from paramtree._base.arrays import HOST_ARRAYS, shape_of
 from paramtree._base.offload import is_offloaded
+from paramtree._base.shardings import devices_of, sharding_of
 from paramtree._base.tracing import is_tracer
 
-# Bytes on each of some devices, which go by their ids. No ids stand for any device.
+# Pairs of a set of device ids and the bytes on each of those devices. An empty set stands for every
+# device. Pickles hold these, so they are plain tuples.
 Held = tuple[tuple[frozenset[int], int], ...]
 
 
 class Footprint(NamedTuple):
     text: str = ""
     devices: frozenset[int] = frozenset()
-    parts: int = 1  # Into how many it is split, or 0 if it takes none of a device's memory.
+    parts: int = 1  # Into how many parts it is split, or 0 if it takes no device memory.
     is_sharded: bool = False
 
     def held(self, nbytes: int) -> Held:
         return ((self.devices, nbytes // self.parts),) if self.parts else ()
 
 
-def footprint(x: Any, sharding: Any = None) -> Footprint:
-    """That of the buffer `x` in `sharding`, or else where it is."""
+def footprint(x: object, sharding: Sharding | None = None) -> Footprint:
+    """The footprint that the buffer `x` would have in `sharding`, or else the one that it has."""
     if sharding is None and is_tracer(x):
         return Footprint("traced")
-    sharding = sharding or getattr(x, "sharding", None)
+    sharding = sharding or sharding_of(x)
     if sharding is None:
         return Footprint("host" if isinstance(x, HOST_ARRAYS) else "")
     is_abstract = isinstance(getattr(sharding, "mesh", None), AbstractMesh)
-    devices, shard = [] if is_abstract else list(sharding.device_set), sharding.shard_shape(x.shape)
+    devices = set() if is_abstract else devices_of(sharding)
+    shape = shape_of(x)
+    shard_shape = sharding.shard_shape(shape)
     if len(devices) == 1:
-        text = f"{devices[0].platform}:{devices[0].id}"
+        (device,) = devices
+        text = f"{device.platform}:{device.id}"
     else:
-        text = f"{max(sharding.num_devices, 1)} x {'whole' if shard == x.shape else shard}"
-    ids, is_sharded = frozenset(device.id for device in devices), sharding.num_devices > 1
+        each = "whole" if shard_shape == shape else shard_shape
+        text = f"{max(sharding.num_devices, 1)} x {each}"
+    ids = frozenset(device.id for device in devices)
+    is_sharded = sharding.num_devices > 1
     if is_offloaded(sharding):
         return Footprint(f"{text} offloaded", ids, 0, is_sharded)
-    return Footprint(text, ids, math.prod(x.shape) // max(math.prod(shard), 1), is_sharded)
+    parts = math.prod(shape) // max(math.prod(shard_shape), 1)
+    return Footprint(text, ids, parts, is_sharded)
 
 
 def sum_held(helds: Iterable[Held]) -> Held:
@@ -53,6 +61,11 @@ def sum_held(helds: Iterable[Held]) -> Held:
 
 def fullest(held: Held) -> int:
     """The most that any one device holds."""
-    anywhere = sum(nbytes for devices, nbytes in held if not devices)
-    ids = {i for devices, _ in held for i in devices}
-    return anywhere + max((sum(n for devices, n in held if i in devices) for i in ids), default=0)
+    on_all = 0
+    by_id: dict[int, int] = {}
+    for devices, nbytes in held:
+        if not devices:
+            on_all += nbytes
+        for i in devices:
+            by_id[i] = by_id.get(i, 0) + nbytes
+    return on_all + max(by_id.values(), default=0)

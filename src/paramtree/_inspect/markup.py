@@ -43,7 +43,7 @@ _STYLE = """<style>
 
 
 def text(value: object, limit: int = _MAX_TEXT) -> str:
-    """Users' text, which stays text."""
+    """Users' text, escaped so that a browser never reads it as markup."""
     return escape(shorten(value, limit))
 
 
@@ -57,7 +57,7 @@ def names(whole: Sequence[str]) -> dict[str, str]:
 
 
 def name_cell(name: str, warning: str = "", level: int = 0) -> str:
-    """`name` is from `names`. A warning stands beside it, where no width of the page hides it."""
+    """`name` is from `names`. A warning stands beside it, so that a narrow page shows it too."""
     badge = f" {cell(warning, 'pt-badge')}" if warning else ""
     indent = f' style="margin-left:{2 * min(level, 8)}ch"' if level else ""
     return f"<span{indent}>{name}{badge}</span>"
@@ -65,13 +65,21 @@ def name_cell(name: str, warning: str = "", level: int = 0) -> str:
 
 def row(cells: Iterable[str], kind: str = "", inside: str = "", *, is_open: bool = False) -> str:
     """One row, which opens to the rows `inside` if there are any."""
-    tag = "summary" if inside else "div"
-    head = f'<{tag} class="{f"pt-row {kind}".strip()}">{"".join(cells)}</{tag}>'
-    return f"<details{' open' * is_open}>{head}{inside}</details>" if inside else head
+    classes = f"pt-row {kind}".strip()
+    content = "".join(cells)
+    if not inside:
+        return f'<div class="{classes}">{content}</div>'
+    details = "<details open>" if is_open else "<details>"
+    return f'{details}<summary class="{classes}">{content}</summary>{inside}</details>'
 
 
 def note(inner: str, kind: str = "pt-note") -> str:
     return f'<div class="{kind}">{inner}</div>'
+
+
+def alert(message: str, kind: str) -> str:
+    """A box for the top of a page. `message` may hold users' text."""
+    return note(text(message, 1000), f"pt-alert {kind}")
 
 
 def page(above: str, widths: Sequence[int], rows: str, below: str = "") -> str:

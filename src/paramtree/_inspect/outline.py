@@ -5,19 +5,22 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
-from typing import Any
+from typing import TypeAlias
 
 from paramtree._base.arrays import ArrayType
 from paramtree._base.messages import count
 from paramtree._base.paths import MAX_DEPTH, nest
 from paramtree._inspect.footprint import Footprint, Held, fullest, sum_held
+from paramtree._inspect.statistics import NonFinite
 from paramtree._layout.layout import Layout
+from paramtree._layout.masks import Mask
 
 _DIGITS = re.compile(r"([0-9]+)")
-# So many rows with a warning are taken out of a fold. It counts the warnings of the rest.
+# Up to this many rows with a warning stay out of a fold. The fold's row sums the other warnings.
 _MAX_SINGLED_OUT = 8
 HEADINGS = ("shape", "dtype", "tags", "devices", "elements", "size", "per device")
-NUMERIC = HEADINGS[-3:]
+NUMERIC = ("elements", "size", "per device")
+_Nested: TypeAlias = "int | Mapping[str, _Nested]"  # Scopes, with the position of each leaf.
 
 
 @dataclass
@@ -29,7 +32,8 @@ class Line:
     elements: int = 0
     nbytes: int = 0
     index: int | None = None  # A leaf's position in the layout.
-    cells: tuple[str, str, str, str] = ("", "", "", "")  # Shape, dtype, tags and devices.
+    # The texts of the shape, dtype, tags and devices. Pickles hold them as a plain tuple.
+    cells: tuple[str, str, str, str] = ("", "", "", "")
     children: list["Line"] = field(default_factory=list)
     signature: int = 0  # Equal for subtrees that differ in nothing but their own name.
     is_scope: bool = False
@@ -39,16 +43,26 @@ class Line:
     unsplit: int = 0  # How many leaves `fsdp` had to replicate.
 
     def columns(self) -> dict[str, str]:
-        first = self.cells[0] if self.index is not None else count(self.leaves, "leaf", "leaves")
-        sizes = size_text(self.nbytes), size_text(fullest(self.held))
-        cells = first, *self.cells[1:], f"{self.elements:,}", *sizes
-        return dict(zip(HEADINGS, cells, strict=True))
+        """Its text under each of `HEADINGS`."""
+        shape, dtype, tags, devices = self.cells
+        return {
+            "shape": count(self.leaves, "leaf", "leaves") if self.index is None else shape,
+            "dtype": dtype,
+            "tags": tags,
+            "devices": devices,
+            "elements": f"{self.elements:,}",
+            "size": size_text(self.nbytes),
+            "per device": size_text(fullest(self.held)),
+        }
 
     @property
     def warning(self) -> str:
-        unsplit = "not split" if self.index is not None else f"{self.unsplit:,} not split"
-        found = nonfinite_text(self.nan, self.inf), unsplit if self.unsplit else ""
-        return ", ".join(filter(None, found))
+        parts = []
+        if self.nan or self.inf:
+            parts.append(nonfinite_text(self.nan, self.inf))
+        if self.unsplit:
+            parts.append(f"{self.unsplit:,} not split" if self.index is None else "not split")
+        return ", ".join(parts)
 
     def walk(self, level: int = 0) -> Iterator[tuple[int, "Line"]]:
         for child in self.children:
@@ -56,10 +70,16 @@ class Line:
             yield from child.walk(level + 1)
 
 
-def natural(name: str) -> list[Any]:
+def natural(name: str) -> list[str | tuple[int, str, str]]:
     """A sort key under which `layer2` comes before `layer10`."""
-    parts = _DIGITS.split(name)
-    return [(len(p.lstrip("0")), p.lstrip("0"), p) if i % 2 else p for i, p in enumerate(parts)]
+    parts = _DIGITS.split(name)  # Text and digits alternate.
+    return [_number_key(part) if i % 2 else part for i, part in enumerate(parts)]
+
+
+def _number_key(digits: str) -> tuple[int, str, str]:
+    """Sorts as the number would. `int` refuses very long ones, and a file may hold any name."""
+    significant = digits.lstrip("0")
+    return len(significant), significant, digits
 
 
 def size_text(nbytes: float) -> str:
@@ -67,7 +87,7 @@ def size_text(nbytes: float) -> str:
         if nbytes < 999.95 or unit == "TB":
             break
         nbytes /= 1000
-    return f"{nbytes:.{0 if unit == 'B' else 1}f} {unit}"
+    return f"{nbytes:.0f} B" if unit == "B" else f"{nbytes:.1f} {unit}"
 
 
 def nonfinite_text(nan: int, inf: int) -> str:
@@ -79,53 +99,85 @@ def outline(
 ) -> Line:
     """The root of the tree. There is a footprint for each buffer."""
 
-    def build(name: str, node: Any) -> Line:
-        if isinstance(node, dict):
-            return _scope(name, [build(key, node[key]) for key in sorted(node, key=natural)])
-        (shape, dtype), where = described[node], footprints[layout.places[node][0]]
-        tags = ", ".join(sorted(layout.tags[node]))
+    def leaf(name: str, i: int) -> Line:
+        shape, dtype = described[i]
+        where = footprints[layout.places[i].buffer]
+        tags = ", ".join(sorted(layout.tags[i]))
         cells = str(shape), "" if dtype is None else str(dtype), tags, where.text
         elements = math.prod(shape)
         nbytes = elements * getattr(dtype, "itemsize", 0)
         return Line(
-            name, 1, elements, nbytes, node, cells, [], hash(cells), held=where.held(nbytes)
+            name,
+            leaves=1,
+            elements=elements,
+            nbytes=nbytes,
+            index=i,
+            cells=cells,
+            signature=hash(cells),
+            held=where.held(nbytes),
         )
 
-    return build("", nest({path: i for i, path in enumerate(layout.paths)}))
+    def build(name: str, node: _Nested) -> Line:
+        if isinstance(node, int):
+            return leaf(name, node)
+        return _scope(name, [build(key, node[key]) for key in sorted(node, key=natural)])
+
+    return build("", nest(layout.index))
 
 
-def with_warnings(line: Line, of_leaf: Callable[[int], dict[str, int]]) -> Line:
-    """Add the counts that `of_leaf` gives for each leaf, and sum them in the scopes above."""
+def with_unsplit(root: Line, unsplit: Mask) -> Line:
+    """Warn of the leaves that `fsdp` has to replicate."""
+    return _with_warnings(root, lambda i, line: replace(line, unsplit=unsplit[i]))
+
+
+def with_nonfinite(root: Line, layout: Layout, counts: Mapping[str, NonFinite]) -> Line:
+    """Warn of the leaves that hold NaN or infinity."""
+
+    def mark(i: int, line: Line) -> Line:
+        nan, inf = counts.get(layout.paths[i], (0, 0))
+        return replace(line, nan=nan, inf=inf)
+
+    return _with_warnings(root, mark) if counts else root
+
+
+def _with_warnings(line: Line, mark: Callable[[int, Line], Line]) -> Line:
+    """Let `mark` set the counts of each leaf, by its position, and sum them in the scopes above."""
     if line.index is None:
-        return _scope(line.name, [with_warnings(child, of_leaf) for child in line.children])
-    counts: Any = of_leaf(line.index)
-    # A layer with a warning is not like those without.
-    return replace(line, signature=hash((line.signature, True)), **counts) if counts else line
-
-
-def with_nonfinite(root: Line, layout: Layout, counts: Mapping[str, tuple[int, int]]) -> Line:
-    found = {layout.index[path]: {"nan": nan, "inf": inf} for path, (nan, inf) in counts.items()}
-    return with_warnings(root, lambda i: found.get(i, {})) if found else root
+        return _scope(line.name, [_with_warnings(child, mark) for child in line.children])
+    marked = mark(line.index, line)
+    if marked == line:
+        return line
+    # With its old signature, a layer that has a warning would be folded among those without.
+    return replace(marked, signature=hash((line.signature, True)))
 
 
 def _scope(name: str, children: list[Line]) -> Line:
-    totals: Any = {
-        total: sum(getattr(child, total) for child in children)
-        for total in ("leaves", "elements", "nbytes", "nan", "inf", "unsplit")
-    }
     # A scope shows every dtype below it, and the tags and devices that all there agree on.
-    dtypes = {dtype for child in children for dtype in child.cells[1].split(", ") if dtype}
-    agreed = [{child.cells[i] for child in children} for i in (2, 3)]
-    tags, devices = (values.pop() if len(values) == 1 else "" for values in agreed)
+    dtypes: set[str] = set()
+    tags = set()
+    devices = set()
+    for _, their_dtypes, their_tags, their_devices in {child.cells for child in children}:
+        dtypes.update(filter(None, their_dtypes.split(", ")))
+        tags.add(their_tags)
+        devices.add(their_devices)
     return Line(
         name,
-        cells=("", ", ".join(sorted(dtypes, key=natural)), tags, devices),
+        leaves=sum(child.leaves for child in children),
+        elements=sum(child.elements for child in children),
+        nbytes=sum(child.nbytes for child in children),
+        cells=("", ", ".join(sorted(dtypes, key=natural)), _agreed(tags), _agreed(devices)),
         children=children,
         signature=hash(tuple((child.name, child.signature) for child in children)),
         is_scope=True,
         held=sum_held(child.held for child in children),
-        **totals,
+        nan=sum(child.nan for child in children),
+        inf=sum(child.inf for child in children),
+        unsplit=sum(child.unsplit for child in children),
     )
+
+
+def _agreed(texts: set[str]) -> str:
+    return texts.pop() if len(texts) == 1 else ""
 
 
 def fold(root: Line, depth: int | None, budget: int) -> Line:
@@ -146,8 +198,10 @@ def _fits(root: Line, budget: int) -> bool:
 
 
 def _cut(line: Line, depth: int, width: int | None) -> Line:
+    """Keep `depth` levels below `line`, and fold each scope to about `width` rows."""
     children = line.children if depth and line.is_scope else []
-    children = children if width is None else narrow(_alike_runs(children), width)
+    if width is not None:
+        children = narrow(_alike_runs(children), width)
     return replace(line, children=[_cut(child, depth - 1, width) for child in children])
 
 
@@ -158,14 +212,15 @@ def fewer(lines: list[Line], width: int) -> list[Line]:
 
 def _alike_runs(lines: list[Line]) -> list[list[Line]]:
     """Group `lines`: each run of equal layers is its first, and then all the others."""
-    runs = [
-        list(run) for _, run in groupby(lines, lambda c: (_DIGITS.sub("", c.name), c.signature))
-    ]
-    return [
-        part
-        for run in runs
-        for part in ([run[:1], run[1:]] if len(run) > 3 else [[c] for c in run])
-    ]
+    groups: list[list[Line]] = []
+    for _, alike in groupby(lines, lambda line: (_DIGITS.sub("", line.name), line.signature)):
+        first, *others = alike
+        groups.append([first])
+        if len(others) > 2:
+            groups.append(others)
+        else:  # So few are not worth a fold.
+            groups += [[line] for line in others]
+    return groups
 
 
 def narrow(groups: list[list[Line]], width: int) -> list[Line]:
@@ -174,8 +229,10 @@ def narrow(groups: list[list[Line]], width: int) -> list[Line]:
     rest = [line for group in groups[width:] for line in group]
     singled_out = set(islice((line.name for line in rest if line.warning), _MAX_SINGLED_OUT))
     for alone, run in groupby(rest, lambda line: line.name in singled_out):
-        members = list(run)
-        lines += members if alone else [_fold(members, "to")]
+        if alone:
+            lines += run
+        else:
+            lines.append(_fold(list(run), "to"))
     return lines
 
 

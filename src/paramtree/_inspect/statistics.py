@@ -1,8 +1,8 @@
 """`stats` and `check_finite`: numbers about the values of each leaf."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,7 @@ from paramtree._base.errors import ArgumentError, NonFiniteError
 from paramtree._base.messages import count, listing
 from paramtree._base.norms import norm
 from paramtree._base.tracing import tracing
-from paramtree._exec.regroup import regroup
-from paramtree._layout.layout import Layout
+from paramtree._exec.regroup import Source, regroup
 from paramtree._tree.flatten import flatten
 
 
@@ -51,14 +50,20 @@ def stats(tree: PyTree) -> dict[str, Stats]:
 
 
 @jax.jit
-def _stats(x: jax.Array) -> Stats:
+def _stats(x: Array) -> Stats:
     x = x.astype(widen(x.dtype) if is_floating(x.dtype) else float)
     ordered = jnp.abs(x) if is_complex(x.dtype) else x
-    extremes = jnp.min(ordered, initial=jnp.inf), jnp.max(ordered, initial=-jnp.inf)
-    # The sum of exploding gradients can overflow where their mean does not.
-    plain, shrunk = jnp.mean(x), jnp.mean(x * 2.0**-40) * 2.0**40
-    mean = jnp.where(jnp.isfinite(plain), plain, shrunk)
-    return Stats(norm([x]), mean, *extremes, jnp.sum(~jnp.isfinite(x)))
+    # The sum of exploding gradients can overflow where their mean does not. The mean of scaled
+    # values then takes its place.
+    plain_mean = jnp.mean(x)
+    scaled_mean = jnp.mean(x * 2.0**-40) * 2.0**40
+    return Stats(
+        norm=norm([x]),
+        mean=jnp.where(jnp.isfinite(plain_mean), plain_mean, scaled_mean),
+        min=jnp.min(ordered, initial=jnp.inf),
+        max=jnp.max(ordered, initial=-jnp.inf),
+        nonfinite=jnp.sum(~jnp.isfinite(x)),
+    )
 
 
 def check_finite(tree: PyTree) -> None:
@@ -69,31 +74,45 @@ def check_finite(tree: PyTree) -> None:
             "pt.stats(tree) from it and look at .nonfinite, or use Optimizer(skip_nonfinite=True)."
         )
     flat = flatten(tree).on_device()
-    shapes = flat.types_by_path()
+    counts = nonfinite_leaves(flat.source, count_nonfinite)
+    if not counts:
+        return
+    types = flat.types_by_path()
     rows = [
-        (path, f"{nan:,} NaN and {inf:,} infinite, of {math.prod(shapes[path][0]):,}")
-        for path, (nan, inf) in nonfinite_leaves(*flat.source, count_nonfinite).items()
+        (path, f"{nan:,} NaN and {inf:,} infinite, of {math.prod(types[path].shape):,}")
+        for path, (nan, inf) in counts.items()
     ]
-    if rows:
-        headline = f"check_finite: NaN or infinity in {count(len(rows), 'leaf', 'leaves')}."
-        remedy = (
-            "pt.probe shows where in a model they arise, and skip_nonfinite=True skips such steps."
-        )
-        raise NonFiniteError(listing(headline, rows, remedy))
+    headline = f"check_finite: NaN or infinity in {count(len(rows), 'leaf', 'leaves')}."
+    remedy = "pt.probe shows where in a model they arise, and skip_nonfinite=True skips such steps."
+    raise NonFiniteError(listing(headline, rows, remedy))
+
+
+class NonFinite(NamedTuple):
+    """How many elements of a leaf are NaN, and how many are infinite."""
+
+    nan: int
+    inf: int
 
 
 def nonfinite_leaves(
-    layout: Layout, buffers: Sequence[Array], tally: Callable[[Any], tuple[Any, Any]]
-) -> dict[str, tuple[int, int]]:
-    """The NaNs and infinities of each leaf that has any. `tally` counts those of one array."""
-    # Whole buffers first: a `Packed` is taken apart only where something is wrong.
-    counts = jax.device_get([tally(x) if is_floating(x.dtype) else (0, 0) for x in buffers])
-    suspects = layout.unpacked().subset(bytes(any(counts[place[0]]) for place in layout.places))
-    counts = jax.device_get(list(map(tally, regroup(suspects, (layout, buffers)))))
-    rows = zip(suspects.paths, counts, strict=True)
-    return {path: (int(nan), int(inf)) for path, (nan, inf) in rows if nan or inf}
+    tree: Source, tally: Callable[[Array], Array | NonFinite]
+) -> dict[str, NonFinite]:
+    """The counts of each leaf that has any. `tally` counts the NaNs and infinities of one array."""
+    # Whole buffers are counted first, so that a `Packed` is taken apart only where it has some.
+    of_buffers = jax.device_get([tally(x) if is_floating(x.dtype) else () for x in tree.buffers])
+    is_suspect = bytes(any(of_buffers[place.buffer]) for place in tree.layout.places)
+    if not any(is_suspect):
+        return {}
+    suspects = tree.layout.unpacked().subset(is_suspect)
+    of_leaves = jax.device_get([tally(x) for x in regroup(suspects, tree)])
+    return {
+        path: NonFinite(int(nan), int(inf))
+        for path, (nan, inf) in zip(suspects.paths, of_leaves, strict=True)
+        if nan or inf
+    }
 
 
 @jax.jit
-def count_nonfinite(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return jnp.isnan(x).sum(), jnp.isinf(x).sum()
+def count_nonfinite(x: Array) -> Array:
+    """The NaNs and the infinities of `x`. As one array, they take one transfer to the host."""
+    return jnp.stack([jnp.isnan(x).sum(), jnp.isinf(x).sum()])

@@ -3,15 +3,17 @@
 import math
 from collections.abc import Mapping, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+from jax.sharding import Sharding
 
-from paramtree._base.arrays import ArrayType, PyTree
+from paramtree._base.arrays import Array, ArrayType, PyTree
 from paramtree._base.dtypes import canonical
 from paramtree._base.messages import count, shorten, shorten_all, some
 from paramtree._base.paths import MAX_DEPTH, check_depth
 from paramtree._base.public import Public
+from paramtree._exec.regroup import Source
 from paramtree._inspect.footprint import footprint, fullest
 from paramtree._inspect.outline import (
     HEADINGS,
@@ -22,8 +24,9 @@ from paramtree._inspect.outline import (
     outline,
     size_text,
     with_nonfinite,
-    with_warnings,
+    with_unsplit,
 )
+from paramtree._inspect.statistics import NonFinite
 from paramtree._inspect.summary_html import render_html
 from paramtree._inspect.values import Values
 from paramtree._layout.layout import Layout
@@ -34,6 +37,14 @@ from paramtree._tree.holder import is_holder, parameters_of
 from paramtree.sharding._placement import Placement, check_placement, find_unsplit
 
 _ROWS = 60
+_MAX_CELL = 60  # In characters.
+
+
+class _Planned(NamedTuple):
+    """What a placement would do to a tree."""
+
+    shardings: Sequence[Sharding]  # One for each buffer.
+    unsplit: Mask  # The leaves that `fsdp` has to replicate.
 
 
 class Summary(metaclass=Public):
@@ -51,61 +62,65 @@ class Summary(metaclass=Public):
         self,
         layout: Layout,
         described: Sequence[ArrayType],
-        buffers: Sequence[Any] | None,
+        buffers: Sequence[Array] | None,
         depth: int | None,
-        planned: tuple[Sequence[Any], Mask] | None = None,
+        planned: _Planned | None = None,
         trainable: int | None = None,
     ) -> None:
-        """`planned` has a sharding for each buffer, and the leaves that `fsdp` left whole."""
+        """A file has no `buffers`. By default, the tags say how many elements are `trainable`."""
         check_depth(depth, "summary")
-        self._layout, self._buffers, self._depth = layout, buffers, depth
-        nothing = [None] * len(layout.groups)
-        shardings, unsplit = planned or (nothing, b"")
-        footprints = list(map(footprint, buffers or nothing, shardings))
-        root, self._advice = outline(layout, described, footprints), ""
-        if 1 in unsplit:
-            root = with_warnings(root, lambda i: {"unsplit": 1} if unsplit[i] else {})
-            self._advice = _advice(sorted(compress(layout.paths, unsplit), key=natural))
-        self._root, self.nbytes_per_device = root, fullest(root.held)
-        self.leaves, self.elements, self.nbytes = root.leaves, root.elements, root.nbytes
-        trainable = _trainable(layout, described) if trainable is None else trainable
-        per_device = planned is not None or any(where.is_sharded for where in footprints)
-        self._headings = HEADINGS if per_device else HEADINGS[:-1]
+        self._layout = layout
+        self._buffers = buffers
+        self._depth = depth
+        self._advice = ""
+        if planned is None:
+            footprints = [footprint(x) for x in self._buffers_or_blanks()]
+        else:
+            footprints = list(map(footprint, self._buffers_or_blanks(), planned.shardings))
+        root = outline(layout, described, footprints)
+        if planned is not None and any(planned.unsplit):
+            root = with_unsplit(root, planned.unsplit)
+            self._advice = _advice(sorted(compress(layout.paths, planned.unsplit), key=natural))
+        self._root = root
+        self.leaves = root.leaves
+        self.elements = root.elements
+        self.nbytes = root.nbytes
+        self.nbytes_per_device = fullest(root.held)
+
+        if trainable is None:
+            trainable = _trainable(layout, described)
         self._total = (
             f"{count(root.leaves, 'leaf', 'leaves')}, {count(root.elements, 'element')} "
             f"({trainable:,} trainable), {size_text(root.nbytes)}"
-        ) + f", {size_text(self.nbytes_per_device)} per device" * per_device
+        )
+        self._headings = tuple(key for key in HEADINGS if key != "per device")
+        if planned is not None or any(where.is_sharded for where in footprints):
+            self._headings = HEADINGS
+            self._total += f", {size_text(self.nbytes_per_device)} per device"
+
+    def _buffers_or_blanks(self) -> Sequence[Any]:
+        return self._buffers or [None] * len(self._layout.groups)
 
     def __repr__(self) -> str:
         return self._text(fold(self._root, self._depth, _ROWS), {})
 
-    def _with_values(
-        self, values: Mapping[int, Values], counts: Mapping[str, tuple[int, int]]
-    ) -> str:
-        """The text with what was read of each leaf. No layer is like another then."""
+    def _with_values(self, values: Mapping[int, Values], counts: Mapping[str, NonFinite]) -> str:
+        """The text with what was read of each leaf. Values differ, so no layers are folded."""
         root = with_nonfinite(self._root, self._layout, counts)
         return self._text(fold(root, self._depth or MAX_DEPTH, _ROWS), values)
 
-    def _text(self, shown: Line, values: Mapping[Any, Values]) -> str:
+    def _text(self, shown: Line, values: Mapping[int, Values]) -> str:
         walked = list(shown.walk())
-        names = shorten_all([line.name for _, line in walked], 60)
+        names = shorten_all([line.name for _, line in walked], _MAX_CELL)
         rows = [
-            {"path": "  " * level + name + "/" * line.is_scope}
-            | {"warning": line.warning}
-            | {key: shorten(text, 60) for key, text in line.columns().items()}
-            | _value_cells(values.get(line.index))
+            _cells(line, "  " * level + name, values)
             for (level, line), name in zip(walked, names, strict=True)
         ]
-        columns = []
-        for key in ("path", "warning", *self._headings, *_value_cells(None)):
-            if any(cells := [row[key] for row in rows]):
-                width, align = max(map(len, [key, *cells])), ">" if key in NUMERIC else "<"
-                columns.append([f"{cell:{align}{width}}" for cell in [key, *cells]])
-        lines = ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
-        return "\n".join(filter(None, [*lines, self._total, self._advice]))
+        table = _table(["path", "warning", *self._headings, "mean +- std", "range"], rows)
+        return "\n".join(filter(None, [*table, self._total, self._advice]))
 
     def _repr_html_(self) -> str:
-        tree = self._layout, self._buffers or [None] * len(self._layout.groups)
+        tree = Source(self._layout, self._buffers_or_blanks())
         return render_html(self._root, self._depth, self._headings, self._total, self._advice, tree)
 
 
@@ -114,9 +129,28 @@ def _trainable(layout: Layout, described: Sequence[ArrayType]) -> int:
     return sum(math.prod(shape) for (shape, _), tags in rows if TRAINABLE in tags)
 
 
-def _value_cells(values: Values | None) -> dict[str, str]:
-    moments, span = (values.moments("+-"), values.span()) if values else ("", "")
-    return {"mean +- std": moments, "range": span}
+def _cells(line: Line, name: str, values: Mapping[int, Values]) -> dict[str, str]:
+    """One row of the text, by heading."""
+    cells = {key: shorten(text, _MAX_CELL) for key, text in line.columns().items()}
+    cells["path"] = f"{name}/" if line.is_scope else name
+    cells["warning"] = line.warning
+    if line.index is not None and line.index in values:
+        cells["mean +- std"] = values[line.index].moments("+-")
+        cells["range"] = values[line.index].span()
+    return cells
+
+
+def _table(headings: Sequence[str], rows: Sequence[Mapping[str, str]]) -> list[str]:
+    """The lines of a table, without the columns that are empty."""
+    columns = []
+    for heading in headings:
+        cells = [row.get(heading, "") for row in rows]
+        if any(cells):
+            column = [heading, *cells]
+            width = max(map(len, column))
+            pad = str.rjust if heading in NUMERIC else str.ljust
+            columns.append([pad(cell, width) for cell in column])
+    return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
 
 
 def _advice(paths: Sequence[str]) -> str:
@@ -150,12 +184,14 @@ def summary(
           w   (4, 8)    float32  trainable        32  128 B
         2 leaves, 40 elements (40 trainable), 160 B
     """
-    flat, planned = flatten(tree), None
+    flat = flatten(tree)
     described = flat.describe()
+    planned = None
     if placement is not None:
         shardings = check_placement(placement, "summary").shardings(tree)
-        planned = flat.buffers_of(shardings), find_unsplit(tree, placement)
-        described = [(shape, canonical(dtype)) for shape, dtype in described]
+        planned = _Planned(flat.buffers_of(shardings), find_unsplit(tree, placement))
+        # Placing a 64-bit NumPy array narrows it, unless x64 mode is on.
+        described = [ArrayType(shape, canonical(dtype)) for shape, dtype in described]
     # An optimizer's moments carry the tags of their parameters, and are not trained themselves.
     has_holder = any(map(is_holder, jax.tree.leaves(tree, is_holder)))
     params = flatten(parameters_of(tree)) if has_holder else flat

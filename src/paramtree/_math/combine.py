@@ -1,7 +1,8 @@
 """`combine`: weighted sums of trees."""
 
+import operator
 from collections.abc import Iterable, Iterator, Sequence, ValuesView
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, TypeVar
 
 import jax
@@ -9,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from paramtree._base.arrays import ARRAYS, Array, cast, shape_of
+from paramtree._base.arrays import ARRAYS, HOST_ARRAYS, Array, cast
 from paramtree._base.axes import split_like, unsplit
 from paramtree._base.dtypes import is_complex, is_key, widen, widest
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import count, listing, shorten
 from paramtree._exec.copying import copy_buffers
-from paramtree._exec.flat import bare
+from paramtree._exec.flat import Flat, bare
 from paramtree._exec.jobs import UpdateJob
 from paramtree._exec.overflow import check_overflow, needs_check
 from paramtree._exec.program import Columns, Scalars
-from paramtree._exec.regroup import regroup
+from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout
 from paramtree._layout.masks import Mask
 from paramtree._layout.pairing import TypesByPath
@@ -27,6 +28,7 @@ from paramtree._layout.selectors import Where
 from paramtree._math.terms import Terms, flatten_term, select_terms
 
 T = TypeVar("T")
+_Weight = Array | complex | None
 
 
 def combine(
@@ -59,23 +61,29 @@ def combine(
             f"combine takes a list of trees, not a {type(trees).__name__}. "
             "Write pt.combine([a, b], [0.5, 0.5])."
         )
-    flats = list(map(flatten_term, trees))
+    flats: list[Flat[T]] = [flatten_term(tree) for tree in trees]
     if not flats:
         raise ArgumentError("combine needs at least one tree.")
+    first, *others = flats
     layouts = tuple([flat.layout for flat in flats])
-    job = _combine_job(layouts, select_terms(layouts[0], where, "combine"))
-    first, scalars = flats[0], _scalars(weights, len(flats))
-    if any(needs_check(other, first) for other in flats[1:]):
+    job = _combine_job(layouts, select_terms(first.layout, where, "combine"))
+    scalars = _scalars(weights, len(flats))
+    if any(needs_check(other, first) for other in others):
+        # The sum may not fit the first tree's dtypes. A trial in wider ones shows whether it does.
         buffers = first.on_device().buffers
         wide = bare(first.layout, copy_buffers(buffers, [widen(x.dtype) for x in buffers]))
-        sums, _ = job(wide, flats[1:], scalars)
+        sums, _ = job(wide, others, scalars)
         check_overflow("combine", bare(first.layout, sums), first)
-    new, _ = job(first, flats[1:], scalars)
+    new, _ = job(first, others, scalars)
     return new
 
 
-def _scalars(weights: Any, n: int) -> tuple[Any, ...]:
-    """`n` scalars with `None` for a 0, or one JAX array of all. Other reals share a program."""
+def _scalars(weights: Any, n: int) -> tuple[_Weight, ...]:
+    """The weights as the job takes them: `n` scalars, or one JAX array that holds all.
+
+    A 0 from the host becomes `None`, which leaves its tree out. Every other real number from the
+    host becomes a Python float, so that all of them share one compiled program.
+    """
     if weights is None:
         return (1 / n,) * n
     is_vector = isinstance(weights, ARRAYS) and weights.ndim == 1
@@ -91,15 +99,20 @@ def _scalars(weights: Any, n: int) -> tuple[Any, ...]:
         )
     if isinstance(weights, jax.Array) and not is_key(weights.dtype):
         return (weights,)
-    return tuple([w or None if type(w) is float else _number(w) for w in weights])
+    return tuple(map(_scalar, weights))
 
 
-def _number(weight: Any) -> Any:
+def _scalar(weight: object) -> _Weight:
+    if type(weight) is float:  # The usual case goes first, since the other checks are slow.
+        return None if weight == 0 else weight
     if isinstance(weight, jax.Array):
         if not weight.ndim and not is_key(weight.dtype):
             return weight
-    elif isinstance(weight, (int, float, complex, *ARRAYS)) and not np.ndim(weight):
-        return (complex(weight) if np.iscomplexobj(weight) else complex(weight).real) or None
+    elif isinstance(weight, (int, float, complex, *HOST_ARRAYS)) and not np.ndim(weight):
+        number = complex(weight)
+        if number == 0:
+            return None
+        return number if np.iscomplexobj(weight) else number.real
     raise ArgumentTypeError(f"combine: a weight is one number, not {shorten(repr(weight))}.")
 
 
@@ -112,17 +125,25 @@ def _combine_job(layouts: tuple[Layout, ...], mask: Mask | None) -> UpdateJob:
         columns = [old, *sources]
         layout = terms.layout(columns)
         first, *others = terms.aligned(layout, columns)
-        real = [layout.buffer_names[i] for i, x in enumerate(first) if not is_complex(x.dtype)]
-        if real and any(map(jnp.iscomplexobj, jax.tree.leaves(weights))):
+        _check_weights_fit(weights, Source(layout, first))
+        sums = []
+        for x, *partners in zip(first, *others, strict=True):
+            sums.append(_sum_of_products([x, *(split_like(y, x) for y in partners)], weights))
+        return regroup(terms.first, Source(layout, sums), Source(terms.first, old)), None
+
+    target, *sources = terms.covers
+    return UpdateJob("combine", body, target, sources)
+
+
+def _check_weights_fit(weights: Scalars, first: Source) -> None:
+    if not any(map(jnp.iscomplexobj, jax.tree.leaves(weights))):
+        return
+    for name, x in zip(first.layout.buffer_names, first.buffers, strict=True):
+        if not is_complex(x.dtype):
             raise ArgumentTypeError(
-                f"combine: a weight is complex, and '{shorten(real[0])}' is real. Leave it out "
+                f"combine: a weight is complex, and '{shorten(name)}' is real. Leave it out "
                 "with where=, or cast the trees with pt.clone(tree, dtype=jnp.complex64)."
             )
-        rows = zip(first, *(map(split_like, other, first) for other in others), strict=True)
-        sums = [_sum_of_products(row, weights) for row in rows]
-        return regroup(terms.first, (layout, sums), (terms.first, old)), None
-
-    return UpdateJob("combine", body, terms.covers[0], terms.covers[1:])
 
 
 def _check_not_quantized(leaves: TypesByPath) -> None:
@@ -144,9 +165,15 @@ def _check_not_quantized(leaves: TypesByPath) -> None:
 
 
 @jax.jit  # Traced once for each shape, and not for each buffer.
-def _sum_of_products(arrays: Sequence[Array], weights: Sequence[Any]) -> Any:
+def _sum_of_products(arrays: Sequence[Array], weights: Sequence[Array | None]) -> Array:
+    first = arrays[0]
     dtype = widest(widen(x.dtype) for x in arrays)
-    pairs = zip(arrays, unsplit(weights[0], 1) if shape_of(weights[0]) else weights, strict=True)
+    vector = weights[0]
+    if vector is not None and vector.ndim:  # One array holds all the weights.
+        weights = list(unsplit(vector, 1))
+    pairs = zip(arrays, weights, strict=True)
     products = [x.astype(dtype) * w.astype(dtype) for x, w in pairs if w is not None]
-    first, *rest = products or [jnp.where(True, 0, arrays[0])]  # Zeros, on the same devices.
-    return cast(sum(rest, first), arrays[0].dtype)
+    if not products:
+        # Unlike `zeros_like`, this depends on `first`, and so stays on its devices.
+        return cast(jnp.where(True, 0, first), first.dtype)
+    return cast(reduce(operator.add, products), first.dtype)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import compress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, Sharding
 
 from paramtree._base.arrays import Array, Shape, typed_key
 from paramtree._base.axes import explicit_sharding, explicit_spec, follow_sharding, on_auto_axes
@@ -18,7 +18,7 @@ from paramtree._base.tracing import tracing
 from paramtree._exec.flat import bare
 from paramtree._exec.jobs import UpdateJob
 from paramtree._exec.program import Columns, Scalars
-from paramtree._exec.regroup import regroup
+from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import CACHE_SIZE, Buffers, Cover, Layout
 from paramtree._layout.masks import Mask, complement
 from paramtree._layout.selectors import IS_TRAINABLE, Where, require_floats, resolve
@@ -30,7 +30,8 @@ from paramtree.initializers import normal
 
 T = TypeVar("T")
 _STANDARD_NORMAL = normal(1.0)
-# It stands before each path in the hash. No path starts with a slash, so `init` never draws these.
+# Each leaf's key is derived from this prefix and its path. No path starts with a slash, so the
+# noise never repeats what `init` draws with the same key.
 _STREAM = "/noise/"
 
 
@@ -64,48 +65,56 @@ def random_like(
         >>> noise["w"].shape
         (8, 3)
     """
-    key, flat = typed_key(key, "random_like"), flatten(tree).on_device()
-    layout, lead = flat.layout, as_shape(batch_shape, "random_like: batch_shape")
+    key = typed_key(key, "random_like")
+    flat = flatten(tree).on_device()
+    layout = flat.layout
+    lead = as_shape(batch_shape, "random_like: batch_shape")
     check_initializer("random_like", init)
-    mask = require_floats(
-        flat.layout, flat.describe(), resolve(layout, where, "random_like"), "random_like"
-    )
-    init, specs, shardings = Stacked(init, len(lead)) if lead else init, [], []
-    for i, (shape, dtype) in compress(enumerate(flat.describe()), mask):
+    described = flat.describe()
+    mask = require_floats(layout, described, resolve(layout, where, "random_like"), "random_like")
+    if lead:
+        init = Stacked(init, len(lead))
+    specs = []
+    shardings = []
+    for i, (shape, dtype) in compress(enumerate(described), mask):
         specs.append(Spec(lead + shape, dtype, init))
-        buffer = flat.buffers[layout.places[i][0]]
+        buffer = flat.buffers[layout.places[i].buffer]
         shardings.append(_sharding(buffer, i in layout.packed_shapes, len(lead)))
-    paths = list(compress(layout.paths, mask))
-    # Leaves that are drawn in one loop get one sharding from the compiler, and it would spread.
+    # On Auto axes, the compiler gives all leaves that are drawn in one loop the same sharding, and
+    # that would spread to the tree. So there each leaf is drawn apart.
     apart = any(map(on_auto_axes, flat.buffers))
-    noise = draw_all(key, paths, specs, shardings, stream=_STREAM, apart=apart)
-    given = bare(layout.unpacked().subset(mask), tuple(noise))
-    new, _ = _job(layout, mask, len(lead))(flat, [given], static=lead)
+    drawn = layout.unpacked().subset(mask)
+    noise = draw_all(key, drawn.paths, specs, shardings, stream=_STREAM, apart=apart)
+    new, _ = _job(layout, mask, len(lead))(flat, [bare(drawn, noise)], static=lead)
     return new
 
 
-def _sharding(buffer: Array, is_shared: bool, lead: int) -> Any:
+def _sharding(buffer: Array, is_shared: bool, lead: int) -> Sharding | None:
     """Where to draw a leaf of `buffer`, so that no device computes more than its own part."""
     sharding = explicit_sharding(explicit_spec(buffer), buffer) if tracing() else buffer.sharding
     if not isinstance(sharding, NamedSharding):
         return None
-    return replicated(sharding) if is_shared else with_leading(not_offloaded(sharding), lead)
+    if is_shared:  # The split of a packed buffer says nothing about the axes of its leaves.
+        return replicated(sharding)
+    return with_leading(not_offloaded(sharding), lead)
 
 
 @lru_cache(CACHE_SIZE)
 def _job(layout: Layout, mask: Mask, ndim: int) -> UpdateJob:
     """Puts the noise and the other leaves into the tree's buffers, devices and memory."""
-    noise, rest = layout.unpacked().subset(mask), layout.subset(complement(mask))
+    noise = layout.unpacked().subset(mask)
+    rest = layout.subset(complement(mask))
 
     def body(old: Buffers, sources: Columns, _: Scalars, lead: Shape) -> tuple[Buffers, None]:
         (drawn,) = sources
-        others = [_not_drawn(x, lead) for x in regroup(rest, (layout, old))]
-        new = regroup(layout, (noise, drawn), (rest, others))
+        others = [_not_drawn(x, lead) for x in regroup(rest, Source(layout, old))]
+        new = regroup(layout, Source(noise, drawn), Source(rest, others))
         return tuple(map(follow_sharding, new, old)), None
 
     return UpdateJob("random_like", body, Cover(layout), [Cover(noise)], lead=ndim)
 
 
-def _not_drawn(x: jax.Array, lead: Shape) -> jax.Array:
-    x = jnp.zeros_like(x) if is_floating(x.dtype) else x
+def _not_drawn(x: Array, lead: Shape) -> Array:
+    if is_floating(x.dtype):
+        x = jnp.zeros_like(x)
     return jnp.broadcast_to(x, lead + x.shape).copy()

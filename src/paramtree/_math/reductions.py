@@ -1,7 +1,7 @@
 """`dot` and `norm`: numbers from whole trees."""
 
 from functools import lru_cache
-from typing import Any, overload
+from typing import overload
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from paramtree._layout.masks import Mask
 from paramtree._layout.pairing import check_batch_ndim
 from paramtree._layout.selectors import Where
 from paramtree._math.terms import Terms, flatten_term, select_terms
+
+_ROOT = ""  # The scope of the whole tree. A reduction gives its results by scope.
 
 
 def dot(a: PyTree, b: PyTree, *, where: "Where | None" = None, batch_ndim: int = 0) -> jax.Array:
@@ -39,23 +41,24 @@ def dot(a: PyTree, b: PyTree, *, where: "Where | None" = None, batch_ndim: int =
         8.0
     """
     check_batch_ndim(batch_ndim, "dot")
-    first, second = flatten_term(a), flatten_term(b)
+    first = flatten_term(a)
+    second = flatten_term(b)
     job = _dot_job((first.layout, second.layout), select_terms(first.layout, where, "dot"))
-    return job((first, second), batch_ndim)[""]
+    return job((first, second), batch_ndim)[_ROOT]
 
 
 @lru_cache(CACHE_SIZE)
 def _dot_job(layouts: tuple[Layout, Layout], mask: Mask | None) -> ReductionJob:
-    terms = Terms("dot", "ab", layouts, mask)
+    terms = Terms("dot", ["a", "b"], layouts, mask)
 
     def body(read: Columns, batch_ndim: int) -> dict[str, jax.Array]:
         a, b = terms.aligned(terms.layout(read, batch_ndim), read)
-        if not a:
+        if not a:  # No selected leaf is on this set of devices.
             return {}
         dtype = widest(widen(x.dtype) for x in (*a, *b))
         pairs = zip(*coalesce(batch_ndim, a, b), strict=True)
         products = [jnp.conj(x.astype(dtype)) * split_like(y, x).astype(dtype) for x, y in pairs]
-        return {"": sum_all(batch_ndim, products)}
+        return {_ROOT: sum_all(batch_ndim, products)}
 
     return ReductionJob("dot", body, terms.covers, merge=jnp.add)
 
@@ -99,7 +102,7 @@ def norm(
     flat = flatten_term(tree)
     job = _norm_job(flat.layout, select_terms(flat.layout, where, "norm"), depth or 0)
     by_scope = job((flat,), batch_ndim)
-    return by_scope if depth else by_scope[""]
+    return by_scope if depth else by_scope[_ROOT]
 
 
 @lru_cache(CACHE_SIZE)
@@ -109,15 +112,19 @@ def _norm_job(whole: Layout, mask: Mask | None, depth: int) -> ReductionJob:
     def body(read: Columns, batch_ndim: int) -> dict[str, jax.Array]:
         layout = terms.layout(read, batch_ndim)
         scopes = ["/".join(segments(path)[:depth]) for path in layout.paths]
-        layout, by_scope = layout.cut_by(scopes), dict[str, list[jax.Array]]()
-        for group, x in zip(layout.groups, terms.aligned(layout, read)[0], strict=True):
-            by_scope.setdefault(scopes[group[0]], []).append(x)
-        found = norms(batch_ndim, list(by_scope.values())) if by_scope else []
-        return dict(zip(by_scope, found, strict=True))
+        layout = layout.cut_by(scopes)
+        (buffers,) = terms.aligned(layout, read)
+        if not buffers:  # No selected leaf is on this set of devices.
+            return {}
+        by_scope: dict[str, list[jax.Array]] = {}
+        for (first_member, *_), x in zip(layout.groups, buffers, strict=True):
+            by_scope.setdefault(scopes[first_member], []).append(x)
+        return dict(zip(by_scope, norms(batch_ndim, list(by_scope.values())), strict=True))
 
     return ReductionJob("norm", body, terms.covers, merge=_norm_of_norms)
 
 
 @jax.jit
-def _norm_of_norms(a: jax.Array, b: jax.Array) -> Any:
-    return norms(a.ndim, [[a, b]])[0]
+def _norm_of_norms(a: jax.Array, b: jax.Array) -> jax.Array:
+    (joined,) = norms(a.ndim, [[a, b]])
+    return joined

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from paramtree._base.arrays import Array, PyTree, cast, increment
+from paramtree._base.arrays import Array, PyTree, Scalar, cast, increment
 from paramtree._base.axes import make_counter
 from paramtree._base.dtypes import is_complex, is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
@@ -34,6 +34,7 @@ from paramtree.sharding._placement import Placement, place
 
 T = TypeVar("T")
 Schedule = Callable[[jax.Array], ArrayLike]
+_OnTree = Callable[[PyTree], PyTree]
 _WHAT = "MovingAverage.update"
 
 
@@ -45,32 +46,41 @@ class _Average(Update):
     unfit_remedy = "Pass a tree with the paths and shapes that MovingAverage.of was given."
     remedy = unfit_remedy + " A Python int counts as no array: write 1.0."
 
-    def prepare(self, *scalars: Any) -> tuple[tuple[Any, ...], Any]:
-        count = increment(scalars[0])
+    def prepare(self, *counters: Array) -> tuple[tuple[Scalar], tuple[Array, ...]]:
+        """The share of the new tree in this update, and the next `counters`."""
         if callable(self.decay):
-            before, product = scalars
-            decay = jnp.asarray(self.decay(before)).astype(product.dtype)
-            share, product = 1 - decay, product * decay
-            if self.debias:  # While every decay has been 1, nothing has gone in.
+            count, product = counters
+            decay = jnp.asarray(self.decay(count)).astype(product.dtype)
+            product = product * decay
+            share = 1 - decay
+            if self.debias:
+                # While every decay has been 1, nothing has gone in, and the divisor would be 0.
                 share /= jnp.where(product == 1, 1, 1 - product)
-            return (share,), (count, product)
-        t = count.astype(float)
-        if self.decay is None:
-            return (1 / t,), count
-        if not self.debias or self.decay == 0:
-            return (1 - self.decay,), count
-        # 1 - d**t loses most of its digits in float32 while d**t is near 1.
-        weight = (1 - self.decay) / -jnp.expm1(t * math.log(self.decay))
-        return (jnp.where(count == 1, 1, weight),), count
+            return (share,), (increment(count), product)
+        (count,) = counters
+        count = increment(count)
+        return (self._share(self.decay, count),), (count,)
 
-    def apply(self, mode: int, position: int, old: Array, *operands: Any) -> Array:
-        new, weight = operands
-        averaged = mode == BLEND and is_floating(old.dtype)
-        return cast(blend(old, new, weight) if averaged else new.copy(), old.dtype)
+    def _share(self, decay: float | None, count: Array) -> Scalar:
+        t = count.astype(float)
+        if decay is None:
+            return 1 / t
+        if not self.debias or decay == 0:
+            return 1 - decay
+        # Without `expm1`, 1 - d**t would lose most of its digits in float32 while d**t is near 1.
+        share = (1 - decay) / -jnp.expm1(t * math.log(decay))
+        return jnp.where(count == 1, 1, share)  # Rounding must not keep the first from copying.
+
+    def apply(self, mode: int, position: int, old: Array, *operands: Array) -> Array:
+        new, share = operands
+        if mode == BLEND and is_floating(old.dtype):
+            return cast(blend(old, new, share), old.dtype)
+        return cast(new.copy(), old.dtype)
 
 
 class _Zero(Update):
-    def apply(self, mode: int, position: int, old: Array, *operands: Any) -> Array:
+    def apply(self, mode: int, position: int, old: Array, *operands: Array) -> Array:
+        # Unlike `zeros_like`, a `where` depends on `old`, and so stays on its devices.
         return jnp.where(True, 0, old) if is_floating(old.dtype) else old
 
 
@@ -127,66 +137,80 @@ class MovingAverage(Holder, Generic[T], metaclass=Public):
         require_some(flat.layout, mask, "MovingAverage")
         buffers = copy_buffers(flat.buffers, [widen(x.dtype) for x in flat.buffers])
         if not debias:
-            buffers, _ = update_job(_Zero("MovingAverage.of"), (mask,), flat.layout)(
-                bare(flat.layout, buffers)
-            )
-        fields = flat.rebuild(buffers), make_counter(0, buffers), update, mask
-        average = cls(*fields)
+            zero = update_job(_Zero("MovingAverage.of"), (mask,), flat.layout)
+            buffers, _ = zero(bare(flat.layout, buffers))
+        value = flat.rebuild(buffers)
+        count = make_counter(0, buffers)
+        average: MovingAverage[T]
         if callable(decay):
-            average = ScheduledAverage(*fields, make_counter(1, buffers, float))
+            average = ScheduledAverage(value, count, update, mask, make_counter(1, buffers, float))
+        else:
+            average = cls(value, count, update, mask)
         return average if placement is None else place(average, placement)
 
     def update(self, tree: PyTree, *, donate: bool = False) -> Self:
         """The average with `tree` folded in. `donate` reuses, and uses up, this one's memory."""
-        value, count = self._fold_in(tree, donate, self.count)
+        value, (count,) = self._fold_in(tree, donate, self.count)
         return type(self)(value, to_memory_of(count, self.count), self._update, self._mask)
 
-    def _fold_in(self, tree: PyTree, donate: bool, *scalars: jax.Array) -> tuple[T, Any]:
+    def _fold_in(self, tree: PyTree, donate: bool, *counters: Array) -> tuple[T, tuple[Array, ...]]:
+        """The next value and the next `counters`."""
         check_not_stacked(self.count, _WHAT, "average", "count")
-        flat, given = flatten(self.value), flatten(tree)
+        flat = flatten(self.value)
+        given = flatten(tree)
         job = update_job(self._update, _masks(self._mask, flat.layout), flat.layout, given.layout)
         check_overflow(_WHAT, given, flat)
-        return job(flat, [given], scalars, donate=donate)
+        return job(flat, [given], counters, donate=donate)
 
-    def _parameters(self) -> Any:
+    def _parameters(self) -> T:
         return self.value
 
-    def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
+    def _map(self, on_parameters: _OnTree, on_rest: _OnTree) -> Self:
         return replace(self, value=on_parameters(self.value), count=on_rest(self.count))
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, eq=False)
 class ScheduledAverage(MovingAverage[T]):
-    """The form whose decay is a function. A field in the other would change its structure."""
+    """An average whose decay is a function.
+
+    It is a class of its own, since one more field would change the structure of all averages.
+    """
 
     weight: jax.Array
 
     def update(self, tree: PyTree, *, donate: bool = False) -> Self:
-        value, scalars = self._fold_in(tree, donate, self.count, self.weight)
-        count, weight = map(to_memory_of, scalars, (self.count, self.weight))
+        value, (count, weight) = self._fold_in(tree, donate, self.count, self.weight)
+        count = to_memory_of(count, self.count)
+        weight = to_memory_of(weight, self.weight)
         return replace(self, value=value, count=count, weight=weight)
 
-    def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
+    def _map(self, on_parameters: _OnTree, on_rest: _OnTree) -> Self:
         return replace(super()._map(on_parameters, on_rest), weight=on_rest(self.weight))
 
 
-def _check_decay(decay: Any) -> float | Schedule | None:
-    if not callable(decay):
-        if decay is not None and (is_tracer(decay) or not 0 <= decay < 1):
-            raise ArgumentError(
-                "MovingAverage: decay must be a plain number in [0, 1), like 0.999, a function of "
-                f"the number of updates, or None for the mean of all updates, not {decay}."
-            )
-        return None if decay is None else float(decay)
-    schedule: Schedule = decay
+def _check_decay(decay: float | Schedule | None) -> float | Schedule | None:
+    if decay is None:
+        return None
+    if callable(decay):
+        _check_schedule(decay)
+        return decay
+    if is_tracer(decay) or not 0 <= decay < 1:
+        raise ArgumentError(
+            "MovingAverage: decay must be a plain number in [0, 1), like 0.999, a function of "
+            f"the number of updates, or None for the mean of all updates, not {decay}."
+        )
+    return float(decay)
+
+
+def _check_schedule(decay: Schedule) -> None:
     if not isinstance(decay, Hashable):
         raise ArgumentTypeError(
             f"MovingAverage: a {type(decay).__name__} cannot be hashed, which JAX asks of a tree's "
             "structure. Wrap it: lambda n: decay(n)."
         )
     try:
-        first = jax.eval_shape(lambda n: jnp.asarray(schedule(n)), np.int32(0))
+        first = jax.eval_shape(lambda n: jnp.asarray(decay(n)), np.int32(0))
     except jax.errors.JAXTypeError as error:
         raise ArgumentTypeError(
             "MovingAverage: decay is called with a traced count. Write jnp.minimum and jnp.where "
@@ -196,21 +220,27 @@ def _check_decay(decay: Any) -> float | Schedule | None:
         raise ArgumentTypeError(
             f"MovingAverage: decay must return one real number, not {first.dtype} {first.shape}."
         )
-    return schedule
 
 
-register_export(
-    MovingAverage,
-    lambda static: {"decay": static[0].decay, "debias": static[0].debias, "mask": list(static[1])},
-    lambda data: (_Average(_WHAT, data["decay"], data["debias"]), bytes(data["mask"])),
-)
+def _write_static(static: tuple[_Average, Mask]) -> dict[str, object]:
+    update, mask = static
+    return {"decay": update.decay, "debias": update.debias, "mask": list(mask)}
+
+
+def _read_static(data: dict[str, Any]) -> tuple[_Average, Mask]:
+    return _Average(_WHAT, data["decay"], data["debias"]), bytes(data["mask"])
+
+
+register_export(MovingAverage, _write_static, _read_static)
 
 
 @lru_cache(CACHE_SIZE)
 def _masks(averaged: Mask, layout: Layout) -> tuple[Mask, Mask]:
-    """The leaves to average and those to copy. A user's `jit` adds the Python numbers to them."""
+    """The leaves to average, and those to copy."""
+    # A user's `jit` turns the Python numbers of a tree into arrays, which the mask does not cover.
+    # Only a mask that selects everything still has a meaning then.
     if len(averaged) != len(layout.paths):
-        if 0 in averaged:
+        if not all(averaged):
             raise StructureError(
                 f"{_WHAT}: where= chose among {len(averaged)} leaves, and there are now "
                 f"{len(layout.paths)}. jax.jit makes arrays of Python numbers.\nKeep those out of "

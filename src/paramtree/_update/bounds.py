@@ -28,13 +28,12 @@ from paramtree._layout.masks import Mask, both, complement
 from paramtree._layout.selectors import Selector, first_matches, rule_table
 from paramtree._tree.flatten import flatten
 from paramtree._update.elementwise import Update, update_job
-from paramtree._update.limits import HIGH, LOW, fit_limit, fit_on_host
+from paramtree._update.limits import HIGH, LOW, Interval, Limit, fit_limit, fit_on_host
 
 T = TypeVar("T")
-
-
-Bound = tuple[Any, Any] | Callable[[jax.Array], jax.Array]
-_SIDES = (LOW, HIGH)
+Bound = Interval | Callable[[jax.Array], jax.Array]
+# A limit as `_clip` takes it. One from the host is a dict, with a value for each dtype by its name.
+_Fitted = Limit | dict[str, Limit]
 
 
 def project(tree: T, rules: Mapping[Any, Bound]) -> T:
@@ -49,8 +48,9 @@ def project(tree: T, rules: Mapping[Any, Bound]) -> T:
         >>> float(pt.project({"leak_rate": 1.5}, {"leak_rate": (0, 1)})["leak_rate"])
         1.0
     """
-    flat, (selectors, bounds) = flatten(tree), read_bounds(rules, "project")
-    masks = first_matches(flat.layout, selectors, "project")[:-1]
+    flat = flatten(tree)
+    selectors, bounds = read_bounds(rules, "project")
+    *masks, _ = first_matches(flat.layout, selectors, "project")
     return flat.rebuild(apply_bounds(flat.source, masks, bounds))
 
 
@@ -59,11 +59,13 @@ def violations(tree: PyTree, rules: Mapping[Any, Bound]) -> dict[str, jax.Array]
 
     That is 0 for a leaf within its bounds, and NaN for one that holds NaN.
     """
-    flat, (selectors, bounds) = flatten(tree).on_device(), read_bounds(rules, "violations")
+    flat = flatten(tree).on_device()
+    selectors, bounds = read_bounds(rules, "violations")
     *masks, rest = first_matches(flat.layout, selectors, "violations")
     after = flat.with_buffers(apply_bounds(flat.source, masks, bounds))
-    excess = _excess_job(flat.layout, complement(rest))([flat, after])
-    return {path: excess[path] for path in compress(flat.layout.paths, complement(rest))}
+    ruled = complement(rest)
+    excess = _excess_job(flat.layout, ruled)([flat, after])
+    return {path: excess[path] for path in compress(flat.layout.paths, ruled)}
 
 
 @lru_cache(CACHE_SIZE)
@@ -72,8 +74,10 @@ def _excess_job(layout: Layout, mask: Mask) -> ReductionJob:
     mask = cover.layout.paths_in(layout.subset(mask))
 
     def body(read: Columns, static: None) -> dict[str, jax.Array]:
-        ruled = cover.layout.unpacked().subset(both(mask, present(cover.layout, read[0])))
-        before, after = (regroup(ruled, (cover.layout, buffers)) for buffers in read)
+        old, new = read
+        ruled = cover.layout.unpacked().subset(both(mask, present(cover.layout, old)))
+        before = regroup(ruled, Source(cover.layout, old))
+        after = regroup(ruled, Source(cover.layout, new))
         excess = map(_excess, before, map(split_like, after, before))
         return dict(zip(ruled.paths, excess, strict=True))
 
@@ -82,14 +86,16 @@ def _excess_job(layout: Layout, mask: Mask) -> ReductionJob:
 
 def _excess(before: jax.Array, after: jax.Array) -> jax.Array:
     if jnp.issubdtype(before.dtype, jnp.integer):
-        # Subtracted first, since floats cannot tell large integers apart, and without a sign,
-        # so that no distance overflows.
+        # Floats cannot tell large integers apart, so these are subtracted as integers. A signed
+        # difference could overflow, so they are unsigned.
         unsigned = jnp.dtype(f"uint{8 * before.dtype.itemsize}")
-        ends = jnp.maximum(before, after), jnp.minimum(before, after)
-        distance = (ends[0].astype(unsigned) - ends[1].astype(unsigned)).astype(float)
+        larger = jnp.maximum(before, after).astype(unsigned)
+        smaller = jnp.minimum(before, after).astype(unsigned)
+        distance = (larger - smaller).astype(float)
     else:
         dtype = widen(before.dtype) if is_floating(before.dtype) else float
         distance = jnp.abs(before.astype(dtype) - after.astype(dtype))
+    # An infinity that stays would otherwise count as inf - inf, which is NaN.
     return jnp.max(jnp.where(before == after, 0, distance), initial=0)
 
 
@@ -98,82 +104,106 @@ def read_bounds(
 ) -> tuple[tuple[Selector, ...], tuple[Bound, ...]]:
     selectors, bounds = rule_table(rules, what)
     for selector, bound in zip(selectors, bounds, strict=True):
-        if callable(bound):
-            continue
-        rule = f"{what}: the rule for {shorten(repr(selector))}"
-        is_pair = isinstance(bound, (tuple, list)) and len(bound) == 2
-        if not is_pair or not all(b is None or isinstance(b, (*ARRAYS, *NUMBERS)) for b in bound):
-            raise ArgumentTypeError(
-                f"{rule} is {shorten(repr(bound))}. Give (low, high), with None for an open side, "
-                "or a function of the leaf."
-            )
-        if not any(b is None or is_tracer(b) for b in bound) and not np.all(np.less_equal(*bound)):
-            raise ArgumentError(
-                f"{rule} has low above high, or a NaN: {shorten(bound)}. The order is (low, high)."
-            )
+        if not callable(bound):
+            _check_interval(what, selector, bound)
     return selectors, bounds
+
+
+def _check_interval(what: str, selector: Selector, bound: Interval) -> None:
+    def rule() -> str:
+        return f"{what}: the rule for {shorten(repr(selector))}"
+
+    is_pair = isinstance(bound, (tuple, list)) and len(bound) == 2
+    if not is_pair or not all(x is None or isinstance(x, (*ARRAYS, *NUMBERS)) for x in bound):
+        raise ArgumentTypeError(
+            f"{rule()} is {shorten(repr(bound))}. Give (low, high), with None for an open side, "
+            "or a function of the leaf."
+        )
+    low, high = bound
+    if low is None or high is None or is_tracer(low) or is_tracer(high):
+        return
+    if not np.all(np.less_equal(low, high)):
+        raise ArgumentError(
+            f"{rule()} has low above high, or a NaN: {shorten(bound)}. The order is (low, high)."
+        )
 
 
 def apply_bounds(tree: Source, masks: Sequence[Mask], bounds: Sequence[Bound]) -> Buffers:
     """The buffers of `tree` with each of the disjoint `masks` within its bound."""
     layout, buffers = tree
     # Scalar bounds are elementwise, and so run on whole buffers. The rest need single leaves.
-    is_scalar = [not callable(bound) and not any(map(shape_of, bound)) for bound in bounds]
-    if any(is_scalar):
-        scalar_masks = tuple(compress(masks, is_scalar))
-        dtypes = [dtype for _, dtype in layout.describe(buffers)]
-        limits = tuple(
-            limit
-            for mask, bound in zip(scalar_masks, compress(bounds, is_scalar), strict=True)
-            for limit in _for_dtypes(bound, set(compress(dtypes, mask)))
-        )
-        job = update_job(_Clip("project"), scalar_masks, layout)
-        buffers, _ = job(bare(layout, buffers), scalars=limits)
-    sources = []
-    for mask, bound, done in zip(masks, bounds, is_scalar, strict=True):
-        if not done:
-            part = layout.unpacked().subset(mask)
-            leaves = regroup(part, (layout, on_device(layout.buffer_names, buffers)))
-            new = [_bound_in_place(p, x, bound) for p, x in zip(part.paths, leaves, strict=True)]
-            sources.append((part, new))
-    return regroup(layout, *sources, (layout, buffers))
+    on_buffers: list[tuple[Mask, Interval]] = []
+    on_leaves: list[tuple[Mask, Bound]] = []
+    for mask, bound in zip(masks, bounds, strict=True):
+        if callable(bound) or any(map(shape_of, bound)):
+            on_leaves.append((mask, bound))
+        else:
+            on_buffers.append((mask, bound))
+    if on_buffers:
+        buffers = _clip_buffers(Source(layout, buffers), on_buffers)
+    if not on_leaves:
+        return tuple(buffers)
+
+    on_devices = Source(layout, on_device(layout.buffer_names, buffers))
+    bounded = []
+    for mask, bound in on_leaves:
+        part = layout.unpacked().subset(mask)
+        leaves = zip(part.paths, regroup(part, on_devices), strict=True)
+        bounded.append(Source(part, [_bound_in_place(path, x, bound) for path, x in leaves]))
+    return regroup(layout, *bounded, Source(layout, buffers))
 
 
-def _bound_in_place(path: str, x: Array, bound: Bound) -> Any:
-    """A user's function runs in no job, so its result is brought to where `x` is."""
+def _clip_buffers(tree: Source, rules: Sequence[tuple[Mask, Interval]]) -> Buffers:
+    dtypes = [dtype for _, dtype in tree.layout.describe(tree.buffers)]
+    limits: list[_Fitted] = []
+    for mask, bound in rules:
+        limits += _for_dtypes(bound, set(compress(dtypes, mask)))
+    job = update_job(_Clip("project"), tuple(mask for mask, _ in rules), tree.layout)
+    buffers, _ = job(bare(tree.layout, tree.buffers), scalars=tuple(limits))
+    return buffers
+
+
+def _bound_in_place(path: str, x: Array, bound: Bound) -> Array:
+    """Bound `x`, and bring the result to where `x` is. A user's function may leave it anywhere."""
     if tracing():
         return to_memory_of(_bound_leaf(path, to_device_memory(x), bound), x)
     new = keep_on(x.sharding, _bound_leaf)(path, to_device_memory(x), bound)
     return put(new, x.sharding) if x.committed else new
 
 
-def _bound_leaf(path: str, x: Array, bound: Bound) -> Any:
+def _bound_leaf(path: str, x: Array, bound: Bound) -> Array:
     if callable(bound):
         new = as_array(path, bound(x))
-        if new.shape == x.shape and castable(new.dtype, x.dtype):
-            return cast(new, x.dtype)
-        got = f"its function returns {jax.typeof(new)}"
-    else:
-        _check_ordered(path, x.dtype)
-        if all(shape_of(limit) in ((), x.shape) for limit in bound):
-            return _clip(x, *fit_on_host(bound, x.dtype))
-        got = f"its bounds have shapes {shape_of(bound[0])} and {shape_of(bound[1])}"
-    raise StructureError(
-        f"project: '{shorten(path)}' is {jax.typeof(x)}, but {got}. A rule keeps "
+        if new.shape != x.shape or not castable(new.dtype, x.dtype):
+            raise _misfit(path, x, f"its function returns {jax.typeof(new)}")
+        return cast(new, x.dtype)
+    _check_ordered(path, x.dtype)
+    low_shape, high_shape = map(shape_of, bound)
+    if low_shape not in ((), x.shape) or high_shape not in ((), x.shape):
+        raise _misfit(path, x, f"its bounds have shapes {low_shape} and {high_shape}")
+    clipped: Array = _clip(x, *fit_on_host(bound, x.dtype))
+    return clipped
+
+
+def _misfit(path: str, x: Array, problem: str) -> StructureError:
+    return StructureError(
+        f"project: '{shorten(path)}' is {jax.typeof(x)}, but {problem}. A rule keeps "
         "shape and dtype. Give bounds that shape with jnp.broadcast_to, or map over a population "
         "with jax.vmap."
     )
 
 
-def _for_dtypes(bound: Any, dtypes: Iterable[Any]) -> list[Any]:
-    """The two limits of `bound`. One from the host becomes a dict, with a value for each dtype."""
-    ordered = (canonical(dtype) for dtype in dtypes if dtype is not None and _is_ordered(dtype))
-    fitted = {dtype.name: fit_on_host(bound, dtype) for dtype in ordered}
+def _for_dtypes(bound: Interval, dtypes: Iterable[DType | None]) -> list[_Fitted]:
+    """The two limits of `bound`, for leaves of `dtypes`."""
+    lows = {}
+    highs = {}
+    for dtype in dtypes:
+        if dtype is not None and _is_ordered(dtype):  # The job raises for any other, by its path.
+            name = canonical(dtype).name
+            lows[name], highs[name] = fit_on_host(bound, canonical(dtype))
     return [
-        limit
-        if limit is None or isinstance(limit, jax.Array)
-        else {name: pair[side] for name, pair in fitted.items()}
-        for side, limit in enumerate(bound)
+        limit if limit is None or isinstance(limit, jax.Array) else by_dtype
+        for limit, by_dtype in zip(bound, (lows, highs), strict=True)
     ]
 
 
@@ -190,21 +220,32 @@ def _check_ordered(path: str, dtype: DType) -> None:
 
 
 @jax.jit
-def _clip(x: Array, low: Any, high: Any) -> Array:
-    for limit, side, outside in zip((low, high), _SIDES, (jnp.less, jnp.greater), strict=True):
-        if limit is not None:
-            value = limit[x.dtype.name] if isinstance(limit, dict) else limit
-            edge = fit_limit(value, x.dtype, side)
-            edge = split_like(edge, x) if shape_of(edge) else edge
-            x = jnp.where(outside(x, edge), edge, x)
+def _clip(x: Array, low: _Fitted, high: _Fitted) -> Array:
+    if low is not None:
+        edge = _edge(low, x, LOW)
+        x = jnp.where(x < edge, edge, x)
+    if high is not None:
+        edge = _edge(high, x, HIGH)
+        x = jnp.where(x > edge, edge, x)
     return x
 
 
-class _Clip(Update):
-    def check(self, layout: Layout, modes: list[int], old: Buffers) -> None:
-        for group, x in zip(layout.groups, old, strict=True):
-            _check_ordered(layout.paths[group[0]], x.dtype)
+def _edge(limit: _Fitted, x: Array, side: str) -> Array:
+    """`limit` in the dtype of `x`, and split over devices as `x` is."""
+    value = limit[x.dtype.name] if isinstance(limit, dict) else limit
+    assert value is not None
+    edge = fit_limit(value, x.dtype, side)
+    return split_like(edge, x) if edge.shape else edge
 
-    def apply(self, mode: int, position: int, old: Array, *operands: Any) -> Array:
+
+class _Clip(Update):
+    """Its operands are the low and the high limit of each mask in turn."""
+
+    def check(self, layout: Layout, modes: list[int], old: Buffers) -> None:
+        for (first_member, *_), x in zip(layout.groups, old, strict=True):
+            _check_ordered(layout.paths[first_member], x.dtype)
+
+    def apply(self, mode: int, position: int, old: Array, *operands: _Fitted) -> Array:
         low, high = operands[2 * mode : 2 * mode + 2]
-        return _clip(old, low, high)
+        clipped: Array = _clip(old, low, high)
+        return clipped

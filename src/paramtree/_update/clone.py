@@ -48,10 +48,13 @@ def clone(tree: T, *, dtype: DTypeLike | None = None, where: "Where | None" = No
 
 
 def _cast_dtypes(flat: AnyFlat, new: DType, where: "Where | None") -> list[DType]:
-    layout, dtypes = flat.layout, []
+    """The new dtype of each buffer."""
+    layout = flat.layout
     mask = resolve(layout, where, "clone")
+    dtypes = []
     for name, group, x in zip(layout.buffer_names, layout.groups, flat.buffers, strict=True):
-        narrow = where is not None or STATE not in layout.tags[group[0]]
+        is_state = STATE in layout.tags[group[0]]  # All members of a buffer have the same tags.
+        narrow = where is not None or not is_state
         chosen = {after_cast(x.dtype, new, narrow=narrow) if mask[i] else x.dtype for i in group}
         if len(chosen) > 1:
             raise ArgumentError(

@@ -1,9 +1,9 @@
 """`Delayed`: a tree as it was some pushes ago."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, Self, TypeVar
+from typing import Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +67,8 @@ class Delayed(Holder, Generic[T], metaclass=Public):
             return in_new_containers(self.slots[int(self.cursor)])
         flats = [flatten(slot) for slot in self.slots]
         branches = [partial(_pick, i) for i in range(len(flats))]
-        return flats[0].rebuild(lax.switch(self.cursor, branches, [f.buffers for f in flats]))
+        oldest = lax.switch(self.cursor, branches, [flat.buffers for flat in flats])
+        return flats[0].rebuild(oldest)
 
     def push(self, tree: PyTree, *, donate: bool = False) -> Self:
         """The ring with a copy of `tree` in place of its oldest version.
@@ -80,6 +81,7 @@ class Delayed(Holder, Generic[T], metaclass=Public):
             i = int(self.cursor)
             slots[i] = overwrite(slots[i], tree, "Delayed.push", donate=donate)
             return type(self)(tuple(slots), make_counter((i + 1) % len(slots), [self.cursor]))
+        # The slot is not known while JAX traces, but all slots have the structure of the first.
         new = flatten(overwrite(slots[0], tree, "Delayed.push")).buffers
         flats = list(map(flatten, slots))
         written = lax.platform_dependent(
@@ -92,10 +94,12 @@ class Delayed(Holder, Generic[T], metaclass=Public):
         slots = [flat.rebuild(buffers) for flat, buffers in zip(flats, written, strict=True)]
         return type(self)(tuple(slots), (self.cursor + 1) % len(slots))
 
-    def _parameters(self) -> Any:
+    def _parameters(self) -> T:
         return self.slots[0]
 
-    def _map(self, on_parameters: Callable[[Any], Any], on_rest: Callable[[Any], Any]) -> Self:
+    def _map(
+        self, on_parameters: Callable[[PyTree], PyTree], on_rest: Callable[[PyTree], PyTree]
+    ) -> Self:
         return type(self)(tuple(map(on_parameters, self.slots)), on_rest(self.cursor))
 
 
@@ -103,16 +107,20 @@ register_export(Delayed)
 
 
 def _write_by_branches(cursor: Array, new: Buffers, slots: list[Buffers]) -> list[Buffers]:
-    """A selection would rewrite every slot. XLA leaves one that `cond` passes on in place."""
-    first = partial(_pick, 0)
-    second = partial(_pick, 1)
-    return [lax.cond(cursor == i, first, second, (new, old)) for i, old in enumerate(slots)]
+    """A `where` would rewrite every slot. XLA does not touch one that a `cond` passes on."""
+    take_new = partial(_pick, 0)
+    keep_old = partial(_pick, 1)
+    return [lax.cond(cursor == i, take_new, keep_old, (new, old)) for i, old in enumerate(slots)]
 
 
 def _write_by_selections(cursor: Array, new: Buffers, slots: list[Buffers]) -> list[Buffers]:
-    """An accelerator's host would wait for each branch."""
-    return [tuple(map(partial(jnp.where, cursor == i), new, old)) for i, old in enumerate(slots)]
+    """On an accelerator, a `cond` for each slot would make the host wait for the device."""
+    written = []
+    for i, old in enumerate(slots):
+        is_oldest = cursor == i
+        written.append(tuple(jnp.where(is_oldest, x, y) for x, y in zip(new, old, strict=True)))
+    return written
 
 
-def _pick(i: int, options: Any) -> Any:
+def _pick(i: int, options: Sequence[Buffers]) -> Buffers:
     return options[i]

@@ -1,12 +1,12 @@
 """To and from `Packed`."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, TypeVar, overload
+from collections.abc import Hashable, Sequence
+from typing import TypeVar, overload
 
 import jax
 
-from paramtree._base.arrays import ARRAYS, NUMBERS, PyTree
+from paramtree._base.arrays import ARRAYS, NUMBERS, ArrayType, PyTree
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._exec.copying import copy_passed_on
@@ -67,17 +67,10 @@ def pack(
         )
     flat = flatten(Params(params) if _is_dict_of_arrays(params) else params).on_device()
     origin = origin_of(structure_of(params).without_settings())
-    layout, rows = Layout(flat.layout.paths, flat.layout.tags, (), origin), flat.describe()
-    shapes = [shape for shape, _ in rows]
-    masks = [
-        resolve(layout, where, "pack") for where in (by if isinstance(by, (tuple, list)) else [by])
-    ]
-    keys: list[Any] = [
-        None
-        if is_key(dtype) or (max_size is not None and math.prod(shape) > max_size)
-        else (dtype, layout.tags[i], *(mask[i] for mask in masks))
-        for i, (shape, dtype) in enumerate(rows)
-    ]
+    layout = Layout(flat.layout.paths, flat.layout.tags, (), origin)
+    described = flat.describe()
+    shapes = [shape for shape, _ in described]
+    keys = _buffer_keys(layout, described, by, max_size)
     if placement is None:
         layout = layout.group_by(keys, shapes)
         return packed_of(layout, _regroup_anew(layout, flat))
@@ -87,36 +80,60 @@ def pack(
     return place(packed_of(layout, regroup(layout, flat.source)), placement)
 
 
+def _buffer_keys(
+    layout: Layout,
+    described: Sequence[ArrayType],
+    by: "Where | Sequence[Where]",
+    max_size: int | None,
+) -> list[Hashable]:
+    """A key for each leaf. Equal keys share a buffer, and a leaf with `None` stays alone."""
+    wheres = by if isinstance(by, (tuple, list)) else [by]
+    masks = [resolve(layout, where, "pack") for where in wheres]
+    keys: list[Hashable] = []
+    for (shape, dtype), tags, *selected in zip(described, layout.tags, *masks, strict=True):
+        is_large = max_size is not None and math.prod(shape) > max_size
+        keys.append(None if is_large or is_key(dtype) else (dtype, tags, *selected))
+    return keys
+
+
 def _is_dict_of_arrays(tree: PyTree) -> bool:
-    """Whether every leaf is meant as one. A module in it may hold functions, names or `None`."""
-    return isinstance(tree, dict) and not any(
-        any(isinstance(key, jax.tree_util.GetAttrKey) for key in keys)
-        for keys, x in jax.tree.leaves_with_path(tree, lambda x: x is None)
-        if not isinstance(x, (*ARRAYS, *NUMBERS))
-    )
+    """Whether `tree` is a dict in which every leaf is meant to be an array.
+
+    `Params` then refuses a leaf that is none. A module inside a dict may hold functions, names or
+    `None` in its attributes, and those are settings.
+    """
+    if not isinstance(tree, dict):
+        return False
+    for keys, x in jax.tree.leaves_with_path(tree, lambda x: x is None):
+        is_array = isinstance(x, (*ARRAYS, *NUMBERS))
+        if not is_array and any(isinstance(key, jax.tree_util.GetAttrKey) for key in keys):
+            return False
+    return True
 
 
 @overload
 def unpack(packed: Packed) -> Params: ...
 @overload
 def unpack(packed: T) -> T: ...
-def unpack(packed: Any) -> Any:
+def unpack(packed: PyTree) -> PyTree:
     """A `Packed` as `Params`, in new buffers.
 
     In any other tree, such as a `TrainState`, every `Packed` is unpacked and the rest stays.
     """
 
-    def one(node: Any) -> Any:
+    def unpack_node(node: PyTree) -> PyTree:
         if is_injected(node):  # A tunable rule keeps its values packed, whatever the parameters.
             return node._replace(inner_state=unpack(node.inner_state))
         if not isinstance(node, Packed):
             return node
         flat = flatten(node).on_device()
-        return params_of(flat.layout.unpacked(), _regroup_anew(flat.layout.unpacked(), flat))
+        layout = flat.layout.unpacked()
+        return params_of(layout, _regroup_anew(layout, flat))
 
     flax.check_no_ties(flax.find_ties(nodes_by_path(packed, flax.is_variable)))
-    return jax.tree.map(one, packed, is_leaf=lambda x: is_node(x) or is_injected(x))
+    return jax.tree.map(unpack_node, packed, is_leaf=lambda x: is_node(x) or is_injected(x))
 
 
 def _regroup_anew(layout: Layout, flat: AnyFlat) -> Buffers:
+    """The buffers of `layout`, none of which is shared with `flat`."""
     return copy_passed_on(regroup(layout, flat.source), flat.buffers)

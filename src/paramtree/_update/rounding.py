@@ -6,19 +6,20 @@ which would make every rounding error look like zero.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from paramtree._base.arrays import Array
+from paramtree._base.arrays import Array, Shape
 from paramtree._base.axes import split_like
 from paramtree._base.derivatives import with_gradient_of
 from paramtree._base.dtypes import DType
 
-_BIAS, _MANTISSA = 127, 23
+# The bias of a float32's exponent, and the number of bits in its mantissa.
+_BIAS = 127
+_MANTISSA = 23
 
 
 def spacing(x: Array, dtype: DType) -> Array:
@@ -30,7 +31,7 @@ def spacing(x: Array, dtype: DType) -> Array:
     return lax.bitcast_convert_type(exponent << _MANTISSA, jnp.float32)
 
 
-def round_to(x: Array, dtype: DType, direction: Callable[[Any], Any] = jnp.round) -> Array:
+def round_to(x: Array, dtype: DType, direction: Callable[[Array], Array] = jnp.round) -> Array:
     unit = spacing(x, dtype)
     return with_gradient_of(x, direction(x * _reciprocal(unit)) * unit)
 
@@ -46,23 +47,25 @@ def round_stochastic(x: Array, dtype: DType, seed: Array, position: int) -> Arra
 
 
 def _reciprocal(power_of_two: Array) -> Array:
-    """Exact, and unlike a division it is cheap enough for XLA to fuse into one pass."""
+    """The exact inverse, from the exponent's bits. XLA finds a division too costly to fuse."""
     word = (2 * _BIAS << _MANTISSA) - lax.bitcast_convert_type(power_of_two, jnp.int32)
     return lax.bitcast_convert_type(word, jnp.float32)
 
 
-def _uniform(shape: tuple[int, ...], seed: Array, position: int) -> Any:
+def _uniform(shape: Shape, seed: Array, position: int) -> Array:
     """Noise in [0, 1) from two random words, by hashing each element's index.
 
     A draw for each leaf takes minutes to compile and a pass over memory to run; this fuses with
     the update. The hash is a bijection of `seed[0]`, so each element's noise is exactly uniform.
     """
-    index, stride = jnp.zeros(shape, jnp.uint32), 1
+    index = jnp.zeros(shape, jnp.uint32)
+    stride = 1
     for axis in reversed(range(len(shape))):
         index += lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(stride % 2**32)
         stride *= shape[axis]
-    # This is seed[1] + position. With `position` as a constant, XLA would compile one kernel for
-    # each buffer. A vector stays an operand, unless one of its entries is 0: hence the unused 2.
+    # This is `_mix(seed[1] + position)`. XLA would build a scalar `position` into the kernel, and
+    # so compile one for each buffer. A vector stays an operand of the kernel, as long as none of
+    # its entries is 0. That is why the entry that is not used has a factor of 2.
     stream = _mix((seed + np.array([2, 1], np.uint32) * jnp.uint32(position))[1])
     word = _mix((index * np.uint32(0x9E3779B9) ^ stream) + seed[0])
     return (word >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from paramtree._base.arrays import PyTree
 from paramtree._base.errors import ArgumentError, WaitTimeoutError
@@ -38,14 +38,16 @@ class Store(Unpicklable, Generic[T], metaclass=Public):
 
     def __init__(self, tree: T) -> None:
         _check_outside_trace("Store")
+        # The version and its tree are one attribute, so that no thread sees half of a write.
         self._current = (0, clone(tree))
-        self._writing = threading.RLock()
+        self._writing = threading.RLock()  # `update` holds it while it calls `write`.
         self._published = threading.Condition()
 
     @property
     def version(self) -> int:
         """The number of the current version."""
-        return self._current[0]
+        version, _ = self._current
+        return version
 
     def write(self, tree: PyTree) -> int:
         """Publish a copy of `tree`, and return its version."""
@@ -58,7 +60,7 @@ class Store(Unpicklable, Generic[T], metaclass=Public):
                 self._published.notify_all()
             return version + 1
 
-    def update(self, fn: Callable[[T], Any]) -> int:
+    def update(self, fn: Callable[[T], PyTree]) -> int:
         """Publish `fn(current tree)` with no other write in between, and return its version.
 
         `fn` gets a copy, which it may donate.
