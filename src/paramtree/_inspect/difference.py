@@ -231,7 +231,7 @@ def compare(first: Side, second: Side, where: "Where | None", rtol: float, atol:
             reshaped[path] = (old[path].shape, new[path].shape)
         elif path in first.described and path in second.described:
             arrays.append(path)
-        if str(old[path].dtype) != str(new[path].dtype):
+        if _differ(old[path].dtype, new[path].dtype):
             retyped[path] = (old[path].dtype, new[path].dtype)
 
     # `map` reads one pair at a time and lets go of it, so that files are never held whole.
@@ -253,6 +253,11 @@ def compare(first: Side, second: Side, where: "Where | None", rtol: float, atol:
         relative={path: found.relative for path, found in moved.items()},
         _kinds={path: (found.kind, found.remark) for path, found in moved.items()},
     )
+
+
+def _differ(a: DType | str, b: DType | str) -> bool:
+    """Compare by text, since NumPy's `!=` would read the name of a type as a dtype."""
+    return a is not b and str(a) != str(b)
 
 
 def _selected_types(

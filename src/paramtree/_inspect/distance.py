@@ -64,34 +64,54 @@ class _Block(NamedTuple):
     largest: float  # The largest absolute change.
     change: float  # The norm of the changes.
     size: float  # The norm of the old values.
+    has_moved: bool
+    nan: int = 0  # How many elements have become NaN.
+    inf: int = 0  # How many have become infinite.
+    has_recovered: bool = False  # Whether any has become finite.
 
 
 def _between_floats(a: HostArray, b: HostArray, rtol: float, atol: float) -> Distance | None:
     exact = complex if is_complex(a.dtype) or is_complex(b.dtype) else float
-    measured = []
-    has_moved = False
-    has_recovered = False
-    nan = 0
-    inf = 0
-    for old, new in zip(blocks(a), blocks(b), strict=True):
-        old = old.astype(exact)
-        new = new.astype(exact)
-        # Infinities that both have, as in an attention mask, count in neither size nor change.
-        size = _norm(np.abs(old[np.isfinite(old)]))
-        changed = (old != new) & ~(np.isnan(old) & np.isnan(new))
-        old = old[changed]
-        new = new[changed]
-        gap = np.abs(old - new)
-        measured.append(_Block(gap.max(initial=0), _norm(gap), size))
-        has_moved |= bool(np.any((gap > atol + rtol * np.abs(old)) | ~np.isfinite(gap)))
-        has_recovered |= bool(np.any(~np.isfinite(old) & np.isfinite(new)))
-        nan += int(np.isnan(new).sum())
-        inf += int((np.isinf(new) & ~np.isnan(new)).sum())  # A complex number can be both.
-    if not has_moved:
+    measured = [
+        _measure_floats(old.astype(exact), new.astype(exact), rtol, atol)
+        for old, new in zip(blocks(a), blocks(b), strict=True)
+    ]
+    if not any(block.has_moved for block in measured):
         return None
+    nan = sum(block.nan for block in measured)
+    inf = sum(block.inf for block in measured)
     if nan or inf:
         return _over_blocks(measured, GAINED, nonfinite_text(nan, inf))
+    has_recovered = any(block.has_recovered for block in measured)
     return _over_blocks(measured, FLOAT, "moved from NaN or infinity" if has_recovered else "")
+
+
+def _measure_floats(old: HostArray, new: HostArray, rtol: float, atol: float) -> _Block:
+    gap = np.abs(old - new)
+    largest = float(gap.max())
+    if not math.isfinite(largest):
+        return _measure_nonfinite(old, new, rtol, atol)
+    magnitudes = np.abs(old)
+    has_moved = bool((gap > atol + rtol * magnitudes).any())
+    return _Block(largest, _norm(gap[gap > 0]), _norm(magnitudes), has_moved)
+
+
+def _measure_nonfinite(old: HostArray, new: HostArray, rtol: float, atol: float) -> _Block:
+    """NaNs and infinities that both have, as in an attention mask, add to no measure."""
+    size = _norm(np.abs(old[np.isfinite(old)]))
+    changed = (old != new) & ~(np.isnan(old) & np.isnan(new))
+    old = old[changed]
+    new = new[changed]
+    gap = np.abs(old - new)
+    return _Block(
+        largest=float(gap.max(initial=0)),
+        change=_norm(gap),
+        size=size,
+        has_moved=bool(np.any((gap > atol + rtol * np.abs(old)) | ~np.isfinite(gap))),
+        nan=int(np.isnan(new).sum()),
+        inf=int((np.isinf(new) & ~np.isnan(new)).sum()),  # A complex number can be both.
+        has_recovered=bool(np.any(~np.isfinite(old) & np.isfinite(new))),
+    )
 
 
 def _between_integers(a: HostArray, b: HostArray) -> Distance | None:
@@ -100,16 +120,20 @@ def _between_integers(a: HostArray, b: HostArray) -> Distance | None:
     measured = []
     for old, new in zip(blocks(a), blocks(b), strict=True):
         gap = np.abs(old.astype(exact) - new.astype(exact)).astype(float)
-        measured.append(_Block(gap.max(), _norm(gap), _norm(np.abs(old.astype(float)))))
-    if not any(block.largest for block in measured):
+        size = _norm(np.abs(old.astype(float)))
+        measured.append(_Block(float(gap.max()), _norm(gap), size, has_moved=bool(gap.any())))
+    if not any(block.has_moved for block in measured):
         return None
     return _over_blocks(measured, DISCRETE)
 
 
 def _over_blocks(measured: Sequence[_Block], kind: str, remark: str = "") -> Distance:
-    largest = float(np.max([block.largest for block in measured]))  # Unlike `max`, it keeps a NaN.
-    change = _norm(np.array([block.change for block in measured]))
-    size = _norm(np.array([block.size for block in measured]))
+    if len(measured) == 1:
+        ((largest, change, size, *_),) = measured
+    else:
+        largest = float(np.max([block.largest for block in measured]))  # `max` could drop a NaN.
+        change = _norm(np.array([block.change for block in measured]))
+        size = _norm(np.array([block.size for block in measured]))
     relative = change / size if size else change * math.inf  # The product keeps a NaN too.
     return Distance(largest, relative, kind, remark)
 

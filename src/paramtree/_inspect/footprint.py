@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from jax.sharding import AbstractMesh, Sharding
 
-from paramtree._base.arrays import HOST_ARRAYS, shape_of
+from paramtree._base.arrays import HOST_ARRAYS, Shape, shape_of
 from paramtree._base.offload import is_offloaded
 from paramtree._base.shardings import devices_of, sharding_of
 from paramtree._base.tracing import is_tracer
+from paramtree._layout.layout import CACHE_SIZE
 
 # Pairs of a set of device ids and the bytes on each of those devices. An empty set stands for every
 # device. Pickles hold these, so they are plain tuples.
@@ -33,9 +35,13 @@ def footprint(x: object, sharding: Sharding | None = None) -> Footprint:
     sharding = sharding or sharding_of(x)
     if sharding is None:
         return Footprint("host" if isinstance(x, HOST_ARRAYS) else "")
+    return _in_sharding(sharding, shape_of(x))
+
+
+@lru_cache(CACHE_SIZE)  # Most leaves share their sharding and their shape with others.
+def _in_sharding(sharding: Sharding, shape: Shape) -> Footprint:
     is_abstract = isinstance(getattr(sharding, "mesh", None), AbstractMesh)
     devices = set() if is_abstract else devices_of(sharding)
-    shape = shape_of(x)
     shard_shape = sharding.shard_shape(shape)
     if len(devices) == 1:
         (device,) = devices

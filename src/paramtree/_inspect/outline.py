@@ -4,15 +4,17 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import groupby, islice
 from typing import TypeAlias
 
 from paramtree._base.arrays import ArrayType
+from paramtree._base.dtypes import DType
 from paramtree._base.messages import count
 from paramtree._base.paths import MAX_DEPTH, nest
 from paramtree._inspect.footprint import Footprint, Held, fullest, sum_held
 from paramtree._inspect.statistics import NonFinite
-from paramtree._layout.layout import Layout
+from paramtree._layout.layout import CACHE_SIZE, Layout
 from paramtree._layout.masks import Mask
 
 _DIGITS = re.compile(r"([0-9]+)")
@@ -20,6 +22,8 @@ _DIGITS = re.compile(r"([0-9]+)")
 _MAX_SINGLED_OUT = 8
 HEADINGS = ("shape", "dtype", "tags", "devices", "elements", "size", "per device")
 NUMERIC = ("elements", "size", "per device")
+# The texts of a row's shape, dtype, tags and devices. Pickles hold them as a plain tuple.
+_Cells = tuple[str, str, str, str]
 _Nested: TypeAlias = "int | Mapping[str, _Nested]"  # Scopes, with the position of each leaf.
 
 
@@ -32,8 +36,7 @@ class Line:
     elements: int = 0
     nbytes: int = 0
     index: int | None = None  # A leaf's position in the layout.
-    # The texts of the shape, dtype, tags and devices. Pickles hold them as a plain tuple.
-    cells: tuple[str, str, str, str] = ("", "", "", "")
+    cells: _Cells = ("", "", "", "")
     children: list["Line"] = field(default_factory=list)
     signature: int = 0  # Equal for subtrees that differ in nothing but their own name.
     is_scope: bool = False
@@ -70,10 +73,11 @@ class Line:
             yield from child.walk(level + 1)
 
 
-def natural(name: str) -> list[str | tuple[int, str, str]]:
+@lru_cache(CACHE_SIZE)  # Each layer repeats the names of its leaves.
+def natural(name: str) -> tuple[str | tuple[int, str, str], ...]:
     """A sort key under which `layer2` comes before `layer10`."""
     parts = _DIGITS.split(name)  # Text and digits alternate.
-    return [_number_key(part) if i % 2 else part for i, part in enumerate(parts)]
+    return tuple(_number_key(part) if i % 2 else part for i, part in enumerate(parts))
 
 
 def _number_key(digits: str) -> tuple[int, str, str]:
@@ -82,6 +86,7 @@ def _number_key(digits: str) -> tuple[int, str, str]:
     return len(significant), significant, digits
 
 
+@lru_cache(CACHE_SIZE)
 def size_text(nbytes: float) -> str:
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if nbytes < 999.95 or unit == "TB":
@@ -103,7 +108,7 @@ def outline(
         shape, dtype = described[i]
         where = footprints[layout.places[i].buffer]
         tags = ", ".join(sorted(layout.tags[i]))
-        cells = str(shape), "" if dtype is None else str(dtype), tags, where.text
+        cells = str(shape), _dtype_text(dtype), tags, where.text
         elements = math.prod(shape)
         nbytes = elements * getattr(dtype, "itemsize", 0)
         return Line(
@@ -123,6 +128,11 @@ def outline(
         return _scope(name, [build(key, node[key]) for key in sorted(node, key=natural)])
 
     return build("", nest(layout.index))
+
+
+@lru_cache(CACHE_SIZE)  # NumPy spells the name out anew each time, which is slow.
+def _dtype_text(dtype: DType | None) -> str:
+    return "" if dtype is None else str(dtype)
 
 
 def with_unsplit(root: Line, unsplit: Mask) -> Line:
@@ -152,28 +162,31 @@ def _with_warnings(line: Line, mark: Callable[[int, Line], Line]) -> Line:
 
 
 def _scope(name: str, children: list[Line]) -> Line:
-    # A scope shows every dtype below it, and the tags and devices that all there agree on.
+    scope = Line(name, children=children, is_scope=True)
+    for child in children:
+        scope.leaves += child.leaves
+        scope.elements += child.elements
+        scope.nbytes += child.nbytes
+        scope.nan += child.nan
+        scope.inf += child.inf
+        scope.unsplit += child.unsplit
+    scope.cells = _cells_of_scope(frozenset([child.cells for child in children]))
+    scope.signature = hash(tuple([(child.name, child.signature) for child in children]))
+    scope.held = sum_held([child.held for child in children])
+    return scope
+
+
+@lru_cache(CACHE_SIZE)  # Equal layers have equal cells.
+def _cells_of_scope(of_children: frozenset[_Cells]) -> _Cells:
+    """A scope shows every dtype below it, and the tags and devices that all there agree on."""
     dtypes: set[str] = set()
     tags = set()
     devices = set()
-    for _, their_dtypes, their_tags, their_devices in {child.cells for child in children}:
+    for _, their_dtypes, their_tags, their_devices in of_children:
         dtypes.update(filter(None, their_dtypes.split(", ")))
         tags.add(their_tags)
         devices.add(their_devices)
-    return Line(
-        name,
-        leaves=sum(child.leaves for child in children),
-        elements=sum(child.elements for child in children),
-        nbytes=sum(child.nbytes for child in children),
-        cells=("", ", ".join(sorted(dtypes, key=natural)), _agreed(tags), _agreed(devices)),
-        children=children,
-        signature=hash(tuple((child.name, child.signature) for child in children)),
-        is_scope=True,
-        held=sum_held(child.held for child in children),
-        nan=sum(child.nan for child in children),
-        inf=sum(child.inf for child in children),
-        unsplit=sum(child.unsplit for child in children),
-    )
+    return "", ", ".join(sorted(dtypes, key=natural)), _agreed(tags), _agreed(devices)
 
 
 def _agreed(texts: set[str]) -> str:
@@ -182,8 +195,10 @@ def _agreed(texts: set[str]) -> str:
 
 def fold(root: Line, depth: int | None, budget: int) -> Line:
     """Cut `root` at `depth`. Without one, keep the most that fits into `budget` rows."""
-    if depth is not None or _fits(root, budget):
-        return _cut(root, depth or MAX_DEPTH, None)
+    if depth is not None:
+        return _cut(root, depth, None)
+    if _fits(root, budget):
+        return root
     shown = _cut(root, 1, budget // 2)
     for level in range(2, MAX_DEPTH + 1):
         deeper = _cut(root, level, budget // 2)

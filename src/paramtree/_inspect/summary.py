@@ -131,7 +131,7 @@ def _trainable(layout: Layout, described: Sequence[ArrayType]) -> int:
 
 def _cells(line: Line, name: str, values: Mapping[int, Values]) -> dict[str, str]:
     """One row of the text, by heading."""
-    cells = {key: shorten(text, _MAX_CELL) for key, text in line.columns().items()}
+    cells = line.columns()
     cells["path"] = f"{name}/" if line.is_scope else name
     cells["warning"] = line.warning
     if line.index is not None and line.index in values:
@@ -146,11 +146,19 @@ def _table(headings: Sequence[str], rows: Sequence[Mapping[str, str]]) -> list[s
     for heading in headings:
         cells = [row.get(heading, "") for row in rows]
         if any(cells):
-            column = [heading, *cells]
-            width = max(map(len, column))
-            pad = str.rjust if heading in NUMERIC else str.ljust
-            columns.append([pad(cell, width) for cell in column])
+            columns.append(_column(heading, cells))
     return ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+
+
+def _column(heading: str, cells: Sequence[str]) -> list[str]:
+    """The heading and the cells, all of one width. Most cells are equal, and formatted once."""
+    texts = {cell: cell for cell in [heading, *cells]}
+    if heading in HEADINGS:  # Paths are short already, and warnings and values are never cut.
+        texts = {cell: shorten(cell, _MAX_CELL) for cell in texts}
+    width = max(map(len, texts.values()))
+    pad = str.rjust if heading in NUMERIC else str.ljust
+    padded = {cell: pad(text, width) for cell, text in texts.items()}
+    return [padded[cell] for cell in [heading, *cells]]
 
 
 def _advice(paths: Sequence[str]) -> str:
@@ -193,7 +201,8 @@ def summary(
         # Placing a 64-bit NumPy array narrows it, unless x64 mode is on.
         described = [ArrayType(shape, canonical(dtype)) for shape, dtype in described]
     # An optimizer's moments carry the tags of their parameters, and are not trained themselves.
-    has_holder = any(map(is_holder, jax.tree.leaves(tree, is_holder)))
-    params = flatten(parameters_of(tree)) if has_holder else flat
-    trainable = _trainable(params.layout, params.describe())
+    trainable = None
+    if any(map(is_holder, jax.tree.leaves(tree, is_holder))):
+        params = flatten(parameters_of(tree))
+        trainable = _trainable(params.layout, params.describe())
     return Summary(flat.layout, described, flat.buffers, depth, planned, trainable)

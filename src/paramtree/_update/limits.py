@@ -102,7 +102,8 @@ def _integer_edge(xp: ModuleType, limit: A, dtype: DType, side: str) -> A:
     # `max + 1` is a power of two, which a float holds exactly. `max` itself may round up.
     above = whole >= float(info.max + 1)
     below = whole < float(info.min)
-    edge: A = xp.where(above | below, 0, whole).astype(dtype)
-    edge = xp.where(below, np.asarray(info.min, dtype), edge)
-    edge = xp.where(above, np.asarray(info.max, dtype), edge)
+    inside = xp.where(above | below, 0, whole).astype(dtype)
+    least = np.asarray(info.min, dtype)
+    most = np.asarray(info.max, dtype)
+    edge: A = xp.where(above, most, xp.where(below, least, inside))
     return edge

@@ -9,10 +9,27 @@ from paramtree._base.errors import ArgumentError, WaitTimeoutError
 from paramtree._base.public import Public
 from paramtree._base.tracing import tracing
 from paramtree._base.unpicklable import Unpicklable
+from paramtree._exec.flat import Flat
+from paramtree._tree.flatten import flatten
 from paramtree._update.clone import clone
-from paramtree._update.versions import in_new_containers, overwrite
+from paramtree._update.versions import overwrite
 
 T = TypeVar("T")
+
+
+class _Version(Generic[T]):
+    """A tree and its number. They are published as one object, so no thread sees half a write."""
+
+    def __init__(self, number: int, tree: T) -> None:
+        self.number = number
+        self.tree = tree
+        self._flat: Flat[T] | None = None
+
+    def for_reader(self) -> T:
+        """The same arrays in new containers, so that a reader's edits reach no one else."""
+        if self._flat is None:  # Actors read a version many times, and flatten it only once.
+            self._flat = flatten(self.tree)
+        return self._flat.builder.build(self._flat.buffers, self._flat)
 
 
 class Store(Unpicklable, Generic[T], metaclass=Public):
@@ -38,27 +55,25 @@ class Store(Unpicklable, Generic[T], metaclass=Public):
 
     def __init__(self, tree: T) -> None:
         _check_outside_trace("Store")
-        # The version and its tree are one attribute, so that no thread sees half of a write.
-        self._current = (0, clone(tree))
+        self._current = _Version(0, clone(tree))
         self._writing = threading.RLock()  # `update` holds it while it calls `write`.
         self._published = threading.Condition()
 
     @property
     def version(self) -> int:
         """The number of the current version."""
-        version, _ = self._current
-        return version
+        return self._current.number
 
     def write(self, tree: PyTree) -> int:
         """Publish a copy of `tree`, and return its version."""
         _check_outside_trace("Store.write")
         with self._writing:
-            version, held = self._current
-            new = overwrite(held, tree, "Store.write")
+            old = self._current
+            new = _Version(old.number + 1, overwrite(old.tree, tree, "Store.write"))
             with self._published:
-                self._current = (version + 1, new)
+                self._current = new
                 self._published.notify_all()
-            return version + 1
+            return new.number
 
     def update(self, fn: Callable[[T], PyTree]) -> int:
         """Publish `fn(current tree)` with no other write in between, and return its version.
@@ -66,9 +81,9 @@ class Store(Unpicklable, Generic[T], metaclass=Public):
         `fn` gets a copy, which it may donate.
         """
         with self._writing:
-            version, held = self._current
-            new = fn(clone(held))
-            if self.version != version:
+            old = self._current
+            new = fn(clone(old.tree))
+            if self._current is not old:
                 raise ArgumentError(
                     "Store.update: fn wrote to the store, and its result would undo that write. "
                     "Let fn return the new tree instead."
@@ -89,8 +104,8 @@ class Store(Unpicklable, Generic[T], metaclass=Public):
                     f"Store.read: waited {timeout} s for version {min_version}, but the store is "
                     f"at {self.version}. Check that the writer runs, or raise timeout=."
                 )
-            version, held = self._current
-        return version, in_new_containers(held)
+            current = self._current
+        return current.number, current.for_reader()
 
 
 def _check_outside_trace(what: str) -> None:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
-from itertools import accumulate, compress
+from functools import cached_property, lru_cache
+from itertools import accumulate, compress, pairwise, starmap
 from typing import Any, TypeVar
 
 import jax
@@ -112,9 +112,7 @@ def unravel(
 
 def ravel_index(tree: PyTree, where: "Where | None" = IS_TRAINABLE) -> dict[str, slice]:
     """Where each leaf stands in `ravel(tree, where)`."""
-    plan = _plan_for(flatten(tree), where, 0, "ravel_index")
-    stops = list(accumulate(map(math.prod, plan.shapes)))
-    return dict(zip(plan.layout.paths, map(slice, [0, *stops], stops), strict=True))
+    return dict(_plan_for(flatten(tree), where, 0, "ravel_index").slices)
 
 
 def _plan_for(flat: AnyFlat, where: "Where | None", batch_ndim: int, what: str) -> "_Plan":
@@ -168,6 +166,12 @@ class _Plan:
         self.cut = RegroupJob(
             what, self._cut, self._cut_and_move, [cover], [Cover(_VECTOR)], is_long=is_long
         )
+
+    @cached_property
+    def slices(self) -> dict[str, slice]:
+        """Where each leaf stands in the vector."""
+        edges = accumulate(map(math.prod, self.shapes), initial=0)
+        return dict(zip(self.layout.paths, starmap(slice, pairwise(edges)), strict=True))
 
     def _join(
         self, written: Columns, read: Columns, dtype: DType, place: Sharding | None
