@@ -20,12 +20,24 @@ from benchmarks import (
     frameworks,
     measure,
     report,
+    sweep,
     training,
     updates,
     vectors,
 )
 
-MODULES = agent, updates, clipping, training, vectors, arithmetic, frameworks, files, checkpoints
+MODULES = (
+    agent,
+    updates,
+    clipping,
+    training,
+    vectors,
+    arithmetic,
+    frameworks,
+    files,
+    checkpoints,
+    sweep,
+)
 
 
 def hardware():
@@ -76,9 +88,9 @@ def main(argv=None):
         run |= {"bandwidth": measure.bandwidth(args.quick), "cases": []}
         for case in chosen:
             print(case.name, file=sys.stderr)
-            # No case may profit from what an earlier one traced or compiled.
-            jax.clear_caches()
-            gc.collect()
+            if not args.quick:  # No case may profit from what an earlier one traced or compiled.
+                jax.clear_caches()
+                gc.collect()
             run["cases"].append(measure.run(case, args.quick))
             args.json.write_text(json.dumps(run, separators=(",", ":")) + "\n")
     print(report.text(run))

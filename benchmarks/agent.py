@@ -19,7 +19,8 @@ from benchmarks.measure import Case, Contender
 from benchmarks.training import EPS, repeated
 from benchmarks.updates import RATE, TAU
 
-CLIP, DISCOUNT = 1.0, 0.99
+CLIP = 1.0
+DISCOUNT = 0.99
 # Results are compared after one update, and after a scan of this many in the quick mode. Over a
 # hundred, rounding drives even the peers apart.
 FEW = 2
@@ -77,9 +78,11 @@ def with_optax(nets):
 
 def with_paramtree(nets, form):
     opt = pt.Optimizer(pt.optim.adam(RATE, eps=EPS), clip_norm=CLIP)
-    act, judge = nets.act, nets.judge
+    act = nets.act
+    judge = nets.judge
     if not isinstance(nets.actor, pt.Params):
-        act, judge = viewed(act, nets.actor), viewed(judge, nets.critics)
+        act = viewed(act, nets.actor)
+        judge = viewed(judge, nets.critics)
     improve_critics = opt.minimize(lambda p, batch, y: critic_loss(judge(p), batch, y), scope=False)
     improve_actor = opt.minimize(lambda p, b, q: actor_loss(act(p), judge(q), b), scope=False)
 
@@ -89,7 +92,8 @@ def with_paramtree(nets, form):
         actor, _ = improve_actor(actor, batch, critics.params)
         return actor, critics, pt.polyak(targets, source=critics.params, tau=TAU)
 
-    actor, critics = form(nets.actor), form(nets.critics)
+    actor = form(nets.actor)
+    critics = form(nets.critics)
     state = opt.init(actor), opt.init(critics), pt.clone(critics)
     return state, update, lambda s: (act(s[0].params), judge(s[1].params), judge(s[2]))
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import paramtree as pt
 from benchmarks import trees
 
-OBSERVATIONS, ACTIONS = 17, 6
+OBSERVATIONS = 17
+ACTIONS = 6
 NORM_EPS = 1e-5
 
 
@@ -88,16 +89,19 @@ def nnx(hidden):
     from flax import nnx
 
     def mlp(net):
-        layers, rngs = [], nnx.Rngs(0)
+        layers = []
+        rngs = nnx.Rngs(0)
         for w, b in net:
             dense = nnx.Linear(*w.shape, rngs=rngs)
-            dense.kernel, dense.bias = nnx.Param(w), nnx.Param(b)
+            dense.kernel = nnx.Param(w)
+            dense.bias = nnx.Param(b)
             layers += [dense, nnx.LayerNorm(len(b), epsilon=NORM_EPS, rngs=rngs), nnx.relu]
         return nnx.Sequential(*layers[:-2])
 
     class Twins(nnx.Module):
         def __init__(self, q1, q2):
-            self.q1, self.q2 = q1, q2
+            self.q1 = q1
+            self.q2 = q2
 
         def __call__(self, x):
             return self.q1(x), self.q2(x)

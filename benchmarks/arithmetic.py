@@ -30,7 +30,9 @@ def contender(op, table, form):
         b = jax.tree.map(jax.numpy.add, a, b)
     if form is not dict:
         return Contender(lambda _: OURS[op](a, b), None)
-    peer, b = jax.jit(PEERS[op]), None if op == "norm" else b
+    peer = jax.jit(PEERS[op])
+    if op == "norm":
+        b = None  # The peer would otherwise pay for passing a tree that it does not read.
     return Contender(lambda _: peer(a, b), None)
 
 

@@ -11,7 +11,8 @@ from benchmarks.measure import Case, Contender
 
 def saving(table, opened):
     """`opened(folder)` gives a function that saves a step, and one that waits for the disk."""
-    params, folder = pt.Params(trees.on_device(table, 0)), tempfile.TemporaryDirectory()
+    params = pt.Params(trees.on_device(table, 0))
+    folder = tempfile.TemporaryDirectory()
     save, rest = opened(Path(folder.name))
 
     def step(n):

@@ -16,7 +16,8 @@ CLIP = 1.0
 def peer(table, skips):
     tx = optax.chain(optax.clip_by_global_norm(CLIP), optax.adamw(RATE))
     tx = optax.apply_if_finite(tx, 10) if skips else tx
-    params, grads = trees.on_device(table, 0), trees.on_device(table, 1)
+    params = trees.on_device(table, 0)
+    grads = trees.on_device(table, 1)
 
     @partial(jax.jit, donate_argnums=0)
     def step(state, grads):
@@ -28,7 +29,8 @@ def peer(table, skips):
 
 def ours(table, skips, form):
     opt = pt.Optimizer(pt.optim.adamw(RATE), clip_norm=CLIP, skip_nonfinite=skips)
-    params, grads = form(trees.on_device(table, 0)), form(trees.on_device(table, 1))
+    params = form(trees.on_device(table, 0))
+    grads = form(trees.on_device(table, 1))
     return Contender(
         lambda state: opt.step(state, grads, donate=True), opt.init(params), lambda s: s.params
     )

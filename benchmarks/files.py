@@ -79,7 +79,8 @@ def conversion_case(quick):
 
     @cache
     def folder():
-        made, weights = tempfile.TemporaryDirectory(), trees.on_host(table, 0)
+        made = tempfile.TemporaryDirectory()
+        weights = trees.on_host(table, 0)
         tensors = {"embed": weights["embed"]} | {
             f"layers.{i}.{n}": weights[f"blocks/{n}"][i].T for n in kernels for i in range(depth)
         }
@@ -93,7 +94,8 @@ def conversion_case(quick):
         return pt.sharding.place(pt.clone(stacked, dtype=jnp.float32), placement)
 
     def contender(load):
-        name, fsdp = folder().name, pt.sharding.fsdp(batch_ndim=1)
+        name = folder().name
+        fsdp = pt.sharding.fsdp(batch_ndim=1)
         placement = pt.sharding.Placement(jax.devices(), {"**": fsdp})
         return Contender(lambda _: load(name, placement=placement), None)
 

@@ -50,7 +50,8 @@ def initializer(library, depth, width):
 
 
 def cold_init(library, depth, width):
-    init, key = initializer(library, depth, width), jax.random.key(0)
+    init = initializer(library, depth, width)
+    key = jax.random.key(0)
     # Each library draws other numbers, so only the amount can agree.
     return Contender(
         lambda _: init(key),

@@ -32,6 +32,8 @@ class Case:
     cold: bool = False  # Whether each call starts without compiled programs.
     tolerance: float = 1e-5
     rounds: int = 15
+    round_seconds: float = 0.1  # About how long each contender is called in one round.
+    reads_memory: bool = True
 
 
 class Skip(Exception):
@@ -39,7 +41,33 @@ class Skip(Exception):
 
 
 def run(case, quick):
-    rows, active, expected = {}, {}, None
+    rows, active = _first_calls(case, quick)
+    calls = dict.fromkeys(active, 1)
+    if quick:
+        rounds = 1
+    elif case.cold:
+        rounds = 3
+    else:
+        rounds = case.rounds
+        for name in active:
+            calls[name], active[name] = _warm_up(active[name], case.round_seconds)
+    order = list(active)
+    for _ in range(rounds):
+        for name in order:
+            seconds, active[name] = _time(active[name], calls[name], case.cold)
+            rows[name]["rounds"].append(seconds)
+        order.reverse()
+    if case.reads_memory and not case.cold:
+        for name in active:
+            rows[name]["memory"] = _extra_memory(active[name])
+    return {"name": case.name, "nbytes": case.nbytes, "passes": case.passes, "rows": rows}
+
+
+def _first_calls(case, quick):
+    """Time and check one call of each contender. Gives their rows, and those that can run."""
+    rows = {}
+    active = {}
+    expected = None
     for name, make in case.contenders.items():
         try:
             contender = make()
@@ -51,25 +79,25 @@ def run(case, quick):
         first, contender = _time(contender, 1, cold=not quick)
         if contender.result is not None:
             found = _sample(contender.result(contender.state))
-            expected = found if expected is None else expected
+            if expected is None:
+                expected = found
             _check_agreement(f"{case.name}: {name}", found, expected, case.tolerance)
-        rows[name], active[name] = {"first": first, "rounds": []}, contender
-    calls = dict.fromkeys(active, 1)
-    for name in [] if quick or case.cold else active:
-        _, active[name] = _time(active[name], 2)
-        once, active[name] = _time(active[name], 2)
-        calls[name] = max(1, min(int(0.1 / once), 2000))
-    for round_ in range(1 if quick else 3 if case.cold else case.rounds):
-        for name in list(active)[:: -1 if round_ % 2 else 1]:
-            seconds, active[name] = _time(active[name], calls[name], case.cold)
-            rows[name]["rounds"].append(seconds)
-    for name in active:
-        rows[name]["memory"] = None if case.cold else _extra_memory(active[name])
-    return {"name": case.name, "nbytes": case.nbytes, "passes": case.passes, "rows": rows}
+        rows[name] = {"first": first, "rounds": [], "memory": None}
+        active[name] = contender
+    return rows, active
+
+
+def _warm_up(contender, round_seconds):
+    """How many calls fill a round, and the contender after the calls that showed it."""
+    once, contender = _time(contender, 2)
+    if once < round_seconds:  # Otherwise a round is one call, and no better estimate is needed.
+        once, contender = _time(contender, 2)
+    return max(1, min(int(round_seconds / once), 2000)), contender
 
 
 def _time(contender, calls, cold=False):
-    step, state = contender.step, contender.state
+    step = contender.step
+    state = contender.state
     if cold:
         jax.clear_caches()
     start = time.perf_counter()
@@ -127,7 +155,8 @@ def bandwidth(quick):
     """Bytes per second of `x += y` in place, which is three passes over arrays beyond any cache."""
     x, y = (jnp.arange(2**10 if quick else 2**27, dtype=jnp.float32) + i for i in range(2))
     add = jax.jit(jnp.add, donate_argnums=0)
-    contender, rounds = Contender(lambda x: add(x, y), x), []
+    contender = Contender(lambda x: add(x, y), x)
+    rounds = []
     for _ in range(9):
         seconds, contender = _time(contender, 3)
         rounds.append(seconds)

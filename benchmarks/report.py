@@ -2,6 +2,13 @@
 
 from statistics import median
 
+# The sweep's two sizes as factors, and the contender that each form of tree is compared with.
+SIZES = {"small": 1, "large": 10}
+PEER_OF = {"Params": "peer", "dict": "peer", "NNX": "NNX peer"}
+# What the sweep aims at: the peer's time over ours, and our time at ten times the size.
+LEAST_RATIO = 0.5
+MOST_GROWTH = 20
+
 
 def ratio(case, contender, against=None):
     """The median, over the rounds, of the peer's time over the contender's."""
@@ -23,10 +30,11 @@ def share(run, case, contender):
 
 
 def duration(seconds):
-    unit, scale = (
-        ("s", 1) if seconds >= 0.9995 else ("ms", 1e3) if seconds >= 0.9995e-3 else ("µs", 1e6)
-    )
-    return f"{seconds * scale:.3g} {unit}"
+    if seconds >= 0.9995:
+        return f"{seconds:.3g} s"
+    if seconds >= 0.9995e-3:
+        return f"{seconds * 1e3:.3g} ms"
+    return f"{seconds * 1e6:.3g} µs"
 
 
 def table(headings, rows):
@@ -37,7 +45,8 @@ def table(headings, rows):
 
 
 def times(run):
-    rows, skipped = [], {}
+    rows = []
+    skipped = {}
     for case in run["cases"]:
         for name, row in case["rows"].items():
             if "skipped" in row:
@@ -75,10 +84,65 @@ def overviews(run):
     return [table(headings, rows) for headings, rows in groups.items()]
 
 
+def sweep(cases):
+    """One row for each call and form that ran at both sizes, worst first."""
+    by_name = {case["name"]: case for case in cases}
+    ranked = []
+    for name, small in by_name.items():
+        call = name.removeprefix("sweep/").removesuffix("/small")
+        large = by_name.get(f"sweep/{call}/large")
+        if large is None:
+            continue
+        for form in PEER_OF:
+            if "rounds" in small["rows"].get(form, {}):
+                miss, cells = _sweep_row(small, large, form)
+                ranked.append((miss, [call, form, *cells]))
+    ranked.sort(reverse=True)
+    headings = ["call", "form", "small", "large", "first", "growth", "first growth", "time"]
+    legend = (
+        "small and large: the peer's time over ours, at 24 and 240 leaves unless the row sets its "
+        "own sizes. first: the same for the first large call. growth: our large time over our "
+        "small one, repeated and first. time: ours, large. "
+        f"A ! marks a ratio below {LEAST_RATIO}, or growth above {MOST_GROWTH}."
+    )
+    return f"{table(headings, [row for _, row in ranked])}\n\n{legend}"
+
+
+def _sweep_row(small, large, form):
+    """By what factor the form misses its aims at worst, and its cells."""
+    peer = PEER_OF[form]
+    ratios = [ratio(case, form, peer) for case in (small, large)]
+    ours_small = small["rows"][form]
+    ours_large = large["rows"][form]
+    time = median(ours_large["rounds"])
+    growths = [time / median(ours_small["rounds"]), ours_large["first"] / ours_small["first"]]
+    first = large["rows"][peer]["first"] / ours_large["first"]
+    cells = [
+        *(_figure(x, is_miss=x < LEAST_RATIO) for x in ratios),
+        _figure(first),
+        *(_figure(x, is_miss=x > MOST_GROWTH) for x in growths),
+        duration(time),
+    ]
+    return max(LEAST_RATIO / min(ratios), max(growths) / MOST_GROWTH), cells
+
+
+def _figure(x, is_miss=False):
+    digits = f"{x:.2g}" if x < 10 else f"{x:.0f}"
+    return f"{digits} !" if is_miss else digits
+
+
 def text(run):
-    head = f"{run['hardware']}, JAX {run['jax']}, {run['bandwidth'] / 1e9:.1f} GB/s measured"
-    note = " Quick mode: the trees are tiny, and these times mean nothing." * run["quick"]
-    return "\n\n".join([f"{head}.{note}", times(run), *overviews(run)])
+    head = f"{run['hardware']}, JAX {run['jax']}, {run['bandwidth'] / 1e9:.1f} GB/s measured."
+    if run["quick"]:
+        head += " Quick mode: the trees are tiny, and these times mean nothing."
+    swept = [case for case in run["cases"] if case["name"].startswith("sweep/")]
+    others = run | {"cases": [case for case in run["cases"] if case not in swept]}
+    parts = [head]
+    if others["cases"]:
+        parts += [times(others), *overviews(others)]
+    if swept:
+        parts.append(sweep(swept))
+    return "\n\n".join(parts)
 
 
 def chart(run, file):

@@ -35,7 +35,8 @@ def repeated(step, length):
 
 
 def peer(table, x, length):
-    tx, params = optax.adam(RATE, eps=EPS), trees.on_device(table, 0)
+    tx = optax.adam(RATE, eps=EPS)
+    params = trees.on_device(table, 0)
 
     def step(carry, x):
         params, opt_state, target = carry
@@ -52,7 +53,8 @@ def peer(table, x, length):
 
 
 def ours(table, x, length, form, unpack=False):
-    opt, params = pt.Optimizer(pt.optim.adam(RATE, eps=EPS)), form(trees.on_device(table, 0))
+    opt = pt.Optimizer(pt.optim.adam(RATE, eps=EPS))
+    params = form(trees.on_device(table, 0))
     learn = opt.minimize(partial(scoped_loss, table), donate=True)
 
     def step(carry, x):
@@ -78,12 +80,14 @@ def data_parallel(step, state, x, result):
     """`step(state, rows)` on every device, each with its part of the rows of `x`."""
     placement = pt.sharding.Placement(jax.devices())
     mapped = jax.shard_map(step, mesh=placement.mesh, in_specs=(P(), P("data")), out_specs=P())
-    call, x = jax.jit(mapped, donate_argnums=0), placement.batch(x)
+    call = jax.jit(mapped, donate_argnums=0)
+    x = placement.batch(x)
     return Contender(lambda state: call(state, x), pt.sharding.place(state, placement), result)
 
 
 def peer_on_replicas(table, x):
-    tx, params = optax.adam(RATE, eps=EPS), trees.on_device(table, 0)
+    tx = optax.adam(RATE, eps=EPS)
+    params = trees.on_device(table, 0)
 
     def step(state, x):
         own = lax.pcast(state[0], "data", to="varying")  # Or JAX would sum the gradients itself.
@@ -114,7 +118,8 @@ def in_microbatches(n, kind, quick):
     x = 16 * trees.on_host({"x": (rows, width)}, 2)["x"]
     opt = pt.Optimizer(pt.optim.adam(RATE, eps=EPS))
     state = opt.init(pt.sharding.place(pt.init(loss, jax.random.key(0), x), placement))
-    learn, batch = opt.minimize(loss, microbatches=n, donate=True), placement.batch(x)
+    learn = opt.minimize(loss, microbatches=n, donate=True)
+    batch = placement.batch(x)
     return Contender(lambda state: learn(state, batch)[0], state, lambda state: state.params)
 
 

@@ -43,11 +43,9 @@ def shapes(tree, quick=False, buffers=False):
         )
     else:
         found = mlp("l", [64] * (1 + LAYERS[tree]))
-    return (
-        {path: tuple(min(n, 4) for n in shape) for path, shape in list(found.items())[:4]}
-        if quick
-        else found
-    )
+    if quick:
+        return {path: tuple(min(n, 4) for n in shape) for path, shape in list(found.items())[:4]}
+    return found
 
 
 def on_host(table, seed):

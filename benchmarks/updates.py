@@ -10,7 +10,8 @@ import paramtree as pt
 from benchmarks import trees
 from benchmarks.measure import Case, Contender, Skip
 
-TAU, RATE = 0.005, 1e-3
+TAU = 0.005
+RATE = 1e-3
 FORMS = {
     "Params": pt.Params,
     "nested dict": lambda tree: pt.Params(tree).to_nested(),
@@ -21,7 +22,8 @@ PASSES = {"copy": 2, "polyak": 3, "adam": 7}
 
 
 def peer(op, table, fill=trees.on_device):
-    tree, other = fill(table, 0), fill(table, 1)
+    tree = fill(table, 0)
+    other = fill(table, 1)
     tx = optax.adam(RATE)
 
     def adam(state, grads):
@@ -42,7 +44,8 @@ def peer(op, table, fill=trees.on_device):
 
 
 def ours(op, table, form, fill=trees.on_device, **options):
-    tree, other = form(fill(table, 0)), form(fill(table, 1))
+    tree = form(fill(table, 0))
+    other = form(fill(table, 1))
     if op == "copy":
         return Contender(lambda target: pt.copy(target, source=other, donate=True), tree)
     if op == "polyak":

@@ -18,13 +18,21 @@ def contender(op, table, form):
     )
     tree = form(params)
     if form is pt.Params.to_nested:
-        ravel = jax.jit(lambda tree: ravel_pytree(tree)[0])
-        unravel = jax.jit(
-            lambda vector: ravel_pytree(jax.tree.map(jax.numpy.zeros_like, shapes))[1](vector)
-        )
         shapes = jax.eval_shape(lambda: tree)
+
+        @jax.jit
+        def ravel(tree):
+            vector, _ = ravel_pytree(tree)
+            return vector
+
+        @jax.jit
+        def unravel(vector):
+            _, to_tree = ravel_pytree(jax.tree.map(jax.numpy.zeros_like, shapes))
+            return to_tree(vector)
+
     else:
-        ravel, unravel = pt.ravel, lambda vector: pt.unravel(vector, tree)
+        ravel = pt.ravel
+        unravel = partial(pt.unravel, like=tree)
     if op == "ravel":
         return Contender(lambda _: ravel(tree), None)
     vector = jax.device_put(

@@ -1,11 +1,14 @@
 import json
 import sys
+from fnmatch import fnmatchcase
 
 import jax.numpy as jnp
 import pytest
 
 from benchmarks import measure, report
 from benchmarks.__main__ import main
+from benchmarks.sweep import table
+from tests.helpers import ROOT
 
 
 def test_the_quick_mode_runs_every_kind_of_case(tmp_path, capsys, monkeypatch):
@@ -15,7 +18,7 @@ def test_the_quick_mode_runs_every_kind_of_case(tmp_path, capsys, monkeypatch):
         [
             "--quick",
             "--filter",
-            "many|polyak/deep|train|init|load|export|microbatches",
+            "^(?!sweep/).*(many|polyak/deep|train|init|load|export|microbatches)",
             "--json",
             str(file),
             "--chart",
@@ -86,6 +89,45 @@ def test_checkpoints_are_timed_beside_a_blocking_save_and_orbax(tmp_path):
         "CheckpointManager",
     ]
     assert list(loading["rows"]) == ["safetensors", "pt.load", "unchecked"]
+
+
+def test_each_call_of_the_sweep_agrees_with_its_peer_and_is_reported(tmp_path, capsys):
+    main(["--quick", "--filter", "sweep/", "--json", str(tmp_path / "run.json")])
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    reported = [[cell.strip() for cell in line.split("|")[1:3]] for line in lines[2:]]
+    rows = (*table.CALLS, *table.GROWTH)
+    assert sorted(reported) == sorted([row.name, form] for row in rows for form in row.forms)
+
+
+def test_each_public_function_is_in_the_sweep_or_exempt():
+    lines = (ROOT / "tests" / "public_api.txt").read_text().splitlines()
+    functions = {line.removeprefix("pt.").partition("(")[0] for line in lines if "(" in line}
+    swept = {row.name for row in table.CALLS}
+    globs = " ".join(table.EXEMPT.values()).split()
+    exempt = {glob: {name for name in functions if fnmatchcase(name, glob)} for glob in globs}
+    assert functions - swept == set().union(*exempt.values())
+    assert all(exempt.values())
+
+
+def test_the_sweep_lists_the_call_that_misses_its_aims_most_first():
+    def case(name, peer, ours, first):
+        rows = {"peer": {"rounds": [peer], "first": 3}, "dict": {"rounds": [ours], "first": first}}
+        return {"name": f"sweep/{name}", "rows": rows}
+
+    text = report.sweep(
+        [
+            *(case("good/small", 2, 1, 1), case("good/large", 20, 10, 10)),
+            *(case("slow/small", 1, 4, 1), case("slow/large", 10, 8, 1)),
+            *(case("steep/small", 1, 1, 1), case("steep/large", 10, 10, 100)),
+            case("one size/small", 1, 1, 1),
+        ]
+    )
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()[2:-2]]
+    assert rows == [
+        ["steep", "dict", "1", "1", "0.03", "10", "100 !", "10 s"],
+        ["slow", "dict", "0.25 !", "1.2", "3", "2", "1", "8 s"],
+        ["good", "dict", "2", "2", "0.3", "10", "10", "10 s"],
+    ]
 
 
 def test_a_contender_with_another_result_is_not_timed():
