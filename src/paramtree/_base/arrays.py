@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeGuard, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -161,6 +161,10 @@ def check_fits_int32(name: str, value: T) -> T:
 
 def as_array(name: str, value: ArrayLike) -> jax.Array:
     """`jnp.asarray`, for a value from the user."""
+    if isinstance(value, jax.Array):
+        return (
+            value  # Under `grad`, even `jnp.asarray` of an array is an operation, and a slow one.
+        )
     return jnp.asarray(check_fits_int32(name, value))
 
 
@@ -188,3 +192,8 @@ def blocks(x: HostArray) -> Iterator[HostArray]:
     """The elements of a NumPy array in pieces, whose copies in a wider dtype stay small."""
     flat = x.reshape(-1)
     return (flat[start : start + _BLOCK] for start in range(0, flat.size, _BLOCK))
+
+
+def is_python_number(x: object) -> TypeGuard[complex]:
+    """Whether `x` is a number without a dtype. `isinstance` would take `np.float64` for a float."""
+    return type(x) in NUMBERS

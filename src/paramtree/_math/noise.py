@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding, Sharding
+from jax.sharding import NamedSharding
 
 from paramtree._base.arrays import Array, Shape, typed_key
 from paramtree._base.axes import explicit_sharding, explicit_spec, follow_sharding, on_auto_axes
@@ -89,7 +89,7 @@ def random_like(
     return new
 
 
-def _sharding(buffer: Array, is_shared: bool, lead: int) -> Sharding | None:
+def _sharding(buffer: Array, is_shared: bool, lead: int) -> NamedSharding | None:
     """Where to draw a leaf of `buffer`, so that no device computes more than its own part."""
     sharding = explicit_sharding(explicit_spec(buffer), buffer) if tracing() else buffer.sharding
     if not isinstance(sharding, NamedSharding):

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
 
-from paramtree._base.arrays import NO_ARRAY
+from paramtree._base.arrays import NO_ARRAY, Array
 from paramtree._base.dtypes import is_float0, is_floating
 from paramtree._exec.device_sets import present
 from paramtree._exec.flat import AnyFlat, Builder, Flat
@@ -35,7 +35,7 @@ def flatten_term(tree: T) -> Flat[T]:
     if jax.dtypes.float0 not in flat.dtypes():
         return flat
     float0s = Picks([i for i, x in enumerate(flat.buffers) if is_float0(x)], len(flat.buffers))
-    stand_ins = [np.False_ for _ in float0s.pick(flat.buffers)]
+    stand_ins = [cast(Array, np.False_) for _ in float0s.pick(flat.buffers)]
     return Flat(flat.layout, float0s.put(flat.buffers, stand_ins), _WithFloat0s(flat, float0s))
 
 

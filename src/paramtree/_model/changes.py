@@ -16,7 +16,8 @@ from paramtree._model.aliases import find_aliases
 from paramtree._model.result import Result
 from paramtree._tree import flax
 from paramtree._tree.equinox import is_used_up
-from paramtree._tree.flatten import TreeBuilder, flatten, key_names, nodes_by_path, on_rebuild
+from paramtree._tree.flatten import TreeBuilder, flatten, on_rebuild
+from paramtree._tree.keys import key_names, nodes_by_path
 from paramtree._tree.node import is_node
 from paramtree._tree.structure import Structure
 

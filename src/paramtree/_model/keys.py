@@ -7,7 +7,7 @@ from paramtree._base.arrays import PyTree, are_raw_keys
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import listing
-from paramtree._tree.flatten import key_names
+from paramtree._tree.keys import key_names
 
 
 def fold_keys(tree: PyTree, index: ArrayLike) -> PyTree:

@@ -5,14 +5,13 @@ from collections.abc import Mapping
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from paramtree._base.arrays import Array, PyTree, as_array, cast
+from paramtree._base.arrays import Array, PyTree, as_array, cast, is_python_number
 from paramtree._base.dtypes import holds
 from paramtree._base.errors import ScopeError
 from paramtree._base.messages import listing
 from paramtree._layout.layout import Layout
 from paramtree._layout.pairing import TypesByPath, check_pair
 from paramtree._layout.tags import STATE
-from paramtree._model.python_numbers import is_python_number
 from paramtree._tree.flatten import flatten
 from paramtree._tree.structure import structure_of
 

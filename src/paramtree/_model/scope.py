@@ -10,7 +10,16 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from paramtree._base.arrays import Array, PyTree, Shape, as_array, cast, shape_of, to_host
+from paramtree._base.arrays import (
+    Array,
+    PyTree,
+    Shape,
+    as_array,
+    cast,
+    is_python_number,
+    shape_of,
+    to_host,
+)
 from paramtree._base.axes import gather_along, split_like
 from paramtree._base.dtypes import DType, canonical, castable, holds, is_floating, is_key
 from paramtree._base.errors import (
@@ -31,9 +40,9 @@ from paramtree._layout.tags import STATE, TRAINABLE, Tags, tag_set
 from paramtree._model.deferred import Deferred
 from paramtree._model.frame import Frame, Mode, Recorder, Tap, Taps
 from paramtree._model.materialize import Stacked
-from paramtree._model.python_numbers import is_python_number
 from paramtree._model.result import Result
-from paramtree._tree.flatten import ROOT, flatten
+from paramtree._tree.flatten import flatten
+from paramtree._tree.keys import ROOT
 from paramtree._tree.node import Key
 from paramtree._tree.params import Params
 from paramtree._tree.spec import Initializer, Spec, as_shape

@@ -28,8 +28,9 @@ from paramtree._storage.optimizer_states import check_optimizers
 from paramtree._storage.places import PathLike, Place
 from paramtree._storage.processes import check_same_file
 from paramtree._tree.extras import Extras, remember_extras
-from paramtree._tree.flatten import ROOT, flatten
+from paramtree._tree.flatten import flatten
 from paramtree._tree.inventory import Inventory
+from paramtree._tree.keys import ROOT
 from paramtree._tree.params import Params, params_of
 from paramtree._tree.spec import Spec
 from paramtree.sharding._placement import Placement

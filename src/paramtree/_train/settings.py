@@ -16,9 +16,9 @@ from paramtree._exec.flat import AnyFlat
 from paramtree._layout.tags import TRAINABLE
 from paramtree._train.rules import ResolvedRules
 from paramtree._tree.equinox import is_equinox_module
-from paramtree._tree.flatten import flatten, key_path, paths_in_fields, settings
+from paramtree._tree.flatten import flatten, paths_in_fields, settings
 from paramtree._tree.flax import is_nnx
-from paramtree._tree.keys import Keys
+from paramtree._tree.keys import Keys, key_path
 from paramtree._tree.node import is_node
 
 T = TypeVar("T")

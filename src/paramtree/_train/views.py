@@ -18,8 +18,8 @@ from paramtree._layout.layout import Layout
 from paramtree._layout.tags import TRAINABLE
 from paramtree._train.fields import find_fields
 from paramtree._tree import flax
-from paramtree._tree.flatten import ROOT, flatten
-from paramtree._tree.keys import Keys
+from paramtree._tree.flatten import flatten
+from paramtree._tree.keys import ROOT, Keys
 from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import OptaxState, Paths, has_mask
 from paramtree._tree.origins import as_plain_tree, origins_in

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol, TypeVar
 
-from paramtree._tree.flatten import ROOT
+from paramtree._tree.keys import ROOT
 
 T = TypeVar("T")
 

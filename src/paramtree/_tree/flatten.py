@@ -16,12 +16,7 @@ from paramtree._base.dtypes import canonical
 from paramtree._exec.flat import AnyFlat, Builder, Flat
 from paramtree._layout.layout import CACHE_SIZE, Buffers
 from paramtree._tree import flax
-from paramtree._tree.keys import ROOT as ROOT
-from paramtree._tree.keys import Keys as Keys
-from paramtree._tree.keys import key_name as key_name
-from paramtree._tree.keys import key_names as key_names
-from paramtree._tree.keys import key_path as key_path
-from paramtree._tree.keys import nodes_by_path as nodes_by_path
+from paramtree._tree.keys import nodes_by_path
 from paramtree._tree.node import Node
 from paramtree._tree.opaque import check_settings
 from paramtree._tree.spec import Spec

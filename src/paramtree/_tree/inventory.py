@@ -16,8 +16,9 @@ from paramtree._base.paths import MAX_DEPTH, first_in, join, path_order
 from paramtree._exec.flat import AnyFlat
 from paramtree._tree.equinox import is_equinox_module
 from paramtree._tree.extras import CODE, DICT, FILTERED, LIST, TUPLE, Extras, as_plain
-from paramtree._tree.flatten import ARRAY_LIKE, ROOT, flatten, key_names, settings
+from paramtree._tree.flatten import ARRAY_LIKE, flatten, settings
 from paramtree._tree.flax import check_no_ties, find_ties, is_variable
+from paramtree._tree.keys import ROOT, key_names
 from paramtree._tree.node import Node
 from paramtree._tree.opaque import (
     check_settings,

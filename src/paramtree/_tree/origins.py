@@ -12,7 +12,7 @@ from paramtree._base.paths import join, nest, scopes, segments
 from paramtree._layout.layout import CACHE_SIZE
 from paramtree._layout.selectors import IS_TRAINABLE, resolve
 from paramtree._tree import flax
-from paramtree._tree.flatten import ROOT, Keys, key_name, key_path
+from paramtree._tree.keys import ROOT, Keys, key_name, key_path
 from paramtree._tree.node import is_node
 from paramtree._tree.structure import BLANK, Structure
 

@@ -35,7 +35,8 @@ from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout
 from paramtree._layout.pairing import check_pair, takes_values, types_by_path
 from paramtree._layout.picks import Picks
 from paramtree._layout.tags import Tags
-from paramtree._tree.flatten import flatten, key_path, settings
+from paramtree._tree.flatten import flatten, settings
+from paramtree._tree.keys import key_path
 from paramtree._tree.node import Node
 
 T = TypeVar("T")

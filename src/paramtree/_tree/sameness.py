@@ -17,7 +17,7 @@ from paramtree._base.arrays import ARRAYS, PyTree
 from paramtree._base.errors import StructureError
 from paramtree._base.messages import Row, listing, shorten
 from paramtree._base.tracing import is_tracer
-from paramtree._tree.flatten import key_path
+from paramtree._tree.keys import key_path
 from paramtree._tree.node import is_node
 from paramtree._tree.opaque import has_only_attributes, held_by, wrapped_by
 from paramtree._tree.path_mapping import same_leaf

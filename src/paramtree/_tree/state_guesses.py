@@ -18,8 +18,9 @@ from paramtree._base.paths import first_in, join, segments
 from paramtree._layout.layout import Layout
 from paramtree._layout.pairing import TypesByPath
 from paramtree._layout.tags import is_optimizer_state
-from paramtree._tree.flatten import Keys, flatten, key_path
+from paramtree._tree.flatten import flatten
 from paramtree._tree.flax import VALUE
+from paramtree._tree.keys import Keys, key_path
 from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import (
     AGE,

@@ -19,7 +19,8 @@ from paramtree._base.dtypes import is_floating
 from paramtree._base.paths import first_in, join, scopes, segments
 from paramtree._exec.flat import Flat
 from paramtree._layout.pairing import TypesByPath
-from paramtree._tree.flatten import ROOT, flatten, key_path
+from paramtree._tree.flatten import flatten
+from paramtree._tree.keys import ROOT, key_path
 from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import (
     AGE,

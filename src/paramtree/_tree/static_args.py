@@ -8,7 +8,7 @@ from jax.tree_util import PyTreeDef
 
 from paramtree._base.arrays import Array, PyTree, check_fits_int32
 from paramtree._base.errors import ArgumentError
-from paramtree._tree.flatten import key_names
+from paramtree._tree.keys import key_names
 
 _TRACED = object()
 

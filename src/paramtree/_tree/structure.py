@@ -15,7 +15,8 @@ from paramtree._base.messages import listing, shorten
 from paramtree._exec.flat import AnyFlat
 from paramtree._layout.layout import CACHE_SIZE, Layout
 from paramtree._layout.picks import Picks
-from paramtree._tree.flatten import TreeBuilder, flatten, key_names
+from paramtree._tree.flatten import TreeBuilder, flatten
+from paramtree._tree.keys import key_names
 from paramtree._tree.node import Node, is_node
 from paramtree._tree.params import Packed, params_of, tree_of
 

@@ -15,7 +15,8 @@ from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import shorten
 from paramtree._update.rounding import round_to
 
-LOW, HIGH = "low", "high"
+LOW = "low"
+HIGH = "high"
 Limit: TypeAlias = ArrayLike | None  # One side of a bound. `None` leaves that side open.
 Interval: TypeAlias = tuple[Limit, Limit]
 A = TypeVar("A", Array, HostArray)

@@ -15,8 +15,9 @@ from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.selectors import Where, resolve
 from paramtree._tree import flax
-from paramtree._tree.flatten import flatten, nodes_by_path
+from paramtree._tree.flatten import flatten
 from paramtree._tree.holder import Holder
+from paramtree._tree.keys import nodes_by_path
 from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import is_injected
 from paramtree._tree.origins import origin_of

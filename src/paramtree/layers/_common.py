@@ -37,8 +37,6 @@ def misuse(s: Scope, layer: str, problem: str) -> ArgumentError:
 def input_of(s: Scope, layer: str, x: ArrayLike) -> Array:
     """The first two arguments of a layer, checked."""
     check_scope(s, layer)
-    if isinstance(x, jax.Array):
-        return x  # Under `grad`, even `jnp.asarray` of an array is an operation, and a slow one.
     return as_array(join(s.path, "x"), x)
 
 

@@ -15,7 +15,7 @@ from paramtree._storage import places
 from paramtree._storage.archive import Archive, Wanted, foreign_entry, unreadable
 from paramtree._storage.refusals import refusal
 from paramtree._tree.extras import Extras, Plain
-from paramtree._tree.flatten import ROOT
+from paramtree._tree.keys import ROOT
 
 # Flax's codes for its extensions of msgpack.
 _ARRAY = 1

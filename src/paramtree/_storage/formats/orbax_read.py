@@ -37,7 +37,7 @@ from paramtree._storage.manifest import (
 from paramtree._storage.places import NO_DIRECTORIES, Place
 from paramtree._storage.refusals import mismatch, refusal, refuse_damage
 from paramtree._tree.extras import Extras
-from paramtree._tree.flatten import ROOT, key_names
+from paramtree._tree.keys import ROOT, key_names
 
 STEP_METADATA = "_CHECKPOINT_METADATA"
 _PLAIN_PATH = re.compile(r"(?!.*(\.__lock|/\.\.|//))([A-Z]:)?[\w/.,=+ -]*", re.ASCII)

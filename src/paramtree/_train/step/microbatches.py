@@ -21,7 +21,8 @@ from paramtree._layout.layout import Buffers, Layout
 from paramtree._model.keys import check_no_raw_keys, fold_keys
 from paramtree._model.replicas import OnReplica, Replicas
 from paramtree._model.result import Result
-from paramtree._tree.flatten import flatten, key_path
+from paramtree._tree.flatten import flatten
+from paramtree._tree.keys import key_path
 from paramtree._tree.static_args import split_static
 from paramtree._tree.structure import structure_of
 
