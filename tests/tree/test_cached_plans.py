@@ -104,3 +104,15 @@ def test_rename_reads_its_dict_anew_and_refuses_what_is_no_path():
     for bad in ({"a": ["b"]}, lambda path: [path]):
         with raises(TypeError, "A path is a string"):
             tree.rename(bad)
+
+
+def test_map_finds_a_tied_leaf_that_its_function_has_donated():
+    tied = pt.sharding.place(jnp.ones(8), Placement(jax.devices()))
+    with raises(pt.DonationError, "head"):
+        pt.map(jax.jit(lambda x: x + 1, donate_argnums=0), {"embedding": tied, "head": tied})
+
+
+def test_a_mesh_in_the_context_does_not_commit_loaded_keys(mesh, tmp_path):
+    pt.save(tmp_path / "key.safetensors", {"key": jax.random.key(0)})
+    with jax.set_mesh(mesh):
+        assert not pt.load(tmp_path / "key.safetensors")["key"].committed

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import compress
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -95,8 +95,8 @@ def _sharding(buffer: Array, is_shared: bool, lead: int) -> NamedSharding | None
     if not isinstance(sharding, NamedSharding):
         return None
     if is_shared:  # The split of a packed buffer says nothing about the axes of its leaves.
-        return replicated(sharding)
-    return with_leading(not_offloaded(sharding), lead)
+        return cast(NamedSharding, replicated(sharding))
+    return cast(NamedSharding, with_leading(not_offloaded(sharding), lead))
 
 
 @lru_cache(CACHE_SIZE)

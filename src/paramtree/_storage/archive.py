@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +79,8 @@ class Entry(NamedTuple):
     def decode(self, raw: AnyArray) -> AnyArray:
         """The leaf, from the array that the file stores for it."""
         if self.key_impl is not None:
-            keys: Array = jax.random.wrap_key_data(jnp.asarray(raw), impl=self.key_impl)
+            # `jnp.asarray` would commit the keys to a mesh in the context. JAX takes NumPy's too.
+            keys: Array = jax.random.wrap_key_data(cast(Array, raw), impl=self.key_impl)
             return keys
         # Only our own files store a rare dtype as bytes. Other people's hold it as it is.
         if self.is_native or raw.dtype != _BYTE:

@@ -11,6 +11,7 @@ import numpy as np
 from paramtree._base.arrays import ARRAYS, Array, ArrayType, PyTree, check_fits_int32
 from paramtree._base.errors import StructureError
 from paramtree._base.messages import Row, listing, printable
+from paramtree._base.tracing import is_concrete
 from paramtree._exec.flat import AnyFlat
 from paramtree._exec.guards import check_alive
 from paramtree._exec.regroup import Source, regroup
@@ -70,22 +71,23 @@ def map(
     for n, other in enumerate(others, 2):
         theirs = flatten(other)
         columns.append(_partners(flat, mask, ours, theirs, n, allow_extra=where is not None))
-    if not _are_living_arrays(columns):
-        _check_operands(paths, columns)
-        if copies_numpy:  # JAX may share the memory of an argument of `fn` with its result.
-            columns[1:] = [_with_numpy_copied(partners) for partners in columns[1:]]
+    are_on_devices = all(map(_are_on_devices, columns))
+    if copies_numpy and not are_on_devices:  # JAX may share an argument's memory with its result.
+        columns[1:] = [_with_numpy_copied(partners) for partners in columns[1:]]
 
-    arguments = [paths, *columns] if with_path else columns
     results = []
-    try:
-        for operands in zip(*arguments, strict=True):
-            result = fn(*operands)
-            if copies_numpy and isinstance(result, np.ndarray):
-                result = result.copy()
-            results.append(result)
-    except Exception as error:
-        error.add_note(f"In pt.map, at '{printable(paths[len(results)])}'.")
-        raise
+    for path, operands in zip(paths, zip(*columns, strict=True), strict=True):
+        # Each leaf is checked only now, since an `fn` that donates may have deleted a tied one.
+        if not are_on_devices or True in [x.is_deleted() for x in operands]:
+            _check_operands(path, operands)
+        try:
+            result = fn(path, *operands) if with_path else fn(*operands)
+        except Exception as error:
+            error.add_note(f"In pt.map, at '{printable(path)}'.")
+            raise
+        if copies_numpy and isinstance(result, np.ndarray):
+            result = result.copy()
+        results.append(result)
 
     leaves = selected.put(leaves, results)
     if layout.shared:
@@ -147,21 +149,17 @@ def _with_numpy_copied(leaves: Buffers) -> Buffers:
     return tuple([x.copy() if isinstance(x, np.ndarray) else x for x in leaves])
 
 
-def _check_operands(paths: Sequence[str], columns: Sequence[Buffers]) -> None:
+def _check_operands(path: str, operands: Buffers) -> None:
     """Raise for a deleted array, or for a host integer that JAX would wrap into 32 bits."""
-    for path, *operands in zip(paths, *columns, strict=True):
-        if any(isinstance(x, jax.Array) for x in operands):
-            check_alive([path] * len(operands), operands)
-            for x in operands:
-                check_fits_int32(path, x)
+    if any(isinstance(x, jax.Array) for x in operands):
+        check_alive([path] * len(operands), operands)
+        for x in operands:
+            check_fits_int32(path, x)
 
 
-def _are_living_arrays(columns: Sequence[Buffers]) -> bool:
-    """Whether all are JAX arrays on devices, and none is deleted."""
-    try:
-        return True not in [x.is_deleted() for column in columns for x in column]
-    except (AttributeError, TypeError):  # One is a host value or a tracer.
-        return False
+def _are_on_devices(leaves: Buffers) -> bool:
+    """Whether all are JAX arrays and no tracers. One leaf of each type shows it."""
+    return all(is_concrete(x) for x in {type(x): x for x in leaves}.values())
 
 
 def _check_still_packs(flat: AnyFlat, leaves: Sequence[Array]) -> None:

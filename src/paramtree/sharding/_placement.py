@@ -183,11 +183,7 @@ def place(tree: T, placement: Placement) -> T:
     each must pass the same values. Inside `jit` this is a sharding constraint.
     """
     flat = flatten(tree)
-    check_placement(placement, "place")
-    if has_holders(tree):
-        shardings = flat.buffers_of(placement.shardings(tree))
-    else:
-        shardings = placement._of_buffers(flat)
+    shardings = flat.buffers_of(check_placement(placement, "place").shardings(tree))
     return flat.rebuild(move(flat.layout.buffer_names, flat.buffers, shardings))
 
 
