@@ -11,10 +11,10 @@ import pytest
 
 import paramtree as pt
 from paramtree._tree.flatten import flatten
-from paramtree._tree.state_guesses import guess_field_paths, guess_saved_fields
+from paramtree._tree.state_guesses import guess_saved_fields, guess_table
 from paramtree._tree.state_table import Kind, flatten_opt_state
 from paramtree._tree.structure import structure_of
-from tests.helpers import alive, raises
+from tests.helpers import alive, assert_same, notices, raises
 
 pytestmark = pytest.mark.core
 
@@ -64,10 +64,11 @@ def test_each_array_has_its_rule_its_parameter_and_its_kind():
 def test_the_importer_finds_the_fields_that_the_transformation_names(tx, form):
     opt = pt.Optimizer(tx)
     state = jax.eval_shape(opt.init, form(TREE))
-    entries = table_of(opt, state).entries.values()
+    table = table_of(opt, state)
+    entries = table.entries.values()
     asked = {entry.field for entry in entries if entry.field and entry.rule is not None}
     assert asked
-    assert guess_field_paths(state.opt_state, structure_of(state.params)) == asked
+    assert guess_table(state.opt_state, structure_of(state.params)).entries == table.entries
     saved = flatten_opt_state(state.opt_state).types_by_path()
     assert guess_saved_fields(saved, flatten(TREE).layout.index) == asked
 
@@ -84,6 +85,19 @@ def test_state_that_only_looks_like_a_field_is_not_reset_as_one():
     opt = pt.Optimizer(tally)
     state = opt.step(opt.init({"a": 0.0, "b": 0.0}), {"a": 1.0, "b": 1.0})
     assert opt.reset(state, "a").opt_state.rules[0].steps["a"] == 1
+
+
+@pytest.mark.parametrize(
+    "params", [jnp.ones((2, 3)), (jnp.ones((2, 3)), jnp.ones(3))], ids=["bare", "tuple"]
+)
+def test_state_in_a_list_for_each_leaf_is_reset_and_carried(params, caplog):
+    opt = pt.Optimizer(optax.sm3(0.1), view="tree")
+    first = opt.init(params)
+    state = opt.step(first, params)
+    assert all(map(np.all, jax.tree.leaves(state.opt_state)))
+    assert_same(opt.reset(state).opt_state, first.opt_state)
+    assert_same(opt.init(state.params, carry=state), state)
+    assert not notices(caplog)
 
 
 def test_labels_and_settings_are_pickled_in_one_tuple_as_in_earlier_releases():
@@ -114,6 +128,25 @@ def test_a_type_error_in_an_optional_objective_is_not_taken_for_a_refused_keywor
     for more in ({}, {"value": 9.0}):
         with pytest.raises(TypeError, match="unsupported operand"):
             opt.step(state, {"w": 1.0}, value_fn=lambda p: 1 + "w", **more)
+
+
+def test_a_bug_that_an_optional_keyword_brings_out_is_raised():
+    def update(grads, state, params=None, *, value=None, **others):
+        return grads if value is None or value > 0 else None, state
+
+    opt = pt.Optimizer(with_update(update))
+    with pytest.raises(jax.errors.TracerBoolConversionError):
+        opt.minimize(lambda p, x: p["w"] * x, scope=False)(opt.init({"w": 1.0}), 1.0)
+
+
+def test_an_error_in_the_loss_is_not_hidden_by_a_fault_of_the_call():
+    def loss(params, target):
+        raise ValueError("a bug in the loss")
+
+    opt = pt.Optimizer(pt.optim.sgd(1.0))
+    state = opt.init({"w": 1.0})
+    with pytest.raises(ValueError, match="a bug in the loss"):
+        opt.minimize(loss, scope=False, donate=True)(state, state.params)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jitted"])

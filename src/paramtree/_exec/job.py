@@ -10,12 +10,11 @@ from jax.sharding import NamedSharding, Sharding
 
 from paramtree._base.arrays import Array, PyTree
 from paramtree._base.devices import jax_options
-from paramtree._base.errors import ParamtreeError
 from paramtree._base.shardings import Shardings, are_together
 from paramtree._base.tracing import tracing
 from paramtree._exec.flat import AnyFlat
 from paramtree._exec.guards import Call, Guard, check_usable, guard_for, on_device
-from paramtree._exec.program import Body
+from paramtree._exec.program import Body, is_from_body
 from paramtree._layout.layout import Cover
 
 _MOST_PLANS = 16
@@ -49,7 +48,7 @@ class Situation(NamedTuple):
         return guard_for(on_mesh=on_mesh, donates=self.donate and self.writes)
 
     def kept_sharding(self) -> Sharding | None:
-        """That of the first written buffer, if it can vouch for those of all new buffers."""
+        """The first written buffer's, if all written buffers are on one set of devices."""
         written = [*chain(*self.written)]
         return written[0] if self.writes and are_together(written) else None
 
@@ -143,14 +142,15 @@ class Job:
                 Call(self._what, self._covers, columns, operands, len(written) * donate)
             )
 
-        # If a failed call has used this buffer up, JAX did not refuse the call but ran it.
+        # A call that fails while it runs has already deleted its donated buffers. One of them tells
+        # that from a call that JAX has refused because they were deleted before.
         witness = written[0][0] if donate and written[0] else None
         was_alive = witness is not None and not witness.is_deleted()
         try:
             new, result = plan.run(written, columns[self._n_written :], operands, static)
         except (ValueError, RuntimeError) as error:
             has_run = was_alive and witness is not None and witness.is_deleted()
-            if not has_run and not tracing() and not isinstance(error, ParamtreeError):
+            if not has_run and not tracing() and not is_from_body(error):
                 self._explain(
                     Call(self._what, self._covers, columns, operands, len(written) * donate)
                 )

@@ -1,5 +1,6 @@
 """Compiling a body for the devices that its buffers are on."""
 
+import traceback
 from collections.abc import Hashable, Sequence
 from itertools import chain, islice
 from typing import Any, Protocol
@@ -11,6 +12,7 @@ from jax.sharding import NamedSharding, Sharding
 from paramtree._base.arrays import Array, PyTree
 from paramtree._base.axes import split_like
 from paramtree._base.devices import keep_on, make_resident, move_beside
+from paramtree._base.errors import ParamtreeError
 from paramtree._base.mapped import vary_like
 from paramtree._base.offload import to_device_memory, to_memory_of
 from paramtree._base.shardings import Shardings, out_shardings
@@ -31,15 +33,27 @@ class Body(Protocol):
 def keep_placement(body: Body) -> Body:
     """Wrap `body`, so that its new buffers are split, vary and are stored as the old ones."""
 
+    def run(written: Columns, read: Columns, operands: PyTree, static: Hashable) -> Outputs:
+        return _trace(body, written, read, operands, static)
+
+    return run
+
+
+def _trace(
+    body: Body, written: Columns, read: Columns, operands: PyTree, static: Hashable
+) -> Outputs:
     def like(new: Array, old: Array) -> Array:
         return to_memory_of(vary_like(split_like(new, old), old), old)
 
-    def run(written: Columns, read: Columns, operands: PyTree, static: Hashable) -> Outputs:
-        columns, result = body(to_device_memory(written), to_device_memory(read), operands, static)
-        pairs = zip(columns, written, strict=True)
-        return [tuple(map(like, new, old)) for new, old in pairs], result
+    columns, result = body(to_device_memory(written), to_device_memory(read), operands, static)
+    pairs = zip(columns, written, strict=True)
+    return [tuple(map(like, new, old)) for new, old in pairs], result
 
-    return run
+
+def is_from_body(error: Exception) -> bool:
+    """Whether `error` is ours or was raised while JAX traced a body, and so is no refusal."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return isinstance(error, ParamtreeError) or any(f.f_code is _trace.__code__ for f, _ in frames)
 
 
 def with_operands_on_device(body: Body) -> Body:

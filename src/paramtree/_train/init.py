@@ -41,6 +41,7 @@ from paramtree._tree.optax_state import (
     with_labels,
 )
 from paramtree._tree.params import tree_of
+from paramtree._tree.state_guesses import guess_parameters
 from paramtree.sharding._placement import Placement, is_split
 from paramtree.sharding._state import Placed, ShardingTable, sharding_table, state_shardings
 
@@ -167,10 +168,11 @@ def _init_rule(rule: ResolvedRule, params: Source) -> OptaxState:
 
 
 def _label(rule: ResolvedRule, state: OptaxState) -> Paths | None:
-    """The parameters of `rule`, if its state has arrays and their paths do not name them all."""
-    entries = rule.state_table(state).entries.values()
-    named = {entry.parameter for entry in entries}
-    return rule.layout.paths if entries and not named.issuperset(rule.layout.paths) else None
+    """The parameters of `rule`, if its state has arrays and a later reader could not find them."""
+    named = guess_parameters(rule.index, state, rule.structure)
+    if jax.tree.leaves(state) and not named.issuperset(rule.layout.paths):
+        return rule.layout.paths
+    return None
 
 
 def _on_one_mesh(flat: AnyFlat, placement: Placement | None) -> Buffers:

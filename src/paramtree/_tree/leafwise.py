@@ -71,7 +71,7 @@ def map(
     for n, other in enumerate(others, 2):
         theirs = flatten(other)
         columns.append(_partners(flat, mask, ours, theirs, n, allow_extra=where is not None))
-    are_on_devices = all(map(_are_on_devices, columns))
+    are_on_devices = all(_are_on_devices(column) for column in columns)
     if copies_numpy and not are_on_devices:  # JAX may share an argument's memory with its result.
         columns[1:] = [_with_numpy_copied(partners) for partners in columns[1:]]
 

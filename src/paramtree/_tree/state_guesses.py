@@ -6,7 +6,7 @@ a `TrainState` that comes without its `Optimizer`.
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -32,7 +32,15 @@ from paramtree._tree.optax_state import (
     AnyOptState,
     OptaxState,
 )
-from paramtree._tree.state_table import OPT_STATE, RULES, is_hyperparameter
+from paramtree._tree.state_table import (
+    OPT_STATE,
+    RULES,
+    StateTable,
+    flatten_opt_state,
+    flatten_rule,
+    is_hyperparameter,
+    places_in,
+)
 from paramtree._tree.structure import Structure
 
 _HYPERPARAMS = GetAttrKey(HYPERPARAMS)
@@ -54,16 +62,30 @@ def guess_fields(state: OptaxState, params: Structure) -> list[Keys]:
     return [keys for keys, x in parts if _is_field(keys, x, params)]
 
 
-def guess_field_paths(opt_state: OptaxState, params: Structure) -> set[str]:
-    """`guess_fields` for a whole `opt_state`, as the paths of its table."""
-    parts = {OPT_STATE: opt_state}
+def guess_table(opt_state: OptaxState, params: Structure) -> StateTable:
+    """The table of a whole `opt_state` in memory, which may also be a bare state of optax."""
+    types = flatten_opt_state(opt_state).types_by_path()
     if isinstance(opt_state, AnyOptState):
-        parts = {f"{RULES}/{n}": state for n, state in enumerate(opt_state.rules)}
-    return {
-        join(prefix, key_path(keys))
-        for prefix, state in parts.items()
+        return _table_of_rules(types, dict(enumerate(opt_state.rules)), params)
+    fields = [join(OPT_STATE, key_path(keys)) for keys in guess_fields(opt_state, params)]
+    return StateTable(types, fields, params.layout.index)
+
+
+def guess_parameters(rule: int, state: OptaxState, params: Structure) -> set[str]:
+    """The parameters that the paths of one rule's `state` name."""
+    table = _table_of_rules(flatten_rule(rule, state).types_by_path(), {rule: state}, params)
+    return {entry.parameter for entry in table.entries.values() if entry.parameter}
+
+
+def _table_of_rules(
+    types: TypesByPath, rules: Mapping[int, OptaxState], params: Structure
+) -> StateTable:
+    fields = [
+        join(f"{RULES}/{rule}", key_path(keys))
+        for rule, state in rules.items()
         for keys in guess_fields(state, params)
-    }
+    ]
+    return StateTable(types, fields, params.layout.index, places_in(rules))
 
 
 def _is_field(keys: Keys, x: object, params: Structure) -> bool:

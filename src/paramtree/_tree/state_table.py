@@ -7,7 +7,7 @@ asks its transformations for those. Where there is none to ask, `state_guesses.p
 
 import enum
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterator, Mapping, Set
+from collections.abc import Collection, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -123,7 +123,7 @@ class StateTable:
         self,
         types: TypesByPath,
         fields: Collection[str],
-        parameters: Container[str],
+        parameters: Collection[str],
         places: Set[str] = frozenset(),
     ) -> None:
         self._fields = {*fields, RESIDUAL}
@@ -203,11 +203,12 @@ def is_hyperparameter(path: str) -> bool:
     return HYPERPARAMS in names or names[-1] in OTHER_HYPERPARAMS
 
 
-def _entry(path: str, found: ArrayType, fields: Set[str], parameters: Container[str]) -> Entry:
+def _entry(path: str, found: ArrayType, fields: Set[str], parameters: Collection[str]) -> Entry:
     rule = _rule_at(path)
     if in_field := first_in(fields, path):
-        within = _within(in_field, path)
-        parameter = first_in(parameters, within) or within
+        within = path[len(in_field) + 1 :] or ROOT
+        is_bare = len(parameters) == 1 and ROOT in parameters  # Then a field has no path for it.
+        parameter = ROOT if is_bare else first_in(parameters, within) or within
         return Entry(Kind.PER_PARAMETER, found, rule, in_field, parameter)
     if is_hyperparameter(path):
         return Entry(Kind.HYPERPARAMETER, found, rule)
@@ -219,11 +220,6 @@ def _entry(path: str, found: ArrayType, fields: Set[str], parameters: Container[
 def _rule_at(path: str) -> int | None:
     number = path.removeprefix(f"{RULES}/").partition("/")[0]
     return int(number) if number.isdecimal() else None
-
-
-def _within(in_field: str, path: str) -> str:
-    """`path` from its field on. Where the parameters are one bare array, so is the field."""
-    return path[len(in_field) + 1 :] or ROOT
 
 
 def _find_links(entries: dict[str, Entry], fields: Set[str]) -> list[Link]:
@@ -244,7 +240,7 @@ def _find_links(entries: dict[str, Entry], fields: Set[str]) -> list[Link]:
         link = links[prefix]
         name = member[len(prefix) + 1 :]
         if entry.kind is Kind.PER_PARAMETER:
-            below_parameter = _within(entry.field, path).removeprefix(entry.parameter)
+            below_parameter = path.removeprefix(entry.field).removeprefix(f"/{entry.parameter}")
             link.fields.add(name)
             link.by_parameter.setdefault(entry.parameter, {})[name + below_parameter] = path
         else:

@@ -62,7 +62,7 @@ class TreeInfo:
 class _Leaf(NamedTuple):
     """One pytree leaf: a parameter, a buffer of several, or something else."""
 
-    paths: tuple[str, ...]  # None, if it is hidden.
+    paths: tuple[str, ...]  # It has no path if it is hidden.
     tags: tuple[Tags, ...] | None  # Known where the leaf stands in `Params` or `Packed`.
     shapes: tuple[Shape, ...]  # Those of the parameters in a buffer of several.
     role: Role

@@ -29,7 +29,7 @@ def copy_ints(
 
     Returns:
         The target, the source and the selector for the update of the arrays, and whether `where`
-            has left that nothing to do.
+            selects only ints, so that no array needs an update.
     """
     ours = python_ints(target)
     theirs = python_ints(source)

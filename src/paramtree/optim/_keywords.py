@@ -2,9 +2,6 @@
 
 import inspect
 import re
-from collections.abc import Callable
-from contextlib import suppress
-from itertools import combinations
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -23,6 +20,9 @@ HOW_TO_TUNE = (
 OBJECTIVES = ("value_fn", "obj_fn")
 # Code that is written for any optax transformation may pass these, so no rule has to take them.
 OPTAX_KEYWORDS = frozenset({"value", "grad", *OBJECTIVES})
+# A chain accepts any keyword and hands it to parts whose signatures it hides. Only Python's message
+# tells a part's refusal from a bug in it, after which the keyword must not be dropped.
+_REFUSED = re.compile(r"unexpected keyword argument '(\w+)'")
 # How Python and optax say that a keyword is missing. The call fails whether or not this matches.
 _NEEDED = re.compile(r"required keyword-only arguments?: (.*)|^(\w+_fn) must be provided")
 
@@ -41,7 +41,7 @@ class Updated(NamedTuple):
 def call_update(
     tx: Transform, grads: PyTree, state: OptaxState, params: PyTree, keywords: Keywords
 ) -> Updated:
-    """Call `tx.update` with the most of `keywords` that it takes."""
+    """Call `tx.update` with those of `keywords` that it takes."""
     info = info_of(tx)
     if info.unwrap is not None:
         return call_update(info.unwrap(keywords), grads, state, params, keywords)
@@ -50,49 +50,25 @@ def call_update(
             f"Optimizer: optax would ignore the keyword {some(ignored)}. {HOW_TO_TUNE}"
         )
 
-    def update(given: Keywords) -> Updated:
-        try:
-            updates, new = tx.update(grads, state, params, **given)
-        except (TypeError, ValueError) as error:
-            _raise_if_keyword_is_missing(error)
-            raise
-        return Updated(updates, new, frozenset(given))
-
     # Our optimizers accept every keyword, so that they can stand in a chain, and use none.
     offered = {} if info.hyperparams else _in_signature(tx, keywords)
-    try:
-        return update(offered)
-    except TypeError:
-        taken = _by_trial(update, offered, grads)
-        if taken is None or len(taken) == len(offered):  # No keyword's name is to blame.
-            raise
-    return update(taken)
+    while True:
+        try:
+            updates, new = tx.update(grads, state, params, **offered)
+            return Updated(updates, new, frozenset(offered))
+        except (TypeError, ValueError) as error:
+            _raise_if_keyword_is_missing(error)
+            refused = _REFUSED.search(str(error))
+            if not refused or refused[1] not in offered:
+                raise
+            del offered[refused[1]]
 
 
-def _in_signature(tx: Transform, keywords: Keywords) -> Keywords:
+def _in_signature(tx: Transform, keywords: Keywords) -> dict[str, PyTree]:
     parameters = inspect.signature(tx.update, follow_wrapped=False).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return keywords
+        return dict(keywords)
     return {name: value for name, value in keywords.items() if name in parameters}
-
-
-def _by_trial(
-    update: Callable[[Keywords], Updated], offered: Keywords, grads: PyTree
-) -> Keywords | None:
-    """Find the most of `offered` that `update` runs with, or `None` if it runs with none.
-
-    A chain accepts any keyword and hands it to each of its parts, whose signatures it hides. So
-    only a trial shows that one of them refuses a keyword.
-    """
-    # With harmless values, a mistake in the user's objective cannot pass for a refusal.
-    dummies = dummy_keywords(grads)
-    dummies["obj_fn"] = dummies["value_fn"]
-    for size in range(len(offered), -1, -1):
-        for names in combinations(offered, size):
-            with suppress(TypeError):
-                update({name: dummies.get(name, offered[name]) for name in names})
-                return {name: offered[name] for name in names}
-    return None
 
 
 def _raise_if_keyword_is_missing(error: Exception) -> None:

@@ -8,7 +8,7 @@ from jax.sharding import Sharding
 from paramtree._base.arrays import Array, PyTree, Shape, shape_of
 from paramtree._base.shardings import Shardings, replicated, with_leading
 from paramtree._layout.layout import Layout
-from paramtree._tree.state_guesses import guess_field_paths
+from paramtree._tree.state_guesses import guess_table
 from paramtree._tree.state_table import OPT_STATE, StateTable, flatten_opt_state
 from paramtree._tree.structure import Structure
 
@@ -31,9 +31,7 @@ def shard_like_params(
     state: PyTree, structure: Structure, params: ShardingTable, anywhere: Sharding
 ) -> PyTree:
     """`state_shardings`, for a state that comes without its transformations."""
-    types = flatten_opt_state(state).types_by_path()
-    table = StateTable(types, guess_field_paths(state, structure), structure.layout.index)
-    return state_shardings(state, table, params, anywhere)
+    return state_shardings(state, guess_table(state, structure), params, anywhere)
 
 
 def state_shardings(

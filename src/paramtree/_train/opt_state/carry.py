@@ -26,7 +26,9 @@ from paramtree._train.state import TrainState
 from paramtree._tree.flatten import flatten
 from paramtree._tree.optax_state import AGE, COUNT, HYPERPARAMS
 from paramtree._tree.path_mapping import same_leaf
+from paramtree._tree.state_guesses import guess_table
 from paramtree._tree.state_table import LOSS_SCALE, OPT_STATE, RESIDUAL, Link, StateTable
+from paramtree._tree.structure import structure_of
 from paramtree._update.targets import copy
 
 T = TypeVar("T")
@@ -44,16 +46,16 @@ def carry_over(
     params = flatten(first.params)
     carried = read_carry(carry, params, resolved.trained.paths)
     old_rules = OldRules(carried)
-    carrier = _Carrier(
-        resolved.state_table(first.opt_state), params, carried, old_rules, keep_count
-    )
+    # The old state has no transformations to ask. Read by another rule, the new one might not pair.
+    table = guess_table(first.opt_state, structure_of(first.params, params))
+    carrier = _Carrier(table, params, carried, old_rules, keep_count)
     for rule in resolved.rules:
         carrier.take_rule(rule)
     carrier.take_residual()
     carrier.take_loss_scale()
 
     dropped = dropped_arrays(carried, carrier.unused)
-    dropped += dropped_hyperparams(resolved, first.opt_state, carried, old_rules)
+    dropped += dropped_hyperparams(resolved, table, first.opt_state, carried, old_rules)
     values = carrier.values
     rest = {OPT_STATE: first.opt_state, STEP: first.step}
     rest = copy(rest, source=values, where=match(values.__contains__), donate=True)

@@ -11,7 +11,7 @@ from paramtree._train.opt_state.old_rules import OldRules
 from paramtree._train.opt_state.sources import CarriedState
 from paramtree._train.rules import ResolvedRules
 from paramtree._tree.optax_state import AnyOptState
-from paramtree._tree.state_table import LOSS_SCALE, RESIDUAL, flatten_opt_state
+from paramtree._tree.state_table import LOSS_SCALE, RESIDUAL, StateTable, flatten_opt_state
 from paramtree.optim._transforms import Hyperparameter, info_of
 
 
@@ -32,13 +32,17 @@ def dropped_arrays(carried: CarriedState, unused: Set[str]) -> list[Row]:
 
 
 def dropped_hyperparams(
-    resolved: ResolvedRules, first: AnyOptState, carried: CarriedState, old_rules: OldRules
+    resolved: ResolvedRules,
+    table: StateTable,
+    first: AnyOptState,
+    carried: CarriedState,
+    old_rules: OldRules,
 ) -> list[Row]:
     """The old values that could be tuned, and that their parameters' new rules do not have."""
     if tracing() or not carried.table.injected:
         return []
     old_arrays = carried.arrays.by_path()
-    new_values = _hyperparams_by_rule(resolved, first)
+    new_values = _hyperparams_by_rule(resolved, table, first)
     rule_of = {path: rule.index for rule in resolved.rules for path in rule.layout.paths}
     rows: list[Row] = []
     for rule, injected in carried.table.injected.items():
@@ -54,9 +58,8 @@ def dropped_hyperparams(
 
 
 def _hyperparams_by_rule(
-    resolved: ResolvedRules, state: AnyOptState
+    resolved: ResolvedRules, table: StateTable, state: AnyOptState
 ) -> dict[int, dict[str, Hyperparameter]]:
-    table = resolved.state_table(state)
     arrays = flatten_opt_state(state).by_path()
     found = {rule.index: dict(info_of(rule.tx).hyperparams) for rule in resolved.rules}
     for rule, injected in table.injected.items():

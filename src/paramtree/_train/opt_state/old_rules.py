@@ -55,5 +55,8 @@ class OldRules:
         return found | self._unknown if self._trainable <= wanted else found
 
     def trained_any(self, parameters: Collection[str]) -> bool:
-        """Whether any of `parameters` surely was trained: some leaf was, if these are all."""
+        """Whether any of `parameters` is known to have been trained.
+
+        An optimizer trains at least one leaf, so that also holds if they are all trainable ones.
+        """
         return bool(self.with_any(parameters)) or self._trainable <= set(parameters)

@@ -21,14 +21,13 @@ from paramtree._tree.keys import ROOT
 from paramtree._tree.node import is_node
 from paramtree._tree.optax_state import COUNT, AnyOptState, Paths, labels_of
 from paramtree._tree.params import assemble
-from paramtree._tree.state_guesses import Model, guess_field_paths, guess_models, guess_saved_fields
+from paramtree._tree.state_guesses import Model, guess_models, guess_saved_fields, guess_table
 from paramtree._tree.state_table import (
     LOSS_SCALE,
     OPT_STATE,
     RESIDUAL,
     RULES,
     StateTable,
-    flatten_opt_state,
     is_hyperparameter,
     places_in,
 )
@@ -67,15 +66,9 @@ def read_carry(carry: PyTree, params: AnyFlat, trained: Sequence[str]) -> Carrie
 
 def _read_train_state(state: TrainState[PyTree]) -> CarriedState:
     params = flatten(state.params)
-    rules = state.opt_state.rules
-    table = StateTable(
-        flatten_opt_state(state.opt_state).types_by_path(),
-        guess_field_paths(state.opt_state, structure_of(state.params, params)),
-        params.layout.index,
-        places_in(dict(enumerate(rules))),
-    )
+    table = guess_table(state.opt_state, structure_of(state.params, params))
     arrays = flatten({OPT_STATE: state.opt_state, STEP: state.step}, numbers=True)
-    return CarriedState(params, arrays, table, dict(enumerate(labels_of(rules))))
+    return CarriedState(params, arrays, table, dict(enumerate(labels_of(state.opt_state.rules))))
 
 
 def _read_other(carry: PyTree, params: AnyFlat, trained: Sequence[str]) -> CarriedState:

@@ -114,7 +114,7 @@ class StateForm:
         fields: dict[str, dict[str, int]] = {}  # The position in `flat` of each parameter's array.
         for position, path in enumerate(flat.layout.paths):
             entry = table.entries[path]
-            if path == f"{entry.field}/{entry.parameter}":
+            if entry.field and path in (entry.field, f"{entry.field}/{entry.parameter}"):
                 fields.setdefault(entry.field, {})[entry.parameter] = position
         paths = rule.layout.paths
         complete = next((field for field in fields.values() if tuple(field) == paths), None)
