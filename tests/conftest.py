@@ -46,6 +46,12 @@ def pytest_collection_finish():
     gc.set_threshold(100_000)
 
 
+def pytest_runtest_setup():
+    # JAX's leak checker collects after each trace, and would walk all that earlier tests cached.
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _quick_machine_code(request, monkeypatch):
     """Most of a test's time is LLVM's, and most tests are about what is settled before it runs."""
