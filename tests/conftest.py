@@ -1,11 +1,12 @@
 import gc
 import os
+from fnmatch import fnmatch
 
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.helpers import MESHES
+from tests.helpers import MESHES, ROOT
 
 # The workers fill the cores already, so compiling one program in parallel only adds work.
 os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1 " + os.getenv("XLA_FLAGS", "")
@@ -27,6 +28,33 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Tests that run whole programs: scripts, pages, long loops, and processes that get killed.
+PROGRAMS = (
+    "tests/examples/",
+    "tests/sharding/test_training.py",
+    *(f"tests/test_{name}.py" for name in ("benchmarks", "docs", "scale", "types")),
+    *(
+        f"tests/storage/test_{name}.py"
+        for name in ("buckets", "checkpoint_faults", "concurrency", "processes")
+    ),
+)
+WIDE_TREES_ON_MESHES = "tests/exec/test_job.py::test_a_mesh_in_the_context_*-200-*"
+
+
+def pytest_itemcollected(item):
+    """What is slow without saying so. Other tests get the marker at about 0.2 s for each case."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    needs_server = "server" in item.fixturenames or params.get("folder") == "bucket"
+    is_program = item.nodeid.startswith(PROGRAMS)
+    if is_program or needs_server or fnmatch(item.nodeid, WIDE_TREES_ON_MESHES):
+        item.add_marker("slow")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`make test` has no use for the programs, and their imports take seconds."""
+    if config.option.markexpr.endswith("optimized and not slow"):
+        return any(collection_path.is_relative_to(ROOT / path) for path in PROGRAMS) or None
 
 
 @pytest.fixture(params=MESHES)

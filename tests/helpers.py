@@ -10,6 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from itertools import combinations, product
 from pathlib import Path
 
 import jax
@@ -37,6 +38,10 @@ MESHES = {
 }
 both_axis_types = pytest.mark.parametrize("mesh", ["auto4x2", "explicit4x2"], indirect=True)
 both_forms = pytest.mark.parametrize("form", [pt.Params, pt.pack], ids=["params", "packed"])
+# Axes for `pairwise`.
+AXIS_TYPES = ["auto4x2", "explicit4x2"]
+BOTH_FORMS = {"params": pt.Params, "packed": pt.pack}
+EAGER_AND_JIT = {"eager": lambda f: f, "jit": jax.jit}
 needs_offloading, needs_no_mesh, needs_explicit_vmap = (
     pytest.mark.skipif(jax.__version_info__ < (0, 10), reason=f"before JAX 0.10, {reason}")
     for reason in (
@@ -45,6 +50,40 @@ needs_offloading, needs_no_mesh, needs_explicit_vmap = (
         "vmap over an Explicit axis cannot select a constant",
     )
 )
+
+
+def pairwise(**axes):
+    """Parametrize a costly test so that any two values of two axes meet in some case.
+
+    The first cases have every value between them, and the others are marked `slow`. An axis is a
+    list of values, or a dict of them by id. `mesh` lists names in `MESHES`, and counts as two axes:
+    the type and the shape.
+    """
+    axes = {
+        name: axis if isinstance(axis, dict) else {getattr(x, "__name__", str(x)): x for x in axis}
+        for name, axis in axes.items()
+    }
+
+    def values(ids):
+        row = dict(zip(axes, ids, strict=True))
+        if mesh := row.pop("mesh", None):
+            row |= {"mesh type": mesh.startswith("auto"), "mesh shape": mesh.endswith("8")}
+        return row.items()
+
+    rows = {
+        ids: (set(values(ids)), set(combinations(values(ids), 2)))
+        for ids in product(*axes.values())
+    }
+    unseen, unmet = (set().union(*sets) for sets in zip(*rows.values(), strict=True))
+    cases = []
+    while unmet:
+        ids = max(rows, key=lambda ids: (len(rows[ids][0] & unseen), len(rows[ids][1] & unmet)))
+        marks = () if unseen else pytest.mark.slow
+        cases.append(
+            pytest.param(*map(dict.get, axes.values(), ids), id="-".join(ids), marks=marks)
+        )
+        unseen, unmet = unseen - rows[ids][0], unmet - rows[ids][1]
+    return pytest.mark.parametrize(list(axes), cases, indirect=list(axes.keys() & {"mesh"}))
 
 
 def named(mesh, *spec):

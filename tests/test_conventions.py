@@ -12,7 +12,15 @@ import pytest
 
 import paramtree as pt
 from paramtree.sharding import Placement, split
-from tests.helpers import assert_close, assert_same, both_forms, python, raises, random_tree
+from tests.helpers import (
+    assert_close,
+    assert_same,
+    both_forms,
+    pairwise,
+    python,
+    raises,
+    random_tree,
+)
 
 KEY = jax.random.key(0)
 
@@ -44,8 +52,7 @@ def same_program_when_strict(fn, *args):
         )
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("mode", ["train", "finetune", "eval"])
+@pairwise(mode=["train", "finetune", "eval"], dtype=[jnp.float32, jnp.bfloat16])
 def test_layers_and_training_under_strict_promotion(dtype, mode):
     def train(x):
         params, schedule = (

@@ -11,7 +11,7 @@ from jax.sharding import AxisType
 
 import paramtree as pt
 from paramtree import layers
-from tests.helpers import assert_close, make_mesh
+from tests.helpers import assert_close, make_mesh, pairwise
 
 KEY = jax.random.key(0)
 LAYERS = {
@@ -70,8 +70,7 @@ def plain(name):
     return params, outcome(fn, params, X)
 
 
-@pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize("case", [*INSIDE, "grad", "bfloat16", "packed"])
+@pairwise(case=[*INSIDE, "grad", "bfloat16", "packed"], name=list(LAYERS))
 def test_layer(name, case):
     params, expected = plain(name)
     fn = partial(model, name, case if case in INSIDE else None)

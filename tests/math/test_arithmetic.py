@@ -10,7 +10,10 @@ from numpy.testing import assert_allclose
 import paramtree as pt
 from paramtree.sharding import Placement, place, split
 from tests.helpers import (
+    AXIS_TYPES,
+    BOTH_FORMS,
     COLLECTIVES,
+    EAGER_AND_JIT,
     addresses,
     assert_close,
     assert_laid_out_alike,
@@ -20,6 +23,7 @@ from tests.helpers import (
     compilations,
     named,
     needs_offloading,
+    pairwise,
     raises,
     random_tree,
 )
@@ -142,8 +146,7 @@ def test_leading_axes_are_kept(stack):
     assert_allclose(pt.norm(a, depth=1, batch_ndim=1)["head"], heads, rtol=1e-6)
 
 
-@both_axis_types
-@both_forms
+@pairwise(form=BOTH_FORMS, mesh=AXIS_TYPES)
 def test_on_a_mesh_each_leaf_keeps_its_sharding(mesh, form):
     placement = Placement(mesh, {"fc1/w": split(1), "head/w": split(0, "model")})
     a = place(A, placement) if form is pt.Params else pt.pack(A, placement=placement)
@@ -271,9 +274,7 @@ def test_a_python_weight_of_zero_skips_its_tree_and_a_traced_one_keeps_its_deriv
     assert jax.grad(lambda weight: pt.combine([{"w": 1.0}, {"w": 3.0}], [1, weight])["w"])(0.0) == 3
 
 
-@both_forms
-@pytest.mark.parametrize("dtype", [jnp.int8, jnp.uint8, jnp.int4])
-@pytest.mark.parametrize("through", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pairwise(through=EAGER_AND_JIT, dtype=[jnp.int8, jnp.uint8, jnp.int4], form=BOTH_FORMS)
 def test_quantized_weights_are_not_combined_by_their_scales_alone(form, dtype, through):
     rest = {"mask": True, "count": jnp.int16(3)}
     trees = [form({"q": jnp.full(2, n, dtype), "scale": float(n)} | rest) for n in (1, 3)]

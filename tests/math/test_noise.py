@@ -6,12 +6,15 @@ import pytest
 import paramtree as pt
 from paramtree.sharding import Placement, split
 from tests.helpers import (
+    AXIS_TYPES,
+    BOTH_FORMS,
     assert_close,
     assert_laid_out_alike,
     assert_same,
     both_axis_types,
     both_forms,
     compilations,
+    pairwise,
     raises,
     random_tree,
 )
@@ -70,8 +73,7 @@ def test_the_rest_is_zero_or_the_trees_own(form):
     assert_same(noise, pt.stack([one, one]))
 
 
-@both_axis_types
-@both_forms
+@pairwise(form=BOTH_FORMS, mesh=AXIS_TYPES)
 def test_noise_is_sharded_like_the_tree_and_has_the_same_values(mesh, form):
     placement = Placement(mesh, {"w": split(0), "v": split(1, "model")})
     tree = (

@@ -6,11 +6,10 @@ import numpy as np
 import pytest
 
 import paramtree as pt
-from tests.helpers import both_forms
+from tests.helpers import BOTH_FORMS, EAGER_AND_JIT, both_forms, pairwise
 
 pytestmark = pytest.mark.core
 
-eager_and_jit = pytest.mark.parametrize("through", [lambda f: f, jax.jit], ids=["eager", "jit"])
 READS = {
     "ravel": lambda s: pt.ravel(s).sum(),
     "norm": pt.norm,
@@ -23,9 +22,7 @@ READS = {
 }
 
 
-@both_forms
-@eager_and_jit
-@pytest.mark.parametrize("read", READS)
+@pairwise(read=list(READS), through=EAGER_AND_JIT, form=BOTH_FORMS)
 def test_no_read_of_a_frozen_scope_has_a_gradient(form, through, read):
     def loss(s):
         return READS[read](s / "live") * READS[read](s.frozen() / "anchor")

@@ -14,6 +14,7 @@ from tests.helpers import (
     make_mesh,
     named,
     needs_offloading,
+    pairwise,
     random_tree,
 )
 
@@ -74,11 +75,15 @@ def check_updates(target, source, names=UPDATES, transform=lambda update: update
         assert_close(result, values)
 
 
-@pytest.mark.parametrize(("own", "other"), [(HOST, DEVICE), (DEVICE, HOST), (HOST, HOST)])
-@pytest.mark.parametrize(
-    ("here", "there"), [*((place, place) for place in PLACES), ("one device", "auto")]
+@pairwise(
+    places={
+        f"{a} from {b}": (a, b)
+        for a, b in [*zip(PLACES, PLACES, strict=True), ("one device", "auto")]
+    },
+    memories={f"{a} from {b}": (a, b) for a, b in [(HOST, DEVICE), (DEVICE, HOST), (HOST, HOST)]},
 )
-def test_a_target_keeps_its_memory_whatever_the_source(here, there, own, other):
+def test_a_target_keeps_its_memory_whatever_the_source(places, memories):
+    (here, there), (own, other) = places, memories
     target = in_memory(jax.device_put(random_tree(0, w=(8, 2), b=8), PLACES[here]()), own)
     source = in_memory(jax.device_put(random_tree(1, w=(8, 2), b=8), PLACES[there]()), other)
     check_updates(target, source)

@@ -10,7 +10,15 @@ import pytest
 
 import paramtree as pt
 from paramtree.sharding import Placement, fsdp, split
-from tests.helpers import assert_close, both_axis_types, both_forms, named
+from tests.helpers import (
+    AXIS_TYPES,
+    BOTH_FORMS,
+    EAGER_AND_JIT,
+    assert_close,
+    both_axis_types,
+    named,
+    pairwise,
+)
 
 pytestmark = pytest.mark.core
 
@@ -53,9 +61,16 @@ def test_microbatches_are_consecutive_rows_on_all_devices(mesh, form, pieces, ax
     assert_close(new.params, jax.tree.map(jnp.subtract, params, grads))
 
 
-@both_axis_types
-@pytest.mark.parametrize("rule", [split(0, "data"), split(1, "data"), split(0, "model"), fsdp()])
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pairwise(
+    dtype=[jnp.float32, jnp.bfloat16],
+    rule={
+        "rows": split(0, "data"),
+        "columns": split(1, "data"),
+        "model": split(0, "model"),
+        "fsdp": fsdp(),
+    },
+    mesh=AXIS_TYPES,
+)
 def test_a_split_table_is_never_whole_on_a_device(mesh, rule, dtype):
     rows, width, ids = 40_000, 16, np.arange(64, dtype=np.int32) // 2 * 1000
 
@@ -73,8 +88,9 @@ def test_a_split_table_is_never_whole_on_a_device(mesh, rule, dtype):
     np.testing.assert_allclose(np.float32(new.params["w"]), table, rtol=2**-8)
 
 
-@both_axis_types
-@pytest.mark.parametrize("options", [{}, {"skip_nonfinite": True, "clip_norm": 1.0}], ids=str)
+@pairwise(
+    options={"plain": {}, "guarded": {"skip_nonfinite": True, "clip_norm": 1.0}}, mesh=AXIS_TYPES
+)
 def test_packed_parameters_with_split_state_are_gathered_once(mesh, options):
     def loss(p, x):
         return sum(jnp.mean((x @ w) ** 2) for w in p.values())
@@ -90,9 +106,7 @@ def test_packed_parameters_with_split_state_are_gathered_once(mesh, options):
     assert_close(step(state, whole.batch(x))[0].params, step(opt.init(params), x)[0].params)
 
 
-@both_forms
-@pytest.mark.parametrize("stored", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("through", [lambda f: f, jax.jit], ids=["eager", "jit"])
+@pairwise(through=EAGER_AND_JIT, stored=[jnp.float32, jnp.bfloat16], form=BOTH_FORMS)
 def test_a_frequent_id_gets_its_whole_gradient_in_bfloat16(form, stored, through):
     def loss(params):
         half = pt.clone(params, dtype=jnp.bfloat16)

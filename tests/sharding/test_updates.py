@@ -8,7 +8,9 @@ from jax.sharding import Mesh
 
 import paramtree as pt
 from tests.helpers import (
+    BOTH_FORMS,
     COLLECTIVES,
+    MESHES,
     alive,
     assert_close,
     assert_laid_out_alike,
@@ -16,6 +18,7 @@ from tests.helpers import (
     both_forms,
     compilations,
     named,
+    pairwise,
     raises,
     random_tree,
 )
@@ -60,7 +63,7 @@ SOURCES = {
 }
 
 
-@pytest.mark.parametrize("source", SOURCES)
+@pairwise(mesh=list(MESHES), source=list(SOURCES))
 def test_results_keep_the_targets_layout(mesh, source):
     target = shard(random_tree(0), mesh)
     results = updates(target, SOURCES[source](random_tree(1), mesh))
@@ -69,8 +72,7 @@ def test_results_keep_the_targets_layout(mesh, source):
         assert_laid_out_alike(actual, target)
 
 
-@both_forms
-@pytest.mark.parametrize("scatter", [False, True])
+@pairwise(mesh=list(MESHES), scatter=[False, True], form=BOTH_FORMS)
 def test_single_devices_stay_too(form, scatter, mesh):
     target = form(random_tree(0).freeze("fc1"))
     if scatter:
@@ -94,7 +96,7 @@ def test_stochastic_rounding_does_not_depend_on_the_layout(mesh):
     assert_same(pt.polyak(shard(target, mesh), **kw), pt.polyak(target, **kw))
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pairwise(mesh=list(MESHES), name=list(OPTIMIZERS))
 def test_optimizer_state_follows_and_a_step_compiles_once(mesh, name):
     opt, params = pt.Optimizer(OPTIMIZERS[name]), shard(random_tree(0), mesh)
     first = opt.init(params.set({"fc1/b": random_tree(0)["fc1/b"]}))
@@ -111,7 +113,7 @@ def test_optimizer_state_follows_and_a_step_compiles_once(mesh, name):
         assert_laid_out_alike(x, named(mesh, "data") if path.endswith("w") else named(mesh))
 
 
-@pytest.mark.parametrize("packed", [False, True])
+@pairwise(mesh=list(MESHES), packed=[False, True])
 def test_equal_layouts_need_no_collective(mesh, packed):
     placement = pt.sharding.Placement(mesh, {"**/w": pt.sharding.fsdp(min_size=1)})
     tree = random_tree(dtype=jnp.bfloat16)

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 import paramtree as pt
 from paramtree._storage import transfer
 from paramtree._storage.formats import detect
-from tests.helpers import assert_same, both_axis_types, in_two_processes, named, raises
+from tests.helpers import AXIS_TYPES, assert_same, in_two_processes, named, pairwise, raises
 from tests.storage.test_checkpoints import disk_and_bucket, listed
 from tests.storage.test_round_trip import awkward
 
@@ -195,9 +195,11 @@ def test_the_shards_of_a_private_model_are_private(tmp_path):
     assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o600}
 
 
-@both_axis_types
-@pytest.mark.parametrize("spec", [(), ("data",), (None, "model", "data"), ("model", "data")])
-@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pairwise(
+    platform=["cpu", "gpu"],
+    spec=[(), ("data",), (None, "model", "data"), ("model", "data")],
+    mesh=AXIS_TYPES,
+)
 def test_a_split_stack_is_exported_layer_by_layer(tmp_path, monkeypatch, mesh, spec, platform):
     monkeypatch.setattr(transfer, "_platform", lambda x: platform)
     stack = np.arange(4 * 4 * 8, dtype=np.float32).reshape(4, 4, 8)

@@ -10,7 +10,7 @@ import pytest
 from flax import errors, nnx
 
 import paramtree as pt
-from tests.helpers import MESHES, alive, assert_close, assert_same, compilations, raises
+from tests.helpers import MESHES, alive, assert_close, assert_same, compilations, pairwise, raises
 from tests.train.frameworks import KEY, X, Y, error
 
 BATCHES = list(zip(X, Y, strict=True))
@@ -60,8 +60,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("how", ["plain", "jit", "scan", "auto8", "explicit8"])
+@pairwise(how=["plain", "jit", "scan", "auto8", "explicit8"], form=list(FORMS))
 def test_ten_steps_are_those_of_the_nnx_optimizer(form, how):
     (make, fn), opt, batches = FORMS[form], pt.Optimizer(TX), BATCHES
     tree, step = make(), opt.minimize(fn, scope=False, donate=True)

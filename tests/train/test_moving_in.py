@@ -13,7 +13,7 @@ from flax import nnx, serialization
 from flax.training import train_state
 
 import paramtree as pt
-from tests.helpers import ROOT, assert_close, assert_same, notices, raises
+from tests.helpers import ROOT, assert_close, assert_same, notices, pairwise, raises
 from tests.train.frameworks import X, Y, error, flax_linen, flax_nnx
 
 BATCHES = list(zip(X, Y, strict=True))
@@ -218,9 +218,11 @@ def test_the_loss_scale_of_a_flax_job_is_carried(tmp_path, caplog, tx, way):
     assert "loss_scale" in notices(caplog)[0]
 
 
-@pytest.mark.parametrize("name", ["b1", "ns_coeffs", "hyperparams", "hyperparams/b1", "count"])
-@pytest.mark.parametrize("inject", [False, True])
-@pytest.mark.parametrize("form", [dict, pt.pack])
+@pairwise(
+    form=[dict, pt.pack],
+    inject=[False, True],
+    name=["b1", "ns_coeffs", "hyperparams", "hyperparams/b1", "count"],
+)
 def test_a_parameter_may_have_a_name_that_optax_uses(tmp_path, name, inject, form):
     params = pt.Params({name: jnp.ones(2)}).to_nested()
     tx = (optax.inject_hyperparams(optax.adam) if inject else optax.adam)(0.1)

@@ -21,6 +21,7 @@ from tests.helpers import (
     both_forms,
     compilations,
     named,
+    pairwise,
     raises,
 )
 from tests.train.frameworks import FRAMEWORKS, KEY, X, Y, equinox, flax_linen, flax_nnx
@@ -42,8 +43,7 @@ def on_auto_axes(loss, mesh, tree, batch):
     return run(arrays, batch, out_sharding=named(mesh))
 
 
-@pytest.mark.parametrize("make", FRAMEWORKS)
-@pytest.mark.parametrize("case", ["own type", "packed", "auto8", "explicit8"])
+@pairwise(case=["own type", "packed", "auto8", "explicit8"], make=FRAMEWORKS)
 def test_ten_steps_are_those_of_the_frameworks_own_loop(make, case):
     (tree, where, loss, _), batches = make(), BATCHES
     if case == "packed":

@@ -11,7 +11,7 @@ from jax import P, lax
 from jax.sharding import Mesh
 
 import paramtree as pt
-from tests.helpers import assert_close, assert_same, in_two_processes, raises
+from tests.helpers import assert_close, assert_same, in_two_processes, pairwise, raises
 
 pytestmark = pytest.mark.core
 
@@ -119,9 +119,9 @@ def on_one_device(form):
     return jax.jit(run)(state, whole_batches())
 
 
-@every_map
-@pytest.mark.parametrize("form", ["params", "packed", "nnx"])
-def test_ten_steps_equal_one_device_on_the_whole_batch(mapped, axes, form):
+@pairwise(form=["params", "packed", "nnx"], how=list(MAPS))
+def test_ten_steps_equal_one_device_on_the_whole_batch(how, form):
+    mapped, axes = MAPS[how]
     state, run = ten_steps(form, axes)
     found = jax.device_get(mapped(run)(state, (X, MASK)))
     first, *others = (jax.tree.map(lambda x, i=i: x[i], found) for i in range(N))

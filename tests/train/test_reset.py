@@ -11,6 +11,7 @@ import pytest
 import paramtree as pt
 from paramtree.sharding import Placement, fsdp
 from tests.helpers import (
+    AXIS_TYPES,
     addresses,
     assert_close,
     assert_laid_out_alike,
@@ -19,6 +20,7 @@ from tests.helpers import (
     both_forms,
     by_path,
     compilations,
+    pairwise,
     raises,
     random_tree,
 )
@@ -212,8 +214,7 @@ def test_a_traced_bool_resets_in_a_scan_and_for_each_member_of_a_vmap():
         SPLIT.reset(population)
 
 
-@pytest.mark.parametrize("kind", ["sharded", "packed, with the state alone sharded"])
-@both_axis_types
+@pairwise(mesh=AXIS_TYPES, kind=["sharded", "packed, with the state alone sharded"])
 def test_on_a_mesh_the_shardings_stay_and_nothing_compiles_after(mesh, kind):
     split = Placement(mesh, {"**": fsdp("data", min_size=100)})
     params = pt.sharding.place(OLD, split) if kind == "sharded" else pt.pack(OLD)

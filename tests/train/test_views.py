@@ -22,6 +22,7 @@ from tests.helpers import (
     both_forms,
     by_path,
     notices,
+    pairwise,
     raises,
     random_tree,
 )
@@ -135,10 +136,10 @@ AROUND = {
 }
 
 
-@pytest.mark.parametrize(
-    "case", [n for n in WRITTEN_FOR_OPTAX if WRITTEN_FOR_OPTAX[n][0] is NESTED]
+@pairwise(
+    form=["packed", "linen", "packed linen"],
+    case=[n for n in WRITTEN_FOR_OPTAX if WRITTEN_FOR_OPTAX[n][0] is NESTED],
 )
-@pytest.mark.parametrize("form", ["packed", "linen", "packed linen"])
 def test_what_was_written_for_linens_params_sees_them_in_any_form(case, form):
     (make, around), tx = AROUND[form], WRITTEN_FOR_OPTAX[case][1]
     state, (params, _) = stepped(pt.Optimizer(tx), make(NESTED)), with_optax(tx, NESTED)

@@ -15,7 +15,7 @@ from flax import linen, nnx
 from flax.training.train_state import TrainState
 
 import paramtree as pt
-from tests.helpers import ROOT, assert_close, assert_same, raises
+from tests.helpers import EAGER_AND_JIT, ROOT, assert_close, assert_same, pairwise, raises
 
 KEY = jax.random.key(0)
 SGD = pt.Optimizer(pt.optim.sgd(0.1))
@@ -38,9 +38,9 @@ ADAM = optax.adam(1e-3)
 # Optimizer state.
 
 
-@eager_and_jit
-@pytest.mark.parametrize("tx", [pt.optim.adam(1e-3), ADAM], ids=["ours", "optax"])
-@pytest.mark.parametrize("model", MODELS)
+@pairwise(
+    model=list(MODELS), tx={"ours": pt.optim.adam(1e-3), "optax": ADAM}, through=EAGER_AND_JIT
+)
 def test_optimizer_state_is_not_raveled_mutated_or_narrowed(through, tx, model):
     opt, params = pt.Optimizer(tx), MODELS[model]()
     state = opt.step(opt.init(params), jax.tree.map(lambda x: 0 * x + 1e-3, params))
@@ -82,10 +82,12 @@ def test_haikus_running_statistics_are_state(form):
 # Python numbers.
 
 
-@eager_and_jit
-@pytest.mark.parametrize("update", [pt.copy, partial(pt.polyak, tau=1.0)], ids=["copy", "polyak"])
-@pytest.mark.parametrize("target_step", [0, jnp.int32(0)], ids=["int", "array"])
-@pytest.mark.parametrize("source_step", [3, jnp.int32(3)], ids=["int", "array"])
+@pairwise(
+    source_step={"int": 3, "array": jnp.int32(3)},
+    target_step={"int": 0, "array": jnp.int32(0)},
+    update={"copy": pt.copy, "polyak": partial(pt.polyak, tau=1.0)},
+    through=EAGER_AND_JIT,
+)
 def test_a_flax_train_state_takes_the_step_along(through, update, target_step, source_step):
     target = flax_state().replace(step=target_step)
     source = flax_state({"w": jnp.zeros(2)}).replace(step=source_step)
@@ -165,9 +167,9 @@ def test_a_named_tuple_within_a_module_holds_settings():
     assert SGD.init(Model(Agent(jnp.ones(2), 0.5))).params.config.log_alpha == 0.5
 
 
-@eager_and_jit
-@pytest.mark.parametrize("form", [lambda x: x, pt.pack], ids=["module", "packed"])
-@pytest.mark.parametrize("model", ["equinox", "nnx"])
+@pairwise(
+    model=["equinox", "nnx"], form={"module": lambda x: x, "packed": pt.pack}, through=EAGER_AND_JIT
+)
 def test_a_module_of_bools_is_a_mask(through, form, model):
     model = pt.map(jnp.ones_like, MODELS[model]())
     mask, zeros = jax.tree.map(lambda x: x.ndim > 1, model), jax.tree.map(jnp.zeros_like, model)
