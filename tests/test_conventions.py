@@ -87,6 +87,7 @@ def test_cells_and_running_norm_under_strict_promotion(dtype):
     )
 
 
+@pytest.mark.slow
 @both_forms
 def test_updates_under_strict_promotion(form):
     def updates(tree, tau, step):
@@ -147,6 +148,7 @@ def exportable_run(form, tx):
     return advance, (opt.init(params), pt.MovingAverage.of(params, 0.5), pt.Delayed.of(params, 2))
 
 
+@pytest.mark.slow
 def test_our_trees_are_exported_and_called_in_another_process(tmp_path):
     script = """
 import sys, jax, optax, paramtree as pt
@@ -204,6 +206,7 @@ def plain_lbfgs():
     return step(*step(params, tx.init(params)))[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [dict, pt.pack, "split"])
 def test_a_line_search_is_optaxs(form, plain_lbfgs):
     opt, placement = (

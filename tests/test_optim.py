@@ -132,6 +132,7 @@ def test_adamw_takes_every_kind_of_mask(form, mask):
     )
 
 
+@pytest.mark.slow
 @both_forms
 def test_other_transformations_see_single_parameters(form):
     tx = optax.chain(optax.clip_by_block_rms(0.5), optax.lamb(0.1))

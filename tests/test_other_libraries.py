@@ -45,6 +45,7 @@ def equinox_model(key):
     return model, lambda model, x: jax.vmap(model)(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [haiku_model, linen_model, nnx_model, equinox_model])
 def test_train_average_ravel_save_and_load(make, tmp_path):
     (model, apply), (other, _) = make(jax.random.key(0)), make(jax.random.key(1))
@@ -118,6 +119,7 @@ def test_params_under_plain_orbax(tmp_path):
         assert checkpointer.restore(tmp_path / "theirs", random_tree(1)) == random_tree(0)
 
 
+@pytest.mark.slow
 @both_forms
 def test_x64_keeps_every_digit(form, x64, tmp_path):
     params = form(
@@ -153,6 +155,7 @@ def test_x64_keeps_every_digit(form, x64, tmp_path):
         assert_same(pt.load(file), state)
 
 
+@pytest.mark.slow
 @both_forms
 def test_complex_leaves(form):
     def loss(s, goal):

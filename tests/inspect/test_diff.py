@@ -98,6 +98,7 @@ def test_where_selects_among_the_paths_of_both_trees(form):
         pt.diff(a, b, where=pt.tagged("state"))
 
 
+@pytest.mark.slow
 def test_no_kind_of_change_crowds_another_out_and_the_page_stays_small():
     def side(own, n, x, bad):
         kinds = {own: np.ones(1), "n": np.int32(n), "x": np.float32(x), "bad": np.float32(bad)}
@@ -152,6 +153,7 @@ def test_python_values_are_compared_exactly_in_trees_and_in_files(tmp_path, caps
     assert "run/cursor  'a'" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_any_error_of_the_command_exits_with_2(tmp_path, monkeypatch, capsys):
     pt.save(file := str(tmp_path / "a.safetensors"), BEFORE)
     done = python("-m", "paramtree", "diff", file, file + "x", check=False)
@@ -202,6 +204,7 @@ def test_the_command_shows_the_values_of_every_leaf(tmp_path, capsys, name):
     assert capsys.readouterr().out.splitlines()[1].split()[:3] == ["h/", "1", "NaN"]
 
 
+@pytest.mark.slow
 def test_the_command_holds_a_few_leaves_at_a_time(tmp_path):
     files = [str(tmp_path / f"{n}.safetensors") for n in range(2)]
     for n, file in enumerate(files):

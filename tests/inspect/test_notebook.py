@@ -44,6 +44,7 @@ def test_a_large_leaf_is_sampled_evenly_and_counted_whole(form):
     assert float(weight.cells[1].split()[0]) == pytest.approx(1, abs=0.08)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.int32])
 def test_the_range_of_a_sampled_leaf_is_that_of_all_its_shards(dtype):
     x = np.zeros((8, 2**18), dtype)
@@ -81,6 +82,7 @@ def test_a_scope_with_one_child_takes_one_row_and_shows_every_dtype(form):
     assert in_view(pt.summary(tree, depth=2)) == ["a/b/", "net/norm/"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [12, 3000])
 @pytest.mark.parametrize("shape", [lambda i: 3, lambda i: i % 7 + 1], ids=["alike", "different"])
 def test_it_opens_on_about_a_screen_with_values_in_view(n, shape):
@@ -89,6 +91,7 @@ def test_it_opens_on_about_a_screen_with_values_in_view(n, shape):
     assert sum(row.element.find(".//svg") is not None for row in shown) >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [lambda i: 3, lambda i: i % 7 + 1], ids=["alike", "different"])
 def test_one_nan_among_ten_thousand_leaves_is_in_view_and_on_each_scope_above(shape):
     bad = np.ones(shape(2500), np.float32)
@@ -99,6 +102,7 @@ def test_one_nan_among_ten_thousand_leaves_is_in_view_and_on_each_scope_above(sh
     assert warned == ["blocks/ 1 NaN", "2500/ 1 NaN", "norm/ 1 NaN", "scale 1 NaN"]
 
 
+@pytest.mark.slow
 def test_a_diverged_tree_with_long_names_stays_small():
     tree = {
         f"{'<' * 200}{i // 100}/{'&' * 200}{i}": np.full(i % 5 + 1, np.nan) for i in range(10_000)

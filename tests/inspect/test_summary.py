@@ -60,6 +60,7 @@ def test_it_shows_tracers_and_devices(form):
     assert all("8 x (8, 2)" in text for text in shown[2:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shape", [lambda i: (3,), lambda i: (i % 7 + 1,)], ids=["alike", "different"]
 )

@@ -31,6 +31,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("through", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("model", MODELS)
 def test_every_lookup_counts(model, through):

@@ -109,6 +109,7 @@ def on_one_device():
 ROWS = np.concatenate([X, X[::-1] + 1])
 
 
+@pytest.mark.slow
 def test_every_layer_trains_with_a_seed_on_each_device_of_a_shard_map():
     def own(key, x):
         return jax.tree.map(lambda leaf: leaf[None], train(key[0], x))
@@ -119,12 +120,14 @@ def test_every_layer_trains_with_a_seed_on_each_device_of_a_shard_map():
     assert_close(second, on_one_device())
 
 
+@pytest.mark.slow
 def test_every_layer_trains_on_explicit_axes():
     placement = pt.sharding.Placement(make_mesh((2, 4), AxisType.Explicit))
     place = partial(pt.sharding.place, placement=placement)
     assert_close(jax.jit(partial(train, place=place))(KEY, placement.batch(ROWS)), on_one_device())
 
 
+@pytest.mark.slow
 def test_every_layer_takes_reduced_weights():
     def loss(params, x, spec):
         params = pt.map(

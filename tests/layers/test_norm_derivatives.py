@@ -45,6 +45,7 @@ def derivatives(fn, x, eps):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "x", "eps"),
     [

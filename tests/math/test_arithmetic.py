@@ -156,6 +156,7 @@ def test_on_a_mesh_each_leaf_keeps_its_sharding(mesh, form):
     assert_laid_out_alike(traced(a), a)
 
 
+@pytest.mark.slow
 @both_axis_types
 def test_a_population_may_be_split_over_devices(mesh):
     members = [random_tree(seed, w=(2, 4), b=(4,)) for seed in range(4)]
@@ -176,6 +177,7 @@ def test_a_device_that_holds_only_integers_adds_nothing():
     assert pt.norm(tree, depth=1) == {"0": 3, "2": 4}
 
 
+@pytest.mark.slow
 @needs_offloading
 def test_leaves_may_be_on_different_devices_and_offloaded():
     a = pt.Params({path: jax.device_put(x, CPUS[i]) for i, (path, x) in enumerate(A.items())})
@@ -185,6 +187,7 @@ def test_leaves_may_be_on_different_devices_and_offloaded():
     assert pt.combine([pinned, B])["fc1/w"].sharding.memory_kind == "pinned_host"
 
 
+@pytest.mark.slow
 def test_many_leaves_and_a_repeated_call():
     shapes = {f"l{i // 70}/{i}": (2,) for i in range(200)}
     check_all(random_tree(0, **shapes), random_tree(1, **shapes))

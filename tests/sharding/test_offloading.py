@@ -89,6 +89,7 @@ def test_a_target_keeps_its_memory_whatever_the_source(places, memories):
     check_updates(target, source)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [4, 200])
 def test_each_leaf_keeps_its_own_memory(n):
     target, source = (random_tree(seed, **{f"l{i}": 2 for i in range(n)}) for seed in (0, 1))
@@ -170,6 +171,7 @@ def test_bounds_that_are_arrays_or_functions_keep_a_leaf_in_its_place(place, kin
     assert_close(result, {"a": np.maximum(np.asarray(tree["a"]), low), "b": np.ones(8)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("own", "other"), [(HOST, DEVICE), (DEVICE, HOST)])
 def test_a_target_keeps_its_memory_with_jit_disabled(own, other):
     with jax.disable_jit():

@@ -104,6 +104,7 @@ def test_under_fsdp_no_device_holds_much_more_than_its_share_of_gpt2(mesh, packe
     assert 1 <= held / (3 * 4 * 124_439_808 / 8) <= 1.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_context", [pytest.param(False, marks=needs_no_mesh), True])
 def test_sharded_materialize_gives_the_same_values_and_never_a_whole_variable(mesh, in_context):
     table = {

@@ -29,6 +29,7 @@ def bytes_below(folder):
     return total
 
 
+@pytest.mark.slow
 @names
 def test_a_killed_save_leaves_the_previous_checkpoint_whole(tmp_path, name):
     pt.save(tmp_path / name, random_tree())
@@ -52,6 +53,7 @@ def test_a_killed_save_leaves_the_previous_checkpoint_whole(tmp_path, name):
     assert pt.load(tmp_path / name) == random_tree(1)
 
 
+@pytest.mark.slow
 def test_a_kill_between_the_two_renames_leaves_the_previous_directory(tmp_path):
     pt.save(tmp_path / "tree", random_tree())
     script = """
@@ -70,6 +72,7 @@ pt.save(sys.argv[1], {"w": 1.0})
     assert os.listdir(tmp_path) == ["tree"]
 
 
+@pytest.mark.slow
 @names
 def test_a_write_that_runs_out_of_room_leaves_the_previous_checkpoint_whole(tmp_path, name):
     pt.save(tmp_path / name, random_tree())
@@ -188,6 +191,7 @@ def test_the_working_directory_is_never_removed(tmp_path, monkeypatch):
     assert pt.load("..") == random_tree(2)
 
 
+@pytest.mark.slow
 def test_read_only_folders(tmp_path):
     """In a process without root's right to ignore permissions."""
     script = """

@@ -269,6 +269,7 @@ def test_memory_holds_one_snapshot_at_most_and_none_afterwards(tmp_path, monkeyp
     assert size <= peak < 1.25 * size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["background", "at once", "pt.save"])
 def test_no_copy_stays_with_a_split_array_that_the_caller_keeps(tmp_path, way):
     if not (pages := Path("/proc/self/statm")).exists():
@@ -440,6 +441,7 @@ def test_an_odd_directory_name_works_with_orbax(tmp_path):
     assert checkpoints.load({"n": 0}) == (2, {"n": 2})
 
 
+@pytest.mark.slow
 def test_a_program_that_just_ends_finishes_its_write_without_orbax(tmp_path):
     script = """
 import atexit, resource, sys, threading, numpy as np, paramtree as pt
@@ -459,6 +461,7 @@ pt.Checkpoints(sys.argv[1]).save(1, {"too big": np.ones(2**20)})
     assert sorted(os.listdir(tmp_path)) == names([2, 3], False)
 
 
+@pytest.mark.slow
 def test_a_program_that_just_ends_loses_no_sharded_step(tmp_path):
     script = """
 import atexit, sys, threading, numpy as np, paramtree as pt

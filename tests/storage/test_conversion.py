@@ -197,6 +197,7 @@ def test_a_value_that_its_leaf_cannot_hold_raises(write):
         pt.load(file, like=like, via=pt.Conversion({"a": "b"}))
 
 
+@pytest.mark.slow
 def test_two_processes_load_their_shards_and_save_one_file(write, tmp_path):
     code = f"""
 table, like = pt.Conversion({RULES}), { {path: x.shape for path, x in LIKE.items()} }
@@ -274,6 +275,7 @@ def rules_with_tensors(draw_one, scope):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(rules_with_tensors("a"), rules_with_tensors("b"))
 def test_save_undoes_load_for_any_table(tmp_path, first, second):
@@ -472,6 +474,7 @@ class ResNet18(linen.Module):
         return linen.Dense(1000, name="fc")(x.mean((1, 2)))
 
 
+@pytest.mark.slow
 def test_timms_resnet18_gives_pytorchs_logits_in_linen_and_is_saved_as_it_was(tmp_path):
     file, recorded = (
         hub_file("timm/resnet18.a1_in1k", "model.safetensors"),

@@ -30,6 +30,7 @@ def agent(step=0):
     return {"params": params, "opt": optax.adam(0.1).init(params), "keys": keys, "step": step}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"step_prefix": "ck", "step_format_fixed_length": 4}])
 def test_a_checkpoint_managers_run_gives_its_newest_step(tmp_path, options):
     with ocp.CheckpointManager(tmp_path, options=ocp.CheckpointManagerOptions(**options)) as run:

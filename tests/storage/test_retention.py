@@ -311,6 +311,7 @@ SAVES = st.tuples(st.sampled_from(["next", "next", "next", "again"]), st.tuples(
 OTHERS = st.tuples(st.sampled_from(["restart", "remove", "damage", "load"]), st.integers(0, 9))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("folder", "examples"), [("disk", 150), ("bucket", 10)], indirect=["folder"]
 )

@@ -127,6 +127,7 @@ def test_a_resumed_run_continues_bit_for_bit_packed_or_not(file, form):
     assert jax.tree.structure(pt.load(file, other)) == jax.tree.structure(other)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_state_from_8_devices_loads_on_1_and_on_4(file, packed):
     cpus, rules = jax.devices("cpu"), {"**": fsdp(min_size=32)}

@@ -224,6 +224,7 @@ def test_the_host_holds_about_one_shard(tmp_path):
     assert 2**22 < peak < 1.5 * 2**22
 
 
+@pytest.mark.slow
 def test_two_processes_export_one_model(tmp_path):
     code = """
 placement = pt.sharding.Placement(jax.devices(), {"**": pt.sharding.split(0)})

@@ -38,6 +38,7 @@ for checkpoints in map(pt.Checkpoints, runs):
 """
 
 
+@pytest.mark.slow
 def test_few_descriptors_pass_over_no_step_and_do_for_300_shards(tmp_path):
     runs = [tmp_path / "files", tmp_path / "sharded"]
     for sharded, run in enumerate(runs):
@@ -81,6 +82,7 @@ assert saved(folder, [3]).steps == [1, 3]
 """
 
 
+@pytest.mark.slow
 def test_without_flock_the_lock_of_another_node_raises_with_a_remedy_that_works(tmp_path):
     assert python("-c", NO_FLOCK, tmp_path, "killed", check=False).returncode == 9
     python("-c", NO_FLOCK, tmp_path, "other")

@@ -155,6 +155,7 @@ def trees(leaves):
     return st.recursive(leaves, branches, max_leaves=12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "examples"), [("a.safetensors", 300), ("a", 20)])
 def test_every_kind_of_leaf_comes_back_equal(tmp_path, name, examples):
     @settings(max_examples=examples)
@@ -167,6 +168,7 @@ def test_every_kind_of_leaf_comes_back_equal(tmp_path, name, examples):
     check()
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(trees(KEPT | REFUSED))
 def test_a_step_comes_back_equal_or_its_save_raises(tmp_path_factory, pair):
@@ -362,6 +364,7 @@ def test_a_tree_that_holds_itself_is_refused(tmp_path):
             pt.Checkpoints(tmp_path).save(1, tree)
 
 
+@pytest.mark.slow
 def test_what_is_too_large_for_a_header_is_refused_by_name(tmp_path):
     checkpoints, quotes = pt.Checkpoints(tmp_path), '"' * 26_000_000  # Each takes four bytes.
     with raises(ValueError, "100,000,000 bytes", "metadata takes"):

@@ -77,6 +77,7 @@ def test_one_notice_lists_what_started_afresh_and_what_was_dropped(kept, caplog)
     assert "fc1/w" not in text
 
 
+@pytest.mark.slow
 def test_a_new_leaf_under_an_old_count_raises_and_each_remedy_works(kept):
     old = trained(ADAM)
     params, carry = pt.merge(old.params, GROWN.select("extra")), kept(old)
@@ -90,6 +91,7 @@ def test_a_new_leaf_under_an_old_count_raises_and_each_remedy_works(kept):
     assert state.opt_state.rules[0][0].count == 3
 
 
+@pytest.mark.slow
 def test_joining_needs_equal_counts_or_ages(kept):
     carry = kept(two_ages())
     with raises(ValueError, "count", "1, 3", *REMEDIES):
@@ -213,6 +215,7 @@ def test_state_that_is_not_kept_by_path_carries_only_to_the_same_leaves(kept, ca
     assert "is not kept by the paths" in notices(caplog)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "paths",
     [
@@ -233,6 +236,7 @@ def test_parameters_that_are_named_like_the_state(kept, caplog, paths):
     assert notices(caplog) == []
 
 
+@pytest.mark.slow
 def test_where_schedules_go_on(kept):
     def rate(step):
         return 1.0 + step
@@ -297,6 +301,7 @@ def test_the_notice_lists_the_tuned_values_that_are_dropped(kept, caplog):
     ]
 
 
+@pytest.mark.slow
 def test_the_hyperparameters_are_those_of_the_new_optimizer(kept):
     tx = optax.inject_hyperparams(pt.optim.adam)(0.5, resettable=True)
     opt = pt.Optimizer({"head": tx, "**": tx})
@@ -320,6 +325,7 @@ def test_so_are_those_that_optax_keeps_beside_the_moments(kept):
     assert_same(found, before._replace(ns_coeffs=np.float32([3, -4, 2])))
 
 
+@pytest.mark.slow
 @both_forms
 def test_a_residual_carries_with_the_value_that_it_belongs_to(kept, form):
     narrow = pt.clone(TREE, dtype=jnp.bfloat16)
@@ -332,6 +338,7 @@ def test_a_residual_carries_with_the_value_that_it_belongs_to(kept, form):
     assert_same(wide.opt_state, old.opt_state._replace(residual=None))
 
 
+@pytest.mark.slow
 @both_axis_types
 def test_from_one_mesh_to_another_and_back_to_one_device(mesh):
     two = Placement(jax.sharding.Mesh(jax.devices()[2:4], "data"), {"**": fsdp(min_size=0)})

@@ -114,6 +114,7 @@ def carry_on(rng, state, leaves, folder, runs):
         assert state.step == 2 * done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_each_carry_is_exact_or_raises(seed, tmp_path):
     carry_on(np.random.default_rng(seed), None, {}, tmp_path, 4)

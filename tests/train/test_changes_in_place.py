@@ -84,6 +84,7 @@ def test_ten_steps_are_those_of_the_nnx_optimizer(form, how):
     assert_close(state.params["m"] if form == "in a dict" else state.params, after_ten_steps())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_microbatches_thread_statistics_and_streams(form):
     (make, fn), pieces = FORMS[form], zip(*(np.split(x, 4) for x in BATCHES[0]), strict=True)
@@ -118,6 +119,7 @@ def distance(model, batch, target):
     return jnp.mean((model(batch[0]) - target(batch[0])) ** 2)
 
 
+@pytest.mark.slow
 def test_a_target_with_dropout_raises_as_an_argument_and_trains_in_the_tree():
     step, state = SGD.minimize(distance, scope=False, donate=True), SGD.init(network())
     with raises(ValueError, "argument 3/layers/3/rngs/count/value", "'target': target", "eval()"):
@@ -225,6 +227,7 @@ def test_the_loss_of_a_scope_loses_no_change_either():
     assert_close(evaluate(nnx.clone)[1]["w"], loss(network(), BATCHES[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [nnx.remat, nnx.jit])
 def test_weights_that_nnx_only_writes_back_are_no_change_wherever_they_stand(wrap):
     def run(layers):

@@ -86,6 +86,7 @@ def ten_steps(opt, state, loss):
     return state
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [flax_linen, flax_nnx])
 @pytest.mark.parametrize("source", [lambda old, _: old, from_bytes, from_orbax, from_our_file])
 def test_the_next_steps_are_those_of_the_run_that_stayed(make, source, tmp_path, caplog):
@@ -96,6 +97,7 @@ def test_the_next_steps_are_those_of_the_run_that_stayed(make, source, tmp_path,
     assert not notices(caplog)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [flax_linen, flax_nnx])
 def test_it_moves_into_our_adam_packed_and_beside_a_target(make, caplog):
     (model, old, expected), loss = run(make), make().loss
@@ -129,6 +131,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", OTHERS)
 def test_a_bare_optax_state_of_any_kind_moves_in(case, caplog):
     old, opt = stepped(OTHERS[case]), pt.Optimizer(OTHERS[case])
@@ -180,6 +183,7 @@ def test_a_file_of_the_last_release_trains_on(make):
     assert_goes_on(opt, pt.load(file, like=opt.init(make().tree)), make)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", [None, "params", "tree"])
 def test_a_pickle_of_the_last_release_trains_on(view):
     state = pickle.loads((FIXTURES / "flax_linen.pickle").read_bytes())

@@ -81,6 +81,7 @@ def test_a_model_that_returns_its_state_needs_no_other_argument(make, packed):
     assert_close(state.params, after_own_loop(make))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", FRAMEWORKS)
 def test_microbatches_thread_the_statistics(make):
     tree, where, loss, own_loop = make()
@@ -133,6 +134,7 @@ def test_a_result_needs_only_its_output_and_keeps_the_children_of_the_first_rele
     assert jax.tree.map(abs, pt.Result(2.0, metrics={"a": -1})).metrics == {"a": 1}
 
 
+@pytest.mark.slow
 @both_forms
 def test_a_scope_model_trains_through_a_change_of_its_parameters(form):
     def loss(s, x):
@@ -209,6 +211,7 @@ def test_a_change_in_place_that_is_not_returned_raises_where_no_step_writes_it()
     assert jax.eval_shape(on_a_copy, model)[0].state is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrap", [nnx.remat, nnx.jit])
 def test_what_a_transform_of_nnx_writes_back_unchanged_is_no_change(wrap):
     def stack(make):

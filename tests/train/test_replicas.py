@@ -345,5 +345,6 @@ assert_close(jax.tree.map(np.asarray, found), t.on_one_device("params"), 2e-4)
 """
 
 
+@pytest.mark.slow
 def test_two_processes_take_the_same_steps():
     in_two_processes(JOB, JAX_NUM_CPU_DEVICES="2")

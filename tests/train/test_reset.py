@@ -42,6 +42,7 @@ def after_reset(tx, where, before=3, after=2):
     return Plain(tx, OLD).run(before + after) | new
 
 
+@pytest.mark.slow
 def test_after_5000_steps_what_starts_again_follows_a_new_adam_and_the_rest_the_old():
     frozen = pt.pack(OLD.freeze("head/b"))
     grads = [gradient(OLD, i) for i in range(8)]
@@ -187,6 +188,7 @@ def test_untrained_leaves_take_their_new_values_too(form):
         assert_same(PLAIN.reset(state, "bn", params=tree(2), mask=mask).params, tree(seed))
 
 
+@pytest.mark.slow
 @both_forms
 def test_the_residual_of_16_bit_parameters_goes_with_the_old_value(form):
     old, new = (pt.clone(tree, dtype=jnp.bfloat16) for tree in (OLD, NEW))

@@ -150,6 +150,7 @@ def test_what_was_written_for_linens_params_sees_them_in_any_form(case, form):
         assert by_path(state).keys() == by_path(other).keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["frozen", "packed linen"])
 def test_our_masks_go_by_whole_paths_in_a_chain_too(form):
     (make, around), flags = AROUND[form], no_bias(NESTED)
@@ -180,6 +181,7 @@ def name_of(path):
     return [key for key in path if isinstance(key, DictKey)][-1].key
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [nnx.clone, pt.pack])
 def test_a_mask_that_would_miss_the_names_of_nnx_variables_raises(form):
     def by(test):
@@ -218,6 +220,7 @@ UNKNOWN_TO_A_PACKED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", UNKNOWN_TO_A_PACKED)
 def test_a_mask_raises_where_a_packed_cannot_stand_for_its_tree(case):
     packed = pt.pack(UNKNOWN_TO_A_PACKED[case])
@@ -285,6 +288,7 @@ def test_a_mask_raises_beside_state_that_depends_on_the_order_of_the_leaves():
         pt.Optimizer(tx).init(MODULE)
 
 
+@pytest.mark.slow
 def test_our_adam_and_that_of_optax_take_each_others_state():
     ours, theirs = pt.Optimizer(pt.optim.adam(0.1)), pt.Optimizer(optax.adam(0.1))
     for tree in (NESTED, pt.pack(NESTED)):
@@ -314,6 +318,7 @@ def bowl(tree, scale):
 BOWL = {"fc": {"w": jnp.array([0.1, -0.4]), "b": jnp.float32(0)}, "gain": jnp.array([1.0, 3.0])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("where", "view"), [("**", "tree"), ("fc", "tree"), ("fc", None)])
 def test_lbfgs_is_that_of_plain_optax_also_with_a_frozen_leaf(where, view):
     tx, frozen = optax.lbfgs(), {"gain": BOWL["gain"]} if where == "fc" else {}
@@ -337,6 +342,7 @@ def test_lbfgs_is_that_of_plain_optax_also_with_a_frozen_leaf(where, view):
     assert_close(state.params, carry[0] | frozen, 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["linen", "packed linen"])
 def test_the_objective_of_a_line_search_gets_what_plain_optax_would(form):
     def objective(params):
@@ -352,6 +358,7 @@ def test_the_objective_of_a_line_search_gets_what_plain_optax_would(form):
     assert objective(ends[0]) < value
 
 
+@pytest.mark.slow
 @both_axis_types
 @pytest.mark.parametrize("view", [None, "tree"])
 def test_state_in_the_trees_own_type_follows_its_parameter(mesh, view, tmp_path):
@@ -381,6 +388,7 @@ TREES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", TREES)
 def test_resets_carries_tuning_and_skipping_act_as_under_the_other_view(case, caplog):
     def build(rate):

@@ -95,6 +95,7 @@ def changed(opt, tree):
     return [path for path in before if before.select(path) != after.select(path)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [nnx.clone, nnx.state, pt.pack])
 def test_only_a_class_of_variables_widens_what_is_trained(form):
     model, sgd = Everything(), pt.optim.sgd(0.5)

@@ -80,6 +80,7 @@ def backtrack(pattern, path):
     )
 
 
+@pytest.mark.slow
 @settings(max_examples=400)
 @given(
     st.lists(st.just("**") | st.text("ab*", min_size=1, max_size=4), min_size=1, max_size=4),

@@ -278,6 +278,7 @@ COPIES = {"map": partial(jax.tree.map, lambda x: x), "clone": nnx.clone}
 CALLS = {"plain": call, "jit": nnx.jit(call), "remat": nnx.remat(call)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "copy", "how", "through", "options"),
     [
@@ -329,6 +330,7 @@ def test_the_streams_of_a_copy_in_a_dict_are_returned_under_its_name():
     assert state.params["q"].layers[1].rngs.count[...] == 1
 
 
+@pytest.mark.slow
 def test_a_key_for_a_carry_of_zeros_is_no_noise():
     model, x = nnx.RNN(nnx.GRUCell(3, 4, rngs=nnx.Rngs(0))), jnp.ones((2, 5, 3))
     step = SGD.minimize(lambda m, x: call(jax.tree.map(lambda x: x, m), x), scope=False)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -54,6 +55,7 @@ def test_partition_and_merge_undo_each_other(pair, wheres):
     assert pt.merge(*parts).partition(*wheres) == parts
 
 
+@pytest.mark.slow
 @given(pairs(), packings)
 def test_unpack_undoes_pack(pair, packing):
     packed = pt.pack(pair[0], **packing)
@@ -62,6 +64,7 @@ def test_unpack_undoes_pack(pair, packing):
     assert jax.tree.structure(pt.unpack(packed)) == jax.tree.structure(pair[0])
 
 
+@pytest.mark.slow
 @given(pairs(), selectors, packings)
 def test_unravel_undoes_ravel(pair, where, packing):
     (tree, like), chosen = pair, floats(pair[0], where)
@@ -76,6 +79,7 @@ def test_unravel_undoes_ravel(pair, where, packing):
         )
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(pairs(), selectors, selectors, packings, packings)
 def test_updates_give_the_same_values_packed(pair, where, hard, packing, other_packing):
@@ -103,6 +107,7 @@ def test_updates_give_the_same_values_packed(pair, where, hard, packing, other_p
         assert_same(jax.device_get(actual), expected)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(pairs(), selectors, selectors, packings, packings)
 def test_training_gives_the_same_values_packed(pair, first, second, packing, other_packing):
@@ -131,6 +136,7 @@ def test_training_gives_the_same_values_packed(pair, first, second, packing, oth
         assert_close(jax.device_get(actual), expected)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(pairs(), selectors, packings, packings)
 def test_arithmetic_is_numpys_in_every_form(pair, where, packing, other_packing):

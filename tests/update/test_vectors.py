@@ -64,6 +64,7 @@ def test_gradients_pass_both_ways(form):
     assert_close(jax.grad(lambda p: (pt.ravel(p) ** 2).sum() / 2)(like), like)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bias", [4, 3])
 def test_interleaved_buffers_ravel_in_path_order(bias):
     shapes = {
