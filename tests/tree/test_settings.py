@@ -82,12 +82,10 @@ def test_haikus_running_statistics_are_state(form):
 # Python numbers.
 
 
-@pairwise(
-    source_step={"int": 3, "array": jnp.int32(3)},
-    target_step={"int": 0, "array": jnp.int32(0)},
-    update={"copy": pt.copy, "polyak": partial(pt.polyak, tau=1.0)},
-    through=EAGER_AND_JIT,
-)
+@eager_and_jit
+@pytest.mark.parametrize("update", [pt.copy, partial(pt.polyak, tau=1.0)], ids=["copy", "polyak"])
+@pytest.mark.parametrize("target_step", [0, jnp.int32(0)], ids=["int", "array"])
+@pytest.mark.parametrize("source_step", [3, jnp.int32(3)], ids=["int", "array"])
 def test_a_flax_train_state_takes_the_step_along(through, update, target_step, source_step):
     target = flax_state().replace(step=target_step)
     source = flax_state({"w": jnp.zeros(2)}).replace(step=source_step)
