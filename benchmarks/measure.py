@@ -89,9 +89,8 @@ def _first_calls(case, quick):
 
 def _warm_up(contender, round_seconds):
     """How many calls fill a round, and the contender after the calls that showed it."""
+    _, contender = _time(contender, 2)  # These compile again, since a later contender began cold.
     once, contender = _time(contender, 2)
-    if once < round_seconds:  # Otherwise a round is one call, and no better estimate is needed.
-        once, contender = _time(contender, 2)
     return max(1, min(int(round_seconds / once), 2000)), contender
 
 

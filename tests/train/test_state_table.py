@@ -22,7 +22,9 @@ TREE = {"fc": {"b": jnp.ones(2), "w": jnp.ones((3, 2))}, "head": jnp.ones(2, jnp
 
 
 def table_of(opt, state):
-    return opt._resolve(state.params, flatten(state.params), ()).state_table(state.opt_state)
+    return opt._stepper.resolve(state.params, flatten(state.params), ()).state_table(
+        state.opt_state
+    )
 
 
 def test_each_array_has_its_rule_its_parameter_and_its_kind():

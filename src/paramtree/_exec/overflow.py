@@ -26,11 +26,16 @@ _FLOAT64 = frozenset([jnp.dtype(jnp.float64)])
 
 
 def needs_check(source: AnyFlat, target: AnyFlat) -> bool:
-    """Whether `target` has a dtype of less range than one of `source`, outside a trace."""
+    """Whether values may overflow, and can be looked at. In a trace they cannot."""
+    return may_overflow(source, target) and not tracing()
+
+
+def may_overflow(source: AnyFlat, target: AnyFlat) -> bool:
+    """Whether `target` has a dtype of less range than one of `source`."""
     # Most targets hold any float that JAX has, and then the source's dtypes need not be read.
     widest = _FLOAT64 if jax.enable_x64.value else _FLOAT32
     into = target.dtypes()
-    return _may_overflow(widest, into) and not tracing() and _may_overflow(source.dtypes(), into)
+    return _any_loses_range(widest, into) and _any_loses_range(source.dtypes(), into)
 
 
 def check_overflow(
@@ -65,7 +70,7 @@ def _blank(dtype: DType) -> jax.ShapeDtypeStruct:
 
 
 @lru_cache(CACHE_SIZE)
-def _may_overflow(old: frozenset[DType], new: frozenset[DType]) -> bool:
+def _any_loses_range(old: frozenset[DType], new: frozenset[DType]) -> bool:
     return any(_loses_range(a, b) for a in old for b in new)
 
 

@@ -27,6 +27,10 @@ class SelectorLog:
     def __init__(self) -> None:
         self._asked: list[_Asked] = []
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._asked
+
     @contextmanager
     def recording(self) -> Iterator[None]:
         token = _recorder.set(self._asked)

@@ -8,13 +8,12 @@ import jax
 import optax
 from jax.typing import ArrayLike
 
-from paramtree._base.arrays import ARRAYS, PyTree
+from paramtree._base.arrays import PyTree
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.mapped import AxisName
 from paramtree._base.public import Public
 from paramtree._base.tracing import is_tracer
 from paramtree._base.unpicklable import Unpicklable
-from paramtree._exec.flat import AnyFlat
 from paramtree._exec.overflow import check_overflow
 from paramtree._layout.layout import CACHE_SIZE
 from paramtree._layout.masks import Mask
@@ -35,7 +34,7 @@ from paramtree._train.opt_state.carry import carry_over
 from paramtree._train.opt_state.hyperparams import make_reader, read_hyperparams
 from paramtree._train.opt_state.reset import read_mask, reset_job
 from paramtree._train.opt_state.tune import tune_state
-from paramtree._train.resolving import make_resolver, trained_within
+from paramtree._train.resolving import trained_within
 from paramtree._train.rules import TREES, OptimizerArguments, ResolvedRules
 from paramtree._train.settings import (
     check_no_floats_in_tuples,
@@ -43,20 +42,20 @@ from paramtree._train.settings import (
     find_settings,
 )
 from paramtree._train.state import TrainState, check_one_state, flatten_state, unflatten_state
-from paramtree._train.step.compiled import compile_gradient_step
 from paramtree._train.step.metrics import Metrics
 from paramtree._train.step.microbatches import Split, Weight
 from paramtree._train.step.minimize import LossStep, MinimizeArguments
+from paramtree._train.stepping import Stepper, is_traced
 from paramtree._tree import flax
+from paramtree._tree.direct import DirectCall
 from paramtree._tree.flatten import flatten, paths_in_fields
 from paramtree._tree.node import is_node
-from paramtree._tree.optax_state import OptaxState, Paths, settings_of
+from paramtree._tree.optax_state import OptaxState, settings_of
 from paramtree._tree.params import Packed
 from paramtree._tree.static_args import check_integers, split_static
 from paramtree._tree.structure import structure_of
 from paramtree._update.bounds import Bound, read_bounds
-from paramtree.optim._keywords import OBJECTIVES
-from paramtree.optim._transforms import Keywords, check_transformation
+from paramtree.optim._transforms import check_transformation
 from paramtree.sharding._placement import Placement, check_placement
 
 P = ParamSpec("P")
@@ -159,15 +158,14 @@ class Optimizer(Unpicklable, metaclass=Public):
             loss_scale=loss_scale,
             conjugate=conjugate,
         )
-        self._shows_tree = arguments.shows_tree
         self._has_where = where is not IS_TRAINABLE
         # The rule that trains whatever the user has not named, if there is one.
         trains_the_rest = not self._has_where and rules.get("**") is not None
         self._catch_all = list(rules).index("**") if trains_the_rest else None
         # These caches do not refer to `self`, so an optimizer made inside a trace dies with it.
-        self._resolver = make_resolver(arguments)
+        self._stepper = Stepper(arguments)
+        self._direct_step = DirectCall(self._stepper.direct_step, keep_unused=False)
         self._initializer = lru_cache(TREES)(StateInitializer)
-        self._gradient_step = lru_cache(TREES)(compile_gradient_step)
         self._reset_job = lru_cache(CACHE_SIZE)(reset_job)
         self._reader = lru_cache(CACHE_SIZE)(make_reader)
 
@@ -219,7 +217,7 @@ class Optimizer(Unpicklable, metaclass=Public):
             )
         if placement is not None:
             check_placement(placement, "Optimizer.init")
-        resolved = self._resolve(params, flat, settings)
+        resolved = self._stepper.resolve(params, flat, settings)
         check_no_lost_settings(params, flat, resolved)
         has_own_tags = is_node(params) and not flat.layout.origin
         if self._catch_all is not None and not has_own_tags:
@@ -251,7 +249,7 @@ class Optimizer(Unpicklable, metaclass=Public):
                 "Optimizer.update takes opt.init(params).opt_state, not the whole TrainState."
             )
         uncounted = cast(jax.Array, None)  # `None` has no leaves, so no step is counted.
-        state = self._step(TrainState(params, opt_state, uncounted), grads, extra, False)
+        state = self._stepper.step(TrainState(params, opt_state, uncounted), grads, extra, False)
         return state.params, state.opt_state
 
     def step(
@@ -275,7 +273,11 @@ class Optimizer(Unpicklable, metaclass=Public):
                 was made for other leaves or rules.
         """
         _check_state(state, "Optimizer.step")
-        return self._step(state, grads, extra, donate)
+        if type(grads) is dict and type(state.params) is dict and not extra:
+            new: TrainState[T] | None = self._direct_step(state, grads, (), None, donate)
+            if new is not None:
+                return new
+        return self._stepper.step(state, grads, extra, donate)
 
     @overload
     def minimize(
@@ -387,9 +389,9 @@ class Optimizer(Unpicklable, metaclass=Public):
             _check_state(state, "The step from minimize")
             params = flatten(state.params)
             leaves = flatten_state(state)
-            resolved = self._resolve(state.params, params, settings_of(state.opt_state))
+            resolved = self._stepper.resolve(state.params, params, settings_of(state.opt_state))
             structure = None if scope else structure_of(state.params, params)
-            traced, rest = split_static((batch, extra, named), _is_traced)
+            traced, rest = split_static((batch, extra, named), is_traced)
             check_integers({"batch": batch, "extra": extra, "keywords": named}, traced)
             step = steps(resolved, leaves.builder, structure, isinstance(state.params, Packed))
             new, leaves, result = step(params, leaves, traced, rest, donate)
@@ -507,34 +509,7 @@ class Optimizer(Unpicklable, metaclass=Public):
         flat = flatten(state.params)
         selection = resolve(flat.layout, where, what)
         require_some(flat.layout, selection, what)
-        return self._resolve(state.params, flat, settings_of(state.opt_state)), selection
-
-    def _resolve(self, params: PyTree, flat: AnyFlat, settings: Paths) -> ResolvedRules:
-        structure = structure_of(params, flat).without_settings() if self._shows_tree else None
-        return self._resolver(flat.layout, structure, settings)
-
-    def _step(
-        self, state: TrainState[T], grads: PyTree, keywords: Keywords, donate: bool
-    ) -> TrainState[T]:
-        params = flatten(state.params)
-        leaves = flatten_state(state)
-        gradient = flatten(grads)
-        resolved = self._resolve(state.params, params, settings_of(state.opt_state))
-        read = [gradient]
-        whole = traced = rest = None
-        if keywords:
-            traced, rest = split_static(keywords, _is_traced)
-            check_integers(keywords, traced)
-            if self._shows_tree and not keywords.keys().isdisjoint(OBJECTIVES):
-                whole = structure_of(state.params, params)  # An objective takes every leaf.
-                read.append(params)
-        step = self._gradient_step(resolved, leaves.builder, gradient.layout, whole)
-        new, leaves, _ = step(params, leaves, read, traced, rest, donate)
-        return unflatten_state(new, leaves, resolved.has_immutable_state)
-
-
-def _is_traced(x: object) -> bool:
-    return isinstance(x, (*ARRAYS, int, float, complex)) and not isinstance(x, bool)
+        return self._stepper.resolve(state.params, flat, settings_of(state.opt_state)), selection
 
 
 def _check_state(state: object, what: str) -> None:

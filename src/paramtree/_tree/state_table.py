@@ -145,6 +145,10 @@ class StateTable:
         """Those that keep state for `parameter`."""
         return self._links_by_parameter.get(parameter, [])
 
+    def is_idle(self, link: Link) -> bool:
+        """Whether `link` is the count that optax keeps beside injected values, and never reads."""
+        return f"{link.prefix}/{HYPERPARAMS}" in self.places
+
     def injected_into(self, rule: int) -> list[Injected]:
         return self.injected.get(rule, [])
 

@@ -14,12 +14,14 @@ from paramtree._base.dtypes import is_floating, is_narrow
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import listing, shorten
 from paramtree._base.tracing import is_tracer
+from paramtree._exec.flat import AnyFlat, Flat
 from paramtree._exec.jobs import UpdateJob
-from paramtree._exec.overflow import check_overflow
+from paramtree._exec.overflow import check_overflow, may_overflow
 from paramtree._exec.program import Scalars
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.masks import both, complement
 from paramtree._layout.selectors import IS_RNG, Planner, Where, require_some, resolve
+from paramtree._tree.direct import DirectCall, NeedsJob
 from paramtree._tree.flatten import flatten, has_python_ints
 from paramtree._update.blend import blend
 from paramtree._update.elementwise import Update, update_job
@@ -74,6 +76,10 @@ def copy(
         1.0
     """
     phase = None if step is None and every == 1 else phase_of(step, every, "copy")
+    if type(target) is dict and type(source) is dict and where is None:
+        direct: T | None = _direct_copy(target, source, (phase,), every, donate)
+        if direct is not None:
+            return direct
     flat = flatten(target)
     given = flatten(source)
     if has_python_ints(flat) or has_python_ints(given):
@@ -129,15 +135,18 @@ def polyak(
         2.0
     """
     phase = None if step is None and every == 1 else phase_of(step, every, "polyak")
+    if type(tau) is not float or not 0 <= tau <= 1:
+        tau = _check_tau(tau)
+    if type(target) is dict and type(source) is dict and where is None and hard is None:
+        direct: T | None = _direct_polyak(target, source, (phase, tau, key), every, donate)
+        if direct is not None:
+            return direct
     flat = flatten(target)
     given = flatten(source)
-    allow_narrow = key is not None
-    if type(tau) is not float or not 0 < tau < 1:
-        tau = _check_tau(tau)
-        # At 0 and 1 nothing is rounded, so a narrow target needs no key. For a target that is not
-        # narrow the flag stays off, so that one program serves every `tau`.
-        if type(tau) is float and tau in (0, 1) and any(map(is_narrow, flat.dtypes())):
-            allow_narrow = True
+    # At 0 and 1 nothing is rounded, so a narrow target needs no key. For a target that is not
+    # narrow the flag stays off, so that one program serves every `tau`.
+    is_exact = type(tau) is float and tau in (0, 1)
+    allow_narrow = key is not None or (is_exact and any(map(is_narrow, flat.dtypes())))
     if has_python_ints(flat) or has_python_ints(given):
         hard = among_arrays(flat, hard, "polyak: hard=")
         flat, given, where, is_done = copy_ints("polyak", flat, given, where, phase, every)
@@ -235,6 +244,34 @@ def _plan_polyak(
     }
     update = _Polyak("polyak", int(every), allow_narrow)
     return update_job(update, tuple(masks.values()), target, source, allow_extra=where is not None)
+
+
+def _traced_copy(target: T, source: PyTree, scalars: Scalars, every: int) -> T:
+    flat, given = _flatten_for_direct_call(target, source)
+    job = _plan_copy.given()(flat.layout, given.layout, None, every)
+    new, _ = job(flat, (given,), scalars)
+    return new
+
+
+def _traced_polyak(target: T, source: PyTree, scalars: Scalars, every: int) -> T:
+    flat, given = _flatten_for_direct_call(target, source)
+    _phase, _tau, key = scalars
+    job = _plan_polyak.given()(flat.layout, given.layout, None, None, every, key is not None)
+    new, _ = job(flat, (given,), scalars)
+    return new
+
+
+def _flatten_for_direct_call(target: T, source: PyTree) -> tuple[Flat[T], AnyFlat]:
+    flat = flatten(target)
+    given = flatten(source)
+    if may_overflow(given, flat):  # Only outside a trace can the values be checked.
+        raise NeedsJob
+    return flat, given
+
+
+# `copy` never reads its target, whose buffers must still be donated and give the device.
+_direct_copy = DirectCall(_traced_copy, keep_unused=True)
+_direct_polyak = DirectCall(_traced_polyak, keep_unused=True)
 
 
 def _check_tau(tau: ArrayLike) -> Scalar:

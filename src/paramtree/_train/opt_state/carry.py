@@ -24,7 +24,7 @@ from paramtree._train.opt_state.sources import STEP, WHAT, CarriedState, read_ca
 from paramtree._train.rules import EXACT_WAYS, OLD_COUNT, ResolvedRule, ResolvedRules
 from paramtree._train.state import TrainState
 from paramtree._tree.flatten import flatten
-from paramtree._tree.optax_state import AGE, COUNT, HYPERPARAMS
+from paramtree._tree.optax_state import AGE, COUNT
 from paramtree._tree.path_mapping import same_leaf
 from paramtree._tree.state_guesses import guess_table
 from paramtree._tree.state_table import LOSS_SCALE, OPT_STATE, RESIDUAL, Link, StateTable
@@ -209,8 +209,7 @@ class _Carrier:
         if not origins:
             find = old_rules.possibly_with_any if continues else old_rules.with_any
             origins = find(old_parameters) & old_rules.scheduled
-        # optax counts the steps beside injected values, and never reads that count.
-        is_idle = f"{link.prefix}/{HYPERPARAMS}" in self._new.places
+        is_idle = self._new.is_idle(link)
         if origins:
             counts = [self._count_of(rule, link) for rule in sorted(origins)]
             self._put(link.shared[COUNT], self._common(counts, link, COUNT, may_differ=is_idle))

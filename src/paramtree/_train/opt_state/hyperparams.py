@@ -121,7 +121,8 @@ def _read(outer: ResolvedRule, params: Buffers, state: OptaxState) -> _Values:
         values[value.name].append(array_at(value.path).copy())  # The state may be donated later.
     for name, schedule in info_of(rule.tx).hyperparams.items():
         if callable(schedule):  # All schedules of one of our optimizers stand at the same count.
-            link = next(link for link in table.links_of(rule.index) if link.is_schedule)
+            links = table.links_of(rule.index)
+            link = next(link for link in links if link.is_schedule and not table.is_idle(link))
             with standard_promotion():
                 values[name] = [jnp.array(schedule(array_at(link.shared[COUNT])), float)]
     return dict(values)

@@ -40,7 +40,7 @@ def _belongs(rule: ResolvedRule, table: StateTable) -> bool:
     links = table.links_of(rule.index)
     if info.hyperparams:
         is_tunable = bool(table.injected_into(rule.index))
-        has_schedule = any(link.is_schedule for link in links)
+        has_schedule = any(link.is_schedule and not table.is_idle(link) for link in links)
         if info.tunable != is_tunable or info.has_schedule != has_schedule:
             return False
     # A transformation that sees the user's tree may keep state for leaves outside its rule.

@@ -71,6 +71,11 @@ class CompiledStep:
 
         self._job = StepJob(what, body, params, Cover(state.layout), read)
 
+    @property
+    def asks_functions(self) -> bool:
+        """Whether a trace has asked a selector function, which each call then has to ask again."""
+        return not self._log.is_empty
+
     def __call__(
         self,
         params: Flat[T],
