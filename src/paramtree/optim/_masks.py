@@ -89,6 +89,8 @@ def _masked(inner: Transform, mask: PyTree) -> optax.GradientTransformation:
     """Run `inner` on the leaves of `mask`, which in a `Packed` may be parts of buffers."""
     # A module of bools is callable, and would pass for a function of the path but for its leaves.
     is_a_selector = is_selector(mask) and all(map(is_selector, jax.tree.leaves(mask)))
+    if is_a_selector:
+        match(mask)  # A class is refused here, where the user has passed it.
 
     def part_of(tree: PyTree) -> Params | Packed:
         flat = flatten(tree)
