@@ -63,6 +63,7 @@ def test_one_program_serves_the_first_call_and_every_rate_and_step(tree):
 
 
 @pytest.mark.parametrize(("value", "dtype"), [(1e300, np.float64), (1e30, jnp.float32)])
+@pytest.mark.filterwarnings("ignore:overflow encountered in cast")  # JAX's, as it refuses the leaf.
 def test_a_value_that_would_overflow_still_raises(tree, value, dtype):
     is_host = dtype is np.float64
     target = tree(0) if is_host else tree(0, jnp.zeros(8, jnp.float16))

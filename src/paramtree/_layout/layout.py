@@ -170,10 +170,12 @@ class Layout:
 
     def at_or_under(self, path: str) -> list[int]:
         """The positions of the leaf `path`, and of the paths below the scope of that name."""
-        positions = list(self.under(path))
-        if path in self.index:
-            positions.append(self.index[path])
-        return positions
+        i = self.index.get(path)
+        if i is None:
+            return list(self.under(path))
+        # Anything below it would come right after it, so a leaf needs no search.
+        is_scope_too = any(after.startswith(path + "/") for after in self.paths[i + 1 : i + 2])
+        return [*self.under(path), i] if is_scope_too else [i]
 
     def describe(self, buffers: Sequence[Array]) -> list[ArrayType]:
         """The shape and dtype of each parameter, leading axes included."""

@@ -191,7 +191,10 @@ def resolve(layout: Layout, where: "Where | None", what: str) -> Mask:
     """The paths that `where` selects. `None` selects all."""
     if where is None:
         return layout.everything
-    if not isinstance(where, str):  # A glob is a cache key as it is, and the quickest one.
+    # A glob is a cache key as it is, and so is a tuple of globs. A `Selector` is slower.
+    if isinstance(where, (list, tuple)) and set(map(type, where)) == {str}:
+        return _masks.given()(layout, tuple(where), what)
+    if not isinstance(where, str):
         where = match(where)
     return _masks.given(where)(layout, where, what)
 

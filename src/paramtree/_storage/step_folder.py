@@ -48,23 +48,25 @@ def _list_all(folder: Place) -> list[_Step]:
         steps, has_others = _scan(folder)
         if not has_others:
             break
-    return sorted(steps, key=lambda step: (step.number, step.path.name))
+    return [steps[key] for key in sorted(steps)]
 
 
-def _scan(folder: Place) -> tuple[set[_Step], bool]:
-    """The steps in `folder`, and whether anything else there is named like one."""
-    steps = set()
+def _scan(folder: Place) -> tuple[dict[tuple[int, str], _Step], bool]:
+    """The steps in `folder` by number and name, and whether anything else is named like one."""
+    steps = {}
     has_others = False
     for path, is_file in places.list_folder(folder):
-        name = atomic.target_name(path.name)
+        listed = path.name
+        name = atomic.target_name(listed) if listed.startswith(".") else listed
         found = _STEP.fullmatch(name)
         if found is None:
             continue
-        if name != path.name:  # It is the old directory of a swap.
+        if name != listed:  # It is the old directory of a swap.
             path = folder / name
         is_step = is_file() if found["suffix"] else _is_checkpoint(path)
         if is_step:
-            steps.add(_Step(int(found["step"]), path))
+            number = int(found["step"])
+            steps[number, name] = _Step(number, path)
         else:
             has_others = True
     return steps, has_others

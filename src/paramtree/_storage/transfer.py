@@ -6,19 +6,27 @@ transfer or a join is fetched through a temporary alias.
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import NamedTuple, TypeGuard
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from paramtree._base.arrays import AnyArray, Array, ArrayType, HostArray, Shape, device_put
 from paramtree._base.devices import distinct_shards
 from paramtree._base.offload import is_offloaded
-from paramtree._base.shardings import replicated
+from paramtree._base.shardings import devices_of, replicated
+from paramtree._layout.layout import CACHE_SIZE
 
 
 def _platform(x: jax.Array) -> str:
-    return str(next(iter(x.devices())).platform)
+    return _platform_of(x.sharding)
+
+
+@lru_cache(CACHE_SIZE)
+def _platform_of(sharding: Sharding) -> str:
+    return str(next(iter(devices_of(sharding))).platform)
 
 
 def _is_in_host_memory(x: jax.Array) -> bool:

@@ -9,6 +9,7 @@ import jax
 from paramtree._base import arrays
 from paramtree._base.arrays import Array, PyTree
 from paramtree._base.devices import to_device
+from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, PathError
 from paramtree._base.messages import shorten, suggest
 from paramtree._base.paths import check_path, first_in, no_scope, path_order, scopes
@@ -121,7 +122,9 @@ class Params(PathMapping, metaclass=Public):
 
     def unfreeze(self, where: Where) -> "Params":
         """This tree with the selected leaves `trainable`, but for state and non-floating ones."""
-        mask = only_floating(self._flat.describe(), resolve(self._layout, where, "unfreeze"))
+        mask = resolve(self._layout, where, "unfreeze")
+        if not all(map(is_floating, self._flat.dtypes())) or not are_jax_arrays(self._buffers):
+            mask = only_floating(self._flat.describe(), mask)
         return self._retag(mask, _unfrozen)
 
     def _retag(self, mask: Mask, change: Callable[[Tags], Tags]) -> "Params":

@@ -48,7 +48,8 @@ _is_none = partial(operator.is_, None)
 
 
 class PathMapping(Node, Mapping[str, jax.Array]):
-    __slots__ = ()
+    __slots__ = ("_leaves",)
+    _leaves: dict[str, Array]
 
     def __len__(self) -> int:
         return len(self._layout.paths)
@@ -73,13 +74,26 @@ class PathMapping(Node, Mapping[str, jax.Array]):
         return buffer[..., place.start : place.stop].reshape(shape)
 
     def get(self, path: str, default: Any = None) -> Any:
-        return self[path] if path in self._layout.index else default
+        layout = self._layout
+        i = layout.index.get(path)
+        if i is None:
+            return default
+        return self[path] if layout.shared else self._buffers[i]
 
     def items(self) -> ItemsView[str, jax.Array]:
-        return self._flat.by_path().items()
+        return self._by_path().items()
 
     def values(self) -> ValuesView[jax.Array]:
-        return self._flat.by_path().values()
+        return self._by_path().values()
+
+    def _by_path(self) -> dict[str, Array]:
+        try:
+            return self._leaves
+        except AttributeError:
+            leaves = self._flat.by_path()
+        if not self._layout.shared:  # The leaves of a `Packed` are copies, and so are not kept.
+            self._leaves = leaves
+        return leaves
 
     def _position(self, path: str) -> int:
         i = self._layout.index.get(path)
@@ -108,14 +122,23 @@ class PathMapping(Node, Mapping[str, jax.Array]):
             >>> float(p["b"])
             5.0
         """
-        layout = self._layout
+        # A flat dict of JAX arrays is the usual case, and needs no walk.
+        if type(mapping) is dict:
+            buffers = self._replaced(tuple(mapping), tuple(mapping.values()))
+            if buffers is not None:
+                return self._flat.rebuild(buffers)
         given = read_mapping(mapping, "set")
-        picks = _own_buffers(layout, given.layout)
-        if picks is not None and _are_alike(given.buffers, picks.pick(self._buffers)):
-            buffers = picks.put(self._buffers, given.buffers)
-            check_alive(layout.buffer_names, buffers)
-            return self._flat.rebuild(buffers)
-        return self._flat.rebuild(self._convert_and_set(given))
+        buffers = None if given.layout.shared else self._replaced(given.layout.paths, given.buffers)
+        return self._flat.rebuild(self._convert_and_set(given) if buffers is None else buffers)
+
+    def _replaced(self, paths: tuple[str, ...], new: Sequence[Array]) -> Buffers | None:
+        """The buffers for `set`, or `None` unless each new value can stand as it is."""
+        picks = _own_buffers(self._layout, paths)
+        if picks is None or not _are_alike(new, picks.pick(self._buffers)):
+            return None
+        buffers = picks.put(self._buffers, new)
+        check_alive(self._layout.paths, buffers)
+        return buffers
 
     def _convert_and_set(self, given: Source) -> Buffers:
         """The buffers for `set`, where the values may need a move, a cast or a join."""
@@ -236,11 +259,11 @@ def _nested_dicts(layout: Layout) -> PyTreeDef:
 
 
 @lru_cache(CACHE_SIZE)
-def _own_buffers(layout: Layout, given: Layout) -> Picks | None:
-    """The buffers of `layout` at the `given` paths, or `None` unless each is a whole buffer."""
-    if layout.shared or given.shared or not given.index.keys() <= layout.index.keys():
+def _own_buffers(layout: Layout, paths: tuple[str, ...]) -> Picks | None:
+    """The buffers of `layout` at `paths`, or `None` unless each is a whole buffer."""
+    if layout.shared or not all(path in layout.index for path in paths):
         return None
-    return Picks([layout.index[path] for path in given.paths], len(layout.paths))
+    return Picks([layout.index[path] for path in paths], len(layout.paths))
 
 
 def are_jax_arrays(leaves: Sequence[object]) -> bool:

@@ -1,7 +1,7 @@
 """`Placement`: a mesh, and a rule table that shards a tree over it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import jax
@@ -125,7 +125,8 @@ class Placement(metaclass=Public):
     def _of_paths(self, layout: Layout, shapes: Sequence[Shape]) -> list[NamedSharding]:
         """The sharding of each path, whose leaves have `shapes`."""
         rules = self._rules_for(layout)
-        found = [partition_spec(*row, self.mesh) for row in zip(rules, shapes, strict=True)]
+        spec_of = cache(partial(partition_spec, mesh=self.mesh))  # Most leaves share a shape.
+        found = list(map(spec_of, rules, shapes))
         remedy = (
             "Split another axis, pad this one, or use fsdp(), which picks an axis that divides."
         )
