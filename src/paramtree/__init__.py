@@ -12,6 +12,7 @@ from paramtree._base.errors import (
     MissingExtraError,
     MissingFileError,
     NonFiniteError,
+    OutOfRangeError,
     ParamtreeError,
     PathError,
     PlacementError,
@@ -47,6 +48,7 @@ from paramtree._update.average import MovingAverage
 from paramtree._update.bounds import project, violations
 from paramtree._update.clone import clone
 from paramtree._update.delayed import Delayed
+from paramtree._update.members import put, take
 from paramtree._update.packing import pack, unpack
 from paramtree._update.store import Store
 from paramtree._update.targets import copy, polyak
@@ -69,6 +71,7 @@ __all__ = [
     "MovingAverage",
     "NonFiniteError",
     "Optimizer",
+    "OutOfRangeError",
     "Packed",
     "Params",
     "ParamtreeError",
@@ -109,6 +112,7 @@ __all__ = [
     "polyak",
     "probe",
     "project",
+    "put",
     "random_like",
     "ravel",
     "ravel_index",
@@ -121,6 +125,7 @@ __all__ = [
     "stats",
     "summary",
     "tagged",
+    "take",
     "unpack",
     "unravel",
     "unstack",

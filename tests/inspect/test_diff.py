@@ -39,7 +39,7 @@ def test_nan_comes_first_then_structure_then_floats_by_relative_change_then_the_
     found = pt.diff(BEFORE, AFTER)
     assert str(found).splitlines() == [
         "1 removed, 6 moved (1 to NaN or infinity)",
-        "  z_nan       gained 1 NaN, 1 inf",
+        "  z_nan       gained 1 NaN, 1 inf, first at [0]",
         "  gone        removed",
         "  from_zero   moved by up to 0.001  from zero",
         "  small_step  moved by up to 2      relative 0.4  ##########",

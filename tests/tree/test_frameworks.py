@@ -316,3 +316,34 @@ def test_a_stack_raises_for_functions_and_strings_that_it_cannot_keep():
         pt.stack([nnx.Conv(1, 1, 3, padding=p, rngs=nnx.Rngs(0)) for p in ("SAME", "VALID")])
     members = [mlp(lambda x: 2 * x) for _ in range(2)]
     assert pt.unstack(pt.stack(members))[1].activation(3) == 6
+
+
+def nnx_member(seed):
+    rngs = nnx.Rngs(seed)
+    return nnx.Sequential(nnx.Linear(3, 3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs), nnx.relu)
+
+
+MEMBERS = {
+    "nnx": nnx_member,
+    "equinox": lambda seed: eqx.nn.MLP(3, 3, 3, 1, key=jax.random.key(seed)),
+    "linen": lambda seed: freeze(linen.Dense(3).init(jax.random.key(seed), jnp.ones(3))),
+}
+
+
+@pytest.mark.parametrize("new", MEMBERS.values(), ids=MEMBERS)
+def test_a_stack_of_any_frameworks_models_has_members(new):
+    a, b, c = map(new, range(3))
+    stack = pt.stack([a, b, c])
+    assert jax.tree.structure(pt.take(stack, -1)) == jax.tree.structure(c)
+    assert_same(pt.take(stack, -1), c)
+    assert_same(pt.put(stack, [0, 2], b), pt.stack([b, b, b]))
+    mixed = pt.copy(stack, source=pt.stack([c, c, a]), when=[True, False, True])
+    assert_same(mixed, pt.stack([c, b, a]))
+    assert_same(pt.copy({"q": a, "target": b}, scopes={"target": "q"}), {"q": a, "target": a})
+
+
+def test_polyak_within_one_tree_leaves_the_targets_random_streams_alone():
+    nets = {"q": nnx_member(0), "target": nnx_member(1)}
+    found = pt.Params.from_tree(pt.polyak(nets, scopes={"target": "q"}, tau=1)["target"])
+    for where, seed in ((pt.tagged("rng"), 1), (pt.tagged("trainable"), 0)):
+        assert_same(found.select(where), pt.Params.from_tree(nnx_member(seed)).select(where))

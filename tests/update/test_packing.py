@@ -85,3 +85,24 @@ def test_misuse_names_the_remedy():
         pt.Packed({"w": 1.0})
     with raises(TypeError, "TrainState"):
         pt.pack(pt.Optimizer(pt.optim.sgd(1.0)).init(packed))
+
+
+def test_a_packed_stack_is_the_stack_of_its_packed_members():
+    members = [random_tree(seed) for seed in range(3)]
+    expected = pt.stack([pt.pack(member, max_size=16) for member in members])
+    found = pt.pack(pt.stack(members), max_size=16, batch_ndim=1)
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    assert_same(jax.tree.leaves(found), jax.tree.leaves(expected))
+    assert_same(pt.unstack(found), members)
+    with raises(ValueError, "batch_ndim=1", "head/b"):
+        pt.pack(members[0].drop("fc1/w"), batch_ndim=1)
+
+
+def test_map_may_change_the_leading_axes_of_a_packed_stack():
+    leaves = {"b": np.arange(9.0).reshape(3, 3), "w": np.arange(18.0).reshape(3, 2, 3)}
+    packed = pt.pack(leaves, batch_ndim=1)
+    for fn in (lambda x: x.mean(0), lambda x: x[:2], lambda x: x[None] * 2):
+        assert_same(pt.map(fn, packed), {path: fn(x) for path, x in leaves.items()})
+    for options in ({"fn": lambda x: x.mean(0), "where": "w"}, {"fn": lambda x: x.mean(-1)}):
+        with raises(ValueError, "no longer fits"):
+            pt.map(tree=packed, **options)

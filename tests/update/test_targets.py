@@ -206,7 +206,7 @@ def test_a_mismatch_raises_before_anything_is_donated(form):
         ({"tau": 1.5}, ValueError, "from 0 to 1"),
         ({"tau": np.float32(-0.1)}, ValueError, "from 0 to 1"),
         ({"tau": float("nan")}, ValueError, "from 0 to 1"),
-        ({"tau": np.ones(2)}, TypeError, "one real number"),
+        ({"tau": np.ones(2)}, ValueError, "leading axes of tau="),
         ({"tau": "0.1"}, TypeError, "one real number"),
         ({"every": 3}, ValueError, "step="),
         ({"every": 0, "step": 1}, ValueError, "1 or more"),

@@ -21,6 +21,7 @@ from paramtree._base.dtypes import (
 )
 from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import shorten
+from paramtree._base.tracing import is_tracer
 
 T = TypeVar("T")
 Shape = tuple[int, ...]
@@ -157,6 +158,18 @@ def check_fits_int32(name: str, value: T) -> T:
     if is_wide or is_large:
         to_host(name, value, copy=False)
     return value
+
+
+def array_argument(value: object) -> AnyArray:
+    """A number, an array or nested lists of them, as an array whose dtype the caller checks."""
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, list) and any(map(is_tracer, jax.tree.leaves(value))):
+        return jnp.asarray(value)
+    try:
+        return np.array(value)  # A copy, since JAX may read it after the call has returned.
+    except ValueError:  # The lists are ragged.
+        return np.array(None)
 
 
 def as_array(name: str, value: ArrayLike) -> jax.Array:

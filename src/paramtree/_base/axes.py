@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 
 from paramtree._base.arrays import Array, device_put
 from paramtree._base.devices import move_beside, put
-from paramtree._base.dtypes import canonical, is_floating
+from paramtree._base.dtypes import canonical
 from paramtree._base.offload import is_offloaded, to_device_memory, to_memory_of
 from paramtree._base.shardings import out_shardings, replicated, shardings_of
 from paramtree._base.tracing import is_concrete, is_tracer, tracing
@@ -76,23 +76,30 @@ def _reshard(x: Array, sharding: NamedSharding | None) -> Array:
     return result
 
 
-def _respec(x: Array, spec: tuple[SpecEntry, ...], *others: Array) -> Array:
+def respec(x: Array, spec: tuple[SpecEntry, ...], *others: Array) -> Array:
     """Split `x` over Explicit axes as `spec` says. The mesh is that of `x`, or else of `others`."""
     if spec == explicit_spec(x):
         return x
     return _reshard(x, explicit_sharding(spec, x, *others))
 
 
+def split_on(x: Array, spec: tuple[SpecEntry, ...], mesh: AbstractMesh) -> Array:
+    """`respec`, for a `spec` that no array has yet."""
+    if spec == explicit_spec(x):
+        return x
+    return _reshard(x, NamedSharding(mesh, PartitionSpec(*spec)))
+
+
 def split_like(x: Array, model: Array) -> Array:
     """Split `x` over Explicit axes as `model` is, so that the two combine."""
-    return _respec(x, (None,) * (x.ndim - model.ndim) + explicit_spec(model), model)
+    return respec(x, (None,) * (x.ndim - model.ndim) + explicit_spec(model), model)
 
 
 def align_leading(x: Array, model: Array) -> Array:
     """Make `x`, whose axes are the leading ones of `model`, broadcast against it."""
     if not x.ndim:
         return x
-    x = _respec(x, explicit_spec(model)[: x.ndim], model)
+    x = respec(x, explicit_spec(model)[: x.ndim], model)
     return jax.lax.expand_dims(x, range(x.ndim, model.ndim))
 
 
@@ -109,7 +116,7 @@ def rows_of(x: Array) -> list[Array]:
     # Iterating over a split array would take it through the host, to the default device.
     if is_tracer(x) or isinstance(x.sharding, NamedSharding):
         _, *other_axes = explicit_spec(x)
-        x = _respec(x, (None, *other_axes))
+        x = respec(x, (None, *other_axes))
     windows = in_windows(range(x.shape[0]))
     if len(windows) == 1 or tracing():
         return list(jax.numpy.unstack(x))
@@ -158,9 +165,15 @@ def follow_sharding(x: Array, model: Array) -> Array:
     `jit` drops an argument whose values are not read, and its devices with it. This reads `model`
     in a selection, which the compiler removes once it has passed the sharding on.
     """
-    if not is_tracer(model) or not on_mesh(model) or not is_floating(model.dtype):
+    if not is_tracer(model) or not on_mesh(model):
         return x
     return jax.numpy.where(True, split_like(x, model), jax.lax.stop_gradient(model))
+
+
+def mesh_of(*arrays: Array) -> AbstractMesh:
+    """The mesh of the first that is on one. It is empty where none is."""
+    mesh: AbstractMesh = jax.typeof(next(filter(on_mesh, arrays), arrays[0])).sharding.mesh
+    return mesh
 
 
 def on_mesh(x: Array) -> bool:
@@ -183,7 +196,7 @@ def whole_on_auto_axes(x: Array) -> Array:
 
 def unsplit(x: Array, ndim: int) -> Array:
     """Gather `x` along its last `ndim` axes, so that they can be reshaped, cut or joined."""
-    return _respec(x, explicit_spec(x)[: x.ndim - ndim] + (None,) * ndim)
+    return respec(x, explicit_spec(x)[: x.ndim - ndim] + (None,) * ndim)
 
 
 def without_axes(spec: Iterable[SpecEntry], axes: Collection[Hashable]) -> tuple[SpecEntry, ...]:
@@ -194,7 +207,7 @@ def without_axes(spec: Iterable[SpecEntry], axes: Collection[Hashable]) -> tuple
 
 def gather_along(x: Array, axes: Collection[Hashable]) -> Array:
     """Gather `x` over the Explicit mesh axes `axes`."""
-    return _respec(x, without_axes(explicit_spec(x), axes)) if axes else x
+    return respec(x, without_axes(explicit_spec(x), axes)) if axes else x
 
 
 def explicit_axes(mesh: AnyMesh) -> set[Hashable]:

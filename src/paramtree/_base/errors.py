@@ -28,6 +28,10 @@ class ArgumentError(ParamtreeError, ValueError):
     """An argument has a value that cannot work."""
 
 
+class OutOfRangeError(ArgumentError, IndexError):
+    """A stack has no member at an index."""
+
+
 class ArgumentTypeError(ParamtreeError, TypeError):
     """An argument or a leaf has a type or dtype that cannot work."""
 

@@ -1,4 +1,4 @@
-"""The Euclidean norm of many arrays, right wherever they and the result are normal floats."""
+"""Norms of many arrays, right wherever they and the result are normal floats."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from paramtree._base.arrays import Array, Scalar
-from paramtree._base.axes import align_leading
+from paramtree._base.axes import align_leading, split_like
 from paramtree._base.dtypes import is_complex, widen, widest
 from paramtree._base.sums import coalesce, sum_all
 
@@ -25,6 +25,32 @@ def norms(batch_ndim: int, groups: Groups) -> list[Array]:
     """The `norm` of each group, for each index along the first `batch_ndim` axes."""
     found = _scaled_norms(batch_ndim, [coalesce(batch_ndim, group)[0] for group in groups])
     return [scaled / lax.stop_gradient(scale) for scaled, scale in found]
+
+
+def sums_of_magnitudes(batch_ndim: int, groups: Groups) -> list[Array]:
+    """As `norms`, of order 1."""
+    return [sum_all(batch_ndim, _magnitudes(batch_ndim, group)) for group in groups]
+
+
+def largest_magnitudes(batch_ndim: int, groups: Groups) -> list[Array]:
+    """As `norms`, of infinite order."""
+    results = []
+    for group in groups:
+        arrays = _magnitudes(batch_ndim, group)
+        first, *rest = (jnp.max(x, range(batch_ndim, x.ndim), initial=0) for x in arrays)
+        largest = jnp.stack([first, *(split_like(x, first) for x in rest)]).max(0)
+        # A maximum across devices can drop a NaN, and a sum cannot.
+        has_nan = jnp.isnan(sum_all(batch_ndim, arrays))
+        results.append(jnp.where(has_nan, jnp.nan, largest))
+    return results
+
+
+def _magnitudes(batch_ndim: int, group: Sequence[Array]) -> list[Array]:
+    (arrays,) = coalesce(batch_ndim, group)
+    # JAX gives `abs` a slope of 1 at zero, so a penalty would push a zero away.
+    found = [jnp.where(x == 0, 0, jnp.abs(x.astype(widen(x.dtype)))) for x in arrays]
+    dtype = widest(x.dtype for x in found)
+    return [x.astype(dtype) for x in found]
 
 
 def clipping_factors(arrays: Sequence[Array], limit: Scalar) -> list[Array]:

@@ -1,6 +1,7 @@
 """Reading, comparing and deriving shardings. Nothing here moves an array."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any, cast
 
@@ -64,6 +65,11 @@ def with_leading(sharding: Sharding, ndim: int) -> Sharding:
     if not ndim or not isinstance(sharding, NamedSharding):
         return sharding
     return sharding.update(spec=PartitionSpec(*[None] * ndim, *sharding.spec))
+
+
+def adding_axes(ndim: int) -> Callable[[Sharding], Sharding] | None:
+    """`with_leading` as a job takes it, which is `None` for no change."""
+    return partial(with_leading, ndim=ndim) if ndim else None
 
 
 def out_shardings(shardings: Shardings) -> tuple[Sharding, ...] | None:

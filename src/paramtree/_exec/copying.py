@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from paramtree._base.arrays import Array, Shape, cast
 from paramtree._base.dtypes import DType
+from paramtree._base.shardings import adding_axes
 from paramtree._exec.flat import bare
 from paramtree._exec.jobs import UpdateJob
 from paramtree._exec.program import Columns, Scalars
@@ -43,7 +44,7 @@ def copy_passed_on(new: Buffers, old: Buffers) -> Buffers:
 @lru_cache(CACHE_SIZE)
 def _copy_job(n: int, ndim: int) -> tuple[UpdateJob, Layout]:
     layout = layout_of_names(["a leaf"] * n)
-    return UpdateJob("clone", _copy, Cover(layout), lead=ndim), layout
+    return UpdateJob("clone", _copy, Cover(layout), resplit=adding_axes(ndim)), layout
 
 
 def _copy(

@@ -10,14 +10,27 @@ from jax.sharding import Sharding
 
 from paramtree._base.arrays import Array, ArrayType
 from paramtree._base.devices import gather, move_each
+from paramtree._base.errors import PlacementError
+from paramtree._base.messages import listing
 from paramtree._base.offload import not_offloaded
 from paramtree._base.shardings import Shardings, home_of, replicated
 from paramtree._exec.program import Body, Columns, Outputs, Program, Scalars
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.masks import Mask
 from paramtree._layout.picks import Picks
+from paramtree._layout.scopes import SAME_PATHS, Scopes
 
 Merge = Callable[[Array, Array], Array]
+
+
+class Partners(NamedTuple):
+    """Which leaves a body combines with each leaf of the first tree."""
+
+    scopes: Scopes
+    among_written: bool  # Whether it also finds them in the buffers that it rewrites.
+
+
+EQUAL_PATHS = Partners(SAME_PATHS, among_written=False)
 
 
 class _DeviceSet(NamedTuple):
@@ -40,9 +53,10 @@ class ProgramPerDeviceSet:
     gets zeros, whose results JAX drops. A reduction gets abstract shapes, and leaves them out.
 
     Args:
-        body: It writes no tree but the first, and combines only leaves of equal paths.
+        body: It writes no tree but the first, and combines a leaf only with its partners.
         layouts: Those of all trees.
         wanted: The shardings of the first tree, or of its new buffers.
+        pairing: Says which those partners are.
         donate: Whether the written buffers are donated.
         merge: For a reduction, whose result is a dict: joins the values of two sets for one key.
     """
@@ -52,6 +66,7 @@ class ProgramPerDeviceSet:
         body: Body,
         layouts: Sequence[Layout],
         wanted: Shardings,
+        pairing: Partners,
         *,
         donate: bool = False,
         merge: Merge | None = None,
@@ -63,8 +78,10 @@ class ProgramPerDeviceSet:
         self._merge = merge
         self._sets: list[_DeviceSet] = []
         for members in by_home.values():
+            if pairing.among_written:
+                _check_partners_are_here(first, members, pairing.scopes)
             partners = [{i: i for i in members}]
-            partners += [_find_partners(layout, first, members) for layout in others]
+            partners += [_find_partners(other, first, members, pairing.scopes) for other in others]
             pairs = zip(partners, layouts, strict=True)
             picks = [Picks(list(needed), len(layout.groups)) for needed, layout in pairs]
             out = [] if merge else [picks[0].pick(wanted)]
@@ -97,14 +114,26 @@ class ProgramPerDeviceSet:
         return written, merged
 
 
-def _find_partners(layout: Layout, first: Layout, members: Sequence[int]) -> dict[int, int]:
-    """Map each buffer of `layout` that shares a path with one of `members` of `first` to that."""
+def _find_partners(
+    layout: Layout, first: Layout, members: Sequence[int], scopes: Scopes
+) -> dict[int, int]:
+    """Map each buffer of `layout` that has a partner of one of `members` of `first` to that."""
     partners = {}
     for member in members:
         for i in first.groups[member]:
-            if (position := layout.index.get(first.paths[i])) is not None:
-                partners[layout.places[position].buffer] = member
+            path = scopes.partner(first.paths[i])
+            if path in layout.index:
+                partners[layout.places[layout.index[path]].buffer] = member
     return partners
+
+
+def _check_partners_are_here(layout: Layout, members: Sequence[int], scopes: Scopes) -> None:
+    """A partner that another program rewrites may be gone before this one has read it."""
+    away = _find_partners(layout, layout, members, scopes).keys() - set(members)
+    if away:
+        headline = "With scopes=, these leaves are both written and read, from other devices."
+        rows = [layout.buffer_names[buffer] for buffer in sorted(away)]
+        raise PlacementError(listing(headline, rows, "Pass source=pt.clone(tree)."))
 
 
 def _move_beside(arrays: Sequence[Array], partners: Sequence[Array]) -> Buffers:

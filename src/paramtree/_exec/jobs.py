@@ -7,8 +7,8 @@ from jax.sharding import Sharding
 
 from paramtree._base.arrays import Array, PyTree
 from paramtree._base.offload import is_offloaded
-from paramtree._base.shardings import are_together, with_leading
-from paramtree._exec.device_sets import Merge, ProgramPerDeviceSet
+from paramtree._base.shardings import are_together
+from paramtree._exec.device_sets import EQUAL_PATHS, Merge, Partners, ProgramPerDeviceSet
 from paramtree._exec.flat import AnyFlat, Flat
 from paramtree._exec.guards import Call, Guard, check_together
 from paramtree._exec.job import Job, Plan, Situation
@@ -31,7 +31,10 @@ class UpdateBody(Protocol):
     def __call__(
         self, old: Buffers, sources: Columns, scalars: Scalars, static: Any, /
     ) -> tuple[Buffers, PyTree]:
-        """The target's new buffers, and any small result. It combines only leaves of one path."""
+        """The target's new buffers, and any small result.
+
+        It combines a leaf only with its partners.
+        """
 
 
 class UpdateJob(Job):
@@ -42,7 +45,9 @@ class UpdateJob(Job):
         body: The work.
         target: What it rewrites of the first tree.
         sources: What it reads of each other tree.
-        lead: How many more leading axes the new buffers have.
+        resplit: Where the new buffers have other leading axes, from the sharding of an old one to
+            that of the new one. On Explicit axes, the body has to give them that itself.
+        partners: Which leaves the body combines, if not those of one path.
     """
 
     def __init__(
@@ -52,14 +57,17 @@ class UpdateJob(Job):
         target: Cover,
         sources: Sequence[Cover] = (),
         *,
-        lead: int = 0,
+        resplit: Callable[[Sharding], Sharding] | None = None,
+        partners: Partners = EQUAL_PATHS,
     ) -> None:
         def update(written: Columns, read: Columns, scalars: Scalars, static: Hashable) -> Outputs:
             new, result = body(written[0], read, scalars, static)
             return [new], result
 
-        super().__init__(what, keep_placement(with_operands_on_device(update)), [target], sources)
-        self._lead = lead
+        placed = keep_placement(with_operands_on_device(update), keep_split=resplit is None)
+        super().__init__(what, placed, [target], sources)
+        self._resplit = resplit
+        self._partners = partners
 
     def __call__(
         self,
@@ -74,14 +82,18 @@ class UpdateJob(Job):
         return new, result
 
     def _plan(self, situation: Situation) -> Plan:
-        (old,) = situation.written
-        wanted = tuple(with_leading(sharding, self._lead) for sharding in old)
-        kept = None if self._lead else situation.kept_sharding()
+        (wanted,) = situation.written
+        kept = situation.kept_sharding()
+        if self._resplit is not None:
+            wanted = tuple(map(self._resplit, wanted))
+            kept = None
         if are_together(situation.shardings):
             program = Program(self._body, [wanted], situation.anchor, donate=situation.donate)
             return Plan(program, situation.guard(), kept)
         layouts = [cover.layout for cover in self._covers]
-        programs = ProgramPerDeviceSet(self._body, layouts, wanted, donate=situation.donate)
+        programs = ProgramPerDeviceSet(
+            self._body, layouts, wanted, self._partners, donate=situation.donate
+        )
         return Plan(programs, Guard(), kept)
 
 
@@ -114,7 +126,9 @@ class ReductionJob(Job):
         if are_together(situation.shardings):
             return Plan(Program(self._body, [], situation.anchor, donate=False), situation.guard())
         layouts = [cover.layout for cover in self._covers]
-        programs = ProgramPerDeviceSet(self._body, layouts, situation.read[0], merge=self._merge)
+        programs = ProgramPerDeviceSet(
+            self._body, layouts, situation.read[0], EQUAL_PATHS, merge=self._merge
+        )
         return Plan(programs, Guard())
 
 

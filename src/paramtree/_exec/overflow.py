@@ -19,6 +19,7 @@ from paramtree._exec.program import Columns
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import CACHE_SIZE, Cover, Layout, layout_of_names
 from paramtree._layout.masks import Mask, both
+from paramtree._layout.scopes import SAME_PATHS, Scopes
 from paramtree._layout.selectors import Where, resolve
 
 _FLOAT32 = frozenset([jnp.dtype(jnp.float32)])
@@ -39,13 +40,19 @@ def may_overflow(source: AnyFlat, target: AnyFlat) -> bool:
 
 
 def check_overflow(
-    what: str, source: AnyFlat, target: AnyFlat, where: "Where | None" = None
+    what: str,
+    source: AnyFlat,
+    target: AnyFlat,
+    where: "Where | None" = None,
+    scopes: Scopes = SAME_PATHS,
 ) -> None:
-    """Raise if a selected leaf of `target` cannot hold the values at its path in `source`."""
+    """Raise if a selected leaf of `target` cannot hold the values of its partner in `source`."""
     if not needs_check(source, target):
         return
     mask = resolve(target.layout, where, what)
-    job, narrowed = _plan(what, source.layout, source.types(), target.layout, target.types(), mask)
+    job, narrowed = _plan(
+        what, source.layout, source.types(), target.layout, target.types(), mask, scopes
+    )
     if narrowed and job([source])["overflows"]:
         leaves = source.by_path()
         for path, dtype in narrowed.items():
@@ -84,16 +91,24 @@ def _largest(dtype: DType) -> float:
 
 @lru_cache(CACHE_SIZE)
 def _plan(
-    what: str, source: Layout, source_types: Types, target: Layout, target_types: Types, mask: Mask
+    what: str,
+    source: Layout,
+    source_types: Types,
+    target: Layout,
+    target_types: Types,
+    mask: Mask,
+    scopes: Scopes,
 ) -> tuple[ReductionJob, dict[str, DType]]:
     """A job that says whether any value is out of range, and each new dtype that has less range."""
     old = _dtypes_by_path(source, source_types)
     new = _dtypes_by_path(target, target_types)
-    narrowed = {
-        path: canonical(new[path])
-        for path in target.subset(mask).paths
-        if path in old and castable(old[path], new[path]) and _loses_range(old[path], new[path])
-    }
+    narrowed: dict[str, DType] = {}  # By the source's paths.
+    for path in target.subset(mask).paths:
+        partner = scopes.partner(path)
+        if partner in old and castable(old[partner], new[path]):
+            least = narrowed.get(partner, old[partner])  # One leaf may go to several scopes.
+            if _loses_range(least, new[path]):
+                narrowed[partner] = canonical(new[path])
     cover = Cover(source, bytes(path in narrowed for path in source.paths))
     layout = cover.layout
 

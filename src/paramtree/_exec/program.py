@@ -21,6 +21,8 @@ from paramtree._layout.layout import CACHE_SIZE, Buffers
 Columns = Sequence[Buffers]  # The buffers of each of several trees.
 Scalars = Sequence[Any]  # Numbers, keys and other small arrays, or `None` for one that is absent.
 Outputs = tuple[Columns, PyTree]  # The new buffers of the written trees, and any other result.
+# The types in which a rate, a step or an index, and a condition come from the host.
+HOST_SCALARS = (float, np.int32, np.bool_)
 
 
 class Body(Protocol):
@@ -30,11 +32,18 @@ class Body(Protocol):
         """The form in which every kind of job is compiled. JAX traces all but `static`."""
 
 
-def keep_placement(body: Body) -> Body:
+def keep_placement(body: Body, *, keep_split: bool = True) -> Body:
     """Wrap `body`, so that its new buffers are split, vary and are stored as the old ones."""
 
+    def like(new: Array, old: Array) -> Array:
+        if keep_split:
+            new = split_like(new, old)
+        return to_memory_of(vary_like(new, old), old)
+
     def run(written: Columns, read: Columns, operands: PyTree, static: Hashable) -> Outputs:
-        return _trace(body, written, read, operands, static)
+        columns, result = _trace(body, written, read, operands, static)
+        pairs = zip(columns, written, strict=True)
+        return [tuple(map(like, new, old)) for new, old in pairs], result
 
     return run
 
@@ -42,12 +51,8 @@ def keep_placement(body: Body) -> Body:
 def _trace(
     body: Body, written: Columns, read: Columns, operands: PyTree, static: Hashable
 ) -> Outputs:
-    def like(new: Array, old: Array) -> Array:
-        return to_memory_of(vary_like(split_like(new, old), old), old)
-
-    columns, result = body(to_device_memory(written), to_device_memory(read), operands, static)
-    pairs = zip(columns, written, strict=True)
-    return [tuple(map(like, new, old)) for new, old in pairs], result
+    """`is_from_body` looks for this function in a traceback."""
+    return body(to_device_memory(written), to_device_memory(read), operands, static)
 
 
 def is_from_body(error: Exception) -> bool:
@@ -112,7 +117,7 @@ class Program:
 
     def _bring(self, scalar: object, anchor: Sharding) -> object:
         """Give `scalar` the form that the program takes best."""
-        if type(scalar) is not float and type(scalar) is not np.int32:
+        if type(scalar) not in HOST_SCALARS:
             return move_beside(scalar, anchor)
         key = (type(scalar), scalar)
         resident = self._resident.get(key)

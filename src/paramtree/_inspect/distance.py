@@ -12,6 +12,7 @@ from paramtree._base.devices import to_numpy
 from paramtree._base.dtypes import is_complex, is_float0, is_floating, is_key
 from paramtree._base.tracing import is_concrete
 from paramtree._inspect.outline import nonfinite_text
+from paramtree._inspect.statistics import first_at
 
 # The kinds of change, in the order in which they are listed. Pickles hold these words.
 GAINED = "gained"  # A leaf has gained a NaN or an infinity.
@@ -81,9 +82,26 @@ def _between_floats(a: HostArray, b: HostArray, rtol: float, atol: float) -> Dis
     nan = sum(block.nan for block in measured)
     inf = sum(block.inf for block in measured)
     if nan or inf:
-        return _over_blocks(measured, GAINED, nonfinite_text(nan, inf))
+        remark = nonfinite_text(nan, inf) + first_at(_first_gained(a, b, exact), b.shape)
+        return _over_blocks(measured, GAINED, remark)
     has_recovered = any(block.has_recovered for block in measured)
     return _over_blocks(measured, FLOAT, "moved from NaN or infinity" if has_recovered else "")
+
+
+def _first_gained(a: HostArray, b: HostArray, exact: type) -> int:
+    """The flat position of the first element that has become NaN or infinite."""
+    start = 0
+    for old, new in zip(blocks(a), blocks(b), strict=True):
+        is_gained = _have_changed(old.astype(exact), new.astype(exact)) & ~np.isfinite(new)
+        if is_gained.any():
+            break
+        start += new.size
+    return start + int(is_gained.argmax())
+
+
+def _have_changed(old: HostArray, new: HostArray) -> HostArray:
+    changed: HostArray = (old != new) & ~(np.isnan(old) & np.isnan(new))
+    return changed
 
 
 def _measure_floats(old: HostArray, new: HostArray, rtol: float, atol: float) -> _Block:
@@ -99,7 +117,7 @@ def _measure_floats(old: HostArray, new: HostArray, rtol: float, atol: float) ->
 def _measure_nonfinite(old: HostArray, new: HostArray, rtol: float, atol: float) -> _Block:
     """NaNs and infinities that both have, as in an attention mask, add to no measure."""
     size = _norm(np.abs(old[np.isfinite(old)]))
-    changed = (old != new) & ~(np.isnan(old) & np.isnan(new))
+    changed = _have_changed(old, new)
     old = old[changed]
     new = new[changed]
     gap = np.abs(old - new)

@@ -10,10 +10,16 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from paramtree._base.arrays import Array, Shape, typed_key
-from paramtree._base.axes import explicit_sharding, explicit_spec, follow_sharding, on_auto_axes
+from paramtree._base.axes import (
+    explicit_sharding,
+    explicit_spec,
+    follow_sharding,
+    on_auto_axes,
+    split_like,
+)
 from paramtree._base.dtypes import is_floating
 from paramtree._base.offload import not_offloaded
-from paramtree._base.shardings import replicated, with_leading
+from paramtree._base.shardings import adding_axes, replicated, with_leading
 from paramtree._base.tracing import tracing
 from paramtree._exec.flat import bare
 from paramtree._exec.jobs import UpdateJob
@@ -109,9 +115,9 @@ def _job(layout: Layout, mask: Mask, ndim: int) -> UpdateJob:
         (drawn,) = sources
         others = [_not_drawn(x, lead) for x in regroup(rest, Source(layout, old))]
         new = regroup(layout, Source(noise, drawn), Source(rest, others))
-        return tuple(map(follow_sharding, new, old)), None
+        return tuple(map(follow_sharding, map(split_like, new, old), old)), None
 
-    return UpdateJob("random_like", body, Cover(layout), [Cover(noise)], lead=ndim)
+    return UpdateJob("random_like", body, Cover(layout), [Cover(noise)], resplit=adding_axes(ndim))
 
 
 def _not_drawn(x: Array, lead: Shape) -> Array:

@@ -18,11 +18,9 @@ from paramtree._base.axes import on_mesh
 from paramtree._base.devices import jax_options
 from paramtree._base.shardings import distinct
 from paramtree._base.tracing import is_concrete, tracing
-from paramtree._exec.program import Scalars
+from paramtree._exec.program import HOST_SCALARS, Scalars
 from paramtree._layout.layout import CACHE_SIZE
 from paramtree._tree.flatten import TreeBuilder, flatten
-
-_NUMBERS = (float, np.int32)  # The types of a rate and of a step that come from the host.
 
 
 class NeedsJob(Exception):
@@ -60,7 +58,7 @@ class DirectCall:
         donate: bool,
     ) -> PyTree | None:
         """The new tree, or `None` if the call needs a job. Then nothing has been donated."""
-        if tracing():
+        if tracing() or np.ndarray in map(type, scalars):
             return None
         keys = tuple(source)
         is_worth_trying = self._is_worth_trying.get(keys)
@@ -71,7 +69,7 @@ class DirectCall:
         if not is_worth_trying:
             return None
         # The guards refuse a number from the host as they refuse a leaf.
-        scalars = [_resident(x, jax_options()) if type(x) in _NUMBERS else x for x in scalars]
+        scalars = [_resident(x, jax_options()) if type(x) in HOST_SCALARS else x for x in scalars]
         program = self._donating if donate else self._keeping
         try:
             with (

@@ -11,10 +11,11 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from paramtree._base.arrays import HOST_ARRAYS, HostArray, PyTree, to_host
+from paramtree._base.arrays import HOST_ARRAYS, Array, HostArray, PyTree, to_host
 from paramtree._base.dtypes import canonical
 from paramtree._exec.flat import AnyFlat, Builder, Flat
 from paramtree._layout.layout import CACHE_SIZE, Buffers
+from paramtree._layout.picks import Picks
 from paramtree._tree import flax
 from paramtree._tree.keys import nodes_by_path
 from paramtree._tree.node import Node
@@ -132,3 +133,18 @@ def with_python_ints(flat: Flat[T], new: Mapping[str, int | HostArray]) -> T:
         leaves[builder.info.ints[path]] = value
     tree: T = replace(builder, leaves=leaves).build(flat.buffers, None)
     return tree
+
+
+def hidden_arrays(flat: AnyFlat) -> list[Array]:
+    """The arrays without a path. Those of a stacked scope have its leading axes too."""
+    builder = flat.builder
+    if not isinstance(builder, TreeBuilder):
+        return []
+    return [builder.leaves[i] for i in builder.info.hidden]
+
+
+def with_hidden_arrays(flat: Flat[T], new: Sequence[Array]) -> Flat[T]:
+    builder = flat.builder
+    assert isinstance(builder, TreeBuilder)
+    leaves = Picks(builder.info.hidden, len(builder.leaves)).put(builder.leaves, new)
+    return Flat(flat.layout, flat.buffers, replace(builder, leaves=list(leaves)))

@@ -8,7 +8,7 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from paramtree._base.arrays import ARRAYS, Array, ArrayType, PyTree, check_fits_int32
+from paramtree._base.arrays import ARRAYS, Array, ArrayType, PyTree, check_fits_int32, shape_of
 from paramtree._base.errors import StructureError
 from paramtree._base.messages import Row, listing, printable
 from paramtree._base.tracing import is_concrete
@@ -36,7 +36,8 @@ def map(
     """Apply `fn` to each selected leaf of `tree` and to its partners in `others`.
 
     Trees are paired by path, whatever their types and tags. A partner has the leaf's shape or is a
-    scalar, as in a mask. `fn` sees each parameter of a `Packed`, and not its buffers.
+    scalar, as in a mask. `fn` sees each parameter of a `Packed`, and not its buffers. It may
+    change the leading axes of a packed stack, as a mean over the members does.
 
     Args:
         fn: Takes one leaf from each tree.
@@ -50,8 +51,8 @@ def map(
             buffers with it.
 
     Raises:
-        StructureError: If the trees do not pair, or `fn` changes the shape of a leaf that shares a
-            buffer of a `Packed`, or the dtype of only some in that buffer.
+        StructureError: If the trees do not pair, or `fn` changes the packed axes of a leaf that
+            shares a buffer, or the leading axes or the dtype of only some in that buffer.
 
     Examples:
         >>> total = pt.map(jnp.add, {"a": {"w": 1.0}}, pt.Params({"a/w": 2.0}))
@@ -91,7 +92,7 @@ def map(
 
     leaves = selected.put(leaves, results)
     if layout.shared:
-        _check_still_packs(flat, leaves)
+        _check_still_packs(layout, leaves)
     return flat.rebuild(regroup(layout, Source(layout.unpacked(), leaves)))
 
 
@@ -162,13 +163,14 @@ def _are_on_devices(leaves: Buffers) -> bool:
     return all(is_concrete(x) for x in {type(x): x for x in leaves}.values())
 
 
-def _check_still_packs(flat: AnyFlat, leaves: Sequence[Array]) -> None:
-    """Raise unless the new `leaves` can be joined into the shared buffers of `flat`."""
-    layout = flat.layout
+def _check_still_packs(layout: Layout, leaves: Sequence[Array]) -> None:
+    """Raise unless the new `leaves` can be joined into the shared buffers of `layout`."""
     rows: list[Row] = []
     for group in layout.shared:
         first = group.members[0]
-        leading = flat.buffers[layout.places[first].buffer].shape[:-1]
+        # The leading axes stand outside the buffer, so they may change if they do for all.
+        first_shape = shape_of(leaves[first])
+        leading = first_shape[: max(len(first_shape) - len(group.shapes[0]), 0)]
         for i, shape in zip(group.members, group.shapes, strict=True):
             leaf = leaves[i]
             has_shape = isinstance(leaf, ARRAYS) and leaf.shape == leading + shape

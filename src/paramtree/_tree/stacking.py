@@ -14,6 +14,7 @@ from paramtree._exec.guards import on_device
 from paramtree._exec.overflow import check_overflow
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout
+from paramtree._layout.leading import check_outside_buffers
 from paramtree._layout.pairing import check_pair, same_shape
 from paramtree._layout.picks import Getter, getter
 from paramtree._layout.tags import PARTLY_FROZEN, TRAINABLE, Tags
@@ -225,10 +226,5 @@ def unstack(tree: T) -> list[T]:
     if not shapes:
         raise ArgumentError("unstack: the tree has no arrays, so it has no leading axis.")
     _check_first_axis("unstack", shapes, "Select the stacked leaves first.", least=0)
-    for members, buffer in zip(layout.groups, flat.buffers, strict=True):
-        if len(members) > 1 and buffer.ndim < 2:
-            raise StructureError(
-                "unstack: the leading axis lies inside the packed buffers. Call pt.unpack first, "
-                "or stack packed trees instead of packing a stack."
-            )
+    check_outside_buffers("unstack", layout, flat.buffers, 1)
     return [flat.rebuild(rows) for rows in zip(*map(rows_of, flat.buffers), strict=True)]

@@ -37,6 +37,7 @@ class TreeInfo:
         dtypes: Those of the buffers, if all of them are arrays already.
         numbers: By position, the paths of the Python numbers that are to become arrays.
         settings: The positions of the leaves that are no buffers.
+        hidden: The positions of those among them that have no path, such as a scope's own arrays.
         objects: By position, the paths of the settings whose type does not show that they are.
         number_settings: The paths of the Python numbers that are settings by default.
         ints: By path, the positions of the ints among those.
@@ -51,6 +52,7 @@ class TreeInfo:
     dtypes: frozenset[DType] | None
     numbers: dict[int, str]
     settings: list[int]
+    hidden: list[int]
     objects: dict[int, str]
     number_settings: list[str]
     ints: dict[str, int]
@@ -164,6 +166,7 @@ def read_treedef(
         dtypes=dtypes if len(dtypes) == len(used) else None,
         numbers=to_convert,
         settings=sorted(set(range(len(kinds))).difference(positions)),
+        hidden=[i for i, leaf in enumerate(leaves) if not leaf.paths],
         objects=objects,
         number_settings=number_settings,
         ints=ints,

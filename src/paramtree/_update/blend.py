@@ -1,12 +1,14 @@
-"""The weighted mean of two arrays, as Polyak updates and moving averages take it."""
+"""Between an old array and a new one: their weighted mean, or one of the two."""
 
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from paramtree._base.arrays import Array, Scalar
-from paramtree._base.dtypes import is_complex, widen, widest
+from paramtree._base.derivatives import with_gradient_of
+from paramtree._base.dtypes import is_complex, is_narrow, widen, widest
 
 
 def blend(old: Array, new: Array, weight: Scalar) -> Array:
@@ -16,11 +18,23 @@ def blend(old: Array, new: Array, weight: Scalar) -> Array:
     return mixed
 
 
+def choose(is_new: Array, new: Array, old: Array) -> Array:
+    """`jnp.where`, which keeps every bit of either side."""
+    chosen = jnp.where(is_new, new, old)
+    if not is_narrow(old.dtype) or old.dtype == jnp.float16:
+        return chosen
+    # XLA's CPU backend selects these floats in float32, and the way back changes the bits of a NaN.
+    word = jnp.dtype(f"uint{jnp.finfo(old.dtype).bits}")
+    new_bits, old_bits = (lax.bitcast_convert_type(lax.stop_gradient(x), word) for x in (new, old))
+    exact = lax.bitcast_convert_type(jnp.where(is_new, new_bits, old_bits), old.dtype)
+    return with_gradient_of(chosen, exact)
+
+
 @jax.custom_jvp
 def _mix(old: Array, new: Array, weight: Array) -> Array:
     # Clamped, because inf - inf would make a NaN in an attention mask.
     limit = jnp.finfo(old.dtype).max
-    finite = old if is_complex(old.dtype) else jax.lax.clamp(-limit, old, limit)
+    finite = old if is_complex(old.dtype) else lax.clamp(-limit, old, limit)
     mixed = old + weight * (new - finite)
     # Select, don't blend: 0 * NaN would keep a NaN that a weight of 1 must replace.
     return jnp.where(weight == 1, new, jnp.where(weight == 0, old, mixed))

@@ -241,7 +241,7 @@ def _edge(limit: _Fitted, x: Array, side: str) -> Array:
 class _Clip(Update):
     """Its operands are the low and the high limit of each mask in turn."""
 
-    def check(self, layout: Layout, modes: list[int], old: Buffers) -> None:
+    def check(self, layout: Layout, modes: list[int], old: Buffers, *scalars: object) -> None:
         for (first_member, *_), x in zip(layout.groups, old, strict=True):
             _check_ordered(layout.paths[first_member], x.dtype)
 

@@ -1,13 +1,19 @@
 """Python ints in a copy. A user's `jit` makes arrays of them, so they are copied outside it too."""
 
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import TypeVar
+
+import numpy as np
 
 from paramtree._base.arrays import to_host
 from paramtree._base.errors import ArgumentError
-from paramtree._base.messages import listing
+from paramtree._base.messages import Row, listing
+from paramtree._base.paths import segments
 from paramtree._base.tracing import is_tracer
-from paramtree._exec.flat import AnyFlat, Flat
-from paramtree._layout.layout import Layout
+from paramtree._exec.flat import AnyFlat
+from paramtree._layout.layout import CACHE_SIZE, Layout, layout_of_names
+from paramtree._layout.scopes import Scopes
 from paramtree._layout.selectors import (
     Planner,
     Where,
@@ -16,43 +22,78 @@ from paramtree._layout.selectors import (
     select_paths,
     tags_by_path,
 )
-from paramtree._tree.flatten import flatten, python_ints, with_python_ints
-from paramtree._update.period import Phase, is_due
+from paramtree._tree.flatten import flatten, has_python_ints, python_ints, with_python_ints
+from paramtree._update.sides import Sides
+from paramtree._update.timing import Timing
 
 T = TypeVar("T")
 
 
+def has_ints(sides: Sides[T]) -> bool:
+    return has_python_ints(sides.target) or has_python_ints(sides.source)
+
+
 def copy_ints(
-    what: str, target: Flat[T], source: AnyFlat, where: "Where | None", phase: Phase, every: int
-) -> "tuple[Flat[T], AnyFlat, Where | None, bool]":
-    """Give the selected ints of `target` the values of `source`, if the update is due.
+    what: str, sides: Sides[T], may_write: Callable[[Sequence[Row]], bool]
+) -> tuple[Sides[T], bool]:
+    """Give the selected ints of the target the values of their partners.
+
+    Args:
+        what: The public function, for errors.
+        sides: Those of the call.
+        may_write: It is shown the ints that differ, if any do, and may raise.
 
     Returns:
-        The target, the source and the selector for the update of the arrays, and whether `where`
-            selects only ints, so that no array needs an update.
+        The sides for the update of the arrays, and whether only ints are selected, so that no
+            array needs an update.
     """
+    target, source, where, partners = sides
     ours = python_ints(target)
     theirs = python_ints(source)
-    chosen = _selection.given(where)(target.layout, tuple(ours), where, what)
-    for_arrays = among_arrays(target, where, what)
+    scopes = partners.scopes
+    _check_scopes(what, scopes, target.layout, tuple(ours), source.layout, tuple(theirs))
+    selected = _selection.given(where)(target.layout, tuple(ours), where, what)
+    chosen = {path: other for path in selected if (other := scopes.partner(path)) is not None}
+
     # An int whose partner is an array becomes one.
-    arrays = {p: to_host(p, n) for p, n in ours.items() if p in chosen and p in source.layout.index}
-    partners = {p: to_host(p, n) for p, n in theirs.items() if p in target.layout.index}
-    new = {p: n for p, n in theirs.items() if p in chosen and ours.get(p, n) != n}
-    due = is_due(phase, every) if new else None
-    if is_tracer(due):
-        headline = f"{what}: these Python ints differ, and a traced step cannot choose among them."
-        remedy = "Make them arrays, with jnp.asarray, or leave them out with where=."
-        rows = [(path, f"target {ours[path]}, source {n}") for path, n in new.items()]
-        raise ArgumentError(listing(headline, rows, remedy))
-    if due is not None and not due:
+    our_arrays = {}
+    their_arrays = {}
+    new = {}
+    for path, other in chosen.items():
+        if path in ours and other in source.layout.index:
+            our_arrays[path] = to_host(path, ours[path])
+        elif path not in ours and other in theirs:
+            their_arrays[other] = to_host(other, theirs[other])
+        elif path in ours and theirs.get(other, ours[path]) != ours[path]:
+            new[path] = theirs[other]
+    rows = [(path, f"target {ours[path]}, source {new[path]}") for path in sorted(new)]
+    if new and not may_write(rows):
         new = {}
-    if arrays or new:
-        target = flatten(with_python_ints(target, {**arrays, **new}))
-    if partners:
-        source = flatten(with_python_ints(source, partners))
-    has_only_ints = chosen.isdisjoint(target.layout.paths) and not chosen.isdisjoint(ours)
-    return target, source, for_arrays, has_only_ints
+
+    where = among_arrays(target, where, what)
+    if our_arrays or new:
+        target = flatten(with_python_ints(target, {**our_arrays, **new}))
+    if their_arrays:
+        source = flatten(with_python_ints(source, their_arrays))
+    scopes = scopes.without_those_of(ours, unless_in=target.layout)
+    has_only_ints = bool(chosen) and chosen.keys().isdisjoint(target.layout.paths)
+    return Sides(target, source, where, partners._replace(scopes=scopes)), has_only_ints
+
+
+def are_ints_due(what: str, timing: Timing, every: int, rows: Sequence[Row]) -> bool:
+    """Whether the ints of `rows` are to be written. Raises unless there is one plain answer."""
+    due = timing.is_due(every)
+    if due is None:
+        return True
+    if is_tracer(due):
+        cause = "a traced step" if timing.when is None else "a traced when= or step"
+    elif np.any(due) != np.all(due):
+        cause = "a when= that differs between members"
+    else:
+        return bool(np.all(due))
+    headline = f"{what}: these Python ints differ, and {cause} cannot choose among them."
+    remedy = "Make them arrays, with jnp.asarray, or leave them out with where=."
+    raise ArgumentError(listing(headline, rows, remedy))
 
 
 def among_arrays(target: AnyFlat, where: "Where | None", what: str) -> "Where | None":
@@ -69,3 +110,17 @@ def _selection(
 ) -> frozenset[str]:
     optional = where is not None and is_optional(match(where))
     return frozenset(select_paths(tags_by_path(layout, ints), where, what, optional=optional))
+
+
+@lru_cache(CACHE_SIZE)
+def _check_scopes(
+    what: str,
+    scopes: Scopes,
+    target: Layout,
+    our_ints: tuple[str, ...],
+    source: Layout,
+    their_ints: tuple[str, ...],
+) -> None:
+    """The update of the arrays does not see a scope that holds only ints."""
+    scopes.in_target(layout_of_names(sorted([*target.paths, *our_ints], key=segments)), what)
+    scopes.check_source(layout_of_names(sorted([*source.paths, *their_ints], key=segments)), what)

@@ -13,6 +13,7 @@ from paramtree._exec.copying import copy_passed_on
 from paramtree._exec.flat import AnyFlat
 from paramtree._exec.regroup import regroup
 from paramtree._layout.layout import Buffers, Layout
+from paramtree._layout.pairing import check_batch_ndim, check_leading
 from paramtree._layout.selectors import Where, resolve
 from paramtree._tree import flax
 from paramtree._tree.flatten import flatten
@@ -23,7 +24,7 @@ from paramtree._tree.optax_state import is_injected
 from paramtree._tree.origins import origin_of
 from paramtree._tree.params import Packed, Params, packed_of, params_of
 from paramtree._tree.structure import structure_of
-from paramtree.sharding._placement import Placement, check_placement, is_split, place
+from paramtree.sharding._placement import Placement, check_placement, leading_split, place
 
 T = TypeVar("T")
 
@@ -34,6 +35,7 @@ def pack(
     by: "Where | Sequence[Where]" = (),
     max_size: int | None = 2**18,
     placement: Placement | None = None,
+    batch_ndim: int = 0,
 ) -> Packed:
     """`params` in a few new flat buffers: one for each dtype, set of tags and `by` selector.
 
@@ -42,7 +44,10 @@ def pack(
         by: Selectors that later calls will use. Work on whole buffers is the fastest.
         max_size: A leaf with more elements keeps a buffer of its own, in its own shape: packing it
             would save no time and cost a copy at every use. `None` is no limit.
-        placement: Shard the result by this. Leaves that it splits keep their own buffers.
+        placement: Shard the result by this. Leaves that it splits keep their own buffers, unless
+            it splits only the `batch_ndim` axes.
+        batch_ndim: How many leading axes stay outside the buffers, as a population's must for
+            `take`, `put` and `jax.vmap`. `max_size` then counts the elements of one member.
 
     Returns:
         A `Packed` with the same paths, values and tags. It remembers only the kind of tree that
@@ -51,6 +56,7 @@ def pack(
     Raises:
         ArgumentTypeError: For a `TrainState`, a `MovingAverage` or a `Delayed`. Pack first, and
             build those from the result.
+        StructureError: If the leaves differ in their first `batch_ndim` axes.
 
     Examples:
         >>> packed = pt.pack(pt.Params({"a": jnp.ones((2, 2)), "b": jnp.zeros(3)}))
@@ -66,17 +72,24 @@ def pack(
         raise ArgumentError(
             f"pack: max_size must be 0 or more, or None for no limit, not {max_size}."
         )
+    check_batch_ndim(batch_ndim, "pack")
     flat = flatten(Params(params) if _is_dict_of_arrays(params) else params).on_device()
     origin = origin_of(structure_of(params).without_settings())
     layout = Layout(flat.layout.paths, flat.layout.tags, (), origin)
     described = flat.describe()
-    shapes = [shape for shape, _ in described]
-    keys = _buffer_keys(layout, described, by, max_size)
+    whole_shapes = [shape for shape, _ in described]
+    if described:
+        check_leading("pack", dict(zip(layout.paths, whole_shapes, strict=True)), batch_ndim)
+    members = [ArrayType(shape[batch_ndim:], dtype) for shape, dtype in described]
+    shapes = [shape for shape, _ in members]
+    keys = _buffer_keys(layout, members, by, max_size)
     if placement is None:
         layout = layout.group_by(keys, shapes)
         return packed_of(layout, _regroup_anew(layout, flat))
-    shardings = check_placement(placement, "pack")._of_paths(layout, shapes)
-    keys = [None if is_split(s) else key for key, s in zip(keys, shardings, strict=True)]
+    shardings = check_placement(placement, "pack")._of_paths(layout, whole_shapes)
+    for i, sharding in enumerate(shardings):
+        leading = leading_split(sharding, batch_ndim)
+        keys[i] = None if keys[i] is None or leading is None else (keys[i], leading)
     layout = layout.group_by(keys, shapes)
     return place(packed_of(layout, regroup(layout, flat.source)), placement)
 

@@ -11,6 +11,7 @@ from paramtree._exec.overflow import check_overflow
 from paramtree._tree.flatten import flatten
 from paramtree._update.elementwise import update_job
 from paramtree._update.targets import Copy
+from paramtree._update.timing import ALWAYS
 
 T = TypeVar("T")
 
@@ -24,7 +25,7 @@ def overwrite(held: T, tree: PyTree, what: str, *, donate: bool = False) -> T:
         # The result is rebuilt as the new tree, and so gets its settings.
         flat = Flat(flat.layout, flat.buffers, cast(Builder[T], source.builder), flat)
     check_overflow(what, source, flat)
-    new, _ = job(flat, [source], [None], donate=donate)
+    new, _ = job(flat, [source], ALWAYS, donate=donate)
     return new
 
 

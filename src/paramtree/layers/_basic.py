@@ -5,24 +5,16 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from paramtree import initializers
-from paramtree._base.arrays import Array, as_array, typed_key
-from paramtree._base.axes import (
-    axis_names,
-    constrain,
-    explicit_sharding,
-    explicit_spec,
-    gather_along,
-    split_like,
-    without_axes,
-)
+from paramtree._base.arrays import as_array, typed_key
+from paramtree._base.axes import split_like
 from paramtree._base.derivatives import with_gradient_of
 from paramtree._base.dtypes import is_floating, is_narrow, widen
 from paramtree._base.errors import ArgumentError
 from paramtree._base.paths import join
+from paramtree._base.rows import look_up, rows_by_columns
 from paramtree._base.tracing import is_tracer
 from paramtree._model.scope import Scope
 from paramtree._tree.spec import Initializer
@@ -65,7 +57,7 @@ def dense(
     if not x.ndim:
         raise misuse(s, "dense", "x is a scalar. Give it a feature axis, as in x[..., None].")
     w = variable(s, "w", (x.shape[-1], features), w_init, dtype)
-    y = jnp.matmul(x, w, out_sharding=_rows_by_columns(x, x.ndim - 1, w))
+    y = jnp.matmul(x, w, out_sharding=rows_by_columns(x, x.ndim - 1, w))
     if use_bias:
         y = add_bias(y, variable(s, "b", (features,), b_init, dtype))
     return y
@@ -106,13 +98,13 @@ def embedding(
     ids = jnp.asarray(ids)
     init = w_init or initializers.normal(features**-0.5)
     w = variable(replace(s, _gathers=False), "w", (vocab_size, features), init, dtype)
-    rows = _look_up(w, ids)
+    rows = look_up(w, ids, mode="fill")
     if not is_tracer(w) or not is_narrow(w.dtype):
         return rows
     # The gradient goes through a float32 copy of the table, and is summed there. The values do not
     # come from the copy, so the compiler drops it from a forward pass.
     wide = s._frame.wide.of(join(s.path, "w"), w)
-    return with_gradient_of(_look_up(wide, ids).astype(w.dtype), rows)
+    return with_gradient_of(look_up(wide, ids, mode="fill").astype(w.dtype), rows)
 
 
 def _check_ids(s: Scope, ids: ArrayLike, vocab_size: int) -> None:
@@ -127,28 +119,6 @@ def _check_ids(s: Scope, ids: ArrayLike, vocab_size: int) -> None:
         first = outside[0]
         remedy = "Raise vocab_size" if first > 0 else "Give padding an id of 0 or more"
         raise misuse(s, "embedding", f"id {first} is outside [0, {vocab_size}). {remedy}.")
-
-
-def _look_up(w: jax.Array, ids: jax.Array) -> jax.Array:
-    """The rows `ids` of `w`. A split table is not gathered: each of its devices gets all ids."""
-    table_axes = {name for entry in explicit_spec(w) for name in axis_names(entry)}
-    everywhere = gather_along(ids, table_axes)
-    rows = w.at[everywhere].get(
-        mode="fill",
-        wrap_negative_indices=False,
-        out_sharding=_rows_by_columns(everywhere, ids.ndim, w),
-    )
-    sharding = _rows_by_columns(ids, ids.ndim, w)
-    return rows if sharding is None else constrain(rows, sharding)
-
-
-def _rows_by_columns(x: Array, ndim: int, w: Array) -> NamedSharding | None:
-    """On Explicit axes, the sharding with the first `ndim` axes of `x` and the last axis of `w`."""
-    rows = explicit_spec(x)[:ndim]
-    # A mesh axis may split only one axis of an array, and the rows go first.
-    used = {name for entry in rows for name in axis_names(entry)}
-    columns = without_axes(explicit_spec(w)[1:], used)
-    return explicit_sharding(rows + columns, x, w)
 
 
 def dropout(key: jax.Array | None, x: ArrayLike, rate: ArrayLike) -> jax.Array:

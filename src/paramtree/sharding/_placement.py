@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from paramtree._base.arrays import Array, HostArray, PyTree, Shape, rewrap_keys, shape_of, to_host
-from paramtree._base.axes import AnyMesh, constrain
+from paramtree._base.axes import AnyMesh, axis_names, constrain, spec_entry
 from paramtree._base.devices import put, to_device
 from paramtree._base.dtypes import is_key
 from paramtree._base.errors import ArgumentTypeError, PlacementError
@@ -164,17 +164,27 @@ def _buffer_shardings(
 ) -> tuple[NamedSharding, ...]:
     """`mesh` is the placement's. It is part of the cache key, since a user can assign another."""
     by_path = placement._of_paths(layout, shapes)
-    rows = [
-        (layout.paths[i], f"needs {by_path[i].spec}")
-        for i in layout.packed_shapes
-        if is_split(by_path[i])
-    ]
+    shardings = []
+    rows = []
+    for group in layout.groups:
+        first = group[0]
+        if len(group) == 1:
+            shardings.append(by_path[first])
+            continue
+        ndim = len(shapes[first]) - len(layout.packed_shapes[first])
+        specs = {i: leading_split(by_path[i], ndim) for i in group}
+        shared = specs[first]
+        if shared is not None and len(set(specs.values())) == 1:
+            shardings.append(NamedSharding(mesh, shared))
+        else:
+            rows += [
+                (layout.paths[i], f"needs {by_path[i].spec}") for i in group if is_split(by_path[i])
+            ]
     if rows:
         headline = "Placement: the rules split parameters that share a buffer of a Packed."
         remedy = "Pack with pt.pack(params, placement=placement): it keeps such leaves apart."
         raise PlacementError(listing(headline, rows, remedy))
-    whole = NamedSharding(mesh, PartitionSpec())
-    return tuple(whole if others else by_path[first] for first, *others in layout.groups)
+    return tuple(shardings)
 
 
 def place(tree: T, placement: Placement) -> T:
@@ -256,6 +266,14 @@ def check_placement(placement: Placement, what: str) -> Placement:
 
 def is_split(sharding: NamedSharding) -> bool:
     return any(sharding.spec)
+
+
+def leading_split(sharding: NamedSharding, ndim: int) -> PartitionSpec | None:
+    """How the first `ndim` axes are split, or `None` if a later one is, which rules out packing."""
+    entries = [spec_entry(axis_names(entry)) for entry in sharding.spec]
+    while entries and entries[-1] is None:
+        entries.pop()
+    return PartitionSpec(*entries) if len(entries) <= ndim else None
 
 
 def move(
