@@ -87,7 +87,7 @@ def main(argv: list[str] | None = None) -> None:
         state, target, envs, replay = carry
         act_key, sample_key = jax.random.split(jax.random.fold_in(train_key, t))
         envs, transition = act(act_key, state.params, envs, t)
-        replay = jax.tree.map(lambda rows, row: rows.at[t].set(row), replay, transition)
+        replay = pt.put(replay, t, transition)
         state, _ = learn(state, sample(sample_key, replay, t + 1), target)
         if args.hard_every:
             target = pt.copy(target, source=state.params, step=state.step, every=args.hard_every)

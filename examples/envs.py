@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import paramtree as pt
+
 
 class EnvState(NamedTuple):
     physics: jax.Array
@@ -41,7 +43,7 @@ class Env:
         moved = EnvState(physics, state.time + 1)
         truncated = moved.time >= self.max_steps
         ended = terminated | truncated
-        after = jax.tree.map(lambda a, b: jnp.where(ended, a, b), self.reset(key), moved)
+        after = pt.copy(moved, source=self.reset(key), when=ended)
         obs, next_obs = self.observe(state), self.observe(moved)
         return after, Transition(obs, action, reward, next_obs, terminated, truncated)
 

@@ -41,7 +41,7 @@ def train(key: jax.Array, state: pt.TrainState, envs):
         batch = pt.apply(prepare, state.params, steps)
 
         def descend(state, rows):
-            return learn(state, jax.tree.map(lambda x: x[rows], batch))[0], None
+            return learn(state, pt.take(batch, rows))[0], None
 
         epochs = jnp.tile(jnp.arange(ENVS * HORIZON), (EPOCHS, 1))
         order = jax.random.permutation(shuffle_key, epochs, axis=1, independent=True)
@@ -61,7 +61,7 @@ def select(key: jax.Array, population: pt.TrainState, scores: jax.Array) -> pt.T
     """The weakest quarter become copies of the strongest, with their rates halved or doubled."""
     order, n = jnp.argsort(scores), max(1, len(scores) // 4)
     weak, strong = order[:n], order[-n:]
-    population = jax.tree.map(lambda x: x.at[weak].set(x[strong]), population)
+    population = pt.put(population, weak, pt.take(population, strong))
     factors = jax.random.choice(key, jnp.array(FACTORS), (n,))
     rates = opt.hyperparams(population)["learning_rate"].at[weak].multiply(factors)
     return opt.tune(population, learning_rate=rates.clip(LOWEST, HIGHEST))
@@ -97,7 +97,7 @@ def main(argv: list[str] | None = None) -> None:
         bar.set_postfix(best=f"{scores.max():.0f}", mean=f"{scores.mean():.0f}", refresh=False)
 
     print("rates:", *(f"{rate:.1e}" for rate in opt.hyperparams(population)["learning_rate"]))
-    best = pt.unstack(population.params)[jnp.argsort(scores)[-1]]
+    best = pt.take(population.params, jnp.argsort(scores)[-1])
     greedy = jax.jit(lambda params, obs: pt.apply(policy, params, obs).argmax(-1))
     print(f"mean return: {env.evaluate(partial(greedy, best), args.seed):.1f}")
 

@@ -162,7 +162,7 @@ def main(argv: list[str] | None = None) -> None:
         batch = pt.apply(prepare, state.params, steps, ("data",))
 
         def descend(state, rows):
-            state, result = learn(state, jax.tree.map(lambda x: x[rows], batch))
+            state, result = learn(state, pt.take(batch, rows))
             return state, result.aux
 
         epochs = jnp.tile(jnp.arange(len(batch.obs)), (EPOCHS, 1))

@@ -157,7 +157,7 @@ def main(argv: list[str] | None = None) -> None:
         key, collect_key, reset_key, learn_key = jax.random.split(run.key, 4)
         agent = run.agent
         envs, steps = collect(collect_key, agent.params, run.envs)
-        replay = jax.tree.map(lambda rounds, new: rounds.at[i].set(new), run.replay, steps)
+        replay = pt.put(run.replay, i, steps)
 
         def update(agent, key):
             round_key, row_key, noise_key = jax.random.split(key, 3)
