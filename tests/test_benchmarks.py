@@ -78,6 +78,12 @@ def test_arithmetic_is_timed_beside_optax(tmp_path):
     assert rows == [["optax.tree", "Params", "Packed"]] * 3
 
 
+def test_populations_are_timed_beside_tree_map(tmp_path):
+    main(["--quick", "--filter", "/narrow", "--json", str(file := tmp_path / "run.json")])
+    rows = [list(case["rows"]) for case in json.loads(file.read_text())["cases"]]
+    assert rows == [["tree.map", "Params", "Packed"]] * 5
+
+
 def test_checkpoints_are_timed_beside_a_blocking_save_and_orbax(tmp_path):
     file = tmp_path / "run.json"
     main(["--quick", "--filter", "save/sac|checksum", "--json", str(file)])
