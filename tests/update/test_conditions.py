@@ -125,3 +125,12 @@ def test_a_whole_step_counts_only_on_a_condition():
     found, _ = jax.lax.scan(attempt, first, jnp.array([False, True, False, True, False]))
     assert found.step == found.opt_state.rules[0][0].count == 2
     np.testing.assert_allclose(found.params["b"], 0, atol=1e-4)  # Adam moves by its rate.
+
+
+def test_a_tuple_of_traced_values_is_an_array():
+    @jax.jit
+    def update(flag, tau):
+        target = {"w": jnp.zeros(2)}
+        return pt.polyak(target, source={"w": jnp.ones(2)}, tau=(tau, tau), when=(flag, ~flag))
+
+    assert update(True, 0.5)["w"].tolist() == [0.5, 0]

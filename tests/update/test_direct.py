@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 
 import paramtree as pt
-from tests.helpers import alive, assert_same, compilations, make_mesh, named, raises
+from tests.helpers import (
+    alive,
+    assert_same,
+    compilations,
+    make_mesh,
+    named,
+    needs_offloading,
+    raises,
+)
 
 pytestmark = pytest.mark.core
 
@@ -82,7 +90,9 @@ def test_an_uncommitted_target_stays_on_its_device(tree):
     assert_same(result, tree(4))
 
 
-@pytest.mark.parametrize("where", ["device", "mesh", "host memory"])
+@pytest.mark.parametrize(
+    "where", ["device", "mesh", pytest.param("host memory", marks=needs_offloading)]
+)
 def test_each_leaf_keeps_its_place_wherever_the_source_is(tree, where):
     place = {
         "device": CPUS[1],

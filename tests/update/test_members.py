@@ -180,7 +180,7 @@ def test_an_index_without_a_member_raises_and_deletes_nothing(index):
     ("index", "builtin", "phrase"),
     [
         (1.0, TypeError, "astype"),
-        (None, TypeError, "an int, a slice"),
+        (None, TypeError, "not None."),
         (True, TypeError, "when="),
         (np.ones(4, bool), TypeError, "when="),
         ((0, 1), TypeError, "pass a list"),
@@ -247,8 +247,28 @@ def test_a_python_int_is_written_to_an_array_and_never_dropped():
     assert pt.put({"step": jnp.zeros(2, int)}, 1, {"step": 7})["step"].tolist() == [0, 7]
     stack = {"w": jnp.zeros(2), "step": 1}
     assert pt.take(stack, 0)["step"] == pt.put(stack, 0, {"w": 1.0, "step": 1})["step"] == 1
-    with raises(ValueError, "step  target 1, source 2", "room for only one"):
-        pt.put(stack, 0, {"w": 1.0, "step": 2})
+    for where in (None, "**"):
+        with raises(ValueError, "\n  step ", "room for only one", "where="):
+            pt.put(stack, 0, {"w": 1.0, "step": 2}, where=where)
+    assert pt.put({"done": jnp.zeros(2, bool)}, 1, {"done": True})["done"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "new",
+    [
+        lambda flag: {"w": 1.0, "done": flag},
+        lambda flag: {"w": 1.0, "name": str(flag)},
+        lambda flag: {"w": 1.0, "activation": lambda x: x * flag},
+        lambda flag: pt.MovingAverage.of({"w": 1.0}, 0.5 * flag),
+    ],
+    ids=["bool", "string", "closure", "static field"],
+)
+def test_a_member_with_another_setting_is_refused(new):
+    stack = pt.stack([new(False), new(False)])
+    assert_same(pt.put(stack, 0, new(False)), stack)
+    with raises(ValueError, "put: these settings differ", "the member has", "where="):
+        pt.put(stack, 0, new(True))
+    assert_same(pt.put(stack, 0, new(True), where="**"), stack)
 
 
 def test_the_last_of_many_equal_indexes_wins_here_and_on_an_accelerator():
@@ -395,3 +415,39 @@ def test_an_index_out_of_range_never_reaches_beyond_a_slice_of_a_larger_array():
     for index, nearest in ((5, 4), (-5, 3)):
         taken, written = in_window(jnp.arange(8), 3, index)
         assert (taken, written.tolist()) == (nearest, [3, 4])
+
+
+def counting_critic(s, writes):
+    count = s.state("count", (), pt.initializers.zeros())
+    if writes:
+        s.assign("count", count + 1)
+    s.add_loss("seen", count)
+    return s.watch("q", s.param("w", (), pt.initializers.ones()))
+
+
+@pytest.mark.parametrize("index", [[2, 0, 1], [2, 0]])
+def test_the_slices_of_a_scope_never_write_to_other_slices(index):
+    def model(s, writes=False):
+        some = pt.take(s.stack("q", 3), index)
+        results = jax.vmap(lambda q: pt.run(counting_critic, q, writes))(some)
+        s.absorb(results)
+        return results.out.sum()
+
+    params = pt.init(model, KEY).set({"q/count": np.float32([1, 10, 100])})
+    result = pt.run(model, params)
+    assert result.state["q/count"].tolist() == [1, 10, 100]
+    assert result.losses["q/seen"] == sum(10**i for i in index)
+    with raises(pt.ScopeError, "assign at 'q/count'", "other slices"):
+        pt.run(model, params, writes=True)
+    with raises(pt.ScopeError, "watch at 'q/q'", "other slices"):
+        pt.probe(model, params)
+
+
+def test_a_scope_is_taken_alone_and_only_as_long_as_it_is_stored():
+    params = {"q/w": jnp.ones(3)}
+    with raises(ValueError, "tree/q/w  has shape (3,)", "10 members"):
+        pt.apply(lambda s: pt.take(s.stack("q", 10), 1), params)
+    with raises(ValueError, "'q' has no slices"):
+        pt.apply(lambda s: pt.take(s / "q", 1), params)
+    with raises(TypeError, "on its own"):
+        pt.apply(lambda s: pt.take((s.stack("q", 3), jnp.ones(3)), 1), params)

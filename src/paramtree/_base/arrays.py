@@ -164,11 +164,11 @@ def array_argument(value: object) -> AnyArray:
     """A number, an array or nested lists of them, as an array whose dtype the caller checks."""
     if isinstance(value, jax.Array):
         return value
-    if isinstance(value, list) and any(map(is_tracer, jax.tree.leaves(value))):
-        return jnp.asarray(value)
     try:
+        if isinstance(value, (list, tuple)) and any(map(is_tracer, jax.tree.leaves(value))):
+            return jnp.asarray(value)
         return np.array(value)  # A copy, since JAX may read it after the call has returned.
-    except ValueError:  # The lists are ragged.
+    except (TypeError, ValueError):  # The lists are ragged.
         return np.array(None)
 
 

@@ -97,7 +97,7 @@ def split_like(x: Array, model: Array) -> Array:
 
 def align_leading(x: Array, model: Array) -> Array:
     """Make `x`, whose axes are the leading ones of `model`, broadcast against it."""
-    if not x.ndim:
+    if not np.ndim(x):  # With `jit` disabled, a scalar may be a Python number.
         return x
     x = respec(x, explicit_spec(model)[: x.ndim], model)
     return jax.lax.expand_dims(x, range(x.ndim, model.ndim))

@@ -52,7 +52,7 @@ def look_up(x: Array, index: Array, *, mode: Literal["fill", "clip"]) -> Array:
 
 @partial(jax.jit, static_argnames="is_distinct")  # Traced once for each shape.
 def write_rows(x: Array, index: Array, rows: Array, *, is_distinct: bool) -> Array:
-    """`x` with `rows` at `index`. An entry of -1 or of `len(x)` writes nothing.
+    """`x` with `rows` at `index`. An entry that is negative or too large writes nothing.
 
     On the CPU the last of equal entries wins. Elsewhere, pass the index through `last_of_equals`.
     """
@@ -75,7 +75,7 @@ def write_rows(x: Array, index: Array, rows: Array, *, is_distinct: bool) -> Arr
 def _without_a_single_drop(x: Array, index: Array, rows: Array) -> tuple[Array, Array]:
     """An index and rows that write the same as these, whose index has one entry."""
     if any(map(on_mesh, (x, index, rows))):
-        return jnp.concatenate([index, jnp.full_like(index, -2)]), rows
+        return jnp.concatenate([index, jnp.full_like(index, -2)]), rows  # -1 may be there.
     # On one device it is quicker to write an old row back.
     nearest = jnp.clip(index, 0, len(x) - 1)
     old = look_up(x, nearest, mode="clip")

@@ -27,10 +27,10 @@ class Partners(NamedTuple):
     """Which leaves a body combines with each leaf of the first tree."""
 
     scopes: Scopes
-    among_written: bool  # Whether it also finds them in the buffers that it rewrites.
+    is_one_tree: bool  # Whether the source is that tree, so that some may be in written buffers.
 
 
-EQUAL_PATHS = Partners(SAME_PATHS, among_written=False)
+EQUAL_PATHS = Partners(SAME_PATHS, is_one_tree=False)
 
 
 class _DeviceSet(NamedTuple):
@@ -78,7 +78,7 @@ class ProgramPerDeviceSet:
         self._merge = merge
         self._sets: list[_DeviceSet] = []
         for members in by_home.values():
-            if pairing.among_written:
+            if pairing.is_one_tree:
                 _check_partners_are_here(first, members, pairing.scopes)
             partners = [{i: i for i in members}]
             partners += [_find_partners(other, first, members, pairing.scopes) for other in others]

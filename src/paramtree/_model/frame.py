@@ -102,6 +102,7 @@ class Mode:
     init: Recorder | None = None  # Set under `specs` and `init`.
     watches: bool = False  # True under `probe`.
     survey: Survey | None = None  # Set in the first pass of `probe`.
+    is_taken: bool = False  # True on the slices that `pt.take` gives of a stack.
     batch_axes: frozenset[Hashable] = frozenset()  # The Explicit mesh axes that split the data.
 
 
@@ -201,6 +202,16 @@ class Frame:
             "Call pt.run(fn, scope, ...) inside, pass its Result out through the transform, and "
             "give that to s.absorb(result)."
         )
+
+    def check_not_taken(self, verb: str, path: str) -> None:
+        """The slices from `take` come in any order, and their results do not say in which."""
+        if self.mode.is_taken:
+            raise ScopeError(
+                f"{verb} at '{shorten(path)}' would go to other slices of the stack, because this "
+                "scope is from pt.take.\n"
+                "Run the whole stack, and take from its outputs. Or run these slices without state "
+                "writes, as in mode 'eval', and watch only their outputs."
+            )
 
     def add_loss(self, path: str, value: Array) -> None:
         self.losses[path] = self.losses[path] + value if path in self.losses else value

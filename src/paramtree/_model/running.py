@@ -194,6 +194,8 @@ def call(
     finally:
         frame.close()
     state = frame.current() if frame.mode.init else frame.current().select(IS_STATE)
+    if frame.mode.is_taken:  # Nothing was written, and `absorb` must not reorder the stack's state.
+        state = Params()
     start = Start(frame.started_at, frame.is_on_tree)
     return Result(out, state, frame.losses, frame.watched, _started=start)
 

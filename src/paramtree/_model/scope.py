@@ -1,6 +1,6 @@
 """`Scope`: the first argument of a model."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
@@ -45,6 +45,7 @@ from paramtree._tree.flatten import flatten
 from paramtree._tree.keys import ROOT
 from paramtree._tree.node import Key
 from paramtree._tree.params import Params
+from paramtree._tree.sliceable import Sliceable
 from paramtree._tree.spec import Initializer, Spec, as_shape
 
 T = TypeVar("T")
@@ -69,7 +70,7 @@ _Children = tuple[Params, Taps, Array | None]  # The variables, the taps and the
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scope(metaclass=Public):
+class Scope(Sliceable, metaclass=Public):
     """A model's view of its variables, below one path. `init`, `apply` and `run` make the first.
 
     A scope is a pytree of the leaves below it, by their full paths, so it can be an argument of
@@ -196,6 +197,7 @@ class Scope(metaclass=Public):
                 "Use pt.run and params.set(result.state), or a mode that writes nothing, like "
                 "'eval'."
             )
+        self._frame.check_not_taken("assign", path)
         self._frame.check_writable("assign", path)
         self._write(path, value, "assign", "A state variable keeps its shape and kind of dtype.")
 
@@ -216,6 +218,7 @@ class Scope(metaclass=Public):
         path = self._path(name)
         if not self._frame.mode.watches:
             return x
+        self._frame.check_not_taken("watch", path)
         self._frame.check_writable("watch", path)
         flat = flatten(x).on_device()
         if flat.layout.paths == (ROOT,):  # One bare array.
@@ -283,7 +286,20 @@ class Scope(metaclass=Public):
                     "see.\n"
                     "Absorb each result before the next write, or give each run a scope of its own."
                 )
+            frame.check_not_taken("absorb", path)
             self._write(path, value, "absorb", _CARRY_IT)
+
+    def _slices(self, take: Callable[[PyTree], PyTree]) -> "Scope":
+        if not shape_of(self._marker):
+            raise ArgumentError(
+                f"take: the scope '{shorten(self._prefix or '/')}' has no slices. Pass "
+                "s.stack(name, n)."
+            )
+        (params, _, marker), static = self._flatten()
+        # Taken in one call, so that the tree is checked against the length that the model asks for.
+        taken = take({"s.stack": marker, "tree": params})
+        static = static._replace(mode=replace(static.mode, is_taken=True))
+        return self._unflatten(static, (taken["tree"], {}, taken["s.stack"]))
 
     def _flatten(self) -> tuple[_Children, _Static]:
         frame = self._frame

@@ -11,11 +11,10 @@ import jax
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from paramtree._base.arrays import HOST_ARRAYS, Array, HostArray, PyTree, to_host
+from paramtree._base.arrays import HOST_ARRAYS, HostArray, PyTree, to_host
 from paramtree._base.dtypes import canonical
 from paramtree._exec.flat import AnyFlat, Builder, Flat
 from paramtree._layout.layout import CACHE_SIZE, Buffers
-from paramtree._layout.picks import Picks
 from paramtree._tree import flax
 from paramtree._tree.keys import nodes_by_path
 from paramtree._tree.node import Node
@@ -124,27 +123,25 @@ def python_ints(flat: AnyFlat) -> dict[str, int]:
     return {path: builder.leaves[i] for path, i in builder.info.ints.items()}
 
 
-def with_python_ints(flat: Flat[T], new: Mapping[str, int | HostArray]) -> T:
-    """The tree of `flat`, with `new` values at some paths of `python_ints`."""
+def python_numbers(flat: AnyFlat) -> dict[str, complex]:
+    """Those that count as no arrays, by path: the ints, the bools and a module's floats."""
+    builder = flat.builder
+    if not isinstance(builder, TreeBuilder):
+        return {}
+    return {path: builder.leaves[i] for path, i in builder.info.number_settings.items()}
+
+
+def with_python_numbers(flat: Flat[T], new: Mapping[str, int | HostArray]) -> T:
+    """The tree of `flat`, with `new` values at some paths of `python_numbers`."""
     builder = flat.builder
     assert isinstance(builder, TreeBuilder)
     leaves = list(builder.leaves)
     for path, value in new.items():
-        leaves[builder.info.ints[path]] = value
+        leaves[builder.info.number_settings[path]] = value
     tree: T = replace(builder, leaves=leaves).build(flat.buffers, None)
     return tree
 
 
-def hidden_arrays(flat: AnyFlat) -> list[Array]:
-    """The arrays without a path. Those of a stacked scope have its leading axes too."""
-    builder = flat.builder
-    if not isinstance(builder, TreeBuilder):
-        return []
-    return [builder.leaves[i] for i in builder.info.hidden]
-
-
-def with_hidden_arrays(flat: Flat[T], new: Sequence[Array]) -> Flat[T]:
-    builder = flat.builder
-    assert isinstance(builder, TreeBuilder)
-    leaves = Picks(builder.info.hidden, len(builder.leaves)).put(builder.leaves, new)
-    return Flat(flat.layout, flat.buffers, replace(builder, leaves=list(leaves)))
+def has_hidden_arrays(flat: AnyFlat) -> bool:
+    """Whether it holds arrays without a path, as a stacked scope does."""
+    return type(flat.builder) is TreeBuilder and flat.builder.info.has_hidden

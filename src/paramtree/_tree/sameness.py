@@ -17,6 +17,8 @@ from paramtree._base.arrays import ARRAYS, PyTree
 from paramtree._base.errors import StructureError
 from paramtree._base.messages import Row, listing, shorten
 from paramtree._base.tracing import is_tracer
+from paramtree._exec.flat import AnyFlat
+from paramtree._tree.flatten import TreeBuilder
 from paramtree._tree.keys import key_path
 from paramtree._tree.node import is_node
 from paramtree._tree.opaque import has_only_attributes, held_by, wrapped_by
@@ -32,11 +34,13 @@ class _Level(NamedTuple):
     children: list[object]
 
 
-def check_same_settings(trees: Sequence[PyTree], arrays: Container[str]) -> None:
-    """Raise unless `trees` agree in all but the leaves at the paths `arrays`."""
-    first, *others = trees
+def check_same_settings(
+    what: str, trees: Mapping[str, PyTree], arrays: Container[str], other_remedy: str = ""
+) -> None:
+    """Raise unless the named `trees` agree in all but the leaves at the paths `arrays`."""
+    (first_name, first), *others = trees.items()
     ours = _settings(first, arrays)
-    for n, other in enumerate(others, 1):
+    for name, other in others:
         theirs = _settings(other, arrays)
         if type(other) is type(first):
             paths = ours.keys() | theirs.keys()
@@ -47,15 +51,26 @@ def check_same_settings(trees: Sequence[PyTree], arrays: Container[str]) -> None
         for path in sorted(paths):
             if difference := _first_difference(ours.get(path), theirs.get(path)):
                 a, b = difference
-                rows.append((path, f"tree 0 has {_show(a)}, tree {n} has {_show(b)}"))
+                rows.append((path, f"{first_name} has {_show(a)}, {name} has {_show(b)}"))
         if rows:
-            headline = "stack: these settings differ, and a stack has room for only one."
+            headline = f"{what}: these settings differ, and a stack has room for only one."
             remedy = (
                 "Make a number an array, with jnp.asarray, in a field that is not static. Make "
                 "strings and functions equal, with all that they close over, or keep them out of "
                 "the trees."
             )
-            raise StructureError(listing(headline, rows, remedy))
+            raise StructureError(listing(headline, rows, f"{remedy} {other_remedy}".rstrip()))
+
+
+def may_differ_in_settings(a: AnyFlat, b: AnyFlat) -> bool:
+    """A quick test before `check_same_settings`, which walks both trees."""
+    ours = a.builder
+    theirs = b.builder
+    if not isinstance(ours, TreeBuilder) or not isinstance(theirs, TreeBuilder):
+        return False  # `Params` and `Packed` have none.
+    if ours.info is not theirs.info:
+        return True
+    return any(ours.leaves[i] is not theirs.leaves[i] for i in ours.info.settings)
 
 
 def _settings(tree: PyTree, arrays: Container[str]) -> dict[str, object]:

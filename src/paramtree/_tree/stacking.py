@@ -199,7 +199,8 @@ def stack(trees: Iterable[T]) -> T:
         raise ArgumentError("stack needs at least one tree.")
     first = flats[0]
     columns = [_buffers_like(first, flat, n) for n, flat in enumerate(flats)]
-    check_same_settings(members, first.layout.index)
+    named = {f"tree {n}": tree for n, tree in enumerate(members)}
+    check_same_settings("stack", named, first.layout.index)
     return first.rebuild([stack_rows(rows) for rows in zip(*columns, strict=True)])
 
 

@@ -37,13 +37,13 @@ class TreeInfo:
         dtypes: Those of the buffers, if all of them are arrays already.
         numbers: By position, the paths of the Python numbers that are to become arrays.
         settings: The positions of the leaves that are no buffers.
-        hidden: The positions of those among them that have no path, such as a scope's own arrays.
         objects: By position, the paths of the settings whose type does not show that they are.
-        number_settings: The paths of the Python numbers that are settings by default.
+        number_settings: By path, the positions of the Python numbers that are settings by default.
         ints: By path, the positions of the ints among those.
         fields: The paths at which a Python float would be a setting.
         variables: Takes the leaves that stand in NNX variables, if there are any.
         has_odd_keys: Whether a dict in it has a key that is no string.
+        has_hidden: Whether a leaf has no path.
     """
 
     layout: Layout
@@ -52,13 +52,13 @@ class TreeInfo:
     dtypes: frozenset[DType] | None
     numbers: dict[int, str]
     settings: list[int]
-    hidden: list[int]
     objects: dict[int, str]
-    number_settings: list[str]
+    number_settings: dict[str, int]
     ints: dict[str, int]
     fields: frozenset[str]
     variables: Callable[[Sequence[object]], Sequence[object]] | None
     has_odd_keys: bool
+    has_hidden: bool
 
 
 class _Leaf(NamedTuple):
@@ -125,7 +125,7 @@ def read_treedef(
     buffers = _Buffers()
     to_convert = {}
     objects = {}
-    number_settings = []
+    number_settings = {}
     ints = {}
     in_modules = []  # The path and the type of each object in a module.
     for i, (leaf, kind) in enumerate(zip(leaves, kinds, strict=True)):
@@ -141,7 +141,7 @@ def read_treedef(
         elif kind in NUMBERS:
             is_setting = kind not in leaf.role.numbers
             if is_setting:
-                number_settings.append(path)
+                number_settings[path] = i
             if is_setting and kind is int:
                 ints[path] = i
             if numbers or not is_setting:
@@ -166,13 +166,13 @@ def read_treedef(
         dtypes=dtypes if len(dtypes) == len(used) else None,
         numbers=to_convert,
         settings=sorted(set(range(len(kinds))).difference(positions)),
-        hidden=[i for i, leaf in enumerate(leaves) if not leaf.paths],
         objects=objects,
         number_settings=number_settings,
         ints=ints,
         fields=frozenset(path for leaf in in_fields for path in leaf.paths),
         variables=getter(in_variables) if in_variables else None,
         has_odd_keys=any(leaf.has_odd_keys for leaf in leaves),
+        has_hidden=not all(leaf.paths for leaf in leaves),
     )
 
 

@@ -67,7 +67,7 @@ def update_job(
     if source is not None:
         partners.scopes.check_source(source, update.what)
         needed = partners.scopes.in_source(source, work.paths)
-        if partners.among_written:  # A buffer that is donated must not stand in the call twice.
+        if partners.is_one_tree:  # A buffer that is donated must not stand in the call twice.
             needed = both(needed, complement(source.paths_in(ours.layout)))
         theirs.append(Cover(source, needed, source_name))
 
@@ -77,7 +77,7 @@ def update_job(
         columns = [before]
         if source is not None:
             given = [Source(theirs[0].layout, read[0])]
-            if partners.among_written:
+            if partners.is_one_tree:
                 given.append(old)
             pairing = _Pairing(update, Source(work, before), source, given, allow_extra)
             found = [pairing.read(*pair) for pair in partners.scopes.pairs]

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from paramtree._base.arrays import AnyArray, Array, HostArray, Shape, array_argument
 from paramtree._base.axes import SpecEntry, explicit_spec
 from paramtree._base.devices import to_numpy
+from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from paramtree._base.messages import count, shorten
 from paramtree._base.tracing import is_tracer
@@ -73,11 +74,11 @@ def _as_integers(what: str, index: object) -> AnyArray:
     if not given.size and isinstance(index, Sequence):  # NumPy takes `[]` for floats.
         given = given.astype(int)
     if not jnp.issubdtype(given.dtype, jnp.integer):
-        remedy = "Convert it with .astype(int)."
+        remedy = " Convert it with .astype(int)." if is_floating(given.dtype) else ""
         if given.dtype == np.bool_:
-            remedy = "To write where a mask is true, use pt.copy(when=). np.flatnonzero gives ints."
+            remedy = " To write by a mask, use pt.copy(when=). np.flatnonzero gives its ints."
         raise ArgumentTypeError(
-            f"{what}: index is an int, a slice or an array of ints, not {shorten(repr(index))}. "
+            f"{what}: index is an int, a slice or an array of ints, not {shorten(repr(index))}."
             + remedy
         )
     return given

@@ -22,7 +22,7 @@ from paramtree._layout.selectors import (
     select_paths,
     tags_by_path,
 )
-from paramtree._tree.flatten import flatten, has_python_ints, python_ints, with_python_ints
+from paramtree._tree.flatten import flatten, has_python_ints, python_ints, with_python_numbers
 from paramtree._update.sides import Sides
 from paramtree._update.timing import Timing
 
@@ -55,10 +55,9 @@ def copy_ints(
     selected = _selection.given(where)(target.layout, tuple(ours), where, what)
     chosen = {path: other for path in selected if (other := scopes.partner(path)) is not None}
 
-    # An int whose partner is an array becomes one.
-    our_arrays = {}
+    our_arrays = {}  # On either side, an int whose partner is an array becomes one.
     their_arrays = {}
-    new = {}
+    new = {}  # Where both are ints, and differ, the source's.
     for path, other in chosen.items():
         if path in ours and other in source.layout.index:
             our_arrays[path] = to_host(path, ours[path])
@@ -72,9 +71,9 @@ def copy_ints(
 
     where = among_arrays(target, where, what)
     if our_arrays or new:
-        target = flatten(with_python_ints(target, {**our_arrays, **new}))
+        target = flatten(with_python_numbers(target, {**our_arrays, **new}))
     if their_arrays:
-        source = flatten(with_python_ints(source, their_arrays))
+        source = flatten(with_python_numbers(source, their_arrays))
     scopes = scopes.without_those_of(ours, unless_in=target.layout)
     has_only_ints = bool(chosen) and chosen.keys().isdisjoint(target.layout.paths)
     return Sides(target, source, where, partners._replace(scopes=scopes)), has_only_ints

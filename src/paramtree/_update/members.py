@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from paramtree._base.arrays import Array, ArrayType, PyTree, Shape, cast, shape_of
+from paramtree._base.arrays import Array, ArrayType, PyTree, Shape, cast, shape_of, to_host
 from paramtree._base.axes import (
     AnyMesh,
     align_leading,
@@ -24,7 +24,7 @@ from paramtree._base.axes import (
     without_axes,
 )
 from paramtree._base.dtypes import is_floating
-from paramtree._base.errors import ArgumentError, OutOfRangeError
+from paramtree._base.errors import ArgumentError, ArgumentTypeError, OutOfRangeError
 from paramtree._base.messages import Row, listing
 from paramtree._base.rows import Spec, last_of_equals, look_up, rows_first, write_rows
 from paramtree._exec.device_sets import EQUAL_PATHS
@@ -37,7 +37,9 @@ from paramtree._layout.leading import count_members
 from paramtree._layout.masks import Mask
 from paramtree._layout.pairing import TypesByPath, check_pair, types_by_path, types_within
 from paramtree._layout.selectors import Where, require_some, resolve
-from paramtree._tree.flatten import flatten, hidden_arrays, with_hidden_arrays
+from paramtree._tree.flatten import flatten, has_hidden_arrays, python_numbers, with_python_numbers
+from paramtree._tree.sameness import check_same_settings, may_differ_in_settings
+from paramtree._tree.sliceable import Sliceable
 from paramtree._update.indexes import Index, IndexLike, IndexType, positions, read_index
 from paramtree._update.integers import copy_ints, has_ints
 from paramtree._update.sides import Sides
@@ -55,6 +57,7 @@ def take(stack: T, index: IndexLike) -> T:
 
     Args:
         stack: Any pytree whose leaves all have the same leading axis, or a scope from `s.stack`.
+            The slices of a scope can read their state, and cannot write it.
         index: An int, a slice or an array of ints, which may be traced. A negative one counts from
             the end. A traced one that is out of range gives NaN for floats, and the nearest
             member's value for other leaves.
@@ -72,11 +75,11 @@ def take(stack: T, index: IndexLike) -> T:
         >>> pt.take(pool, -1)["w"].tolist(), pt.take(pool, [0, 0])["w"].shape
         ([4.0, 5.0], (2, 2))
     """
+    if isinstance(stack, Sliceable):
+        return stack._slices(partial(take, index=index))
     flat = flatten(stack)
-    if hidden := hidden_arrays(flat):
-        flat = with_hidden_arrays(flat, take(hidden, index))
-        if not flat.buffers:  # During init, a scope has no variables yet.
-            return flat.rebuild(())
+    if has_hidden_arrays(flat):
+        raise ArgumentTypeError("take: this tree holds a scope. Take from the scope on its own.")
     require_some(flat.layout, flat.layout.everything, "take")
     found = _read_index("take", index, flat.layout, flat.buffers)
     kind = found.type._replace(is_distinct=False)  # One program serves both.
@@ -109,6 +112,7 @@ def put(
 
     Raises:
         StructureError: If a leaf to write lacks the leading axis, or has no partner that fits.
+            Without `where`, also if a number, a string or a function differs, as for `stack`.
         OutOfRangeError: As for `take`.
         DonationError: As for `copy`.
 
@@ -116,7 +120,18 @@ def put(
         >>> pt.put({"w": jnp.zeros(4)}, [0, -1], {"w": 7.0})
         {'w': Array([7., 0., 0., 7.], dtype=float32)}
     """
-    sides = Sides(flatten(stack), flatten(members), where, EQUAL_PATHS)
+    flat = flatten(stack)
+    given = flatten(members)
+    if numbers := python_numbers(given):  # Where the stack has an array, a number is one member's.
+        arrays = {
+            path: to_host(path, x) for path, x in numbers.items() if path in flat.layout.index
+        }
+        given = flatten(with_python_numbers(given, arrays))
+    if where is None and may_differ_in_settings(flat, given):
+        trees = {"the stack": stack, "the member": members}
+        check_same_settings("put", trees, flat.layout.index, "To write only arrays, pass where=.")
+
+    sides = Sides(flat, given, where, EQUAL_PATHS)
     if has_ints(sides):
         sides, is_done = copy_ints("put", sides, _refuse_ints)
         if is_done:
@@ -139,13 +154,13 @@ def _refuse_ints(rows: Sequence[Row]) -> NoReturn:
 
 def _read_index(what: str, index: IndexLike, layout: Layout, buffers: Buffers) -> Index:
     """The first buffer gives the number of members. The others are checked once, in the trace."""
-    n, *_ = shape_of(buffers[0]) or (0,)
+    shape = shape_of(buffers[0])
     try:
-        return read_index(what, index, n)
-    except OutOfRangeError as error:
-        refusal = error
-    count_members(what, layout, buffers, _REMEDIES[what])  # The stack may be the one at fault.
-    raise refusal
+        return read_index(what, index, shape[0] if shape else 0)
+    except OutOfRangeError:
+        # That buffer may be the one at fault, and then this raises the better error.
+        count_members(what, layout, buffers, _REMEDIES[what])
+        raise
 
 
 @lru_cache(CACHE_SIZE)

@@ -28,7 +28,7 @@ def read_sides(
     flat = flatten(target)
     if scopes is not None:
         is_one_tree = source is None or source is target
-        partners = Partners(read_scopes(scopes, what), among_written=is_one_tree)
+        partners = Partners(read_scopes(scopes, what), is_one_tree)
         return Sides(flat, flat if is_one_tree else flatten(source), where, partners)
     if source is None:
         raise ArgumentTypeError(
