@@ -33,6 +33,7 @@ class Case:
     tolerance: float = 1e-5
     rounds: int = 15
     round_seconds: float = 0.1  # About how long each contender is called in one round.
+    most_calls: int = 2000  # In one round.
     reads_memory: bool = True
 
 
@@ -50,7 +51,7 @@ def run(case, quick):
     else:
         rounds = case.rounds
         for name in active:
-            calls[name], active[name] = _warm_up(active[name], case.round_seconds)
+            calls[name], active[name] = _warm_up(active[name], case)
     order = list(active)
     for _ in range(rounds):
         for name in order:
@@ -87,11 +88,11 @@ def _first_calls(case, quick):
     return rows, active
 
 
-def _warm_up(contender, round_seconds):
+def _warm_up(contender, case):
     """How many calls fill a round, and the contender after the calls that showed it."""
     _, contender = _time(contender, 2)  # These compile again, since a later contender began cold.
     once, contender = _time(contender, 2)
-    return max(1, min(int(round_seconds / once), 2000)), contender
+    return max(1, min(int(case.round_seconds / once), case.most_calls)), contender
 
 
 def _time(contender, calls, cold=False):

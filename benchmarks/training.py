@@ -13,6 +13,8 @@ from benchmarks import trees
 from benchmarks.measure import Case, Contender
 from benchmarks.updates import RATE, TAU
 
+MOST_QUEUED = 24  # On few cores, XLA can hang once over 32 calls with an all-reduce are queued.
+
 # With the default eps, Adam's first step is the sign of the gradient, and rounding can flip that.
 EPS = 1e-3
 
@@ -141,10 +143,10 @@ def cases(args):
         "Params": partial(ours_on_replicas, table, x, pt.Params),
         "Packed": partial(ours_on_replicas, table, x, pt.pack),
     }
-    yield Case("train/shard_map", contenders, tolerance=1e-3)
+    yield Case("train/shard_map", contenders, tolerance=1e-3, most_calls=MOST_QUEUED)
     for kind in (AxisType.Auto, AxisType.Explicit):
         contenders = {
             "whole": partial(in_microbatches, 1, kind, args.quick),
             "4 microbatches": partial(in_microbatches, 4, kind, args.quick),
         }
-        yield Case(f"microbatches/{kind.name}", contenders, tolerance=1e-3)
+        yield Case(f"microbatches/{kind.name}", contenders, tolerance=1e-3, most_calls=MOST_QUEUED)
