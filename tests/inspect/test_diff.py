@@ -48,7 +48,7 @@ def test_nan_comes_first_then_structure_then_floats_by_relative_change_then_the_
         "  a_key       moved to another key",
     ]
     order = [line.split()[0] for line in str(found).splitlines()[2:]]
-    assert in_view(found) == ["z_nan 1 NaN, 1 inf", *order]
+    assert in_view(found) == ["z_nan 1 NaN, 1 inf, first at [0]", *order]
     assert alerts(found) == ["1 leaf gained NaN or infinity: z_nan"]
     bars = [bar.get("style") for row in rows(found) for bar in row.element.iter("i")]
     assert bars == ["width:16.00ch", "width:4.00ch"]
