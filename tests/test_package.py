@@ -16,9 +16,10 @@ pytestmark = [pytest.mark.core, pytest.mark.optimized]
 
 SOURCE = ROOT / "src" / "paramtree"
 # What each part may import besides itself.
-CORE = {"_base", "_layout", "_exec", "_tree"}
+CORE = {"_base", "_jaxpr", "_layout", "_exec", "_tree"}
 ARROWS = {
     "_base": set(),
+    "_jaxpr": {"_base"},
     "_layout": {"_base"},
     "_exec": {"_base", "_layout"},
     "_tree": {"_base", "_layout", "_exec"},
@@ -30,6 +31,7 @@ ARROWS = {
     "_storage": CORE | {"sharding"},
     "layers": CORE | {"_model", "initializers"},
     "_math": CORE | {"_model", "initializers"},
+    "lowrank": CORE | {"_model", "initializers"},
     "_train": CORE | {"_model", "_update", "optim", "sharding"},
     "_inspect": CORE | {"_storage", "sharding"},
     "__main__": {"_inspect"},

@@ -2,7 +2,7 @@
 
 import sys as _sys
 
-from paramtree import _pickles, initializers, layers, optim, sharding
+from paramtree import _pickles, initializers, layers, lowrank, optim, sharding
 from paramtree._base.errors import (
     ArgumentError,
     ArgumentTypeError,
@@ -101,6 +101,7 @@ __all__ = [
     "initializers",
     "layers",
     "load",
+    "lowrank",
     "map",
     "match",
     "materialize",
@@ -134,4 +135,4 @@ __all__ = [
     "violations",
 ]
 
-_pickles.settle_names([_sys.modules[__name__], layers, optim, sharding])
+_pickles.settle_names([_sys.modules[__name__], layers, lowrank, optim, sharding])

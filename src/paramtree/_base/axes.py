@@ -199,6 +199,19 @@ def unsplit(x: Array, ndim: int) -> Array:
     return respec(x, explicit_spec(x)[: x.ndim - ndim] + (None,) * ndim)
 
 
+def whole_beside(x: Array, model: Array) -> Array:
+    """Gather `x` over Explicit axes, on the mesh of `model` if it is on none.
+
+    JAX cannot always differentiate a split product by an array that is on no mesh.
+    """
+    mesh = mesh_of(x, model)
+    if not explicit_axes(mesh):
+        return x
+    if is_concrete(model) and not on_mesh(x):  # Outside `jit`, `reshard` finds no devices.
+        return device_put(x, replicated(model.sharding))
+    return _reshard(x, NamedSharding(mesh, PartitionSpec()))
+
+
 def without_axes(spec: Iterable[SpecEntry], axes: Collection[Hashable]) -> tuple[SpecEntry, ...]:
     """`spec` with the mesh axes `axes` taken out of each entry."""
     kept = ([name for name in axis_names(entry) if name not in axes] for entry in spec)

@@ -10,9 +10,9 @@ from paramtree._base.errors import ScopeError
 from paramtree._base.messages import Row, listing
 from paramtree._base.paths import first_in
 from paramtree._base.tracing import current_trace
+from paramtree._jaxpr.aliases import find_aliases
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.tags import STATE, TRAINABLE
-from paramtree._model.aliases import find_aliases
 from paramtree._model.result import Result
 from paramtree._tree import flax
 from paramtree._tree.equinox import is_used_up

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from paramtree._model.aliases import Atom
+from paramtree._jaxpr.aliases import Atom
 from paramtree._tree.path_mapping import same_leaf
 
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")

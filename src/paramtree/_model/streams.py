@@ -14,10 +14,10 @@ from paramtree._base.arrays import Array
 from paramtree._base.errors import ScopeError
 from paramtree._base.messages import listing
 from paramtree._base.tracing import jaxprs_in_params
+from paramtree._jaxpr.aliases import Atom, find_aliases
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.picks import Picks
 from paramtree._layout.tags import RNG
-from paramtree._model.aliases import Atom, find_aliases
 
 _Origins = frozenset[int]  # The counts that a value was computed from.
 # The primitives that draw numbers. Making a key does not count, since a recurrent cell makes one

@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
@@ -12,6 +12,7 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureEr
 from paramtree._base.messages import listing, shorten
 from paramtree._base.paths import first_in, scopes, segments
 
+T = TypeVar("T")
 # An NNX variable keeps its array under this name, so that its paths end in it.
 VALUE = "value"
 PARAMS = "params"  # The collection that Linen trains.
@@ -36,6 +37,28 @@ def is_nnx(node: object) -> bool:
     if isinstance(node, nnx_class("State")):
         return any(map(is_variable, jax.tree.leaves(node, is_variable)))
     return isinstance(node, (nnx_class("Pytree"), nnx_class("Variable")))
+
+
+def modules_in(tree: PyTree) -> list[object]:
+    """The outermost nodes of `tree` that pass `is_nnx`."""
+    if not nnx_class("Pytree"):
+        return []
+    return list(filter(is_nnx, jax.tree.leaves(tree, is_nnx)))
+
+
+def clone_modules(tree: T) -> T:
+    """`tree` with copies of its NNX nodes, which share with each other what the originals share."""
+    modules = modules_in(tree)
+    if not modules:
+        return tree
+    copies = iter(sys.modules["flax.nnx"].clone(modules))
+    cloned: T = jax.tree.map(lambda x: next(copies) if is_nnx(x) else x, tree, is_leaf=is_nnx)
+    return cloned
+
+
+def set_variable(variable: Any, source: Any) -> None:
+    """Give `variable` the value of `source`. Flax raises if it is from outside the transform."""
+    variable.set_raw_value(source.get_raw_value())
 
 
 def is_flax_filter(test: object) -> bool:

@@ -37,3 +37,14 @@ def nodes_by_path(tree: PyTree, test: Callable[[object], bool]) -> dict[str, PyT
     """The outermost nodes of `tree` that pass `test`."""
     rows = jax.tree.leaves_with_path(tree, test)
     return {"/".join(key_names(keys)): x for keys, x in rows if test(x)}
+
+
+def assign_at(tree: PyTree, keys: Keys, value: object) -> None:
+    """Set the attribute or the item of `tree` at `keys`, in place."""
+    *above, last = keys
+    for key in above:
+        tree = getattr(tree, key.name) if isinstance(key, GetAttrKey) else tree[key_name(key)]
+    if isinstance(last, GetAttrKey):
+        setattr(tree, last.name, value)
+    else:
+        tree[key_name(last)] = value

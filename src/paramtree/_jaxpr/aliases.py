@@ -32,7 +32,7 @@ def _passed_through(eqn: JaxprEqn) -> dict[Var, Atom]:
         return dict(zip(eqn.outvars, eqn.invars, strict=True))
     # A body with other outputs than the operation has, such as a loop's condition, gives none.
     bodies = [
-        _input_positions(body)
+        input_positions(body)
         for body in jaxprs_in_params(eqn.params)
         if len(body.outvars) == len(eqn.outvars)
     ]
@@ -51,7 +51,7 @@ def _passed_through(eqn: JaxprEqn) -> dict[Var, Atom]:
     return found
 
 
-def _input_positions(body: Jaxpr) -> list[int | None]:
+def input_positions(body: Jaxpr) -> list[int | None]:
     """For each output of `body`, the position of the input that it is, or `None`.
 
     Positions are negative, since a body's inputs line up with the last operands of its call.

@@ -1,0 +1,1 @@
+"""Reading traced functions, and running them again in another way."""

@@ -1,0 +1,35 @@
+"""The operations that give an array's values again, in another dtype or place."""
+
+from jax.extend.core import JaxprEqn
+from jax.sharding import NamedSharding, Sharding
+
+from paramtree._base.dtypes import DType, is_complex, is_floating
+from paramtree._jaxpr.walk import type_of_atom
+
+COPIES = (
+    "convert_element_type",
+    "copy",
+    "device_put",
+    "mesh_cast",
+    "name",  # From `checkpoint_name`.
+    "reshard",
+    "sharding_constraint",
+)
+
+
+def keeps_values(eqn: JaxprEqn) -> bool:
+    """Whether one of `COPIES` changes values by no more than rounding, and leaves no mesh."""
+    if "new_dtype" in eqn.params:
+        (operand,) = eqn.invars
+        return all(map(_is_real_float, [type_of_atom(operand).dtype, eqn.params["new_dtype"]]))
+    return not any(map(_is_one_device, eqn.params.get("devices", ())))
+
+
+def _is_real_float(dtype: DType) -> bool:
+    return is_floating(dtype) and not is_complex(dtype) and dtype.itemsize >= 2
+
+
+def _is_one_device(target: object) -> bool:
+    if isinstance(target, Sharding):
+        return not isinstance(target, NamedSharding)
+    return hasattr(target, "platform")
