@@ -10,7 +10,7 @@ import optax
 
 import paramtree as pt
 from benchmarks import trees
-from benchmarks.measure import Case, Contender
+from benchmarks.measure import Case, jitted, stepping
 from benchmarks.training import EPS
 
 SIGMA = 0.05
@@ -77,13 +77,12 @@ def search_inputs(size):
 def generations(generation, state):
     """The contenders draw other noise, so their results cannot agree."""
 
-    @partial(jax.jit, donate_argnums=0)
     def step(carry):
         key, state = carry
         key, own = jax.random.split(key)
         return key, generation(own, state)
 
-    return Contender(step, (jax.random.key(0), state), result=None)
+    return jitted(step, (jax.random.key(0), state), result=None)
 
 
 def full_noise(size):
@@ -134,8 +133,11 @@ def low_rank_noise(size):
 def no_noise(size):
     """The rollouts alone, which no method can be quicker than."""
     params, starts, episode = search_inputs(size)
-    returns = jax.jit(jax.vmap(episode, (None, 0)))
-    return Contender(lambda _: returns(params, starts), None, result=None)
+
+    def step(total, params, starts):
+        return total + jax.vmap(episode, (None, 0))(params, starts)
+
+    return jitted(step, jnp.zeros(size.members), params, starts, result=None)
 
 
 def tuning_inputs(size):
@@ -155,7 +157,7 @@ def adapted_lora(size):
     opt = pt.Optimizer(pt.optim.adam(RATE, eps=EPS), where="lora")
     step = opt.minimize(lambda t, x: adapted(t["model"], t["lora"], x), scope=False, donate=True)
     state = opt.init({"model": base, "lora": factors})
-    return Contender(lambda state: step(state, x)[0], state, lambda state: state.params["lora"])
+    return stepping(step, state, x, result=lambda state: state.params["lora"])
 
 
 def optax_lora(lora_loss, size):
@@ -164,14 +166,12 @@ def optax_lora(lora_loss, size):
     factors = dict(factors)
     tx = optax.adam(RATE, eps=EPS)
 
-    @partial(jax.jit, donate_argnums=0)
     def step(state, base, x):
         factors, opt_state = state
         updates, opt_state = tx.update(jax.grad(lora_loss)(factors, base, x), opt_state)
         return optax.apply_updates(factors, updates), opt_state
 
-    state = factors, tx.init(factors)
-    return Contender(lambda state: step(state, base, x), state, lambda state: state[0])
+    return jitted(step, (factors, tx.init(factors)), base, x, result=lambda state: state[0])
 
 
 def by_merging(factors, base, x):

@@ -21,6 +21,8 @@ class Contender(NamedTuple):
     result: Callable[[Any], Any] | None = lambda state: state  # What must agree with the peer's.
     wait: Callable[[Any], Any] = jax.block_until_ready
     rest: Callable[[], Any] | None = None  # Runs after each call, off the clock.
+    # From the state to the compiled step. Its temporaries are then given as the memory.
+    compiled: Callable[[Any], jax.stages.Compiled] | None = None
 
 
 @dataclass
@@ -39,6 +41,23 @@ class Case:
 
 class Skip(Exception):
     """This contender cannot run here."""
+
+
+def jitted(step, state, *arguments, result=lambda state: state):
+    """A contender that calls `step(state, *arguments)` under `jit`, and donates its state."""
+    step = jax.jit(step, donate_argnums=0)
+    return Contender(
+        lambda state: step(state, *arguments),
+        state,
+        result,
+        compiled=lambda state: step.lower(state, *arguments).compile(),
+    )
+
+
+def stepping(step, state, batch, *, result):
+    """A contender that calls a `step` from `minimize` as it is. `jit` only shows its memory."""
+    inside_jit = jitted(lambda *args: step(*args)[0], state, batch, result=result)
+    return inside_jit._replace(step=lambda state: step(state, batch)[0])
 
 
 def run(case, quick):
@@ -128,6 +147,8 @@ def _check_agreement(label, found, expected, tolerance):
 
 def _extra_memory(contender):
     """The peak during one call, above what was in use before it. `None` where it is not known."""
+    if contender.compiled is not None:
+        return contender.compiled(contender.state).memory_analysis().temp_size_in_bytes
     gc.collect()
     device = jax.devices()[0]
     if before := device.memory_stats():

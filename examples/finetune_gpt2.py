@@ -125,24 +125,6 @@ def write_weights(out: Path, params: pt.Params, folder: Path) -> None:
         shutil.copyfile(folder / name, out / name)
 
 
-def new_adapter(key: jax.Array, params: pt.Params, rank: int) -> pt.Params:
-    """Two thin matrices for each adapted weight. Their product starts at zero."""
-    specs = {}
-    for path, weight in params.select(ADAPTED).items():
-        *layers, rows, columns = weight.shape
-        small = pt.initializers.normal(rows**-0.5)
-        specs[f"{path}/a"] = pt.Spec((*layers, rows, rank), init=small)
-        specs[f"{path}/b"] = pt.Spec((*layers, rank, columns), init=ZEROS)
-    return pt.materialize(specs, key)
-
-
-def merged(params: pt.Params, adapter: pt.Params) -> pt.Params:
-    def adapt(path, weight):
-        return weight + adapter[f"{path}/a"] @ adapter[f"{path}/b"]
-
-    return pt.map(adapt, params, where=ADAPTED, with_path=True)
-
-
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
@@ -206,12 +188,11 @@ def main(argv: list[str] | None = None) -> None:
     rate = (2e-3 if args.lora else 2e-4) if args.learning_rate is None else args.learning_rate
     opt = pt.Optimizer(pt.optim.adam(rate), clip_norm=1.0)
     if args.lora:
-        # The model knows nothing of the adapter: the weights are merged inside the gradient.
-        def adapted_loss(adapter, windows, frozen):
-            return pt.run(loss, merged(frozen, adapter), windows)
-
-        initial = new_adapter(jax.random.key(args.seed), pretrained, args.rank)
-        learn = partial(opt.minimize(adapted_loss, scope=False, donate=True), frozen=pretrained)
+        key, stacked = jax.random.key(args.seed), {pt.match("stack", optional=True): 1}
+        initial = pt.lowrank.init(key, pretrained, args.rank, where=ADAPTED, batch_ndim=stacked)
+        adapted = pt.lowrank.adapt(partial(pt.apply, loss), strict=True)
+        tune = opt.minimize(lambda lora, x, base: adapted(base, lora, x), scope=False, donate=True)
+        learn = partial(tune, base=pretrained)
     else:
         initial, learn = pretrained, opt.minimize(loss, donate=True)
 
@@ -241,7 +222,10 @@ def main(argv: list[str] | None = None) -> None:
             if checkpoints:
                 checkpoints.save(step + 1, changing(state, average))
             bar.set_postfix(loss=f"{value:.3f}", refresh=False)
-    tuned = merged(pretrained, average.value) if args.lora else pretrained.set(average.value)
+    if args.lora:
+        tuned = pt.lowrank.merge(pretrained, average.value)
+    else:
+        tuned = pretrained.set(average.value)
     print(pt.diff(pretrained, tuned))
     report("fine-tuned", tuned)
     if args.out:

@@ -1,4 +1,4 @@
-"""Load a published Llama into Flax NNX, fine-tune its upper layers, and export it."""
+"""Load a published Llama into Flax NNX, fine-tune its upper layers or a LoRA, and export that."""
 
 import argparse
 import json
@@ -32,6 +32,17 @@ LLAMA = pt.Conversion(
         "head/kernel": ("lm_head.weight", "o i -> i o"),
     }
 )
+# PEFT's names for the factors of the attention.
+ATTENTION = "base_model.model." + LAYER + "self_attn."
+PEFT = pt.Conversion(
+    {
+        "blocks/attn/o/kernel/a": (ATTENTION + "o_proj.lora_A.weight", "r (h k) -> h k r"),
+        "blocks/attn/o/kernel/b": (ATTENTION + "o_proj.lora_B.weight", "d r -> r d"),
+        "blocks/attn/{n}/kernel/a": (ATTENTION + "{n}_proj.lora_A.weight", "r d -> d r"),
+        "blocks/attn/{n}/kernel/b": (ATTENTION + "{n}_proj.lora_B.weight", "(h k) r -> r h k"),
+    }
+)
+SCALE = 2  # Of the adapter. PEFT's lora_alpha is this times the rank.
 # The settings in config.json that the model below takes for granted.
 ASSUMED = {
     "model_type": "llama",
@@ -111,24 +122,53 @@ def write_model(out, model, folder):
             shutil.copyfile(file, out / file.name)
 
 
+def new_adapter(key, model, rank):
+    split = {"**/o": 2, "**": 1}  # The output layer's rows are the heads and their features.
+    return pt.lowrank.init(key, model, rank, where="blocks/attn", batch_ndim=1, split=split)
+
+
+def write_adapter(out, factors, base):
+    """A folder that PEFT loads onto the model `base`."""
+    rank = factors["blocks/attn/q/kernel/a"].shape[-1]
+    pt.save(out / "adapter_model.safetensors", factors, via=PEFT)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"],
+        "r": rank,
+        "lora_alpha": SCALE * rank,
+    }
+    (out / "adapter_config.json").write_text(json.dumps(config, indent=2))
+
+
+def next_token_loss(model, batch):
+    logits = model(batch[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     model_help = "a hub name or a folder"
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help=model_help)
     parser.add_argument("--text", type=Path, default=Path(__file__).with_name("lighthouse.txt"))
-    parser.add_argument("--out", type=Path, default="tuned-llama", help="the folder to write")
+    parser.add_argument("--out", type=Path, help="the folder to write: tuned-llama or llama-lora")
+    parser.add_argument("--lora", action="store_true", help="train an adapter on all attention")
+    parser.add_argument("--rank", type=int, default=8, help="of the adapter")
     parser.add_argument("--layers", type=int, default=4, help="how many to train, from the top")
     parser.add_argument("--devices", type=int, default=2, help="simulated, on a CPU")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--length", type=int, default=48, help="tokens in each device's window")
-    parser.add_argument("--learning-rate", type=float, default=2e-4)
+    parser.add_argument("--learning-rate", type=float, help="0.0002, or 0.001 with --lora")
     args = parser.parse_args(argv)
-    if min(args.layers, args.devices, args.steps, args.length) < 1:
-        parser.error("--layers, --devices, --steps and --length must be 1 or more")
+    out = args.out or Path("llama-lora" if args.lora else "tuned-llama")
+    rate = (1e-3 if args.lora else 2e-4) if args.learning_rate is None else args.learning_rate
+    if min(args.layers, args.rank, args.devices, args.steps, args.length) < 1:
+        parser.error("--layers, --rank, --devices, --steps and --length must be 1 or more")
     if not args.text.is_file():
         parser.error(f"--text: there is no file {args.text}")
-    if (folder := Path(args.model)).resolve() == args.out.resolve():
+    if (folder := Path(args.model)).resolve() == out.resolve():
         parser.error("--out would overwrite --model: name another folder")
     with suppress(RuntimeError):  # Once JAX runs, the number of simulated devices is fixed.
         jax.config.update("jax_num_cpu_devices", args.devices)
@@ -146,29 +186,40 @@ def main(argv=None):
     model = read_model(folder, placement=placement)
     print(pt.summary(model, depth=2))
 
-    # The optimizer sees the layers one by one, and the loss stacks them for the scan.
-    depth, outline = read_config(folder).num_hidden_layers, jax.eval_shape(lambda m: m, model)
-    upper = [f"blocks/{i}" for i in range(depth)][-args.layers :]
-    layers = pt.unstack_layers(pt.Params.from_tree(model), "blocks").freeze(~pt.match(upper))
+    if args.lora:
+        factors = new_adapter(jax.random.key(args.seed), model, args.rank)
+        tree, trained = {"model": model, "lora": factors}, "lora"
+        adapted = pt.lowrank.adapt(next_token_loss, scale=SCALE, strict=True)
+
+        def loss(tree, batch):
+            return adapted(tree["model"], tree["lora"], batch)
+    else:
+        # The optimizer sees the layers one by one, and the loss stacks them for the scan.
+        depth, outline = read_config(folder).num_hidden_layers, jax.eval_shape(lambda m: m, model)
+        tree = pt.unstack_layers(pt.Params.from_tree(model), "blocks")
+        trained = [f"blocks/{i}" for i in range(depth)][-args.layers :]
+
+        def as_model(layers):
+            return pt.stack_layers(layers, "blocks").to_tree(outline)
+
+        def loss(layers, batch):
+            return next_token_loss(as_model(layers), batch)
+
     del model
-
-    def as_model(layers):
-        return pt.stack_layers(layers, "blocks").to_tree(outline)
-
-    def loss(layers, batch):
-        logits = as_model(layers)(batch[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
-
-    opt = pt.Optimizer(pt.optim.adam(args.learning_rate), clip_norm=1.0)
-    state, step = opt.init(layers), opt.minimize(loss, scope=False)
+    opt = pt.Optimizer(pt.optim.adam(rate), where=trained, clip_norm=1.0)
+    state, step = opt.init(tree), opt.minimize(loss, scope=False)
     held_out = partial(jax.jit(loss), batch=tokens[None, -size:])
-    before, rng = held_out(layers), np.random.default_rng(args.seed)
+    before, rng = held_out(tree), np.random.default_rng(args.seed)
     for _ in (bar := tqdm(range(args.steps), "Llama")):
         state, result = step(state, placement.batch(rng.choice(windows, placement.mesh.size)))
         bar.set_postfix(loss=f"{result.loss:.3f}", refresh=False)
     print(f"held-out loss: {before:.3f} before, {held_out(state.params):.3f} after")
-    write_model(args.out, as_model(state.params), folder)
-    print(f"wrote {args.out}, which transformers loads")
+    if args.lora:
+        write_adapter(out, state.params["lora"], args.model)
+        print(f"wrote {out}, which PEFT loads")
+    else:
+        write_model(out, as_model(state.params), folder)
+        print(f"wrote {out}, which transformers loads")
 
 
 if __name__ == "__main__":

@@ -84,6 +84,16 @@ def test_populations_are_timed_beside_tree_map(tmp_path):
     assert rows == [["tree.map", "Params", "Packed"]] * 5
 
 
+def test_low_rank_changes_are_timed_beside_evosax_and_quax(tmp_path):
+    file = tmp_path / "run.json"
+    main(["--quick", "--filter", "^(evolution|lora)/small", "--json", str(file)])
+    cases = json.loads(file.read_text())["cases"]
+    assert [[name for name, row in case["rows"].items() if row["rounds"]] for case in cases] == [
+        ["evosax", "lowrank", "no noise"],
+        ["merging", "lowrank", "quax", "by hand"],
+    ]
+
+
 def test_checkpoints_are_timed_beside_a_blocking_save_and_orbax(tmp_path):
     file = tmp_path / "run.json"
     main(["--quick", "--filter", "save/sac|checksum", "--json", str(file)])

@@ -14,10 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import paramtree as pt
 from benchmarks import report
-from tests.helpers import ROOT
+from tests.helpers import ROOT, assert_close, reference
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -113,6 +114,44 @@ def test_the_table_of_bytes_per_device_is_what_its_code_prints():
         exec(source, dict(NAMES))
     assert printed.getvalue().count("\n") > 2
     assert f"\n\n{printed.getvalue()}\n" in page.read_text("utf-8")
+
+
+@pytest.fixture(scope="module")
+def peft_recipe():
+    sources = [source for _, source, _ in blocks(DOCS / "low-rank.md") if "def read_peft" in source]
+    namespace = dict(NAMES)
+    exec(*sources, namespace)
+    return namespace["read_peft"]
+
+
+def save_adapter(config, tensors):
+    save_file({name: np.float32(x) for name, x in tensors.items()}, "adapter_model.safetensors")
+    Path("adapter_config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("name", ["plain", "rslora", "patterns", "both"])
+def test_the_peft_recipe_changes_each_weight_as_peft_does(name, peft_recipe):
+    recorded = reference("peft_adapters")["adapters"][name]
+    save_adapter(recorded["config"], recorded["tensors"])
+    changes = {
+        m.replace(".", "/") + "/kernel": np.float32(x).T for m, x in recorded["changes"].items()
+    }
+    zeros = pt.map(jnp.zeros_like, pt.Params(changes))
+    assert_close(pt.lowrank.merge(zeros, peft_recipe(".")), changes)
+
+
+@pytest.mark.parametrize(
+    ("settings", "more"),
+    [
+        ({"init_lora_weights": "pissa"}, {}),
+        ({}, {"base_model.model.fc.lora_magnitude_vector": [1]}),
+    ],
+)
+def test_the_peft_recipe_refuses_what_is_no_plain_lora(settings, more, peft_recipe):
+    recorded = reference("peft_adapters")["adapters"]["plain"]
+    save_adapter(recorded["config"] | settings, recorded["tensors"] | more)
+    with pytest.raises(ValueError, match="in PEFT"):
+        peft_recipe(".")
 
 
 def test_the_reference_lists_every_public_name():

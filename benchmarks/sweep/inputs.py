@@ -156,6 +156,19 @@ class Inputs:
     def zeros(self):
         return jax.tree.map(jnp.zeros_like, self.a)
 
+    @cached_property
+    def factors(self):
+        shapes = {"a": (WIDTH, 2), "b": (2, WIDTH)}
+        table = {f"{layer}/w/{name}": shapes[name] for layer in self.layers for name in shapes}
+        return pt.Params(trees.on_host(table, 3))
+
+    @cached_property
+    def factors_by_path(self):
+        """`factors` as a pair for each weight, under its path in `a`."""
+        weights = [path for path, x in plain.by_path(self.a).items() if x.ndim == 2]
+        names = {path: path.removesuffix("/value") for path in weights}
+        return {p: (self.factors[f"{n}/a"], self.factors[f"{n}/b"]) for p, n in names.items()}
+
     # Models.
 
     @cached_property

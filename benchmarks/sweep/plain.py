@@ -39,6 +39,23 @@ def unstack(tree):
     return [treedef.unflatten(row) for row in zip(*leaves, strict=True)]
 
 
+def new_factors(key, tree, rank):
+    weights = {path: x for path, x in by_path(tree).items() if x.ndim == 2}
+    draw = jax.nn.initializers.lecun_normal()
+    return {
+        path: (draw(jax.random.fold_in(key, n), (len(w), rank)), jnp.zeros((rank, w.shape[1])))
+        for n, (path, w) in enumerate(weights.items())
+    }
+
+
+def merged(tree, factors):
+    """`factors` has a pair for some paths."""
+    leaves = by_path(tree)
+    for path, (a, b) in factors.items():
+        leaves[path] += a @ b
+    return jax.tree.structure(tree).unflatten(leaves.values())
+
+
 def stats(x):
     return jnp.linalg.norm(x), x.mean(), x.min(), x.max(), jnp.sum(~jnp.isfinite(x))
 

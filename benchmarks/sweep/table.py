@@ -100,6 +100,19 @@ ARITHMETIC = (
         lambda a: jax.tree.map(lambda x: jnp.abs(x - jnp.clip(x, -0.03, 0.03)).max(), a)),
 )
 
+LOW_RANK = (
+    Row("lowrank.init",
+        lambda key, a: pt.lowrank.init(key, a, 2, where="**/w"),
+        lambda key, a: plain.new_factors(key, a, 2),
+        compare=shapes),
+    Row("lowrank.merge",
+        lambda a, factors: pt.lowrank.merge(a, factors),
+        lambda a, factors_by_path: plain.merged(a, factors_by_path)),
+    Row("lowrank.adapt",
+        lambda a, factors, x: pt.lowrank.adapt(plain.loss)(a, factors, x),
+        lambda a, factors_by_path, x: plain.loss(plain.merged(a, factors_by_path), x)),
+)
+
 COPIES = (
     Row("clone",
         lambda a: pt.clone(a),
@@ -394,7 +407,7 @@ DEVICES = (
 
 CALLS = (
     *ARITHMETIC, *COPIES, *REGROUPING, *PATHS, *TAGS, *INSPECTION, *MODELS, *TRAINING, *FILES,
-    *DEVICES,
+    *DEVICES, *LOW_RANK,
 )
 
 # Here the number of listed paths, of rules or of kept steps grows too.

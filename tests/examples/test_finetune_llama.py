@@ -74,6 +74,48 @@ def test_a_run_changes_the_upper_layers_alone_and_writes_a_whole_folder(tmp_path
     assert example.read_config(out) == example.read_config(folder)
 
 
+def adapter_of(model):
+    rng, first = np.random.default_rng(1), example.new_adapter(jax.random.key(0), model, 3)
+    return pt.Params({path: np.float32(rng.normal(0, 0.1, x.shape)) for path, x in first.items()})
+
+
+def test_an_adapter_is_written_as_peft_loaded_it_and_gives_its_logits(tmp_path):
+    recorded = reference("peft_adapters")["llama"]
+    model = example.read_model(make_folder(tmp_path), jnp.float32)
+    factors, out = adapter_of(model), tmp_path / "adapter"
+    adapted = pt.lowrank.adapt(forward, scale=example.SCALE, strict=True)
+    logits = jax.jit(adapted)(model, factors, np.array(TINY["tokens"]))
+    np.testing.assert_allclose(logits[:, :6], recorded["logits"], 0, atol=1e-3)
+    assert np.abs(np.subtract(recorded["logits"], TINY["logits"])).max() > 0.1
+
+    example.write_adapter(out, factors, "base")
+    config = json.loads((out / "adapter_config.json").read_text())
+    assert config == recorded["config"] | {"base_model_name_or_path": "base"}
+    # Each element counts by its position, so that a transposed tensor has another sum.
+    tensors = load_file(out / "adapter_model.safetensors")
+    sums = {name: x.ravel() @ np.arange(x.size) for name, x in tensors.items()}
+    assert sums == pytest.approx(recorded["sums"], abs=1e-3)
+
+
+def test_a_lora_run_writes_an_adapter_that_lowers_the_loss(tmp_path, capsys):
+    folder, out = make_folder(tmp_path), tmp_path / "out"
+    (text := tmp_path / "own.txt").write_text("the keeper rings the bell, " * 9)
+    flags = "--lora", "--rank", "2", "--length", "8", "--steps", "30", "--learning-rate", "0.02"
+    example.main(["--model", str(folder), "--out", str(out), "--text", str(text), *flags])
+    losses = re.search(r"loss: (\S+) before, (\S+) after", capsys.readouterr().out)
+    assert float(losses[2]) < float(losses[1]) - 1
+    assert {file.name for file in out.iterdir()} == {
+        "adapter_config.json",
+        "adapter_model.safetensors",
+    }
+    model = example.read_model(folder, jnp.float32)
+    factors = pt.load(out, like=example.new_adapter(jax.random.key(0), model, 2), via=example.PEFT)
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).compile().encode(text.read_text())
+    tuned = pt.lowrank.merge(model, factors, scale=example.SCALE)
+    loss = jax.jit(example.next_token_loss)(tuned, np.array([tokens.ids[-9:]]))
+    assert loss == pytest.approx(float(losses[2]), abs=0.1)
+
+
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [
