@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from paramtree._base.arrays import Array
-from paramtree._base.axes import respec, whole_beside
+from paramtree._base.axes import unsplit, whole_beside
 from paramtree._base.dtypes import widen
 from paramtree._base.mapped import varies_over, vary
 from paramtree._jaxpr.walk import StandIn
@@ -68,21 +69,25 @@ def add(array: Array, change: Array) -> Array:
 
 def factored(path: str, weight: Array, a: Array, b: Array, scale: Array | float) -> Factored:
     """Stand for `weight + scale * (a @ b)`, whose shapes `check_factors` has passed."""
-    a, b = (whole_beside(x, weight) for x in (a, b))
-    b = b.astype(widen(b.dtype))
-    scale = jnp.asarray(scale).astype(b.dtype)
-    n_members = scale.ndim
-    scale = respec(scale, (None,) * n_members)
-    b = b * lax.expand_dims(scale, range(n_members, b.ndim))
-
-    rank_axis = a.ndim + b.ndim - 2 - weight.ndim - n_members  # Of `b`. Those before it are shared.
-    n_first = a.ndim - 1 - rank_axis
-    n_rest = b.ndim - 1 - rank_axis
-    a = lax.expand_dims(a, range(a.ndim - 1, a.ndim - 1 + n_rest))
-    b = lax.expand_dims(jnp.moveaxis(b, rank_axis, -1), range(rank_axis, rank_axis + n_first))
-    if n_members:  # A sum of `n` changes of rank `r` is one of rank `n * r`.
-        a, b = (lax.collapse(jnp.moveaxis(x, 0, -2), -2) for x in (a, b))
-
+    a, b = _aligned(whole_beside(a, weight), whole_beside(b, weight), scale, weight.ndim)
     # Under `shard_map`, the model sees a weight that varies wherever its factors do.
     axes = varies_over(weight) | varies_over(a) | varies_over(b)
     return Factored(vary(weight, axes), path, vary(a, axes), vary(b, axes))
+
+
+@partial(jax.jit, static_argnums=3)  # Traced once for each shape, and not for each leaf.
+def _aligned(a: Array, b: Array, scale: Array | float, ndim: int) -> tuple[Array, Array]:
+    """The factors as `Factored` has them, for a weight with `ndim` axes."""
+    b = b.astype(widen(b.dtype))
+    scale = jnp.asarray(scale).astype(b.dtype)
+    n_members = scale.ndim
+    b = b * lax.expand_dims(unsplit(scale, n_members), range(n_members, b.ndim))
+
+    rank_axis = a.ndim + b.ndim - 2 - ndim - n_members  # Of `b`. The axes before it are shared.
+    n_rows = a.ndim - 1 - rank_axis
+    n_columns = b.ndim - 1 - rank_axis
+    a = lax.expand_dims(a, range(a.ndim - 1, a.ndim - 1 + n_columns))
+    b = lax.expand_dims(jnp.moveaxis(b, rank_axis, -1), range(rank_axis, rank_axis + n_rows))
+    if n_members:  # A sum of `n` changes of rank `r` is one of rank `n * r`.
+        a, b = (lax.collapse(jnp.moveaxis(x, 0, -2), -2) for x in (a, b))
+    return a, b

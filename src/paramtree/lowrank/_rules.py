@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -24,17 +26,33 @@ def _dot(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] | 
     (result,) = map(type_of_atom, eqn.outvars)
     if not is_floating(result.dtype) or result.sharding.spec.unreduced:
         return None
-    left, right = operands
-    (base,) = bind(eqn, [array_of(left), array_of(right)])
-    left_labels, right_labels, labels = _dot_labels(eqn)
-    rank = len(left_labels) + len(right_labels)  # The first label that no axis has.
-    # The first product has no factors, and is `base`. Two weights make three more.
-    _, *products = product(_terms(left, left_labels, rank), _terms(right, right_labels, rank + 1))
+    (base,) = bind(eqn, list(map(array_of, operands)))
     precision = eqn.params["precision"]
     if not isinstance(precision, tuple):  # An algorithm may not take float32.
         precision = None
-    first, *others = (contract(x + y, Operand(base, labels), precision) for x, y in products)
-    return [add(base, sum(others, first))]
+    left, right = (replace(x, path="") if isinstance(x, Factored) else x for x in operands)
+    return [_with_changes(base, left, right, _dot_labels(eqn), precision)]
+
+
+class _DotLabels(NamedTuple):
+    """Those of an `einsum` that equals a `dot_general`."""
+
+    left: Labels
+    right: Labels
+    result: Labels
+
+
+@partial(jax.jit, static_argnums=(3, 4))  # Without their paths, equal layers share one trace.
+def _with_changes(
+    base: Array, left: Value, right: Value, labels: _DotLabels, precision: lax.PrecisionLike
+) -> Array:
+    """Add what the factors contribute to `base`, the product of the plain arrays."""
+    rank = len(labels.left) + len(labels.right)  # The first label that no axis has.
+    # The first product has no factors, and is `base`. Two weights make three more.
+    _, *products = product(_terms(left, labels.left, rank), _terms(right, labels.right, rank + 1))
+    like = Operand(base, labels.result)
+    first, *others = (contract(x + y, like, precision) for x, y in products)
+    return add(base, sum(others, first))
 
 
 def _terms(value: Value, labels: Labels, rank: int) -> list[list[Operand]]:
@@ -43,15 +61,14 @@ def _terms(value: Value, labels: Labels, rank: int) -> list[list[Operand]]:
     return [plain, value.factors(labels, rank)] if isinstance(value, Factored) else [plain]
 
 
-def _dot_labels(eqn: JaxprEqn) -> tuple[Labels, Labels, Labels]:
-    """The labels of an `einsum` that equals this `dot_general`: of each operand, and the result."""
+def _dot_labels(eqn: JaxprEqn) -> _DotLabels:
     n_left, n_right = (type_of_atom(atom).ndim for atom in eqn.invars)
     (left_summed, right_summed), (left_batch, right_batch) = eqn.params["dimension_numbers"]
     partners = dict(zip([*right_summed, *right_batch], [*left_summed, *left_batch], strict=True))
     left = tuple(range(n_left))
     right = tuple(partners.get(axis, n_left + axis) for axis in range(n_right))
     free = [label for label in (*left, *right) if label not in partners.values()]
-    return left, right, (*left_batch, *free)
+    return _DotLabels(left, right, (*left_batch, *free))
 
 
 def _copy(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] | None:
