@@ -6,7 +6,7 @@ where for a dynamic slice the compiler would collect the whole array on all of t
 
 from collections.abc import Hashable, Iterable
 from functools import partial
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,13 @@ Spec = tuple[SpecEntry, ...]
 # mesh, all devices but one drop such a write, also in the derivative of a lookup. Writes of several
 # rows are right, so there a single entry gets a second.
 _DROPS_ONE_ROW_WRONGLY = jax.__version_info__ < (0, 12, 1)
+
+
+class Rows(NamedTuple):
+    """Some rows of a table's gradient. Those of equal ids add up."""
+
+    ids: Array  # The number of the table's rows stands for none of them.
+    values: Array
 
 
 def look_up(x: Array, index: Array, *, mode: Literal["fill", "clip"]) -> Array:

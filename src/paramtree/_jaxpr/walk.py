@@ -41,13 +41,18 @@ Rule: TypeAlias = Callable[["Walk", JaxprEqn, Sequence[Any]], Sequence[Value] | 
 class Walk:
     """One run of a jaxpr. An operation on arrays runs as it is, and one on a stand-in by its rule.
 
+    Args:
+        rules: By the name of the primitive.
+        everywhere: Ask them for operations on arrays too, so that they can make stand-ins.
+
     Attributes:
         other_uses: By path, the first use of a stand-in that no rule took. Such a use gets the
             stand-in's `array`, so the results are then right only in their types.
     """
 
-    def __init__(self, rules: Mapping[str, Rule]) -> None:
-        self._rules = rules  # By the name of the primitive.
+    def __init__(self, rules: Mapping[str, Rule], *, everywhere: bool = False) -> None:
+        self._rules = rules
+        self._everywhere = everywhere
         self.other_uses: dict[str, str] = {}
 
     def run(self, traced: Jaxpr | ClosedJaxpr, operands: Sequence[Value]) -> list[Value]:
@@ -66,7 +71,8 @@ class Walk:
 
     def _apply(self, eqn: JaxprEqn, operands: Sequence[Value]) -> Sequence[Value]:
         name = eqn.primitive.name
-        if name in self._rules and any(isinstance(x, StandIn) for x in operands):
+        is_asked = self._everywhere or any(isinstance(x, StandIn) for x in operands)
+        if is_asked and name in self._rules:
             results = self._rules[name](self, eqn, operands)
             if results is not None:
                 return results

@@ -3,7 +3,7 @@
 import math
 import threading
 from bisect import bisect_left
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from functools import cached_property, lru_cache
 from itertools import compress
 from typing import ClassVar, NamedTuple
@@ -153,6 +153,12 @@ class Layout:
         pairs = zip(self.places, labels, strict=True)
         keys = [None if label is None else (place.buffer, label) for place, label in pairs]
         return self.group_by(keys, [self.packed_shapes.get(i, ()) for i in range(len(keys))])
+
+    def apart(self, paths: Container[str]) -> "Layout":
+        """Give each of `paths` a buffer of its own."""
+        if not self.shared:
+            return self
+        return self.cut_by(None if path in paths else True for path in self.paths)
 
     def paths_in(self, other: "Layout") -> Mask:
         """Those of its paths that `other` has too."""

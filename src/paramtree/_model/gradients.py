@@ -119,7 +119,7 @@ def value_and_grad(
             return OnReplica(result, grads)
 
         # Errors about an argument show these two names.
-        result, grads = replicas.run(gradient, flat.source, {"args": args, "keywords": kw})
+        result, grads, *_ = replicas.run(gradient, flat.source, {"args": args, "keywords": kw})
         packed = isinstance(params, Packed)
         if scope:
             result = with_all_state(result, flat.source, packed=packed)

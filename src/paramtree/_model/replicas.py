@@ -1,9 +1,10 @@
 """One loss on several replicas, each with its own part of the batch: `axis_name=`."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from paramtree._base.dtypes import DType, is_floating, is_key, widen
 from paramtree._base.errors import ArgumentError, ScopeError
 from paramtree._base.mapped import Axes, AxisName, varies_over, vary
 from paramtree._base.messages import Row, listing, shorten
+from paramtree._base.rows import Rows
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.tags import RNG
@@ -23,12 +25,15 @@ from paramtree._model.replica_state import restore_unused_key, state_from_sums, 
 from paramtree._model.result import Result
 from paramtree._tree.flatten import flatten
 
+T = TypeVar("T")
+
 
 class OnReplica(NamedTuple):
-    """What one replica has computed, before any mean."""
+    """What one replica has computed, or the mean of that over all of them."""
 
     result: Result
     grads: Buffers
+    rows: Mapping[str, Rows] = MappingProxyType({})  # The gradients of sparse tables, by path.
     weight: Scalar = 1.0  # What its state counts for. Over the replicas, the mean is 1 or 0.
 
 
@@ -74,16 +79,15 @@ class Replicas:
         gradient: Callable[[Source, PyTree], OnReplica],
         params: Source,
         arguments: PyTree,
-    ) -> tuple[Result, Buffers]:
+    ) -> OnReplica:
         """Call `gradient` with this replica's own keys, and average what it gives."""
         if not self.axes:
-            result, grads, _ = gradient(params, arguments)
-            return result, grads
+            return gradient(params, arguments)
         count = self.count()
         index = self.index()
         check_no_raw_keys(self.what, arguments, "replica")
         own = _with_own_keys(params, index)
-        result, grads, weight = gradient(own, fold_keys(arguments, index))
+        result, grads, rows, weight = gradient(own, fold_keys(arguments, index))
 
         state = flatten(result.state)
         stored = regroup(state.layout, params)
@@ -96,15 +100,36 @@ class Replicas:
         terms = jax.tree.map(lambda x: x.astype(_dtype_of_mean(x)) / count, values)
         share = jnp.asarray(weight / count)
         state_terms = [terms_of_state(x, share, index) for x in written]
+        own_rows = {path: Rows(ids, x / count) for path, (ids, x) in rows.items()}
         # All sums are in one `psum`, so the devices wait for each other only once.
-        means, state_sums, total_share = self._sum((terms, state_terms, share if written else None))
+        means, state_sums, total_share, rows = self._sum(
+            (terms, state_terms, share if written else None, self._in_own_place(own_rows))
+        )
 
         out, losses, grads = jax.tree.map(_rounded_like, means, values)
         new_state = state.rebuild(
             state_from_sums(x, sums, total_share, count)
             for x, sums in zip(written, state_sums, strict=True)
         )
-        return replace(result, out=out, losses=losses, state=new_state), grads
+        return OnReplica(replace(result, out=out, losses=losses, state=new_state), grads, rows)
+
+    def join(self, tree: T) -> T:
+        """Join the replicas' arrays along their first axis."""
+        joined: T = self._sum(self._in_own_place(tree))
+        return joined
+
+    def _in_own_place(self, tree: PyTree) -> PyTree:
+        """Pad each array with zeros for the other replicas, so that a sum joins them.
+
+        Unlike that of an `all_gather`, its result is typed as the same on all replicas.
+        """
+
+        def place(x: Array) -> Array:
+            is_own = jnp.arange(self.count()) == self.index()
+            placed = jnp.where(lax.expand_dims(is_own, range(1, 1 + x.ndim)), x[None], 0)
+            return lax.collapse(placed, 0, 2)
+
+        return jax.tree.map(place, tree)
 
     def mean(self, x: Array) -> Array:
         if not self.axes:

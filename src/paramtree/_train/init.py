@@ -119,7 +119,7 @@ def init_opt_state(
     exact = Source(trained, [x.astype(widen(x.dtype)) for x in buffers])
 
     def part(layout: Layout) -> Source:
-        layout = layout.cut_by(None if path in apart else True for path in layout.paths)
+        layout = layout.apart(apart)
         return Source(layout, regroup(layout, exact))
 
     states: list[OptaxState] = [()] * len(resolved.arguments.transforms)

@@ -20,6 +20,7 @@ from paramtree._layout.masks import Mask
 from paramtree._layout.selectors import (
     IS_TRAINABLE,
     Where,
+    match,
     require_floats,
     require_some,
     resolve,
@@ -41,6 +42,7 @@ from paramtree._train.settings import (
     check_no_lost_settings,
     find_settings,
 )
+from paramtree._train.sparse.tables import select_tables
 from paramtree._train.state import TrainState, check_one_state, flatten_state, unflatten_state
 from paramtree._train.step.metrics import Metrics
 from paramtree._train.step.microbatches import Split, Weight
@@ -292,6 +294,7 @@ class Optimizer(Unpicklable, metaclass=Public):
         metrics: Metrics = False,
         axis_name: AxisName = None,
         batch_axis: int = 0,
+        sparse: "Where | None" = None,
     ) -> TrainStep[P, Aux]: ...
     @overload
     def minimize(
@@ -306,6 +309,7 @@ class Optimizer(Unpicklable, metaclass=Public):
         metrics: Metrics = False,
         axis_name: AxisName = None,
         batch_axis: int = 0,
+        sparse: "Where | None" = None,
     ) -> TrainStep[P, Any]: ...
     @overload
     def minimize(
@@ -320,6 +324,7 @@ class Optimizer(Unpicklable, metaclass=Public):
         metrics: Metrics = False,
         axis_name: AxisName = None,
         batch_axis: int = 0,
+        sparse: "Where | None" = None,
     ) -> TrainStep[P, Any]: ...
     def minimize(
         self,
@@ -333,6 +338,7 @@ class Optimizer(Unpicklable, metaclass=Public):
         metrics: Metrics = False,
         axis_name: AxisName = None,
         batch_axis: int = 0,
+        sparse: "Where | None" = None,
     ) -> Callable[..., Any]:
         """A compiled `(state, batch, *extra) -> (state, Result)` for `loss_fn(s, batch, *extra)`.
 
@@ -362,6 +368,10 @@ class Optimizer(Unpicklable, metaclass=Public):
                 batch, with random keys of its own. `aux` stays its own, and so does state that is
                 not floating, which the loss must make the same on each.
             batch_axis: The axis of each array of `batch` that `microbatches` cuts.
+            sparse: Embedding tables, of which a step reads and writes only the rows that the loss
+                looks up. Those get the dense step's update. All other rows and their optimizer
+                state stay as they are: no momentum, no decay. Pass `donate=True` too, or each step
+                copies the tables. Any other use of a table in the gradient raises.
 
         Returns:
             The step. Its `Result` has the loss from before the update. Make it once, outside the
@@ -381,6 +391,7 @@ class Optimizer(Unpicklable, metaclass=Public):
             metrics=metrics,
             replicas=Replicas.over("minimize", axis_name),
         )
+        selector = None if sparse is None else match(sparse)
         steps = lru_cache(TREES)(partial(LossStep, arguments))
 
         def train_step(
@@ -393,7 +404,9 @@ class Optimizer(Unpicklable, metaclass=Public):
             structure = None if scope else structure_of(state.params, params)
             traced, rest = split_static((batch, extra, named), is_traced)
             check_integers({"batch": batch, "extra": extra, "keywords": named}, traced)
-            step = steps(resolved, leaves.builder, structure, isinstance(state.params, Packed))
+            tables = None if selector is None else select_tables(resolved, selector)
+            packed = isinstance(state.params, Packed)
+            step = steps(resolved, leaves.builder, structure, packed, tables)
             new, leaves, result = step(params, leaves, traced, rest, donate)
             return unflatten_state(new, leaves, resolved.has_immutable_state), result
 

@@ -1,6 +1,6 @@
 """A tree without its arrays, which serves as the key of a compiled program."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import cast
@@ -12,13 +12,14 @@ from jax.tree_util import PyTreeDef
 from paramtree._base.arrays import Array, PyTree, Shape, shape_of
 from paramtree._base.errors import ArgumentTypeError
 from paramtree._base.messages import listing, shorten
+from paramtree._base.paths import join
 from paramtree._exec.flat import AnyFlat
 from paramtree._layout.layout import CACHE_SIZE, Layout
 from paramtree._layout.picks import Picks
 from paramtree._tree.flatten import TreeBuilder, flatten
-from paramtree._tree.keys import key_names
+from paramtree._tree.keys import Keys, key_names, key_path
 from paramtree._tree.node import Node, is_node
-from paramtree._tree.params import Packed, params_of, tree_of
+from paramtree._tree.params import Packed, packed_of, params_of, tree_of
 
 # It stands for any array, in a tree of which only the structure counts.
 BLANK = cast(Array, jax.ShapeDtypeStruct((), np.float32))
@@ -58,6 +59,21 @@ class Structure:
         for position, _, value in self.settings:
             leaves[position] = value
         return self.treedef.unflatten(self.picks.put(leaves, buffers))
+
+    def apart(self, paths: Container[str]) -> "Structure":
+        """The same tree, in which each of `paths` has a buffer of its own, also in a `Packed`."""
+        if self.layout.apart(paths) is self.layout:
+            return self
+
+        def one(keys: Keys, x: object) -> object:
+            if not isinstance(x, Packed):
+                return x
+            layout = flatten(x).layout
+            layout = layout.apart({p for p in layout.paths if join(key_path(keys), p) in paths})
+            return packed_of(layout, [BLANK] * len(layout.groups))
+
+        blank = self.fill([BLANK] * len(self.layout.groups))
+        return structure_of(jax.tree.map_with_path(one, blank, is_leaf=is_node))
 
     def fill_leaves(self, leaves: Sequence[object]) -> PyTree:
         """The tree around one leaf for each path, with `Params` in the place of any `Packed`."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import jax
 from jax.typing import ArrayLike
@@ -12,12 +12,11 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import listing
 from paramtree._base.offload import to_device_memory
 from paramtree._exec.guards import on_device
+from paramtree._exec.regroup import regroup
 from paramtree._jaxpr.walk import Value, Walk, evaluate
-from paramtree._layout.layout import Layout
 from paramtree._layout.masks import positions_of
 from paramtree._layout.picks import Picks
 from paramtree._tree.flatten import flatten
-from paramtree._tree.params import Packed, packed_of
 from paramtree._tree.structure import structure_of
 from paramtree.lowrank._factored import Factored, factored
 from paramtree.lowrank._pairing import check_factors, read_factors, read_scale
@@ -66,20 +65,21 @@ def adapt(
     checked_scale = read_scale(_WHAT, scale)
 
     def adapted(tree: T, factors: PyTree, /, *args: P.args, **kw: P.kwargs) -> R:
-        apart = _with_own_buffers(tree)
-        flat = flatten(apart)
+        flat = flatten(tree)
         pairing, firsts, seconds = read_factors(_WHAT, flat.layout, factors)
         paths = pairing.weights.paths
-        picks = Picks(positions_of(pairing.mask), len(flat.buffers))
-        weights = on_device(paths, picks.pick(flat.buffers))
+        structure = structure_of(tree, flat).apart(pairing.weights.index)
+        layout = structure.layout
+        buffers = regroup(layout, flat.source)
+        picks = Picks([layout.places[i].buffer for i in positions_of(pairing.mask)], len(buffers))
+        weights = on_device(paths, picks.pick(buffers))
         a, b = (to_device_memory(side.on_device().buffers) for side in (firsts, seconds))
         check_factors(_WHAT, paths, weights, a, b, checked_scale)
         stand_ins = list(map(partial(factored, scale=checked_scale), paths, weights, a, b))
 
-        structure = structure_of(apart, flat)
         call = TracedCall(
             fn,
-            lambda weights: structure.fill(picks.put(flat.buffers, weights)),
+            lambda weights: structure.fill(picks.put(buffers, weights)),
             {x.path: x.array for x in stand_ins},
             (tree, args, kw),
         )
@@ -87,22 +87,6 @@ def adapt(
         return result
 
     return adapted
-
-
-def _with_own_buffers(tree: T) -> T:
-    """`tree`, with a buffer for each parameter of a `Packed`, so that a weight can stand alone."""
-
-    def apart(node: Any) -> Any:
-        if not isinstance(node, Packed):
-            return node
-        flat = flatten(node).on_device()
-        layout = flat.layout
-        return packed_of(Layout(layout.paths, layout.tags, origin=layout.origin), flat.leaves())
-
-    if not flatten(tree).layout.shared:
-        return tree
-    result: T = jax.tree.map(apart, tree, is_leaf=lambda node: isinstance(node, Packed))
-    return result
 
 
 def _run_factored(call: TracedCall, stand_ins: Sequence[Factored], *, strict: bool) -> list[Array]:

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 from jax.extend.core import JaxprEqn
-from jax.sharding import NamedSharding, PartitionSpec
 
 from paramtree._base.arrays import Array
 from paramtree._base.dtypes import is_floating
 from paramtree._jaxpr import calls
-from paramtree._jaxpr.copies import COPIES, keeps_values
+from paramtree._jaxpr.copies import COPIES, follow_mesh, keeps_values
 from paramtree._jaxpr.walk import Rule, Value, Walk, array_of, bind, type_of_atom
 from paramtree.lowrank import _indexing
 from paramtree.lowrank._contract import Labels, Operand, contract
@@ -81,12 +80,7 @@ def _copy(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] |
 def _with_array(old: Value, array: Array) -> Value:
     if not isinstance(old, Factored):
         return array
-    mesh = jax.typeof(array).sharding.mesh
-    if mesh.axis_types == jax.typeof(old.array).sharding.mesh.axis_types:
-        return replace(old, array=array)
-    # The kinds of the mesh's axes have changed, as under `auto_axes`, and the factors must follow.
-    whole = NamedSharding(mesh, PartitionSpec())
-    return old.changed(array, lambda factor: jax.sharding.reshard(factor, whole))
+    return old.changed(array, partial(follow_mesh, old=old.array, new=array))
 
 
 def _on_all_three(params_for_factor: Callable[[JaxprEqn], dict[str, Any]]) -> Rule:

@@ -15,12 +15,12 @@ from paramtree._base.dtypes import is_floating, widen
 from paramtree._base.errors import ArgumentError, ArgumentTypeError, StructureError
 from paramtree._base.mapped import scan_varying, varies_over, vary
 from paramtree._base.messages import listing, shorten
+from paramtree._base.rows import Rows
 from paramtree._base.tracing import is_tracer
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._model.keys import check_no_raw_keys, fold_keys
 from paramtree._model.replicas import OnReplica, Replicas
-from paramtree._model.result import Result
 from paramtree._tree.flatten import flatten
 from paramtree._tree.keys import key_path
 from paramtree._tree.static_args import split_static
@@ -32,7 +32,7 @@ Weight = Callable[[PyTree], ArrayLike] | None
 class Gradient(Protocol):
     def __call__(
         self, buffers: Buffers, batch: PyTree, extra: PyTree, factor: Array | None
-    ) -> tuple[Result, Buffers]:
+    ) -> OnReplica:
         """The result for one microbatch, and the gradient of its loss times `factor`."""
 
 
@@ -160,7 +160,7 @@ class Microbatches:
 
     gradient: Gradient
     params: Source
-    trained: Layout
+    trained: Layout  # But for the sparse tables, whose rows are joined and not summed.
     state: Layout  # The leaves that pass from one to the next.
     replicas: Replicas
 
@@ -170,8 +170,7 @@ class Microbatches:
         n = split.n
         if n == 1:
             share = None if split.weight is None else _shares(split.weigh(batch), self.replicas)
-            result, grads = self._one(first, batch, extra, share)
-            return OnReplica(result, grads, _weight_of_replica(share))
+            return self._one(first, batch, extra, share)._replace(weight=_weight_of_replica(share))
         split.check_rows(batch)
         check_no_raw_keys("minimize", extra, "microbatch")
         arrays, rest = split_static(batch, lambda x: isinstance(x, ARRAYS))
@@ -181,25 +180,28 @@ class Microbatches:
             weights = jax.vmap(lambda piece: split.weigh(rest.fill(piece)))(pieces)
             shares = _shares(weights, self.replicas)
 
-        def body(carry: _Carry, item: PyTree) -> tuple[_Carry, Result]:
+        def body(carry: _Carry, item: PyTree) -> tuple[_Carry, PyTree]:
             old, total = carry
             index, piece, share = item
-            result, grads = self._one(old, rest.fill(piece), fold_keys(extra, index), share)
+            own_extra = fold_keys(extra, index)
+            result, grads, rows, _ = self._one(old, rest.fill(piece), own_extra, share)
             if share is None:  # Dividing first keeps the sum from overflowing.
                 grads = tuple(g.astype(widen(g.dtype)) / n for g in grads)
+                rows = {path: Rows(ids, x / n) for path, (ids, x) in rows.items()}
             new = regroup(self.state, flatten(result.state).source, (self.state, old))
             carry = _Carry(tuple(map(split_like, new, old)), tuple(map(jnp.add, total, grads)))
             # The state's values go on in the carry. Its structure is static, so it is not stacked.
-            return carry, replace(result, state=structure_of(result.state))
+            return carry, (replace(result, state=structure_of(result.state)), dict(rows))
 
         zeros = tuple(map(self._zeros_like, regroup(self.trained, self.params)))
         items = (jnp.arange(n), pieces, shares)
-        (last, mean), results = scan_varying(body, _Carry(first, zeros), items)
+        (last, mean), (results, rows) = scan_varying(body, _Carry(first, zeros), items)
         reduce = jnp.mean if shares is None else jnp.sum
         out, losses = jax.tree.map(reduce, (results.out, results.losses))
         state = results.state.fill(regroup(results.state.layout, (self.state, last)))
         result = replace(results, out=out, losses=losses, state=state)
-        return OnReplica(result, mean, _weight_of_replica(shares))
+        rows = jax.tree.map(lambda x: lax.collapse(x, 0, 2), rows)
+        return OnReplica(result, mean, rows, _weight_of_replica(shares))
 
     def _check_weight(self, share: _Share, loss: Array) -> None:
         """Outside `axis_name=`, a weight may vary only where each device has a model of its own."""
@@ -218,9 +220,7 @@ class Microbatches:
         zeros = jnp.where(True, 0, x).astype(widen(x.dtype))
         return vary(zeros, self.replicas.axes)
 
-    def _one(
-        self, state: Buffers, batch: PyTree, extra: PyTree, share: _Share | None
-    ) -> tuple[Result, Buffers]:
+    def _one(self, state: Buffers, batch: PyTree, extra: PyTree, share: _Share | None) -> OnReplica:
         """Run one piece, and give with a `share` its part of the weighted means."""
         inputs = (regroup(self.params.layout, (self.state, state), self.params), batch, extra)
         if share is None:
@@ -250,7 +250,7 @@ class Microbatches:
         buffers, batch, extra = jax.tree.map(guard, inputs)
         # The weight multiplies the loss and not its gradient. Through a shared batch norm, that
         # gradient has parts of the other replicas' losses, which have other weights.
-        result, grads = self.gradient(buffers, batch, extra, share.own)
+        result, grads, rows, _ = self.gradient(buffers, batch, extra, share.own)
         self._check_weight(share, result.loss)
         new = flatten(result.state)
         pairs = zip(regroup(new.layout, (self.state, state)), new.buffers, strict=True)
@@ -258,4 +258,5 @@ class Microbatches:
         whole = share.of_batch if share.own is None else share.of_batch * share.own
         out, losses = jax.tree.map(lambda x: part(x, whole), (result.out, result.losses))
         grads = tuple(part(g, share.of_batch) for g in grads)
-        return replace(result, out=out, losses=losses, state=kept), grads
+        rows = {path: Rows(ids, part(x, share.of_batch)) for path, (ids, x) in rows.items()}
+        return OnReplica(replace(result, out=out, losses=losses, state=kept), grads, rows)

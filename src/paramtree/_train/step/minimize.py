@@ -12,19 +12,22 @@ from paramtree._exec.flat import Flat
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Cover
 from paramtree._layout.masks import Mask, both, union
+from paramtree._layout.pairing import types_by_path
 from paramtree._layout.selectors import IS_STATE, IS_TRAINABLE, resolve
 from paramtree._model.losses import Loss
 from paramtree._model.replicas import Replicas
 from paramtree._model.result import Result
 from paramtree._model.running import with_all_state
 from paramtree._train.rules import ResolvedRules
+from paramtree._train.sparse.step import take_sparse_step
+from paramtree._train.sparse.tables import check_tables, with_tables_apart
 from paramtree._train.state import StateLeaves, StateStructure
 from paramtree._train.step.compiled import CompiledStep, unwritten
 from paramtree._train.step.metrics import Metrics, compute_metrics
 from paramtree._train.step.microbatches import Split
 from paramtree._train.step.reduce import LossReducer
 from paramtree._train.step.stages import take_step
-from paramtree._train.step.values import StepState
+from paramtree._train.step.values import Reduced, StepState
 from paramtree._tree.flatten import flatten
 from paramtree._tree.static_args import StaticArgs
 from paramtree._tree.structure import Structure
@@ -71,6 +74,7 @@ class LossStep:
         state: The structure of the optimizer's state.
         structure: That of the tree which the loss takes, or `None` if it takes a scope.
         packed: Whether the parameters are a `Packed`.
+        sparse: The tables that take the sparse step.
     """
 
     arguments: MinimizeArguments
@@ -78,6 +82,7 @@ class LossStep:
     state: StateStructure
     structure: Structure | None
     packed: bool
+    sparse: Mask | None
 
     def __post_init__(self) -> None:
         is_state = _tagged_state(self.resolved)
@@ -97,12 +102,14 @@ class LossStep:
         # The step must not refer to `self`. In a cycle, both would outlive the user's function, and
         # so would the arrays that its loss closes over.
         arguments = self.arguments
-        resolved = self.resolved
         takes_scope = self.structure is None
         packed = self.packed
 
-        layout = resolved.layout
-        loss = Loss(arguments.loss_fn, arguments.has_aux, self.structure, writes=True)
+        layout = self.resolved.layout
+        tables = layout.unpacked().subset(self.sparse or bytes(len(layout.paths)))
+        resolved = with_tables_apart(self.resolved, tables)
+        structure = self.structure and self.structure.apart(tables.index)
+        loss = Loss(arguments.loss_fn, arguments.has_aux, structure, writes=True)
 
         def checked_loss(trained: Source, params: Source, args: PyTree, kw: PyTree) -> Result:
             result = loss(trained, params, args, kw)
@@ -117,7 +124,7 @@ class LossStep:
 
         state = layout.unpacked().subset(is_state)
         reducer = LossReducer(
-            checked_loss, resolved.trained, state, arguments.split, arguments.replicas
+            checked_loss, resolved.trained, tables, state, arguments.split, arguments.replicas
         )
 
         def step(
@@ -127,9 +134,14 @@ class LossStep:
             params = Source(layout, regroup(layout, before.params, *frozen))
             scale = before.opt_state.loss_scale
             scale_value = None if scale is None else scale.value
-            reduced, result = reducer.reduce(params, scale_value, batch, args, kw)
-            _check_whole_model(resolved, arguments.metrics, result.loss, reduced.gradient)
-            after, report = take_step(resolved, before, reduced)
+            check_tables(resolved, types_by_path(*params, layout.paths_in(tables)))
+            apart = Source(resolved.layout, regroup(resolved.layout, params))
+            reduced, result = reducer.reduce(apart, scale_value, batch, args, kw)
+            _check_whole_model(resolved, arguments.metrics, result.loss, reduced)
+            if tables.paths:
+                after, report = take_sparse_step(resolved, tables, before, reduced)
+            else:
+                after, report = take_step(resolved, before, reduced)
             metrics = compute_metrics(arguments.metrics, resolved.trained, report, scale_value)
             result = replace(result, metrics=metrics)
             return after, with_all_state(result, params, packed=packed) if takes_scope else result
@@ -151,13 +163,15 @@ def _tagged_state(resolved: ResolvedRules) -> Mask:
 
 
 def _check_whole_model(
-    resolved: ResolvedRules, metrics: Metrics, loss: Array, gradient: Source
+    resolved: ResolvedRules, metrics: Metrics, loss: Array, reduced: Reduced
 ) -> None:
     """Raise where a `shard_map` has split one model, and the step has to see all of it."""
     arguments = resolved.arguments
     needs_all = arguments.may_drop or arguments.clip_norm is not None or metrics is True
-    pairs = zip(gradient.layout.buffer_names, gradient.buffers, strict=True)
-    rows = [name for name, g in pairs if varies_over(g) - varies_over(loss)]
+    layout, buffers = reduced.gradient
+    gradients = dict(zip(layout.buffer_names, buffers, strict=True))
+    gradients |= {path: rows.values for path, rows in reduced.rows.items()}
+    rows = [name for name, g in gradients.items() if varies_over(g) - varies_over(loss)]
     if rows and needs_all:
         headline = (
             "minimize: shard_map has split these leaves of one model, so each device would clip, "

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,13 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import listing, some
 from paramtree._exec.regroup import Source
 from paramtree._layout.layout import Buffers, Layout
+from paramtree._layout.masks import complement
 from paramtree._layout.pairing import types_by_path
 from paramtree._model.gradients import differentiate
 from paramtree._model.replicas import OnReplica, Replicas
 from paramtree._model.result import Result
 from paramtree._train.rules import ResolvedRules
+from paramtree._train.sparse.lookups import with_rows
 from paramtree._train.step.microbatches import Microbatches, Split
 from paramtree._train.step.values import Reduced
 from paramtree._train.views import View
@@ -34,6 +36,7 @@ class LossReducer:
     Attributes:
         loss: A `Loss`.
         trained: The leaves to differentiate by.
+        tables: Those of them whose gradients are wanted as rows. Each has a buffer of its own.
         state: The leaves that the loss may write.
         split: How to cut the batch.
         replicas: The named axes over which the batch is spread.
@@ -41,6 +44,7 @@ class LossReducer:
 
     loss: Callable[..., Result]
     trained: Layout
+    tables: Layout
     state: Layout
     split: Split
     replicas: Replicas
@@ -51,12 +55,15 @@ class LossReducer:
         """Differentiate the loss, which takes `batch`, `args` and `kw`, at all of `params`."""
         # Each replica and microbatch folds its index into every key that it is given. Keys that are
         # rows of the batch are data, so only single keys go that way.
-        keys, rows = split_static(batch, _is_one_key)
+        keys, data = split_static(batch, _is_one_key)
+
+        dense = self.trained.subset(complement(self.trained.paths_in(self.tables)))
 
         def gradient(
             buffers: Buffers, batch: PyTree, extra: PyTree, factor: Array | None
-        ) -> tuple[Result, Buffers]:
-            return differentiate(
+        ) -> OnReplica:
+            compute = partial(
+                differentiate,
                 self.loss,
                 Source(params.layout, buffers),
                 self.trained,
@@ -65,20 +72,24 @@ class LossReducer:
                 self.replicas,
                 [x for x in (factor, loss_scale) if x is not None],
             )
+            if self.tables.paths:
+                return with_rows(compute, self.trained, self.tables)
+            return OnReplica(*compute())
 
         def on_replica(own: Source, arguments: PyTree) -> OnReplica:
-            own_batch = rows.fill(arguments.pop("batch"))
-            microbatches = Microbatches(gradient, own, self.trained, self.state, self.replicas)
+            own_batch = data.fill(arguments.pop("batch"))
+            microbatches = Microbatches(gradient, own, dense, self.state, self.replicas)
             return microbatches.mean(own_batch, arguments, self.split)
 
         arguments = {"batch": keys, "extra": args, "keywords": kw}  # Errors show these names.
-        result, grads = self.replicas.run(on_replica, params, arguments)
+        result, grads, rows, _ = self.replicas.run(on_replica, params, arguments)
         reduced = Reduced(
-            gradient=Source(self.trained, grads),
+            gradient=Source(dense, grads),
             keywords={"value": result.loss},
             needs_conjugate=True,
             writes=[flatten(result.state).source],
             loss_scale=loss_scale,
+            rows=rows,
         )
         return reduced, result
 

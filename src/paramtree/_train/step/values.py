@@ -4,11 +4,13 @@ Unless it is a `Source`, each tuple of buffers is in the layout of the trained l
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
+from types import MappingProxyType
 from typing import NamedTuple
 
 from paramtree._base.arrays import Array
+from paramtree._base.rows import Rows
 from paramtree._exec.regroup import Source
 from paramtree._layout.layout import Buffers
 from paramtree._tree.optax_state import AnyOptState, OptaxState
@@ -38,6 +40,7 @@ class Reduced(NamedTuple):
     needs_conjugate: bool  # JAX's gradient of a complex leaf does, to be a direction of ascent.
     writes: Sequence[Source] = ()  # The state that the loss has written.
     loss_scale: Array | None = None  # What the loss, and so the gradient, was multiplied by.
+    rows: Mapping[str, Rows] = MappingProxyType({})  # For sparse tables, which `gradient` lacks.
 
 
 class Prepared(NamedTuple):

@@ -1,0 +1,1 @@
+"""`minimize(sparse=)`: the ordinary step, on the rows of tables that the loss has looked up."""

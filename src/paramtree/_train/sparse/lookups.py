@@ -1,0 +1,225 @@
+"""Reading the ids and the rows of a table's gradient off JAX's own backward program.
+
+The gradient of a lookup adds rows into zeros, and those of several lookups are summed. A walk notes
+the rows beside each such array. The arrays are then dead code, which `jit` removes.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Literal
+
+from paramtree._base.arrays import Array, Shape
+from paramtree._base.axes import unsplit, whole_beside
+from paramtree._base.dtypes import is_floating, widen
+from paramtree._base.errors import ArgumentError
+from paramtree._base.mapped import varies_over, vary_like
+from paramtree._base.messages import listing
+from paramtree._base.rows import Rows
+from paramtree._jaxpr.calls import through_jit
+from paramtree._jaxpr.copies import COPIES, follow_mesh, keeps_values
+from paramtree._jaxpr.walk import Rule, StandIn, Value, Walk, array_of, bind, type_of_atom
+from paramtree._layout.layout import Buffers, Layout
+from paramtree._model.replicas import OnReplica, Replicas
+from paramtree._model.result import Result
+from paramtree._train.sparse.tables import WAY_OUT
+
+
+@dataclass(frozen=True, eq=False)
+class _Scattered(StandIn):
+    """An array that is zero, but for the sum of some rows."""
+
+    parts: tuple[Rows, ...] = ()
+
+    def for_any_use(self) -> Array:
+        return self.array
+
+
+def with_rows(
+    differentiate: Callable[[], tuple[Result, Buffers]], trained: Layout, tables: Layout
+) -> OnReplica:
+    """What `differentiate` gives for the `trained` leaves, with rows in the place of `tables`."""
+    traced, shapes = jax.make_jaxpr(differentiate, return_shape=True)()
+    positions = {path: trained.places[trained.index[path]].buffer for path in tables.paths}
+    _, of_trained = shapes
+    walk = Walk(_rules({of_trained[n].shape for n in positions.values()}), everywhere=True)
+    result, grads = jax.tree.unflatten(jax.tree.structure(shapes), walk.run(traced, []))
+    gradients = {path: grads[n] for path, n in positions.items()}
+
+    if rows := [path for path, x in gradients.items() if not isinstance(x, _Scattered)]:
+        headline = (
+            "minimize: the loss does more with these sparse tables than to look up rows, so each "
+            "row has a gradient. A tied output layer does that, and so does a penalty on the whole "
+            "table, or a lookup inside a scan, a cond or a shard_map."
+        )
+        remedy = f"Look the rows up first, and use or penalize those. {WAY_OUT}"
+        raise ArgumentError(listing(headline, rows, remedy))
+    dense = tuple(x for n, x in enumerate(grads) if n not in positions.values())
+    result, dense = jax.tree.map(lambda x: jnp.asarray(array_of(x)), (result, dense))
+    return OnReplica(result, dense, {path: _joined(x) for path, x in gradients.items()})
+
+
+def _joined(gradient: _Scattered) -> Rows:
+    table = gradient.array
+    parts = list(gradient.parts)
+    # XLA mishandles a scatter that drops its only row, so there are at least two.
+    if (n_missing := 2 - sum(len(part.ids) for part in parts)) > 0:
+        zeros = jnp.zeros((n_missing, *table.shape[1:]), widen(table.dtype))
+        parts.append(Rows(jnp.full(n_missing, len(table), np.int32), zeros))
+    ids = [vary_like(part.ids, table) for part in parts]
+    values = [vary_like(part.values.astype(widen(table.dtype)), table) for part in parts]
+    return Rows(jnp.concatenate(ids), jnp.concatenate(values))
+
+
+def _rules(shapes: Collection[Shape]) -> dict[str, Rule]:
+    """The rules for the operations that give an array in the shape of a table."""
+    rules: dict[str, Rule] = {
+        "broadcast_in_dim": _zeros,
+        "scatter-add": _scatter_add,
+        "dynamic_update_slice": _update_slice,
+        "pad": _pad,
+        "add_any": _add,
+        "psum_invariant": _sum_over_devices,
+        **dict.fromkeys([*COPIES, "pvary"], _copy),
+        "jit": through_jit,
+        "remat2": _checkpoint,
+    }
+
+    def if_like_a_table(rule: Rule, walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> Any:
+        is_like = any(getattr(var.aval, "shape", None) in shapes for var in eqn.outvars)
+        return rule(walk, eqn, operands) if is_like else None
+
+    return {name: partial(if_like_a_table, rule) for name, rule in rules.items()}
+
+
+def _result(eqn: JaxprEqn, operands: Sequence[Value], parts: Sequence[Rows]) -> list[Value]:
+    (array,) = bind(eqn, list(map(array_of, operands)))
+    return [_Scattered(array, "", tuple(parts))]
+
+
+def _is_zero(eqn: JaxprEqn, position: int) -> bool:
+    atom = eqn.invars[position]
+    is_constant = isinstance(atom, Literal) and is_floating(type_of_atom(atom).dtype)
+    return is_constant and not np.any(atom.val)  # type: ignore[union-attr]
+
+
+def _zeros(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] | None:
+    return _result(eqn, operands, []) if _is_zero(eqn, 0) else None
+
+
+def _add(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] | None:
+    first, second = operands
+    if not isinstance(first, _Scattered) or not isinstance(second, _Scattered):
+        return None
+    return _result(eqn, operands, first.parts + second.parts)
+
+
+def _copy(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] | None:
+    """The rows stay in float32, and whole."""
+    if not keeps_values(eqn):
+        return None
+
+    def copied(old: Value, array: Array) -> Value:
+        if not isinstance(old, _Scattered):
+            return array
+        parts = jax.tree.map(partial(follow_mesh, old=old.array, new=array), old.parts)
+        return replace(old, array=array, parts=parts)
+
+    return list(map(copied, operands, bind(eqn, list(map(array_of, operands)))))
+
+
+def _sum_over_devices(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] | None:
+    """Under `shard_map`, JAX sums the gradient of a table that the devices share."""
+    gradient, *others = operands
+    axes = eqn.params["axes"]
+    if others or not isinstance(gradient, _Scattered) or not varies_over(gradient.array) >= {*axes}:
+        return None
+    return _result(eqn, operands, Replicas("minimize", axes).join(gradient.parts))
+
+
+def _checkpoint(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value]:
+    """The body joins the caller. A barrier keeps XLA from reusing what it is to compute again."""
+    operands = list(operands)
+    if eqn.params["differentiated"] and np.any(eqn.params["prevent_cse"]):
+        groups: dict[object, list[int]] = {}  # A barrier would make all vary over the same axes.
+        for n, x in enumerate(operands):
+            if isinstance(x, jax.Array):
+                groups.setdefault(varies_over(x), []).append(n)
+        for group in groups.values():
+            tied = lax.optimization_barrier([operands[n] for n in group])
+            for n, x in zip(group, tied, strict=True):
+                operands[n] = x
+    return walk.run(eqn.params["jaxpr"], operands)
+
+
+def _whole(x: Any, table: Array) -> Array:
+    """Rows or ids, on each of the devices that `table` is on."""
+    return whole_beside(jnp.asarray(x), table)
+
+
+def _scatter_add(walk: Walk, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Value] | None:
+    """The gradient of `table[ids]`, `take`, or `table[ids, columns]`."""
+    before, indices, updates = operands
+    numbers = eqn.params["dimension_numbers"]
+    indexed = numbers.scatter_dims_to_operand_dims
+    if not isinstance(before, _Scattered) or 0 not in indexed or numbers.operand_batching_dims:
+        return None
+    table = before.array
+    updates = _whole(array_of(updates), table)
+    indices = _whole(array_of(indices), table).astype(int)
+    windows = numbers.update_window_dims
+    sizes = iter(updates.shape[axis] for axis in windows)
+    window = [1 if n in numbers.inserted_window_dims else next(sizes) for n in range(table.ndim)]
+    if window[0] != 1:
+        return None
+
+    is_clipped = eqn.params["mode"] == lax.GatherScatterMode.CLIP
+    column = indexed.index(0)
+    ids = indices[..., column]
+    values = updates.astype(widen(updates.dtype))
+    shape = (ids.size, *table.shape[1:])
+    if tuple(window[1:]) == shape[1:] and (is_clipped or len(indexed) == 1):
+        values = jnp.moveaxis(values, windows, range(-len(windows), 0)).reshape(shape)
+    else:  # It has parts of rows. The same scatter puts each into a row of its own.
+        own = indices.at[..., column].set(jnp.arange(ids.size).reshape(ids.shape))
+        zeros = vary_like(jnp.zeros(shape, values.dtype), values)
+        values = lax.scatter_add(zeros, own, values, numbers, mode=eqn.params["mode"])
+    if is_clipped:
+        ids = jnp.clip(ids, 0, len(table) - 1)
+    ids = jnp.where((ids >= 0) & (ids < len(table)), ids, len(table))
+    return _result(eqn, operands, [*before.parts, Rows(ids.ravel().astype(np.int32), values)])
+
+
+def _update_slice(walk: Walk, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Value] | None:
+    """The gradient of `table[i]` for one traced id, or of a dynamic slice."""
+    before, update, first, *starts = operands
+    if not isinstance(before, _Scattered) or before.parts:
+        return None
+    table = before.array
+    update = _whole(array_of(update), table)
+    n_rows = len(update)
+    if n_rows == len(table) > 1:
+        return None
+    zeros = vary_like(jnp.zeros((n_rows, *table.shape[1:]), update.dtype), update)
+    values = lax.dynamic_update_slice(
+        zeros, update, [jnp.zeros_like(first), *starts], allow_negative_indices=False
+    )
+    first = jnp.clip(_whole(first, table).astype(int), 0, len(table) - n_rows).astype(np.int32)
+    return _result(eqn, operands, [Rows(first + np.arange(n_rows, dtype=np.int32), values)])
+
+
+def _pad(walk: Walk, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Value] | None:
+    """The gradient of `table[3]` or `table[:length]`."""
+    rows, zero = map(array_of, operands)
+    (before, after, between), *others = eqn.params["padding_config"]
+    if not _is_zero(eqn, 1) or min(before, after) < 0 or before == after == between == 0:
+        return None
+    values = lax.pad(unsplit(rows, rows.ndim), zero, [(0, 0, 0), *others])
+    ids = before + (between + 1) * jnp.arange(len(rows), dtype=np.int32)
+    return _result(eqn, operands, [Rows(ids, values)])
