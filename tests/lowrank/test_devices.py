@@ -200,6 +200,29 @@ def test_constraints_and_reshards_keep_a_weight_factored(mesh):
     assert_as_merged(fn, tree, nonzero_factors(tree))
 
 
+@pytest.mark.parametrize("mesh", ["explicit4x2"], indirect=True)
+def test_rows_of_experts_that_are_split(mesh):
+    def fn(tree, ids):
+        return jax.vmap(lambda w, i: w[i])(tree["w"], ids)
+
+    plain, ids = {"w": normal(4, 6, 5)}, np.int32([1, 5, 0, 1])
+    factors = nonzero_factors(plain, batch_ndim=1)
+    expected = gradient(lambda t, f, ids: fn(merged(t, f), ids))(plain, factors, ids)
+    tree, ids = jax.device_put((plain, ids), named(mesh, "data"))
+    with jax.set_mesh(mesh):
+        assert_close(gradient(pt.lowrank.adapt(fn, strict=True))(tree, factors, ids), expected)
+
+
+@both_axis_types
+def test_an_eager_function_may_move_a_weight_to_a_mesh(mesh):
+    def fn(tree):
+        return normal(3, 8) @ jax.device_put(tree["w"], named(mesh, None, "model"))
+
+    tree = {"w": normal(8, 4)}
+    factors = nonzero_factors(tree)
+    assert_close(pt.lowrank.adapt(fn, strict=True)(tree, factors), fn(merged(tree, factors)))
+
+
 def test_auto_axes_inside_explicit_ones():
     mesh = make_mesh((4, 2), jax.sharding.AxisType.Explicit)
     plain = {"w": normal(8, 4)}

@@ -279,6 +279,30 @@ def test_modules_among_the_arguments_and_new_variables_show_too():
     assert_close(model.plain, X.sum())
 
 
+def test_settings_and_deleted_variables_show_too():
+    def fn(model):
+        model.eval()
+        model.calls += 1
+        return nnx.pop(model, nnx.Intermediate)
+
+    model = Noisy()
+    model.calls, model.seen = 0, nnx.Intermediate(jnp.ones(()))
+    pt.lowrank.adapt(fn)(model, nonzero_factors(model, where="**/kernel"))
+    assert (model.calls, model.drop.deterministic, hasattr(model, "seen")) == (1, True, False)
+
+
+def test_a_variable_that_gets_an_earlier_value_of_a_loop_is_written():
+    def fn(model):
+        first = jnp.zeros(3), model.last.get_value()
+        previous, _ = lax.fori_loop(0, 3, lambda _, pair: (pair[1], pair[1] + 1), first)
+        model.last.set_value(previous)
+
+    model = Noisy()
+    model.last = nnx.Variable(jnp.arange(3.0))
+    pt.lowrank.adapt(fn)(model, nonzero_factors(model, where="**/kernel"))
+    assert model.last[...].tolist() == [2, 3, 4]
+
+
 def test_a_state_that_the_function_merges_gets_its_changes():
     graph, state = nnx.split(Noisy())
     factors = nonzero_factors(state, where="**/kernel")

@@ -47,6 +47,18 @@ def handed_through_a_cond(t):
     return h @ t["w"]
 
 
+def swap(a, b):
+    return lax.scan(lambda pair, _: (pair[::-1], None), (a, b), length=2)[0]
+
+
+@jax.custom_vjp
+def doubled_gradient(w):
+    return w
+
+
+doubled_gradient.defvjp(lambda w: (w, None), lambda _, g: (2 * g,))
+
+
 NEVER_FORMED = {
     "right": lambda t: X @ t["w"],
     "left": lambda t: t["w"] @ Y.T,
@@ -70,6 +82,15 @@ NEVER_FORMED = {
     "split": lambda t: [X @ part for part in jnp.split(t["w"], [4], axis=1)],
     "strided": lambda t: X @ lax.slice(t["w"], (0, 1), (7, 11), (1, 2)),
     "one layer": lambda t: X @ t["stack"][1],
+    "each layer": lambda t: [X @ w for w in t["stack"][::-1]],
+    "a new axis": lambda t: X[None] @ t["w"][None],
+    "one expert": lambda t: jnp.einsum("ni,nio->no", X, t["stack"][:1][jnp.zeros(3, int)]),
+    "the only row": lambda t: t["w"][:1][IDS * 0],
+    "rows through a custom rule": lambda t: lax.cond(
+        X[0, 0] < 9, doubled_gradient, doubled_gradient, t["w"][:3]
+    ),
+    "rows that swap places": lambda t: lax.cond(X[0, 0] < 9, swap, swap, t["w"][:3], t["w"][3:6]),
+    "on one device": lambda t: X @ jax.device_put(t["w"], jax.devices()[0]),
     "experts": lambda t: jnp.einsum("ni,nio->no", X, t["stack"][jnp.array([3, 0, 3])]),
     "rows of each layer": lambda t: jax.vmap(lambda w, i: w[i])(t["stack"], IDS.ravel()),
     "ensemble": lambda t: jax.vmap(lambda w: X @ w)(t["stack"]),
@@ -87,13 +108,6 @@ NEVER_FORMED = {
 }
 
 
-@jax.custom_vjp
-def doubled_gradient(w):
-    return w
-
-
-doubled_gradient.defvjp(lambda w: (w, None), lambda _, g: (2 * g,))
-
 MERGED = {
     "tanh": lambda t: X @ jnp.tanh(t["w"]) + X @ t["w"],
     "reduce_sum": lambda t: jnp.einsum("ij,nk->ink", t["w"], X),
@@ -105,6 +119,7 @@ MERGED = {
     "scan": lambda t: lax.scan(lambda h, row: (h * row, None), Y, t["w"])[0],
     "cond": lambda t: X @ lax.cond(X[0, 0] < 9, lambda: t["w"], lambda: t["v"].T),
     "the result": lambda t: t["w"].T,
+    "cos": lambda t: list(map(jnp.cos, jnp.split(t["w"], [3]))),
     "mul": lambda t: lax.scan(lambda h, w: (h @ (w * w), None), X, t["stack"])[0],
 }
 
@@ -248,6 +263,14 @@ def test_other_dtypes(kind, factors):
         assert_close(
             found, np.complex128(X.astype(kind)) @ w + w[1], 8 * float(jnp.finfo(kind).eps)
         )
+
+
+def test_a_weakly_typed_weight_promotes_as_the_merged_one_does(factors):
+    def fn(t):
+        return X.astype(jnp.bfloat16) @ t["w"]
+
+    tree = TREE | {"w": jnp.full((7, 11), 0.1)}
+    assert pt.lowrank.adapt(fn)(tree, factors).dtype == jnp.float32
 
 
 def test_a_cast_to_8_bits_is_no_copy(factors):

@@ -1,4 +1,4 @@
-"""What a sparse step has to give: the dense step, with the rows that it did not look up put back."""
+"""What a sparse step has to give: the dense step, with all other rows put back."""
 
 import re
 

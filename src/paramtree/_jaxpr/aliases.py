@@ -1,6 +1,7 @@
 """Which outputs of a trace are only its inputs again, handed through or copied."""
 
-from typing import TypeAlias
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
@@ -36,6 +37,7 @@ def _passed_through(eqn: JaxprEqn) -> dict[Var, Atom]:
         for body in jaxprs_in_params(eqn.params)
         if len(body.outvars) == len(eqn.outvars)
     ]
+    carried = _carry_positions(eqn)
     found: dict[Var, Atom] = {}
     for n, output in enumerate(eqn.outvars):
         positions = {body[n] for body in bodies}
@@ -43,6 +45,8 @@ def _passed_through(eqn: JaxprEqn) -> dict[Var, Atom]:
             continue
         position = positions.pop()
         if position is None or -position > len(eqn.invars):
+            continue
+        if n < len(carried) and position != carried[n]:  # Each round puts another value there.
             continue
         operand = eqn.invars[position]
         # A `scan` that returns a constant at each step stacks it, and that is another array.
@@ -59,3 +63,22 @@ def input_positions(body: Jaxpr) -> list[int | None]:
     count = len(body.invars)
     positions = {id(var): n - count for n, var in enumerate(body.invars)}  # A literal has no hash.
     return [positions.get(id(atom)) for atom in find_aliases(body)]
+
+
+def _carry_positions(eqn: JaxprEqn) -> range:
+    """For each output of a loop that is carried, the position of its own input in the body."""
+    if eqn.primitive.name == "while":
+        return range(-len(eqn.outvars), 0)
+    if eqn.primitive.name != "scan":
+        return range(0)
+    n_consts, n_carry = count_scan_operands(eqn.params)
+    first = n_consts - len(eqn.invars)
+    return range(first, first + n_carry)
+
+
+def count_scan_operands(params: Mapping[str, Any]) -> tuple[int, int]:
+    """The numbers of a scan's constants and of its carry, which newer versions of JAX group."""
+    if "num_carry" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)

@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from paramtree._base.arrays import Array, PyTree
 from paramtree._base.axes import constrain, explicit_axes, split_on, without_axes
 from paramtree._base.mapped import vary_like
-from paramtree._jaxpr.aliases import input_positions
+from paramtree._jaxpr.aliases import count_scan_operands, input_positions
 from paramtree._jaxpr.walk import StandIn, Value, Walk, array_of, open_jaxpr
 
 
@@ -63,20 +63,23 @@ class _Kept(NamedTuple):
         return [kept[n] if n in kept else next(rest) for n in range(self.n_results)]
 
 
+def _must_stay(value: Value) -> bool:
+    """Any other value runs through the body, whose custom rules may change its derivative."""
+    return isinstance(value, StandIn) and value.for_any_use() is None
+
+
 def _kept_carry(body: ClosedJaxpr, carry: Sequence[Value], after: int) -> _Kept:
     """The stand-ins that a loop hands on unchanged. Its body has `after` inputs behind these."""
     positions = input_positions(open_jaxpr(body))
     first = -after - len(carry)
-    kept = {
-        n: x for n, x in enumerate(carry) if isinstance(x, StandIn) and positions[n] == first + n
-    }
+    kept = {n: x for n, x in enumerate(carry) if _must_stay(x) and positions[n] == first + n}
     return _Kept(kept, len(carry))
 
 
 def through_scan(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value]:
     params = eqn.params
     body = params["jaxpr"]
-    n_consts, n_carry = _count_scan_operands(params)
+    n_consts, n_carry = count_scan_operands(params)
     consts = operands[:n_consts]
     first = operands[n_consts : n_consts + n_carry]
     xs = list(operands[n_consts + n_carry :])
@@ -98,14 +101,6 @@ def through_scan(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[V
         unroll=params["unroll"],
     )
     return [*kept.around(last), *ys]
-
-
-def _count_scan_operands(params: Mapping[str, Any]) -> tuple[int, int]:
-    """The numbers of a scan's constants and of its carry, which newer versions of JAX group."""
-    if "num_carry" in params:
-        return params["num_consts"], params["num_carry"]
-    consts, carry, _ = params["ft_in"].unpack()
-    return len(consts), len(carry)
 
 
 def through_while(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value]:
@@ -168,7 +163,7 @@ def through_cond(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[V
 def _kept_inputs(positions: Sequence[int | None], inputs: Sequence[Value]) -> _Kept:
     """`positions` has for each result that of the input which it is, or `None`."""
     found = {n: inputs[i] for n, i in enumerate(positions) if i is not None}
-    return _Kept({n: x for n, x in found.items() if isinstance(x, StandIn)}, len(positions))
+    return _Kept({n: x for n, x in found.items() if _must_stay(x)}, len(positions))
 
 
 def through_shard_map(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value]:

@@ -4,44 +4,46 @@ import jax
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from paramtree._base.arrays import Array
-from paramtree._base.axes import mesh_of
+from paramtree._base.arrays import Array, device_put
 from paramtree._base.dtypes import DType, is_complex, is_floating
+from paramtree._base.shardings import replicated
 from paramtree._jaxpr.walk import type_of_atom
 
 COPIES = (
     "convert_element_type",
     "copy",
     "device_put",
-    "mesh_cast",
     "name",  # From `checkpoint_name`.
+    "pvary",
+    "reduced_vary_cast",
     "reshard",
     "sharding_constraint",
 )
 
 
 def keeps_values(eqn: JaxprEqn) -> bool:
-    """Whether one of `COPIES` changes values by no more than rounding, and leaves no mesh."""
-    if "new_dtype" in eqn.params:
-        (operand,) = eqn.invars
-        return all(map(_is_real_float, [type_of_atom(operand).dtype, eqn.params["new_dtype"]]))
-    return not any(map(_is_one_device, eqn.params.get("devices", ())))
-
-
-def follow_mesh(x: Array, old: Array, new: Array) -> Array:
-    """Take `x` along if a copy from `old` to `new` changes the mesh, as `auto_axes` does."""
-    mesh = mesh_of(new)
-    if mesh.axis_types == mesh_of(old).axis_types:
-        return x
-    whole: Array = jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec()))
-    return whole
+    """Whether one of `COPIES` changes values by no more than rounding."""
+    if "new_dtype" not in eqn.params:
+        return True
+    (operand,) = eqn.invars
+    return all(map(_is_real_float, [type_of_atom(operand).dtype, eqn.params["new_dtype"]]))
 
 
 def _is_real_float(dtype: DType) -> bool:
     return is_floating(dtype) and not is_complex(dtype) and dtype.itemsize >= 2
 
 
-def _is_one_device(target: object) -> bool:
+def follow(eqn: JaxprEqn, position: int, x: Array) -> Array:
+    """Take `x`, whole, to the devices or the mesh that one of `COPIES` takes an operand to."""
+    target = eqn.params["devices"][position] if "devices" in eqn.params else None
     if isinstance(target, Sharding):
-        return not isinstance(target, NamedSharding)
-    return hasattr(target, "platform")
+        return device_put(x, replicated(target))
+    if isinstance(target, jax.Device):
+        return device_put(x, target)
+    old = type_of_atom(eqn.invars[position]).sharding.mesh
+    new = type_of_atom(eqn.outvars[position]).sharding.mesh
+    if new.axis_types == old.axis_types:
+        return x
+    # The kinds of the axes have changed, as they do under `auto_axes`.
+    whole: Array = jax.sharding.reshard(x, NamedSharding(new, PartitionSpec()))
+    return whole

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -54,6 +54,19 @@ def clone_modules(tree: T) -> T:
     copies = iter(sys.modules["flax.nnx"].clone(modules))
     cloned: T = jax.tree.map(lambda x: next(copies) if is_nnx(x) else x, tree, is_leaf=is_nnx)
     return cloned
+
+
+def objects_in(modules: list[object]) -> dict[Hashable, object]:
+    """Each module in `modules`, at any depth, by its path."""
+    if not modules:
+        return {}
+    nodes = sys.modules["flax.nnx"].iter_graph(modules)
+    return {path: node for path, node in nodes if isinstance(node, nnx_class("Pytree"))}
+
+
+def attributes_of(module: object) -> dict[str, object]:
+    """All but Flax's own records."""
+    return {name: x for name, x in vars(module).items() if not name.startswith("_pytree__")}
 
 
 def set_variable(variable: Any, source: Any) -> None:

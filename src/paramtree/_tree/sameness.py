@@ -62,6 +62,10 @@ def check_same_settings(
             raise StructureError(listing(headline, rows, f"{remedy} {other_remedy}".rstrip()))
 
 
+def is_same_setting(a: object, b: object) -> bool:
+    return a is b or _first_difference(a, b) is None
+
+
 def may_differ_in_settings(a: AnyFlat, b: AnyFlat) -> bool:
     """A quick test before `check_same_settings`, which walks both trees."""
     ours = a.builder

@@ -42,8 +42,9 @@ def adapt(
 
     Args:
         fn: Any function that `jax.jit` could trace. For a model that takes a `Scope`, pass
-            `functools.partial(pt.apply, model)`, or the same with `pt.run`. What it changes in the
-            variables of an NNX module shows in the caller's.
+            `functools.partial(pt.apply, model)`, or the same with `pt.run`. What it changes in an
+            NNX module shows in the caller's. In a `Packed`, it gets each weight that has factors
+            as a buffer of its own.
         scale: As for `merge`.
         strict: Raise if `fn` uses a weight in any other way. By default that leaf is merged, once.
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from paramtree._base.arrays import Array
+from paramtree._base.arrays import Array, to_strong
 from paramtree._base.axes import unsplit, whole_beside
 from paramtree._base.dtypes import widen
 from paramtree._base.mapped import varies_over, vary
@@ -57,6 +57,12 @@ class Factored(StandIn):
         """Whether both factors vary along `axis`, as along that of a stack."""
         return self.owns(self.a, axis) and self.owns(self.b, axis)
 
+    @property
+    def is_matrix(self) -> bool:
+        """Whether each factor has an axis that the other lacks, as those of a single row do not."""
+        axes = range(self.array.ndim)
+        return not any(all(self.owns(x, axis) for axis in axes) for x in (self.a, self.b))
+
     def changed(self, array: Array, change: Callable[[Array], Array]) -> "Factored":
         """The result of an operation that has made `array`, and does `change` to a factor."""
         return replace(self, array=array, a=change(self.a), b=change(self.b))
@@ -69,6 +75,8 @@ def add(array: Array, change: Array) -> Array:
 
 def factored(path: str, weight: Array, a: Array, b: Array, scale: Array | float) -> Factored:
     """Stand for `weight + scale * (a @ b)`, whose shapes `check_factors` has passed."""
+    if jax.typeof(weight).weak_type:  # A sum with factors is not.
+        weight = to_strong(weight)
     a, b = _aligned(whole_beside(a, weight), whole_beside(b, weight), scale, weight.ndim)
     # Under `shard_map`, the model sees a weight that varies wherever its factors do.
     axes = varies_over(weight) | varies_over(a) | varies_over(b)

@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec
 
 from paramtree._base.arrays import Array
-from paramtree._base.axes import explicit_spec, split_like, unsplit
+from paramtree._base.axes import explicit_spec, respec, split_like, unsplit
 from paramtree._jaxpr.walk import Value, Walk, bind, type_of_atom
 from paramtree.lowrank._contract import Operand, contract
 from paramtree.lowrank._factored import Factored, add
@@ -39,9 +39,18 @@ def split(walk: Walk, eqn: JaxprEqn, operands: Sequence[Factored]) -> list[Value
         def cut(factor: Array, axis: int) -> Array:
             return lax.slice_in_dim(factor, edges[n], edges[n + 1], axis=axis)
 
-        return _sliced(weight, array, cut)
+        return replace(_sliced(weight, array, cut), is_rows=weight.is_rows)  # It is no lookup.
 
     return [part(n, array) for n, array in enumerate(bind(eqn, [weight.array]))]
+
+
+def unstack(walk: Walk, eqn: JaxprEqn, operands: Sequence[Factored]) -> list[Value] | None:
+    """The layers of a stack."""
+    (weight,) = operands
+    if not weight.is_shared(eqn.params["axis"]):
+        return None
+    layers = zip(*(bind(eqn, [x]) for x in (weight.array, weight.a, weight.b)), strict=True)
+    return [replace(weight, array=array, a=a, b=b) for array, a, b in layers]
 
 
 def dynamic_slice(walk: Walk, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Value]:
@@ -73,9 +82,13 @@ def _sliced(weight: Factored, array: Array, cut: Callable[[Array, int], Array]) 
 def gather(walk: Walk, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Value] | None:
     """Rows are formed. Whole matrices out of a stack, such as experts, stay factored."""
     weight, indices = operands
-    batch_axes = eqn.params["dimension_numbers"].operand_batching_dims
-    sizes = zip(eqn.params["slice_sizes"], weight.array.shape, strict=True)
-    axes = [axis for axis, (size, full) in enumerate(sizes) if size != full]
+    numbers = eqn.params["dimension_numbers"]
+    batch_axes = numbers.operand_batching_dims
+    axes = [
+        axis
+        for axis, size in enumerate(eqn.params["slice_sizes"])
+        if size != weight.array.shape[axis] or (size == 1 and axis in numbers.start_index_map)
+    ]
 
     if not all(map(weight.is_shared, batch_axes)):
         return None
@@ -88,12 +101,13 @@ def gather(walk: Walk, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Value] | 
         return _for_each_index(eqn, factor)
 
     found = weight.changed(array, look_up)
-    if axes and all(map(weight.is_shared, axes)):
+    if axes and all(map(weight.is_shared, axes)) and found.is_matrix:
         return [found.changed(array, lambda factor: unsplit(factor, factor.ndim))]
     labels = tuple(range(array.ndim))
     change = contract(
         found.factors(labels, len(labels)), Operand(array, labels), lax.Precision.HIGHEST
     )
+    change = split_like(jnp.broadcast_to(change, array.shape), array)
     return [add(array, _as_out_of_range(eqn, change, indices))]
 
 
@@ -119,7 +133,9 @@ def _gather_factor(eqn: JaxprEqn, weight: Factored, factor: Array, indices: Arra
         offsets = numbers.offset_dims
         spec = [None if axis in offsets else next(entries) for axis in range(result.ndim)]
         params["out_sharding"] = NamedSharding(stated.mesh, PartitionSpec(*spec, None))
-    (rows,) = bind(eqn, [factor, indices], **params)
+    entries = enumerate(explicit_spec(weight.array))
+    batched = [entry if axis in numbers.operand_batching_dims else None for axis, entry in entries]
+    (rows,) = bind(eqn, [respec(factor, (*batched, None), weight.array), indices], **params)
     return rows
 
 

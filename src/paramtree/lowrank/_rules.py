@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import product
+from itertools import product, starmap
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +12,9 @@ from jax.extend.core import JaxprEqn
 
 from paramtree._base.arrays import Array
 from paramtree._base.dtypes import is_floating
+from paramtree._base.mapped import vary_like
 from paramtree._jaxpr import calls
-from paramtree._jaxpr.copies import COPIES, follow_mesh, keeps_values
+from paramtree._jaxpr.copies import COPIES, follow, keeps_values
 from paramtree._jaxpr.walk import Rule, Value, Walk, array_of, bind, type_of_atom
 from paramtree.lowrank import _indexing
 from paramtree.lowrank._contract import Labels, Operand, contract
@@ -74,13 +75,24 @@ def _copy(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] |
     """The factors keep their dtype and stay whole."""
     if not keeps_values(eqn):
         return None
-    return list(map(_with_array, operands, bind(eqn, list(map(array_of, operands)))))
+
+    def copied(position: int, array: Array) -> Value:
+        old = operands[position]
+        if not isinstance(old, Factored):
+            return array
+        return old.changed(array, lambda factor: vary_like(follow(eqn, position, factor), array))
+
+    return list(starmap(copied, enumerate(bind(eqn, list(map(array_of, operands))))))
 
 
-def _with_array(old: Value, array: Array) -> Value:
-    if not isinstance(old, Factored):
-        return array
-    return old.changed(array, partial(follow_mesh, old=old.array, new=array))
+def _new_axes(walk: Walk, eqn: JaxprEqn, operands: Sequence[Factored]) -> list[Value] | None:
+    """`w[None]`. A broadcast that repeats the weight is another use."""
+    (weight,) = operands
+    (array,) = bind(eqn, [weight.array])
+    if array.size != weight.array.size:
+        return None
+    new = [axis for axis in range(array.ndim) if axis not in eqn.params["broadcast_dimensions"]]
+    return [weight.changed(array, partial(lax.expand_dims, dimensions=new))]
 
 
 def _on_all_three(params_for_factor: Callable[[JaxprEqn], dict[str, Any]]) -> Rule:
@@ -105,11 +117,13 @@ RULES: dict[str, Rule] = {
     "dot_general": _dot,
     **dict.fromkeys(COPIES, _copy),
     "stop_gradient": _alike,
-    "pvary": _alike,
+    "rev": _alike,
+    "broadcast_in_dim": _new_axes,
     "squeeze": _alike,
     "transpose": _on_all_three(_rank_stays_last),
     "slice": _indexing.static_slice,
     "split": _indexing.split,
+    "unstack": _indexing.unstack,
     "dynamic_slice": _indexing.dynamic_slice,
     "gather": _indexing.gather,
     "jit": calls.through_jit,

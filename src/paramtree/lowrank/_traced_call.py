@@ -1,6 +1,6 @@
 """Tracing a function by some weights, so that it can be run later and still act as a plain call."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -12,10 +12,12 @@ from paramtree._base.tracing import is_tracer
 from paramtree._jaxpr.aliases import find_aliases
 from paramtree._tree import flax
 from paramtree._tree.keys import Keys, assign_at
+from paramtree._tree.sameness import is_same_setting
 from paramtree._tree.static_args import StaticArgs, split_static
 
 T = TypeVar("T")
 Call = tuple[PyTree, Sequence[object], Mapping[str, object]]  # The tree, `args` and `kw`.
+_DELETED = object()
 _ABSENT = jax.tree.flatten(None)
 
 
@@ -27,6 +29,28 @@ class _Change(NamedTuple):
     new: range  # The positions of those among the jaxpr's outputs.
     old: range | None  # Those of the old arrays, if they are all that may differ.
     weight: str | None  # The path of the weight that it held.
+
+
+class _Settings:
+    """Watches what modules have beside their variables, such as a flag that `.eval()` sets."""
+
+    def __init__(self, modules: list[object]) -> None:
+        self._objects = flax.objects_in(modules)
+        self._before = {path: flax.attributes_of(x) for path, x in self._objects.items()}
+
+    def changed(self) -> dict[tuple[Hashable, str], object]:
+        """The new values by path and name, with `_DELETED` for an attribute of any kind."""
+        found = {}
+        for path, module in self._objects.items():
+            before = self._before[path]
+            after = dict.fromkeys(before, _DELETED) | flax.attributes_of(module)
+            for name, new in after.items():
+                old = before.get(name, _DELETED)
+                if new is old or any(isinstance(x, jax.Array) for x in jax.tree.leaves(new)):
+                    continue
+                if not is_same_setting(new, old):
+                    found[path, name] = new
+        return found
 
 
 class TracedCall:
@@ -58,9 +82,11 @@ class TracedCall:
             inner = build(arrays), *flax.clone_modules((args, kw))
             modules = flax.modules_in(inner)
             before = {keys: jax.tree.flatten(x) for keys, x in _parts(modules).items()}
+            settings = _Settings(modules)
             tree, inner_args, inner_kw = inner
             outputs, self._result = split_static(fn(tree, *inner_args, **inner_kw), is_tracer)
             self._n_results = len(outputs)
+            self._settings = settings.changed()
             paths = dict(zip(map(id, arrays), weights, strict=True))
             for keys, part in _parts(modules).items():
                 self._note(keys, part, before.get(keys, _ABSENT), paths, outputs)
@@ -120,6 +146,12 @@ class TracedCall:
     def finish(self, arrays: Sequence[Array]) -> PyTree:
         """Change the caller's modules, and give the function's result."""
         parts = _parts(self._modules) if self._changes else {}
+        objects = flax.objects_in(self._modules) if self._settings else {}
+        for (path, name), value in self._settings.items():
+            if value is _DELETED:
+                delattr(objects[path], name)
+            else:
+                setattr(objects[path], name, value)
         start = self._n_results
         for change in self._changes:
             new = change.rest.fill(arrays[start : start + len(change.new)])

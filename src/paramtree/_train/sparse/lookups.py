@@ -7,6 +7,7 @@ the rows beside each such array. The arrays are then dead code, which `jit` remo
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ from paramtree._base.mapped import varies_over, vary_like
 from paramtree._base.messages import listing
 from paramtree._base.rows import Rows
 from paramtree._jaxpr.calls import through_jit
-from paramtree._jaxpr.copies import COPIES, follow_mesh, keeps_values
+from paramtree._jaxpr.copies import COPIES, follow, keeps_values
 from paramtree._jaxpr.walk import Rule, StandIn, Value, Walk, array_of, bind, type_of_atom
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._model.replicas import OnReplica, Replicas
@@ -86,7 +87,7 @@ def _rules(shapes: Collection[Shape]) -> dict[str, Rule]:
         "pad": _pad,
         "add_any": _add,
         "psum_invariant": _sum_over_devices,
-        **dict.fromkeys([*COPIES, "pvary"], _copy),
+        **dict.fromkeys(COPIES, _copy),
         "jit": through_jit,
         "remat2": _checkpoint,
     }
@@ -125,13 +126,14 @@ def _copy(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] |
     if not keeps_values(eqn):
         return None
 
-    def copied(old: Value, array: Array) -> Value:
+    def copied(position: int, array: Array) -> Value:
+        old = operands[position]
         if not isinstance(old, _Scattered):
             return array
-        parts = jax.tree.map(partial(follow_mesh, old=old.array, new=array), old.parts)
+        parts = jax.tree.map(partial(follow, eqn, position), old.parts)
         return replace(old, array=array, parts=parts)
 
-    return list(map(copied, operands, bind(eqn, list(map(array_of, operands)))))
+    return list(starmap(copied, enumerate(bind(eqn, list(map(array_of, operands))))))
 
 
 def _sum_over_devices(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] | None:
