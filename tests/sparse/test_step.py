@@ -250,9 +250,11 @@ def test_other_ids_compile_nothing(params):
 def test_a_donated_step_makes_no_array_of_a_tables_size(arguments, options, cast):
     def fn(tree, batch):
         table = tree["w"].astype(jnp.bfloat16) if cast else tree["w"]
-        return jnp.mean((table[batch["words"]].sum(1) + table[batch["users"]]) @ tree["head"])
+        words, users = table[batch["words"]], table[batch["users"]]
+        # The gradient needs only some of these rows, so XLA may read the others after the write.
+        return jnp.mean((words.sum(1) + users) @ tree["head"]) + jnp.sum(users**2)
 
-    tree = {"w": jax.ShapeDtypeStruct((10**6, 8), float), "head": jax.ShapeDtypeStruct((8,), float)}
+    tree = {"w": jax.ShapeDtypeStruct((10**6, 8), "f4"), "head": jax.ShapeDtypeStruct((8,), "f4")}
     opt = pt.Optimizer(ADAM, **arguments)
     step = opt.minimize(fn, scope=False, sparse="w", **options)
     memory = compiled(step, jax.eval_shape(opt.init, tree), next(batches(1))).memory_analysis()

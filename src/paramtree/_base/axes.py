@@ -212,6 +212,13 @@ def whole_beside(x: Array, model: Array) -> Array:
     return _reshard(x, NamedSharding(mesh, PartitionSpec()))
 
 
+def onto_mesh(x: Array, mesh: AbstractMesh) -> Array:
+    """Bring `x`, whole, to `mesh` if that has other kinds of axes, as one from `auto_axes` has."""
+    if mesh.empty or mesh.axis_types == mesh_of(x).axis_types:
+        return x
+    return _reshard(x, NamedSharding(mesh, PartitionSpec()))
+
+
 def without_axes(spec: Iterable[SpecEntry], axes: Collection[Hashable]) -> tuple[SpecEntry, ...]:
     """`spec` with the mesh axes `axes` taken out of each entry."""
     kept = ([name for name in axis_names(entry) if name not in axes] for entry in spec)

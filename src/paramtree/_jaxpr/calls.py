@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from paramtree._base.arrays import Array, PyTree
 from paramtree._base.axes import constrain, explicit_axes, split_on, without_axes
-from paramtree._base.mapped import vary_like
+from paramtree._base.mapped import varies_over, vary_like
 from paramtree._jaxpr.aliases import count_scan_operands, input_positions
 from paramtree._jaxpr.walk import StandIn, Value, Walk, array_of, open_jaxpr
 
@@ -45,6 +45,21 @@ def through_checkpoint(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> 
     )
     results: list[Value] = again(operands)
     return results
+
+
+def inline_checkpoint(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value]:
+    """The body joins the caller. A barrier keeps XLA from reusing what it is to compute again."""
+    operands = list(operands)
+    if eqn.params["differentiated"] and np.any(eqn.params["prevent_cse"]):
+        groups: dict[object, list[int]] = {}  # A barrier would make all vary over the same axes.
+        for n, x in enumerate(operands):
+            if isinstance(x, jax.Array):
+                groups.setdefault(varies_over(x), []).append(n)
+        for group in groups.values():
+            tied = lax.optimization_barrier([operands[n] for n in group])
+            for n, x in zip(group, tied, strict=True):
+                operands[n] = x
+    return walk.run(eqn.params["jaxpr"], operands)
 
 
 class _Kept(NamedTuple):

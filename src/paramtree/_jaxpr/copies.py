@@ -2,9 +2,10 @@
 
 import jax
 from jax.extend.core import JaxprEqn
-from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.sharding import Sharding
 
 from paramtree._base.arrays import Array, device_put
+from paramtree._base.axes import onto_mesh
 from paramtree._base.dtypes import DType, is_complex, is_floating
 from paramtree._base.shardings import replicated
 from paramtree._jaxpr.walk import type_of_atom
@@ -42,8 +43,4 @@ def follow(eqn: JaxprEqn, position: int, x: Array) -> Array:
         return device_put(x, target)
     old = type_of_atom(eqn.invars[position]).sharding.mesh
     new = type_of_atom(eqn.outvars[position]).sharding.mesh
-    if new.axis_types == old.axis_types:
-        return x
-    # The kinds of the axes have changed, as they do under `auto_axes`.
-    whole: Array = jax.sharding.reshard(x, NamedSharding(new, PartitionSpec()))
-    return whole
+    return x if new.axis_types == old.axis_types else onto_mesh(x, new)

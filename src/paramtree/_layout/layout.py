@@ -14,7 +14,7 @@ from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentError, StructureError
 from paramtree._base.messages import shorten
 from paramtree._base.paths import segments
-from paramtree._layout.masks import Mask, mask_of, positions_of, union
+from paramtree._layout.masks import Mask, complement, mask_of, positions_of, union
 from paramtree._layout.picks import Picks
 from paramtree._layout.tags import Tags
 
@@ -136,6 +136,10 @@ class Layout:
     def subset(self, *masks: Mask) -> "Layout":
         """Keep the paths of the disjoint `masks`, and cut the buffers wherever two masks meet."""
         return _subset(self, *masks)
+
+    def without(self, other: "Layout") -> "Layout":
+        """Keep the paths that `other` lacks."""
+        return self.subset(complement(self.paths_in(other)))
 
     def group_by(self, keys: Sequence[Hashable], shapes: Sequence[Shape]) -> "Layout":
         """Give the paths of each key one buffer. A leaf whose key is `None` stays alone."""

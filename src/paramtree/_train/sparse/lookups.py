@@ -17,18 +17,20 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from paramtree._base.arrays import Array, Shape
-from paramtree._base.axes import unsplit, whole_beside
+from paramtree._base.axes import mesh_of, onto_mesh, unsplit, whole_beside
 from paramtree._base.dtypes import is_floating, widen
 from paramtree._base.errors import ArgumentError
 from paramtree._base.mapped import varies_over, vary_like
 from paramtree._base.messages import listing
 from paramtree._base.rows import Rows
-from paramtree._jaxpr.calls import through_jit
+from paramtree._exec.regroup import Source, regroup
+from paramtree._jaxpr.calls import inline_checkpoint, through_jit
 from paramtree._jaxpr.copies import COPIES, follow, keeps_values
 from paramtree._jaxpr.walk import Rule, StandIn, Value, Walk, array_of, bind, type_of_atom
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._model.replicas import OnReplica, Replicas
 from paramtree._model.result import Result
+from paramtree._train.sparse.reads import reading_in_place
 from paramtree._train.sparse.tables import WAY_OUT
 
 
@@ -43,15 +45,26 @@ class _Scattered(StandIn):
 
 
 def with_rows(
-    differentiate: Callable[[], tuple[Result, Buffers]], trained: Layout, tables: Layout
+    differentiate: Callable[[Source], tuple[Result, Buffers]],
+    params: Source,
+    trained: Layout,
+    tables: Layout,
 ) -> OnReplica:
-    """What `differentiate` gives for the `trained` leaves, with rows in the place of `tables`."""
-    traced, shapes = jax.make_jaxpr(differentiate, return_shape=True)()
-    positions = {path: trained.places[trained.index[path]].buffer for path in tables.paths}
-    _, of_trained = shapes
-    walk = Walk(_rules({of_trained[n].shape for n in positions.values()}), everywhere=True)
-    result, grads = jax.tree.unflatten(jax.tree.structure(shapes), walk.run(traced, []))
-    gradients = {path: grads[n] for path, n in positions.items()}
+    """The gradient of the `trained` leaves of `params`, with rows in the place of `tables`."""
+
+    def by_tables(arrays: Sequence[Array]) -> tuple[Result, Buffers, dict[str, Array]]:
+        buffers = regroup(params.layout, Source(tables, arrays), params)
+        result, grads = differentiate(Source(params.layout, buffers))
+        found = Source(trained, grads)
+        of_tables = dict(zip(tables.paths, regroup(tables, found), strict=True))
+        return result, regroup(trained.without(tables), found), of_tables
+
+    arrays = regroup(tables, params)
+    compute = partial(reading_in_place, by_tables, arrays)
+    traced, shapes = jax.make_jaxpr(compute, return_shape=True)()
+    walk = Walk(_rules({x.shape for x in arrays}), everywhere=True)
+    found, flags = jax.tree.unflatten(jax.tree.structure(shapes), walk.run(traced, []))
+    result, dense, gradients = found
 
     if rows := [path for path, x in gradients.items() if not isinstance(x, _Scattered)]:
         headline = (
@@ -61,21 +74,24 @@ def with_rows(
         )
         remedy = f"Look the rows up first, and use or penalize those. {WAY_OUT}"
         raise ArgumentError(listing(headline, rows, remedy))
-    dense = tuple(x for n, x in enumerate(grads) if n not in positions.values())
     result, dense = jax.tree.map(lambda x: jnp.asarray(array_of(x)), (result, dense))
-    return OnReplica(result, dense, {path: _joined(x) for path, x in gradients.items()})
+    return OnReplica(result, dense, {path: _joined(x, flags) for path, x in gradients.items()})
 
 
-def _joined(gradient: _Scattered) -> Rows:
+def _joined(gradient: _Scattered, flags: Sequence[Array]) -> Rows:
+    """All its rows, with ids that depend on the `flags` of `reading_in_place`."""
     table = gradient.array
     parts = list(gradient.parts)
     # XLA mishandles a scatter that drops its only row, so there are at least two.
     if (n_missing := 2 - sum(len(part.ids) for part in parts)) > 0:
         zeros = jnp.zeros((n_missing, *table.shape[1:]), widen(table.dtype))
         parts.append(Rows(jnp.full(n_missing, len(table), np.int32), zeros))
-    ids = [vary_like(part.ids, table) for part in parts]
+    ids = jnp.concatenate([vary_like(part.ids, table) for part in parts])
+    for flag in flags:
+        if varies_over(flag) <= varies_over(ids):
+            ids = jnp.where(onto_mesh(flag, mesh_of(table)), len(table), ids)
     values = [vary_like(part.values.astype(widen(table.dtype)), table) for part in parts]
-    return Rows(jnp.concatenate(ids), jnp.concatenate(values))
+    return Rows(ids, jnp.concatenate(values))
 
 
 def _rules(shapes: Collection[Shape]) -> dict[str, Rule]:
@@ -89,7 +105,7 @@ def _rules(shapes: Collection[Shape]) -> dict[str, Rule]:
         "psum_invariant": _sum_over_devices,
         **dict.fromkeys(COPIES, _copy),
         "jit": through_jit,
-        "remat2": _checkpoint,
+        "remat2": inline_checkpoint,
     }
 
     def if_like_a_table(rule: Rule, walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> Any:
@@ -143,21 +159,6 @@ def _sum_over_devices(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> l
     if others or not isinstance(gradient, _Scattered) or not varies_over(gradient.array) >= {*axes}:
         return None
     return _result(eqn, operands, Replicas("minimize", axes).join(gradient.parts))
-
-
-def _checkpoint(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value]:
-    """The body joins the caller. A barrier keeps XLA from reusing what it is to compute again."""
-    operands = list(operands)
-    if eqn.params["differentiated"] and np.any(eqn.params["prevent_cse"]):
-        groups: dict[object, list[int]] = {}  # A barrier would make all vary over the same axes.
-        for n, x in enumerate(operands):
-            if isinstance(x, jax.Array):
-                groups.setdefault(varies_over(x), []).append(n)
-        for group in groups.values():
-            tied = lax.optimization_barrier([operands[n] for n in group])
-            for n, x in zip(group, tied, strict=True):
-                operands[n] = x
-    return walk.run(eqn.params["jaxpr"], operands)
 
 
 def _whole(x: Any, table: Array) -> Array:

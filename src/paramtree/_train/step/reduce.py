@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import wraps
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,6 @@ from paramtree._base.errors import ArgumentError, ArgumentTypeError
 from paramtree._base.messages import listing, some
 from paramtree._exec.regroup import Source
 from paramtree._layout.layout import Buffers, Layout
-from paramtree._layout.masks import complement
 from paramtree._layout.pairing import types_by_path
 from paramtree._model.gradients import differentiate
 from paramtree._model.replicas import OnReplica, Replicas
@@ -57,24 +56,26 @@ class LossReducer:
         # rows of the batch are data, so only single keys go that way.
         keys, data = split_static(batch, _is_one_key)
 
-        dense = self.trained.subset(complement(self.trained.paths_in(self.tables)))
+        dense = self.trained.without(self.tables)
 
         def gradient(
             buffers: Buffers, batch: PyTree, extra: PyTree, factor: Array | None
         ) -> OnReplica:
-            compute = partial(
-                differentiate,
-                self.loss,
-                Source(params.layout, buffers),
-                self.trained,
-                (batch, *extra["extra"]),
-                extra["keywords"],
-                self.replicas,
-                [x for x in (factor, loss_scale) if x is not None],
-            )
+            def at(own: Source) -> tuple[Result, Buffers]:
+                return differentiate(
+                    self.loss,
+                    own,
+                    self.trained,
+                    (batch, *extra["extra"]),
+                    extra["keywords"],
+                    self.replicas,
+                    [x for x in (factor, loss_scale) if x is not None],
+                )
+
+            own = Source(params.layout, buffers)
             if self.tables.paths:
-                return with_rows(compute, self.trained, self.tables)
-            return OnReplica(*compute())
+                return with_rows(at, own, self.trained, self.tables)
+            return OnReplica(*at(own))
 
         def on_replica(own: Source, arguments: PyTree) -> OnReplica:
             own_batch = data.fill(arguments.pop("batch"))
