@@ -69,7 +69,7 @@ def sparse(size):
 
 def with_torch(size, is_wanted):
     if not is_wanted:
-        raise Skip("pass --torch to run it")
+        raise Skip("runs with --torch")
     import torch
 
     leaves, batch = inputs(size)

@@ -1,7 +1,8 @@
-"""A click model with two tables that are split over devices, in one process or in several.
+"""A click model with two large tables that are split over devices, in one process or in several.
 
-The wide table has a weight for each pair of values from two fields, and is split by rows. The deep
-table has a vector for each value, and is split by columns. The dense layers are replicated.
+The wide table has a weight for each hashed pair of values from two fields, and is split by rows.
+The deep table has a vector for each hashed value, and is split by columns. The dense layers are
+replicated. A step touches only the rows that its batch looks up.
 """
 
 import argparse
@@ -10,7 +11,9 @@ import multiprocessing
 import multiprocessing.connection
 import socket
 import sys
+import time
 from contextlib import nullcontext
+from functools import partial
 
 import jax
 import numpy as np
@@ -21,18 +24,27 @@ from tqdm import tqdm
 import paramtree as pt
 
 # Both tables and the batch split evenly over any number of devices that divides FEATURES.
-FIELDS, VALUES, FEATURES, BATCH = 4, 96, 24, 1536
+FIELDS, FEATURES, BATCH = 4, 24, 1536
 FIRST, SECOND = np.transpose(list(itertools.combinations(range(FIELDS), 2)))
-WIDE_ROWS, DEEP_ROWS = len(FIRST) * VALUES**2, FIELDS * VALUES
 HELD_OUT, DROPOUT = 20 * BATCH, 0.1
+ZIPF = 1.5  # The share of a field's nth most frequent value goes as n ** -ZIPF.
 
 
-def wide_rows(values: jax.Array) -> jax.Array:
-    return (np.arange(len(FIRST)) * VALUES + values[:, FIRST]) * VALUES + values[:, SECOND]
+def hashed(*parts: jax.Array, rows: int) -> jax.Array:
+    """A row for each combination of `parts`. It takes NumPy arrays too."""
+    mixed = 0
+    for part in parts:
+        mixed = (mixed ^ part.astype(np.uint32)) * np.uint32(0x9E3779B1)
+        mixed ^= mixed >> 15
+    return (mixed % rows).astype(np.int32)
 
 
-def deep_rows(values: jax.Array) -> jax.Array:
-    return np.arange(FIELDS) * VALUES + values
+def wide_rows(values: jax.Array, rows: int) -> jax.Array:
+    return hashed(np.arange(len(FIRST)), values[:, FIRST], values[:, SECOND], rows=rows)
+
+
+def deep_rows(values: jax.Array, rows: int) -> jax.Array:
+    return hashed(np.arange(FIELDS), values, rows=rows)
 
 
 class Clicks:
@@ -42,35 +54,44 @@ class Clicks:
     also has hidden traits that interact, which the deep part can learn.
     """
 
-    def __init__(self, rng: np.random.Generator) -> None:
-        self.rng = rng
-        self.effects = rng.normal(0, 1.5, WIDE_ROWS) * (rng.random(WIDE_ROWS) < 0.1)
-        self.traits = rng.normal(0, 0.6, (DEEP_ROWS, 2))
+    def __init__(self, rng: np.random.Generator, rows: int) -> None:
+        self.rng, self.rows = rng, rows
+        self.effects = rng.normal(0, 1.5, rows) * (rng.random(rows) < 0.1)
+        self.traits = rng.normal(0, 0.6, (rows, 2))
+        # A few frequent values make much of the signal, so its size would depend on the seed.
+        signal = self.signal(self.values(HELD_OUT))
+        self.mean, self.std = signal.mean(), signal.std()
+
+    def signal(self, values: np.ndarray) -> np.ndarray:
+        traits = self.traits[deep_rows(values, self.rows)]
+        affinity = (traits[:, FIRST] * traits[:, SECOND]).sum((1, 2))
+        return self.effects[wide_rows(values, self.rows)].sum(1) + affinity
 
     def logits(self, values: np.ndarray) -> np.ndarray:
-        traits = self.traits[deep_rows(values)]
-        affinity = (traits[:, FIRST] * traits[:, SECOND]).sum((1, 2))
-        return self.effects[wide_rows(values)].sum(1) + affinity - 1
+        return 1.7 * (self.signal(values) - self.mean) / self.std - 1
 
-    def sample(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
-        values = self.rng.integers(VALUES, size=(rows, FIELDS), dtype=np.int32)
-        return values, self.rng.logistic(size=rows) < self.logits(values)
+    def values(self, count: int) -> np.ndarray:
+        return (self.rng.zipf(ZIPF, (count, FIELDS)) % 2**31).astype(np.int32)
+
+    def sample(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        values = self.values(count)
+        return values, self.rng.logistic(size=count) < self.logits(values)
 
 
-def model(s: pt.Scope, values: jax.Array, key: jax.Array | None = None) -> jax.Array:
+def model(s: pt.Scope, values: jax.Array, key: jax.Array | None = None, *, rows: int) -> jax.Array:
     """The logit of a click. Dropout is on where there is a `key`."""
     zeros = pt.initializers.zeros()
-    wide = pt.layers.embedding(s / "wide", wide_rows(values), WIDE_ROWS, 1, w_init=zeros)
-    h = pt.layers.embedding(s / "deep", deep_rows(values), DEEP_ROWS, FEATURES)
+    wide = pt.layers.embedding(s / "wide", wide_rows(values, rows), rows, 1, w_init=zeros)
+    h = pt.layers.embedding(s / "deep", deep_rows(values, rows), rows, FEATURES)
     h = jax.nn.relu(pt.layers.dense(s / "mlp/fc1", h.reshape(len(h), -1), 64))
     h = pt.layers.dropout(key, h, 0 if key is None else DROPOUT)
     h = jax.nn.relu(pt.layers.dense(s / "mlp/fc2", h, 32))
     return wide.sum((1, 2)) + pt.layers.dense(s / "mlp/head", h, 1)[:, 0]
 
 
-def loss(s: pt.Scope, batch: tuple[jax.Array, jax.Array], key: jax.Array) -> jax.Array:
+def loss(s: pt.Scope, batch: tuple[jax.Array, ...], key: jax.Array, *, rows: int) -> jax.Array:
     values, clicked = batch
-    return optax.sigmoid_binary_cross_entropy(model(s, values, key), clicked).mean()
+    return optax.sigmoid_binary_cross_entropy(model(s, values, key, rows=rows), clicked).mean()
 
 
 def auc(clicked: np.ndarray, scores: np.ndarray) -> float:
@@ -106,21 +127,24 @@ def train(args: argparse.Namespace, devices: list[jax.Device]) -> None:
     """Every process runs this, and the first one reports."""
     reports = jax.process_index() == 0
     init_key, dropout_key = jax.random.split(jax.random.key(args.seed))
-    clicks = Clicks(np.random.default_rng(args.seed))
+    clicks = Clicks(np.random.default_rng(args.seed), args.rows)
     values, clicked = clicks.sample(HELD_OUT)
 
     rules = {"wide": pt.sharding.split(0), "deep": pt.sharding.split(1)}
     placement = pt.sharding.Placement(devices, rules)
     # Each device creates only its own shards, so a table may be larger than any one of them.
-    params = pt.materialize(pt.specs(model, values), init_key, placement=placement)
+    params = pt.materialize(pt.specs(model, values, rows=args.rows), init_key, placement=placement)
     lines = holdings(params, devices)
     if reports:
         whole = sum(x.nbytes for x in params.values())
         print(f"parameters: {whole:,} bytes in all", *lines, sep="\n", flush=True)
 
     opt = pt.Optimizer(pt.optim.adam(optax.linear_schedule(1e-2, 0.0, args.steps)))
-    state, learn = opt.init(params), opt.minimize(loss, donate=True)
-    done, folder = 0, args.checkpoints
+    tables = None if args.dense else ["wide", "deep"]
+    learn = opt.minimize(partial(loss, rows=args.rows), sparse=tables, donate=True)
+    state = opt.init(params)
+    del params  # The state has its own copy.
+    done, folder, times = 0, args.checkpoints, []
     with pt.Checkpoints(folder, sharded=True) if folder else nullcontext() as checkpoints:
         if checkpoints and checkpoints.steps:
             # Each device reads the shards that it has now, however many devices wrote them.
@@ -131,14 +155,18 @@ def train(args: argparse.Namespace, devices: list[jax.Device]) -> None:
         steps = range(done, args.steps)
         for step in (bar := tqdm(steps, "wide and deep", disable=not reports)):
             batch = placement.batch(own_rows(clicks.sample(BATCH)))
-            state, result = learn(state, batch, jax.random.fold_in(dropout_key, step))
+            key, start = jax.random.fold_in(dropout_key, step), time.perf_counter()
+            state, result = jax.block_until_ready(learn(state, batch, key))
+            times.append(time.perf_counter() - start)
             if checkpoints and (step + 1) % args.save_every == 0:
                 checkpoints.save(step + 1, state, metadata={"data": clicks.rng.bit_generator.state})
             bar.set_postfix(loss=f"{result.loss:.3f}", refresh=False)
 
-    predict = jax.jit(lambda params, values: pt.apply(model, params, values))
+    predict = jax.jit(partial(pt.apply, model, rows=args.rows))
     logits = predict(state.params, placement.batch(own_rows(values)))
     logits = multihost_utils.process_allgather(logits, tiled=True)
+    if reports and times:
+        print(f"a {'dense' if args.dense else 'sparse'} step: {np.median(times) * 1e3:.1f} ms")
     if reports:
         print(f"AUC of the planted model: {auc(clicked, clicks.logits(values)):.4f}")
         print(f"AUC: {auc(clicked, logits):.4f}")
@@ -192,7 +220,9 @@ def launch(args: argparse.Namespace, platform: str) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--rows", type=int, default=3_000_000, help="of each table")
+    parser.add_argument("--dense", action="store_true", help="update every row in each step")
     parser.add_argument(
         "--devices", type=int, default=4, help="in total; simulated CPUs where there are too few"
     )
@@ -202,10 +232,10 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("--save-every", type=int, default=100, metavar="STEPS")
     args = parser.parse_args(argv)
-    if min(args.steps, args.devices, args.processes, args.save_every) < 1:
-        parser.error("--steps, --devices, --processes and --save-every must be 1 or more")
-    if FEATURES % args.devices:
-        parser.error(f"--devices must divide the {FEATURES} columns of the deep table")
+    if min(args.steps, args.rows, args.devices, args.processes, args.save_every) < 1:
+        parser.error("--steps, --rows, --devices, --processes and --save-every must be 1 or more")
+    if FEATURES % args.devices or args.rows % args.devices:
+        parser.error(f"--devices must divide the {FEATURES} columns of the deep table, and --rows")
     if args.devices % args.processes:
         parser.error("--devices must be a multiple of --processes")
 

@@ -94,6 +94,12 @@ def test_low_rank_changes_are_timed_beside_evosax_and_quax(tmp_path):
     ]
 
 
+def test_a_sparse_step_is_timed_beside_optax(tmp_path):
+    main(["--quick", "--filter", "table/small", "--json", str(file := tmp_path / "run.json")])
+    (case,) = json.loads(file.read_text())["cases"]
+    assert [name for name, row in case["rows"].items() if "rounds" in row] == ["optax", "sparse="]
+
+
 def test_checkpoints_are_timed_beside_a_blocking_save_and_orbax(tmp_path):
     file = tmp_path / "run.json"
     main(["--quick", "--filter", "save/sac|checksum", "--json", str(file)])
