@@ -17,6 +17,7 @@ from tests.helpers import (
     both_axis_types,
     in_two_processes,
     named,
+    needs_explicit_vmap,
     pairwise,
 )
 from tests.sparse.dense import (
@@ -155,6 +156,17 @@ def test_a_loss_that_takes_its_own_mean_over_devices(mesh):
         for sparse in ("w", None)
     )
     assert_dense_on_rows(found, expected, state, {"w": ids})
+
+
+@needs_explicit_vmap
+@both_axis_types
+def test_a_population_may_be_split_over_its_members(mesh):
+    opt = pt.Optimizer(ADAM)
+    step = opt.minimize(lambda p, i: jnp.sin(p["w"][i]).sum(), scope=False, sparse="w")
+    states = pt.stack([opt.init({"w": jnp.full((9, 2), n / 2)}) for n in range(4)])
+    ids = np.int32(np.arange(12).reshape(4, 3) ** 2 % 9)
+    members = jax.jit(jax.vmap(step))
+    assert_close(members(*jax.device_put((states, ids), named(mesh, "data"))), members(states, ids))
 
 
 JOB = """

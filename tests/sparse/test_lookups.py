@@ -7,8 +7,8 @@ import pytest
 from jax import lax
 
 import paramtree as pt
-from tests.helpers import raises
-from tests.sparse.dense import KEY, assert_dense_on_rows
+from tests.helpers import named, pairwise, raises
+from tests.sparse.dense import KEY, assert_dense_on_rows, compiled, sent
 
 pytestmark = pytest.mark.core
 
@@ -29,6 +29,8 @@ LOOKUPS = {
     "first rows": (lambda w, ids: w[:3], [0, 1, 2]),
     "strided": (lambda w, ids: lax.slice(w, (1, 1), (8, 3), (3, 1)), [1, 4, 7]),
     "dynamic slice": (lambda w, ids: lax.dynamic_slice(w, (ids[0, 0], 1), (3, 2)), [6, 7, 8]),
+    "in a slice": (lambda w, ids: w[1:][ids + 1], [4, 6]),
+    "in a dynamic slice": (lambda w, ids: lax.dynamic_slice_in_dim(w, ids[0, 1], 6)[ids], [4, 6]),
     "one column": (lambda w, ids: w[ids, 1], [2, 4, 7]),
     "elements": (lambda w, ids: w[ids, ids - 1], [2, 4, 7]),
     "small ints": (lambda w, ids: w[ids.astype(jnp.uint8)], [2, 4, 7]),
@@ -80,6 +82,31 @@ def test_a_row_that_is_filled_with_nan_spoils_no_step():
     step = opt.minimize(lambda p, ids: jnp.sum(jnp.take(p, ids, 0) ** 2), scope=False, sparse="**")
     new, _ = step(opt.init(TABLE), np.int32([1, 99]))
     np.testing.assert_allclose(new.params, TABLE.at[1].multiply(-1), 1e-6)
+
+
+def test_a_value_to_fill_with_is_not_rounded_to_the_stored_dtype():
+    def loss(p, ids):
+        return jnp.take(p.astype(float), ids, axis=0, fill_value=-1e9).sum()
+
+    step = OPT.minimize(loss, scope=False, sparse="**")
+    assert step(OPT.init(jnp.zeros((5, 2), jnp.float16)), np.int32([1, 5]))[1].out == -2e9
+
+
+FEW_ROWS = ["one id", "one id in an array", "a constant id", "first rows"]
+
+
+@pytest.mark.optimized
+@pairwise(name=FEW_ROWS, mesh=["auto8"], is_split=[False, True])
+def test_slices_and_single_ids_neither_copy_nor_send_the_table(name, mesh, is_split):
+    use, rows = LOOKUPS[name]
+    table = jax.random.normal(KEY, (40_000, 4))
+    state = OPT.init({"w": jax.device_put(table, named(mesh, "data")) if is_split else table})
+    step = step_of(use, sparse="w")
+    program = compiled(step, state, IDS)
+    assert program.memory_analysis().temp_size_in_bytes < table.nbytes / 20
+    assert max(map(np.prod, sent(program)), default=0) < 100
+    moved = np.flatnonzero(np.any(step(state, IDS)[0].params["w"] != np.array(table), axis=1))
+    assert moved.tolist() == ([3, 39_999] if name == "a constant id" else rows)
 
 
 def test_a_checkpoint_still_computes_again():

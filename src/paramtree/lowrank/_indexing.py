@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from paramtree._base.arrays import Array
 from paramtree._base.axes import explicit_spec, respec, split_like, unsplit
+from paramtree._jaxpr.gathers import index_axes, is_in_range
 from paramtree._jaxpr.walk import Value, Walk, bind, type_of_atom
 from paramtree.lowrank._contract import Operand, contract
 from paramtree.lowrank._factored import Factored, add
@@ -141,10 +142,8 @@ def _gather_factor(eqn: JaxprEqn, weight: Factored, factor: Array, indices: Arra
 
 def _for_each_index(eqn: JaxprEqn, factor: Array) -> Array:
     """A factor that is the same for each index, with the axes of the gather's result."""
-    numbers = eqn.params["dimension_numbers"]
-    (result,) = map(type_of_atom, eqn.outvars)
-    index_axes = [axis for axis in range(result.ndim) if axis not in numbers.offset_dims]
-    return lax.expand_dims(lax.squeeze(factor, numbers.collapsed_slice_dims), index_axes)
+    collapsed = eqn.params["dimension_numbers"].collapsed_slice_dims
+    return lax.expand_dims(lax.squeeze(factor, collapsed), index_axes(eqn))
 
 
 def _as_out_of_range(eqn: JaxprEqn, change: Array, indices: Array) -> Array:
@@ -152,14 +151,7 @@ def _as_out_of_range(eqn: JaxprEqn, change: Array, indices: Array) -> Array:
     mode = eqn.params["mode"]
     if mode == lax.GatherScatterMode.CLIP:
         return change
-    numbers = eqn.params["dimension_numbers"]
-    operand, _ = map(type_of_atom, eqn.invars)
-    room = np.subtract(operand.shape, eqn.params["slice_sizes"])
-    last = room[list(numbers.start_index_map)].reshape((1,) * (indices.ndim - 1) + (-1,))
-    indices = indices.astype(int)
-    is_inside = ((indices >= 0) & (indices <= last.astype(indices.dtype))).all(-1)
-    is_inside = jnp.broadcast_to(lax.expand_dims(is_inside, numbers.offset_dims), change.shape)
-    is_inside = split_like(is_inside, change)
+    is_inside = is_in_range(eqn, indices, change)
     if mode == lax.GatherScatterMode.FILL_OR_DROP:
         return jnp.where(is_inside, change, 0)
     # Plain indexing reads the nearest row, and gives it no gradient.

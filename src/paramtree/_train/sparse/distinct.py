@@ -62,6 +62,7 @@ def _first_by_hashing(ids: Array) -> Array:
         first = jnp.where(is_settled, earliest, search.first)
         return _Search(first, search.multiplier * _MULTIPLIER)
 
-    start = _Search(jnp.full_like(ids, n), jnp.asarray(_MULTIPLIER))
+    # Selections put both on the mesh of `ids`, which `vmap` over an Explicit axis needs.
+    start = _Search(jnp.where(True, n, ids), jnp.where(True, _MULTIPLIER, ids[0].astype(np.uint32)))
     first: Array = lax.while_loop(lambda search: search.first.max() == n, one_round, start).first
     return first

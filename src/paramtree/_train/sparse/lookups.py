@@ -16,8 +16,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
-from paramtree._base.arrays import Array, Shape
-from paramtree._base.axes import mesh_of, onto_mesh, unsplit, whole_beside
+from paramtree._base.arrays import Array, Shape, shape_of
+from paramtree._base.axes import mesh_of, onto_mesh, whole_beside
 from paramtree._base.dtypes import is_floating, widen
 from paramtree._base.errors import ArgumentError
 from paramtree._base.mapped import varies_over, vary_like
@@ -62,17 +62,18 @@ def with_rows(
     arrays = regroup(tables, params)
     compute = partial(reading_in_place, by_tables, arrays)
     traced, shapes = jax.make_jaxpr(compute, return_shape=True)()
-    walk = Walk(_rules({x.shape for x in arrays}), everywhere=True)
+    walk = Walk(_rules({x.shape[1:] for x in arrays}), everywhere=True)
     found, flags = jax.tree.unflatten(jax.tree.structure(shapes), walk.run(traced, []))
     result, dense, gradients = found
 
     if rows := [path for path, x in gradients.items() if not isinstance(x, _Scattered)]:
         headline = (
-            "minimize: the loss does more with these sparse tables than to look up rows, so each "
-            "row has a gradient. A tied output layer does that, and so does a penalty on the whole "
-            "table, or a lookup inside a scan, a cond or a shard_map."
+            "minimize: the loss does more with these sparse tables than to look up some rows. A "
+            "tied output layer does, and so do a penalty on the whole table, a slice of all its "
+            "rows, a reshape or a product before the lookup, and a lookup inside a scan, a cond or "
+            "a shard_map."
         )
-        remedy = f"Look the rows up first, and use or penalize those. {WAY_OUT}"
+        remedy = f"Look the rows up first, as in table[ids], and work on those. {WAY_OUT}"
         raise ArgumentError(listing(headline, rows, remedy))
     result, dense = jax.tree.map(lambda x: jnp.asarray(array_of(x)), (result, dense))
     return OnReplica(result, dense, {path: _joined(x, flags) for path, x in gradients.items()})
@@ -94,8 +95,8 @@ def _joined(gradient: _Scattered, flags: Sequence[Array]) -> Rows:
     return Rows(ids, jnp.concatenate(values))
 
 
-def _rules(shapes: Collection[Shape]) -> dict[str, Rule]:
-    """The rules for the operations that give an array in the shape of a table."""
+def _rules(row_shapes: Collection[Shape]) -> dict[str, Rule]:
+    """The rules for the operations that give a scalar, or an array with the rows of a table."""
     rules: dict[str, Rule] = {
         "broadcast_in_dim": _zeros,
         "scatter-add": _scatter_add,
@@ -109,7 +110,8 @@ def _rules(shapes: Collection[Shape]) -> dict[str, Rule]:
     }
 
     def if_like_a_table(rule: Rule, walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> Any:
-        is_like = any(getattr(var.aval, "shape", None) in shapes for var in eqn.outvars)
+        shapes = [shape_of(var.aval) for var in eqn.outvars]
+        is_like = any(shape[1:] in row_shapes if shape else rule is _copy for shape in shapes)
         return rule(walk, eqn, operands) if is_like else None
 
     return {name: partial(if_like_a_table, rule) for name, rule in rules.items()}
@@ -120,14 +122,16 @@ def _result(eqn: JaxprEqn, operands: Sequence[Value], parts: Sequence[Rows]) -> 
     return [_Scattered(array, "", tuple(parts))]
 
 
-def _is_zero(eqn: JaxprEqn, position: int) -> bool:
+def _is_zero(eqn: JaxprEqn, operands: Sequence[Value], position: int) -> bool:
     atom = eqn.invars[position]
-    is_constant = isinstance(atom, Literal) and is_floating(type_of_atom(atom).dtype)
-    return is_constant and not np.any(atom.val)  # type: ignore[union-attr]
+    if isinstance(atom, Literal):
+        return is_floating(type_of_atom(atom).dtype) and not np.any(atom.val)
+    operand = operands[position]
+    return isinstance(operand, _Scattered) and not operand.parts
 
 
 def _zeros(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] | None:
-    return _result(eqn, operands, []) if _is_zero(eqn, 0) else None
+    return _result(eqn, operands, []) if _is_zero(eqn, operands, 0) else None
 
 
 def _add(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] | None:
@@ -145,7 +149,7 @@ def _copy(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] |
     def copied(position: int, array: Array) -> Value:
         old = operands[position]
         if not isinstance(old, _Scattered):
-            return array
+            return _Scattered(array, "") if _is_zero(eqn, operands, position) else array
         parts = jax.tree.map(partial(follow, eqn, position), old.parts)
         return replace(old, array=array, parts=parts)
 
@@ -202,27 +206,49 @@ def _scatter_add(walk: Walk, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Val
 def _update_slice(walk: Walk, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Value] | None:
     """The gradient of `table[i]` for one traced id, or of a dynamic slice."""
     before, update, first, *starts = operands
-    if not isinstance(before, _Scattered) or before.parts:
+    table = array_of(before)
+    n_rows = len(array_of(update))
+    if not _is_zero(eqn, operands, 0) or n_rows == len(table) > 1:
         return None
-    table = before.array
-    update = _whole(array_of(update), table)
-    n_rows = len(update)
-    if n_rows == len(table) > 1:
-        return None
-    zeros = vary_like(jnp.zeros((n_rows, *table.shape[1:]), update.dtype), update)
-    values = lax.dynamic_update_slice(
-        zeros, update, [jnp.zeros_like(first), *starts], allow_negative_indices=False
-    )
-    first = jnp.clip(_whole(first, table).astype(int), 0, len(table) - n_rows).astype(np.int32)
-    return _result(eqn, operands, [Rows(first + np.arange(n_rows, dtype=np.int32), values)])
+    start = jnp.clip(_whole(first, table).astype(int), 0, len(table) - n_rows).astype(np.int32)
+
+    def widened(rows: Array) -> Array:
+        zeros = vary_like(jnp.zeros((len(rows), *table.shape[1:]), rows.dtype), rows)
+        corner = [jnp.zeros_like(first), *starts]
+        return lax.dynamic_update_slice(zeros, rows, corner, allow_negative_indices=False)
+
+    return _result(eqn, operands, _rows_of_slice(update, table, start, 1, widened))
 
 
 def _pad(walk: Walk, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Value] | None:
     """The gradient of `table[3]` or `table[:length]`."""
-    rows, zero = map(array_of, operands)
+    update, _ = operands
     (before, after, between), *others = eqn.params["padding_config"]
-    if not _is_zero(eqn, 1) or min(before, after) < 0 or before == after == between == 0:
+    if not _is_zero(eqn, operands, 1) or min(before, after) < 0 or before == after == between == 0:
         return None
-    values = lax.pad(unsplit(rows, rows.ndim), zero, [(0, 0, 0), *others])
-    ids = before + (between + 1) * jnp.arange(len(rows), dtype=np.int32)
-    return _result(eqn, operands, [Rows(ids, values)])
+    (table,) = bind(eqn, list(map(array_of, operands)))
+
+    def widened(rows: Array) -> Array:
+        return lax.pad(rows, np.zeros((), rows.dtype), [(0, 0, 0), *others])
+
+    parts = _rows_of_slice(update, table, before, between + 1, widened)
+    return [_Scattered(table, "", tuple(parts))]
+
+
+def _rows_of_slice(
+    gradient: Value,
+    table: Array,
+    start: Array | int,
+    stride: int,
+    widened: Callable[[Array], Array],
+) -> list[Rows]:
+    """The `gradient` of a slice as rows of its `table`: all of them, or those looked up in it."""
+    n_rows = len(array_of(gradient))
+    if isinstance(gradient, _Scattered):
+        parts = gradient.parts
+    else:
+        parts = (Rows(jnp.arange(n_rows, dtype=np.int32), _whole(gradient, table)),)
+    return [
+        Rows(jnp.where(ids < n_rows, start + stride * ids, len(table)), widened(values))
+        for ids, values in parts
+    ]
