@@ -216,7 +216,8 @@ def cases(args):
     for name, size in SEARCHES.items():
         size = Search(members=4, steps=2, width=8) if args.quick else size
         ways = {"evosax": full_noise, "lowrank": low_rank_noise, "no noise": no_noise}
-        yield Case(f"evolution/{name}", {way: partial(fn, size) for way, fn in ways.items()})
+        contenders = {way: partial(fn, size) for way, fn in ways.items()}
+        yield Case(f"evolution/{name}", contenders, frees_much=True)
     for name, size in TUNINGS.items():
         size = Tuning(width=8, rows=4, rank=2) if args.quick else size
         ways = {
@@ -226,4 +227,4 @@ def cases(args):
             "by hand": partial(optax_lora, by_hand),
         }
         contenders = {way: partial(fn, size) for way, fn in ways.items()}
-        yield Case(f"lora/{name}", contenders, tolerance=1e-4)
+        yield Case(f"lora/{name}", contenders, tolerance=1e-4, frees_much=True)

@@ -37,6 +37,8 @@ class Case:
     round_seconds: float = 0.1  # About how long each contender is called in one round.
     most_calls: int = 2000  # In one round.
     reads_memory: bool = True
+    # Whether a contender frees hundreds of megabytes. The next call pays for that, so is not timed.
+    frees_much: bool = False
 
 
 class Skip(Exception):
@@ -74,6 +76,8 @@ def run(case, quick):
     order = list(active)
     for _ in range(rounds):
         for name in order:
+            if case.frees_much:
+                _, active[name] = _time(active[name], 1)
             seconds, active[name] = _time(active[name], calls[name], case.cold)
             rows[name]["rounds"].append(seconds)
         order.reverse()

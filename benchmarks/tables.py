@@ -98,4 +98,4 @@ def cases(args):
             "sparse=": partial(sparse, size),
             "PyTorch": partial(with_torch, size, args.torch),
         }
-        yield Case(f"table/{name}", contenders, tolerance=1e-3, rounds=9)
+        yield Case(f"table/{name}", contenders, tolerance=1e-3, frees_much=True)

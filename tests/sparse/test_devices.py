@@ -70,7 +70,7 @@ def assert_as_on_one_device(step, state, put, opt, params, **options):
 
 
 @pairwise(mesh=AXIS_TYPES, rules=RULES, options=OPTIONS, packed=[False, True])
-def test_a_split_table_stays_split_and_is_never_sent(mesh, rules, options, packed, params):
+def test_a_split_table_stays_split(mesh, rules, options, packed, params):
     arguments, options = options
     opt, placement = pt.Optimizer(ADAM, **arguments), Placement(mesh, rules)
     tree = place(params, placement)

@@ -154,6 +154,26 @@ def test_each_option_works_on_the_rows(arguments, options, form, scope, params):
     pt.check_finite(last)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("view", [None, "params", "tree"])
+def test_aux_another_batch_axis_and_a_rule_that_sees_the_tree(view, params):
+    def with_aux(tree, batch, key):
+        batch = jax.tree.map(lambda x: x[0], batch)
+        value = pt.run(loss, pt.Params.from_tree(tree).tag("calls", "state"), batch).out
+        return value * jax.random.uniform(key), tree["users"]["w"][batch["users"]]
+
+    rules = {TABLES: ADAM, "head": optax.lamb(0.01), "calls": None}
+    opt = pt.Optimizer(rules, view=view, clip_norm=0.1)
+    state, batch = opt.init(params.to_nested()), next(batches(1))
+    options = {"has_aux": True, "scope": False, "microbatches": 2, "batch_axis": 1}
+    (found, result), (expected, dense) = (
+        opt.minimize(with_aux, sparse=tables, **options)(state, pt.stack([batch]), KEY)
+        for tables in (TABLES, None)
+    )
+    assert_dense_on_rows(found, expected, state, looked_up(batch))
+    assert_same(result.aux, dense.aux)
+
+
 def test_seeds_run_under_vmap_and_steps_in_a_scan(params):
     opt = pt.Optimizer(ADAM, clip_norm=0.1, skip_nonfinite=True)
     step = opt.minimize(loss, sparse=TABLES)

@@ -10,6 +10,7 @@ from paramtree._base.arrays import Array
 from paramtree._base.axes import whole_on_auto_axes
 from paramtree._base.mapped import vary_like
 from paramtree._base.rows import Rows
+from paramtree._base.sums import any_true
 
 # Multiplying by an odd number and keeping the top bits spreads ids that follow a pattern. This one
 # is 2**32 over the golden ratio, and each round of hashing takes its next power.
@@ -64,5 +65,5 @@ def _first_by_hashing(ids: Array) -> Array:
 
     # Selections put both on the mesh of `ids`, which `vmap` over an Explicit axis needs.
     start = _Search(jnp.where(True, n, ids), jnp.where(True, _MULTIPLIER, ids[0].astype(np.uint32)))
-    first: Array = lax.while_loop(lambda search: search.first.max() == n, one_round, start).first
-    return first
+    last: _Search = lax.while_loop(lambda search: any_true(search.first == n), one_round, start)
+    return last.first
