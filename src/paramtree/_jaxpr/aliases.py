@@ -37,7 +37,7 @@ def _passed_through(eqn: JaxprEqn) -> dict[Var, Atom]:
         for body in jaxprs_in_params(eqn.params)
         if len(body.outvars) == len(eqn.outvars)
     ]
-    carried = _carry_positions(eqn)
+    carried = carry_positions(eqn)
     found: dict[Var, Atom] = {}
     for n, output in enumerate(eqn.outvars):
         positions = {body[n] for body in bodies}
@@ -65,7 +65,7 @@ def input_positions(body: Jaxpr) -> list[int | None]:
     return [positions.get(id(atom)) for atom in find_aliases(body)]
 
 
-def _carry_positions(eqn: JaxprEqn) -> range:
+def carry_positions(eqn: JaxprEqn) -> range:
     """For each output of a loop that is carried, the position of its own input in the body."""
     if eqn.primitive.name == "while":
         return range(-len(eqn.outvars), 0)

@@ -16,9 +16,9 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec
 
 from paramtree._base.arrays import Array, PyTree
-from paramtree._base.axes import constrain, explicit_axes, split_on, without_axes
+from paramtree._base.axes import align_leading, constrain, explicit_axes, split_on, without_axes
 from paramtree._base.mapped import varies_over, vary_like
-from paramtree._jaxpr.aliases import count_scan_operands, input_positions
+from paramtree._jaxpr.aliases import carry_positions, count_scan_operands, input_positions
 from paramtree._jaxpr.walk import StandIn, Value, Walk, array_of, open_jaxpr
 
 
@@ -79,15 +79,15 @@ class _Kept(NamedTuple):
 
 
 def _must_stay(value: Value) -> bool:
-    """Any other value runs through the body, whose custom rules may change its derivative."""
+    """Whether `value` cannot be formed. If it can, the body runs on it, with its custom rules."""
     return isinstance(value, StandIn) and value.for_any_use() is None
 
 
-def _kept_carry(body: ClosedJaxpr, carry: Sequence[Value], after: int) -> _Kept:
-    """The stand-ins that a loop hands on unchanged. Its body has `after` inputs behind these."""
+def _kept_carry(loop: JaxprEqn, body: ClosedJaxpr, carry: Sequence[Value]) -> _Kept:
+    """The stand-ins that a loop hands on unchanged."""
     positions = input_positions(open_jaxpr(body))
-    first = -after - len(carry)
-    kept = {n: x for n, x in enumerate(carry) if _must_stay(x) and positions[n] == first + n}
+    own = carry_positions(loop)
+    kept = {n: x for n, x in enumerate(carry) if _must_stay(x) and positions[n] == own[n]}
     return _Kept(kept, len(carry))
 
 
@@ -101,7 +101,7 @@ def through_scan(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[V
     for n, x in enumerate(xs):
         if any(len(leaf) != params["length"] for leaf in jax.tree.leaves(x)):
             (xs[n],) = walk.plain([x], "scan")
-    kept = _kept_carry(body, first, after=len(xs))
+    kept = _kept_carry(eqn, body, first)
 
     def step(carry: list[Array], x: list[Value]) -> tuple[list[Array], list[Value]]:
         results = walk.run(body, [*consts, *kept.around(carry), *x])
@@ -125,7 +125,7 @@ def through_while(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[
     cond_consts = operands[:body_start]
     body_consts = operands[body_start:carry_start]
     first = operands[carry_start:]
-    kept = _kept_carry(params["body_jaxpr"], first, after=0)
+    kept = _kept_carry(eqn, params["body_jaxpr"], first)
 
     def goes_on(carry: list[Array]) -> Array:
         (answer,) = walk.run(params["cond_jaxpr"], [*cond_consts, *kept.around(carry)])
@@ -152,7 +152,7 @@ def _while_any(
         is_on = goes_on(carry)
 
         def choose(new: Array, old: Array) -> Array:
-            return jax.numpy.where(lax.expand_dims(is_on, range(is_on.ndim, old.ndim)), new, old)
+            return jax.numpy.where(align_leading(is_on, old), new, old)
 
         return list(map(choose, step(carry), carry))
 
@@ -211,12 +211,14 @@ def through_shard_map(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> l
         alike = [jax.tree.map(partial(vary_like, model=array_of(x)), x) for x in parts]
         return walk.plain(kept.others(walk.run(params["jaxpr"], alike)), "shard_map")
 
+    # JAX 0.10 has renamed this param.
+    axis_names = params.get("manual_axes") or params["newly_manual_axes"]
     mapped = jax.shard_map(
         body,
         mesh=mesh,
         in_specs=tuple(specs),
         out_specs=kept.others(out_specs),
-        axis_names=params.get("manual_axes") or params["newly_manual_axes"],  # Since JAX 0.10.
+        axis_names=axis_names,
         check_vma=params["check_vma"],
     )
     return kept.around(mapped(*map(split_as_stated, operands, specs)))

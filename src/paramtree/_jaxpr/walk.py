@@ -105,13 +105,13 @@ def array_of(value: Value) -> Array:
     return value.array if isinstance(value, StandIn) else value
 
 
-def bind(eqn: JaxprEqn, operands: Sequence[Array], **changes: object) -> list[Array]:
-    """Apply the operation of `eqn` to `operands`, with `changes` to its params."""
+def bind(eqn: JaxprEqn, operands: Sequence[Value], **changes: object) -> list[Array]:
+    """Apply the operation of `eqn` to the arrays of `operands`, with `changes` to its params."""
     params = eqn.primitive.get_bind_params(eqn.params | changes)
     functions = ()
     if isinstance(params, tuple):  # Before JAX 0.10, a call's functions go in front.
         functions, params = params
-    results = eqn.primitive.bind(*functions, *operands, **params)
+    results = eqn.primitive.bind(*functions, *map(array_of, operands), **params)
     return list(results) if eqn.primitive.multiple_results else [results]
 
 

@@ -40,10 +40,13 @@ class Factored(StandIn):
 
     def formed(self) -> Array:
         """The sum, in the dtype of `array`."""
+        return add(self.array, self.product())
+
+    def product(self) -> Array:
+        """That of the two factors, in float32 or wider."""
         labels = tuple(range(self.array.ndim))
         factors = self.factors(labels, rank=len(labels))
-        change = contract(factors, Operand(self.array, labels), lax.Precision.HIGHEST)
-        return add(self.array, change)
+        return contract(factors, Operand(self.array, labels), lax.Precision.HIGHEST)
 
     def factors(self, labels: Labels, rank: int) -> list[Operand]:
         """Both factors, with `labels` for the axes of `array`, and the label `rank`."""
@@ -75,7 +78,7 @@ def add(array: Array, change: Array) -> Array:
 
 def factored(path: str, weight: Array, a: Array, b: Array, scale: Array | float) -> Factored:
     """Stand for `weight + scale * (a @ b)`, whose shapes `check_factors` has passed."""
-    if jax.typeof(weight).weak_type:  # A sum with factors is not.
+    if jax.typeof(weight).weak_type:  # `merge` gives a strongly typed weight.
         weight = to_strong(weight)
     a, b = _aligned(whole_beside(a, weight), whole_beside(b, weight), scale, weight.ndim)
     # Under `shard_map`, the model sees a weight that varies wherever its factors do.

@@ -15,7 +15,6 @@ from paramtree._base.arrays import Array
 from paramtree._base.axes import explicit_spec, respec, split_like, unsplit
 from paramtree._jaxpr.gathers import index_axes, is_in_range
 from paramtree._jaxpr.walk import Value, Walk, bind, type_of_atom
-from paramtree.lowrank._contract import Operand, contract
 from paramtree.lowrank._factored import Factored, add
 
 
@@ -40,7 +39,8 @@ def split(walk: Walk, eqn: JaxprEqn, operands: Sequence[Factored]) -> list[Value
         def cut(factor: Array, axis: int) -> Array:
             return lax.slice_in_dim(factor, edges[n], edges[n + 1], axis=axis)
 
-        return replace(_sliced(weight, array, cut), is_rows=weight.is_rows)  # It is no lookup.
+        # A split takes all rows, so it is no lookup, and its parts may not be formed.
+        return replace(_sliced(weight, array, cut), is_rows=weight.is_rows)
 
     return [part(n, array) for n, array in enumerate(bind(eqn, [weight.array]))]
 
@@ -104,11 +104,7 @@ def gather(walk: Walk, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Value] | 
     found = weight.changed(array, look_up)
     if axes and all(map(weight.is_shared, axes)) and found.is_matrix:
         return [found.changed(array, lambda factor: unsplit(factor, factor.ndim))]
-    labels = tuple(range(array.ndim))
-    change = contract(
-        found.factors(labels, len(labels)), Operand(array, labels), lax.Precision.HIGHEST
-    )
-    change = split_like(jnp.broadcast_to(change, array.shape), array)
+    change = split_like(jnp.broadcast_to(found.product(), array.shape), array)
     return [add(array, _as_out_of_range(eqn, change, indices))]
 
 

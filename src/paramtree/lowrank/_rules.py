@@ -1,10 +1,10 @@
 """What each operation does with a `Factored`, so that it need not be formed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product, starmap
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import lax
@@ -26,7 +26,7 @@ def _dot(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] | 
     (result,) = map(type_of_atom, eqn.outvars)
     if not is_floating(result.dtype) or result.sharding.spec.unreduced:
         return None
-    (base,) = bind(eqn, list(map(array_of, operands)))
+    (base,) = bind(eqn, operands)
     precision = eqn.params["precision"]
     if not isinstance(precision, tuple):  # An algorithm may not take float32.
         precision = None
@@ -82,7 +82,7 @@ def _copy(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] |
             return array
         return old.changed(array, lambda factor: vary_like(follow(eqn, position, factor), array))
 
-    return list(starmap(copied, enumerate(bind(eqn, list(map(array_of, operands))))))
+    return list(starmap(copied, enumerate(bind(eqn, operands))))
 
 
 def _new_axes(walk: Walk, eqn: JaxprEqn, operands: Sequence[Factored]) -> list[Value] | None:
@@ -95,23 +95,21 @@ def _new_axes(walk: Walk, eqn: JaxprEqn, operands: Sequence[Factored]) -> list[V
     return [weight.changed(array, partial(lax.expand_dims, dimensions=new))]
 
 
-def _on_all_three(params_for_factor: Callable[[JaxprEqn], dict[str, Any]]) -> Rule:
-    """A rule that applies an operation to the weight and to both factors."""
-
-    def rule(walk: Walk, eqn: JaxprEqn, operands: Sequence[Factored]) -> list[Value]:
-        (weight,) = operands
-        (array,) = bind(eqn, [weight.array])
-        return [weight.changed(array, lambda x: bind(eqn, [x], **params_for_factor(eqn))[0])]
-
-    return rule
+def _alike(walk: Walk, eqn: JaxprEqn, operands: Sequence[Factored]) -> list[Value]:
+    """The same operation on the weight and on both factors."""
+    (weight,) = operands
+    (array,) = bind(eqn, [weight.array])
+    (a,) = bind(eqn, [weight.a])
+    (b,) = bind(eqn, [weight.b])
+    return [replace(weight, array=array, a=a, b=b)]
 
 
-def _rank_stays_last(eqn: JaxprEqn) -> dict[str, Any]:
-    permutation = eqn.params["permutation"]
-    return {"permutation": (*permutation, len(permutation))}
+def _transpose(walk: Walk, eqn: JaxprEqn, operands: Sequence[Factored]) -> list[Value]:
+    (weight,) = operands
+    (array,) = bind(eqn, [weight.array])
+    with_rank_last = (*eqn.params["permutation"], array.ndim)
+    return [weight.changed(array, partial(lax.transpose, permutation=with_rank_last))]
 
-
-_alike = _on_all_three(lambda eqn: {})
 
 RULES: dict[str, Rule] = {
     "dot_general": _dot,
@@ -120,7 +118,7 @@ RULES: dict[str, Rule] = {
     "rev": _alike,
     "broadcast_in_dim": _new_axes,
     "squeeze": _alike,
-    "transpose": _on_all_three(_rank_stays_last),
+    "transpose": _transpose,
     "slice": _indexing.static_slice,
     "split": _indexing.split,
     "unstack": _indexing.unstack,

@@ -118,7 +118,7 @@ def _rules(row_shapes: Collection[Shape]) -> dict[str, Rule]:
 
 
 def _result(eqn: JaxprEqn, operands: Sequence[Value], parts: Sequence[Rows]) -> list[Value]:
-    (array,) = bind(eqn, list(map(array_of, operands)))
+    (array,) = bind(eqn, operands)
     return [_Scattered(array, "", tuple(parts))]
 
 
@@ -153,7 +153,7 @@ def _copy(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] |
         parts = jax.tree.map(partial(follow, eqn, position), old.parts)
         return replace(old, array=array, parts=parts)
 
-    return list(starmap(copied, enumerate(bind(eqn, list(map(array_of, operands))))))
+    return list(starmap(copied, enumerate(bind(eqn, operands))))
 
 
 def _sum_over_devices(walk: Walk, eqn: JaxprEqn, operands: Sequence[Value]) -> list[Value] | None:
@@ -226,7 +226,7 @@ def _pad(walk: Walk, eqn: JaxprEqn, operands: Sequence[Any]) -> list[Value] | No
     (before, after, between), *others = eqn.params["padding_config"]
     if not _is_zero(eqn, operands, 1) or min(before, after) < 0 or before == after == between == 0:
         return None
-    (table,) = bind(eqn, list(map(array_of, operands)))
+    (table,) = bind(eqn, operands)
 
     def widened(rows: Array) -> Array:
         return lax.pad(rows, np.zeros((), rows.dtype), [(0, 0, 0), *others])

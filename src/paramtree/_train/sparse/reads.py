@@ -26,7 +26,7 @@ from paramtree._jaxpr.gathers import index_axes, is_in_range
 from paramtree._jaxpr.walk import Rule, StandIn, Value, Walk, array_of, bind
 
 T = TypeVar("T")
-# Later versions order such reads and writes themselves.
+# From JAX 0.12.2 on, XLA itself puts the reads of an array before a write into it.
 _NEEDS_ORDER = jax.__version_info__ < (0, 12, 2)
 
 

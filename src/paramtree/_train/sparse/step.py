@@ -4,16 +4,16 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import jax.numpy as jnp
-from jax import lax
 
 from paramtree._base.arrays import Array, PyTree, shape_of
+from paramtree._base.axes import align_leading
 from paramtree._base.dtypes import widen
 from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import listing
 from paramtree._base.rows import Rows, look_up, write_rows
 from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Layout
-from paramtree._layout.masks import both, complement
+from paramtree._layout.masks import both, complement, mask_of
 from paramtree._layout.pairing import TypesByPath, types_by_path
 from paramtree._train.rules import ResolvedRules
 from paramtree._train.sparse.distinct import sum_equal_ids
@@ -106,7 +106,7 @@ def _with_rows_of_bounds(
                     look_up(jnp.asarray(x), ids[path], mode="clip") if shape_of(x) == shape else x
                     for x in fit_on_host(bound, widen(dtype))
                 )
-                alone = bytes(other == path for other in resolved.layout.paths)
+                alone = mask_of([resolved.layout.index[path]], len(resolved.layout.paths))
                 masks[n] = both(masks[n], complement(alone))
                 masks.append(alone)
                 bounds.append((low, high))
@@ -126,7 +126,7 @@ def _without_padding(
         for path, table in tables.items():
             n = trained.places[trained.index[path]].buffer
             is_used = gradients[path].ids < table.shape[0]
-            found[n] = jnp.where(lax.expand_dims(is_used, range(1, found[n].ndim)), found[n], 0)
+            found[n] = jnp.where(align_leading(is_used, found[n]), found[n], 0)
         return tuple(found)
 
     return report._replace(changes=changes)

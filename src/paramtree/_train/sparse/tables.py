@@ -9,7 +9,7 @@ from paramtree._base.dtypes import standard_promotion, widen
 from paramtree._base.errors import ArgumentError, SelectorError
 from paramtree._base.messages import Row, listing, some
 from paramtree._layout.layout import Layout
-from paramtree._layout.masks import Mask, both
+from paramtree._layout.masks import Mask, both, mask_of
 from paramtree._layout.pairing import TypesByPath
 from paramtree._layout.selectors import Selector, is_optional, resolve
 from paramtree._train.rules import ResolvedRule, ResolvedRules
@@ -83,7 +83,7 @@ def _check_rule(rule: ResolvedRule, path: str, table: ArrayType) -> None:
         )
 
     one_row = jax.ShapeDtypeStruct((1, *table.shape[1:]), widen(table.dtype))
-    alone = rule.tree.unpacked().subset(bytes(other == path for other in rule.tree.paths))
+    alone = rule.tree.unpacked().subset(mask_of([rule.tree.index[path]], len(rule.tree.paths)))
     if info.is_ours:
         shapes = [shape_of(value) for value in info.hyperparams.values()]
     else:

@@ -131,12 +131,11 @@ class LossStep:
             before: StepState, frozen: Sequence[Source], call: PyTree
         ) -> tuple[StepState, Result]:
             batch, args, kw = call
-            params = Source(layout, regroup(layout, before.params, *frozen))
+            params = Source(resolved.layout, regroup(resolved.layout, before.params, *frozen))
             scale = before.opt_state.loss_scale
             scale_value = None if scale is None else scale.value
             check_tables(resolved, types_by_path(*params, layout.paths_in(tables)))
-            apart = Source(resolved.layout, regroup(resolved.layout, params))
-            reduced, result = reducer.reduce(apart, scale_value, batch, args, kw)
+            reduced, result = reducer.reduce(params, scale_value, batch, args, kw)
             _check_whole_model(resolved, arguments.metrics, result.loss, reduced)
             if tables.paths:
                 after, report = take_sparse_step(resolved, tables, before, reduced)
