@@ -314,6 +314,14 @@ def test_an_accelerator_sorts_and_never_loops():
             {"tx_or_rules": {"users": pt.optim.sgd(np.ones((USERS, 1))), "**": ADAM}},
             ["users/w", "for each row"],
         ),
+        (
+            {
+                "tx_or_rules": pt.optim.adamw(
+                    0.1, mask=partial(jax.tree.map, lambda x: x.size < 500)
+                )
+            },
+            ["words/w", "goes by the number of rows", "selector"],
+        ),
         ({"tx_or_rules": ADAM, "constraints": {"words": jnp.tanh}}, ["words/w", "(low, high)"]),
         ({"tx_or_rules": ADAM, "where": "head"}, ["no leaf that is trained", "users/w"]),
     ],

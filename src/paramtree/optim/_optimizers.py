@@ -160,9 +160,8 @@ def adamw(
         "eps_root": eps_root,
         "weight_decay": weight_decay,
     }
-    return _optimizer(
-        "adamw", build, hyperparams, tunable=tunable, elementwise=not is_function(mask)
-    )
+    function = mask if is_function(mask) else None
+    return _optimizer("adamw", build, hyperparams, tunable=tunable, mask=function)
 
 
 def rmsprop(
@@ -223,7 +222,7 @@ def _optimizer(
     hyperparams: Mapping[str, Hyperparameter | None],
     *,
     tunable: bool,
-    elementwise: bool = True,
+    mask: Callable[[PyTree], PyTree] | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`build(**hyperparams)`, with what an `Optimizer` may know of it."""
     given = {name: value for name, value in hyperparams.items() if value is not None}
@@ -237,4 +236,5 @@ def _optimizer(
         return tx.init(params)
 
     checked = optax.GradientTransformationExtraArgs(init, tx.update)
-    return with_info(checked, TransformInfo(elementwise, given, tunable))
+    info = TransformInfo(elementwise=mask is None, hyperparams=given, tunable=tunable, mask=mask)
+    return with_info(checked, info)

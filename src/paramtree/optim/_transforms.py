@@ -34,12 +34,14 @@ class TransformInfo:
         hyperparams: Those of an optimizer from `pt.optim`, by name.
         tunable: Whether it keeps them in its state.
         unwrap: For a wrapper: gives the transformation within, checked for a step's keywords.
+        mask: AdamW's, if that is a function of the tree.
     """
 
     elementwise: bool = False
     hyperparams: Mapping[str, Hyperparameter] = field(default_factory=dict)
     tunable: bool = False
     unwrap: Callable[[Keywords], Transform] | None = None
+    mask: Callable[[PyTree], PyTree] | None = None
 
     @property
     def is_ours(self) -> bool:

@@ -17,7 +17,7 @@ from paramtree._layout.masks import both, complement, mask_of
 from paramtree._layout.pairing import TypesByPath, types_by_path
 from paramtree._train.rules import ResolvedRules
 from paramtree._train.sparse.distinct import sum_equal_ids
-from paramtree._train.sparse.tables import WAY_OUT
+from paramtree._train.sparse.tables import WAY_OUT, check_masks
 from paramtree._train.step.stages import take_step
 from paramtree._train.step.values import Reduced, Report, StepState
 from paramtree._tree.state_table import OPT_STATE, Kind, flatten_opt_state
@@ -45,6 +45,7 @@ def take_sparse_step(
     }
 
     params = _Cut(before.params, ids)
+    check_masks(resolved, tables, before.params, params.small)
     moments = _Cut(state.source, ids_of_state)
     nodes = structure_of({OPT_STATE: before.opt_state}, state).apart(ids_of_state)
     small_state = nodes.fill(regroup(nodes.layout, moments.small))[OPT_STATE]

@@ -8,6 +8,7 @@ from paramtree._base.arrays import ArrayType, shape_of
 from paramtree._base.dtypes import standard_promotion, widen
 from paramtree._base.errors import ArgumentError, SelectorError
 from paramtree._base.messages import Row, listing, some
+from paramtree._exec.regroup import Source, regroup
 from paramtree._layout.layout import Layout
 from paramtree._layout.masks import Mask, both, mask_of
 from paramtree._layout.pairing import TypesByPath
@@ -68,15 +69,29 @@ def check_tables(resolved: ResolvedRules, tables: TypesByPath) -> None:
         raise ArgumentError(listing(headline, bounded, f"Give it (low, high). {WAY_OUT}"))
 
 
+def check_masks(resolved: ResolvedRules, tables: Layout, whole: Source, small: Source) -> None:
+    """Raise if a function as AdamW's mask answers otherwise for some rows than for their table."""
+    for rule in resolved.rules:
+        mask = info_of(rule.tx).mask
+        rows = [path for path in tables.paths if path in rule.layout.index]
+        if mask is None or not rows:
+            continue
+        with rule.view.showing():
+            own = (Source(rule.layout, regroup(rule.layout, params)) for params in (whole, small))
+            for_tables, for_rows = (jax.tree.leaves(mask(rule.view.show(x))) for x in own)
+        if for_tables != for_rows:
+            headline = "minimize: adamw's mask= goes by the number of rows of these sparse tables."
+            remedy = f"Pass a selector as the mask, such as '**/kernel'. {WAY_OUT}"
+            raise ArgumentError(listing(headline, rows, remedy))
+
+
 def _check_rule(rule: ResolvedRule, path: str, table: ArrayType) -> None:
     def refusal(problem: str, remedy: str) -> ArgumentError:
         headline = "minimize: the rule of this sparse table cannot run on some of its rows."
         return ArgumentError(listing(headline, [(path, problem)], f"{remedy} {WAY_OUT}"))
 
     info = info_of(rule.tx)
-    if not info.elementwise:
-        if info.hyperparams:  # It is our AdamW with a function as its mask.
-            return
+    if not info.elementwise and not info.hyperparams:
         raise refusal(
             "has a transformation that may combine rows",
             "Use one from pt.optim, or wrap it: pt.optim.elementwise(optax.adagrad(0.1)).",
@@ -84,7 +99,7 @@ def _check_rule(rule: ResolvedRule, path: str, table: ArrayType) -> None:
 
     one_row = jax.ShapeDtypeStruct((1, *table.shape[1:]), widen(table.dtype))
     alone = rule.tree.unpacked().subset(mask_of([rule.tree.index[path]], len(rule.tree.paths)))
-    if info.is_ours:
+    if info.hyperparams:  # It is from `pt.optim`.
         shapes = [shape_of(value) for value in info.hyperparams.values()]
     else:
         probe = params_of(alone, [one_row])  # type: ignore[list-item]
