@@ -73,6 +73,14 @@ def test_an_infinity_on_one_side_is_not_lost():
     assert pt.polyak(target, source=source, tau=0.1)["m"].tolist() == [-np.inf, np.inf]
 
 
+@pytest.mark.optimized
+@pytest.mark.parametrize("tau", [0.25, 0.5, 0.875])
+def test_a_distance_that_overflows_gives_a_finite_blend(tau):
+    target, source = np.float32([-3e38, 3e38]), np.float32([3e38, -3e38])
+    expected = (1 - tau) * np.float64(target) + tau * np.float64(source)
+    np.testing.assert_allclose(pt.polyak(target, source=source, tau=tau), expected, rtol=1e-6)
+
+
 def test_a_16_bit_target_raises_and_a_float32_one_converges():
     target, source = {"w": jnp.ones(1, jnp.bfloat16)}, {"w": jnp.full(1, 2, jnp.bfloat16)}
     with raises(TypeError, "w", "bfloat16", "float32", "key="):
