@@ -134,6 +134,14 @@ def test_a_function_that_cannot_be_a_decay_raises():
             pt.MovingAverage.of({"x": 0.0}, decay)
 
 
+@pytest.mark.parametrize("decay", [None, 0.9, warm_up])
+def test_a_python_int_is_copied_as_it_is_under_jit(decay):
+    average = pt.MovingAverage.of({"n": 0, "w": 0.0}, decay)
+    new = {"n": 5, "w": 2.0}
+    assert average.update(new).value["n"] == 5
+    assert jax.jit(lambda average, new: average.update(new))(average, new).value["n"] == 5
+
+
 def test_a_python_number_that_jit_makes_an_array_does_not_shift_the_selection():
     trees = [{"n": 3, "v": jnp.ones(2), "w": jnp.full(2, x)} for x in (1.0, 3.0)]
     update = jax.jit(lambda average, tree: average.update(tree))

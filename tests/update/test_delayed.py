@@ -1,4 +1,5 @@
 import re
+from collections import OrderedDict
 
 import jax
 import jax.numpy as jnp
@@ -100,3 +101,8 @@ def test_a_push_on_a_gpu_has_no_branch_and_the_same_result(monkeypatch):
     assert branches(pt.Delayed.push, ring, {"w": 1.0}) == choice
     monkeypatch.setattr(lax, "platform_dependent", lambda *args, cpu, default: default(*args))
     assert fill(ring)[1].tolist() == [-1] * 5 + [0, 1, 2]
+
+
+def test_a_python_int_comes_from_a_tree_of_another_type_too():
+    stale = pt.Delayed.of({"n": 0, "w": 0.0}, buffer_size=1)
+    assert stale.push(OrderedDict(w=2.0, n=5)).value == {"n": 5, "w": 2.0}

@@ -29,6 +29,7 @@ from paramtree._tree.flatten import flatten
 from paramtree._tree.holder import Holder, check_not_stacked
 from paramtree._update.blend import blend
 from paramtree._update.elementwise import Update, update_job
+from paramtree._update.integers import with_ints_of
 from paramtree._update.targets import BLEND
 from paramtree.sharding._placement import Placement, place
 
@@ -156,8 +157,7 @@ class MovingAverage(Holder, Generic[T], metaclass=Public):
     def _fold_in(self, tree: PyTree, donate: bool, *counters: Array) -> tuple[T, tuple[Array, ...]]:
         """The next value and the next `counters`."""
         check_not_stacked(self.count, _WHAT, "average", "count")
-        flat = flatten(self.value)
-        given = flatten(tree)
+        flat, given = with_ints_of(_WHAT, flatten(self.value), flatten(tree))
         job = update_job(self._update, _masks(self._mask, flat.layout), flat.layout, given.layout)
         check_overflow(_WHAT, given, flat)
         return job(flat, [given], counters, donate=donate)

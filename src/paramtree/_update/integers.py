@@ -11,7 +11,8 @@ from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import Row, listing
 from paramtree._base.paths import segments
 from paramtree._base.tracing import is_tracer
-from paramtree._exec.flat import AnyFlat
+from paramtree._exec.device_sets import EQUAL_PATHS
+from paramtree._exec.flat import AnyFlat, Flat
 from paramtree._layout.layout import CACHE_SIZE, Layout, layout_of_names
 from paramtree._layout.scopes import Scopes
 from paramtree._layout.selectors import (
@@ -77,6 +78,14 @@ def copy_ints(
     scopes = scopes.without_those_of(ours, unless_in=target.layout)
     has_only_ints = bool(chosen) and chosen.keys().isdisjoint(target.layout.paths)
     return Sides(target, source, where, partners._replace(scopes=scopes)), has_only_ints
+
+
+def with_ints_of(what: str, held: Flat[T], source: AnyFlat) -> tuple[Flat[T], AnyFlat]:
+    """Both sides of an update of all leaves, once `held` has taken the ints of `source`."""
+    sides = Sides(held, source, None, EQUAL_PATHS)
+    if has_ints(sides):
+        sides, _ = copy_ints(what, sides, lambda rows: True)
+    return sides.target, sides.source
 
 
 def are_ints_due(what: str, timing: Timing, every: int, rows: Sequence[Row]) -> bool:

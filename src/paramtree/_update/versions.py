@@ -10,6 +10,7 @@ from paramtree._exec.flat import Builder, Flat
 from paramtree._exec.overflow import check_overflow
 from paramtree._tree.flatten import flatten
 from paramtree._update.elementwise import update_job
+from paramtree._update.integers import with_ints_of
 from paramtree._update.targets import Copy
 from paramtree._update.timing import ALWAYS
 
@@ -18,8 +19,7 @@ T = TypeVar("T")
 
 def overwrite(held: T, tree: PyTree, what: str, *, donate: bool = False) -> T:
     """The next version of a tree that `Delayed` or `Store` holds: a copy of all of `tree`."""
-    flat = flatten(held)
-    source = flatten(tree)
+    flat, source = with_ints_of(what, flatten(held), flatten(tree))
     job = update_job(_Overwrite(what, 1), (flat.layout.everything,), flat.layout, source.layout)
     if source.layout is flat.layout and operator.eq(*map(jax.tree.structure, (tree, held))):
         # The result is rebuilt as the new tree, and so gets its settings.
