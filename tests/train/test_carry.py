@@ -338,6 +338,27 @@ def test_a_residual_carries_with_the_value_that_it_belongs_to(kept, form):
     assert_same(wide.opt_state, old.opt_state._replace(residual=None))
 
 
+@both_forms
+def test_a_copy_of_the_parameters_does_not_pull_new_values_back(kept, form):
+    tx = optax.contrib.schedule_free_sgd(0.1)
+    old, opt = trained(tx, form(TREE)), pt.Optimizer(tx)
+    new = old.params.set({"fc1/w": old.params["fc1/w"].at[0].set(100.0)})
+    state = opt.init(new, carry=kept(old))
+    before, after = (pt.Params.from_tree(s.opt_state.rules[0].z) for s in (old, state))
+    assert not np.allclose(before["fc1/w"][1:], old.params["fc1/w"][1:])
+    assert_same(after, before.set({"fc1/w": before["fc1/w"].at[0].set(100.0)}))
+    for _ in range(5):
+        state = opt.step(state, pt.map(jnp.zeros_like, TREE))
+    assert_close(state.params["fc1/w"][0], np.full(16, 100.0))
+
+
+def test_a_cast_of_the_parameters_keeps_their_copy(kept):
+    tx = optax.contrib.schedule_free_sgd(0.1)
+    old = trained(tx, TREE)
+    state = pt.Optimizer(tx).init(pt.clone(old.params, dtype=jnp.bfloat16), carry=kept(old))
+    assert_same(state.opt_state.rules[0].z, old.opt_state.rules[0].z)
+
+
 @pytest.mark.slow
 @both_axis_types
 def test_from_one_mesh_to_another_and_back_to_one_device(mesh):

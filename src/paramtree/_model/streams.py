@@ -8,18 +8,17 @@ from collections.abc import Callable, Container, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, Literal
+from jax.extend.core import JaxprEqn
 
 from paramtree._base.arrays import Array
 from paramtree._base.errors import ScopeError
 from paramtree._base.messages import listing
-from paramtree._base.tracing import jaxprs_in_params
-from paramtree._jaxpr.aliases import Atom, find_aliases
+from paramtree._jaxpr.aliases import find_aliases
+from paramtree._jaxpr.origins import Origins, find_origins
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.picks import Picks
 from paramtree._layout.tags import RNG
 
-_Origins = frozenset[int]  # The counts that a value was computed from.
 # The primitives that draw numbers. Making a key does not count, since a recurrent cell makes one
 # even for its carry of zeros.
 _DRAWS = ("random_bits", "random_gamma")
@@ -52,11 +51,17 @@ def check_streams_advance(
     jaxpr = jax.make_jaxpr(new_counts)(picks.pick(buffers)).jaxpr
     # Only the counts that come back as they were are followed. The others have advanced.
     inputs = [
-        _Origins([buffer]) if new is old else _Origins()
+        Origins([buffer]) if new is old else Origins()
         for buffer, old, new in zip(counts, jaxpr.invars, find_aliases(jaxpr), strict=True)
     ]
     drawn: set[int] = set()
-    _follow(jaxpr, inputs, drawn)
+
+    def note_draw(eqn: JaxprEqn, operands: Sequence[Origins]) -> None:
+        if eqn.primitive.name in _DRAWS:
+            of_key, *_ = operands
+            drawn.update(of_key)
+
+    find_origins(jaxpr, inputs, note_draw)
     if drawn:
         headline = (
             "The loss draws from these random streams and does not advance them, as in a copy of "
@@ -80,30 +85,3 @@ def _unchanged_counts(layout: Layout, buffers: Buffers, changed: Container[str])
         if is_count and not any(layout.paths[i] in changed for i in members):
             found.append(buffer)
     return found
-
-
-def _follow(jaxpr: Jaxpr, inputs: Sequence[_Origins], drawn: set[int]) -> list[_Origins]:
-    """The origins of each output. Those of each key that numbers are drawn from go into `drawn`."""
-    # A body's inputs line up with the last operands of its call.
-    origins = dict(zip(reversed(jaxpr.invars), reversed(inputs), strict=False))
-
-    def origins_of(atom: Atom) -> _Origins:
-        return _Origins() if isinstance(atom, Literal) else origins.get(atom, _Origins())
-
-    for eqn in jaxpr.eqns:
-        operands = [origins_of(atom) for atom in eqn.invars]
-        of_all_operands = _Origins().union(*operands)
-        if not of_all_operands:
-            continue
-        if eqn.primitive.name in _DRAWS:
-            of_key, *_ = operands
-            drawn |= of_key
-        bodies = [_follow(body, operands, drawn) for body in jaxprs_in_params(eqn.params)]
-        # A body with other outputs than the operation has, such as a loop's condition, gives none.
-        bodies = [outputs for outputs in bodies if len(outputs) == len(eqn.outvars)]
-        for n, var in enumerate(eqn.outvars):
-            if bodies:
-                origins[var] = _Origins().union(*(outputs[n] for outputs in bodies))
-            else:
-                origins[var] = of_all_operands
-    return [origins_of(atom) for atom in jaxpr.outvars]

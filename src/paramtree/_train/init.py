@@ -23,6 +23,8 @@ from paramtree._base.tracing import tracing
 from paramtree._exec.copying import copy_buffers
 from paramtree._exec.flat import AnyFlat, Flat
 from paramtree._exec.regroup import Source, regroup
+from paramtree._jaxpr.origins import Origins, find_origins
+from paramtree._jaxpr.walk import open_jaxpr
 from paramtree._layout.layout import Buffers, Layout
 from paramtree._layout.pairing import types_by_path
 from paramtree._train.last_key import check_last_key
@@ -42,6 +44,7 @@ from paramtree._tree.optax_state import (
 )
 from paramtree._tree.params import tree_of
 from paramtree._tree.state_guesses import guess_parameters
+from paramtree._tree.state_table import flatten_opt_state
 from paramtree.sharding._placement import Placement, is_split
 from paramtree.sharding._state import Placed, ShardingTable, sharding_table, state_shardings
 
@@ -95,6 +98,14 @@ class StateInitializer:
         else:
             state = self._plain(buffers, followed.apart)
         return TrainState(flat.rebuild(buffers), state, make_counter(0, buffers))
+
+    def paths_from_values(self, buffers: Buffers) -> list[str]:
+        """The paths of the first state that follow the parameters' values, as a copy does."""
+        traced = self._plain.trace(buffers, frozenset())
+        origins = find_origins(open_jaxpr(traced.jaxpr), [Origins([0])] * len(buffers))
+        state = flatten_opt_state(traced.out_info)
+        groups = compress(state.layout.groups, state.builder.pick(origins))
+        return [state.layout.paths[i] for group in groups for i in group]
 
     def _sharded_state(self, buffers: Buffers, followed: _Followed) -> OptaxState:
         abstract = self._plain.eval_shape(buffers, followed.apart)

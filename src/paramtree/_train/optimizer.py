@@ -226,10 +226,12 @@ class Optimizer(Unpicklable, metaclass=Public):
             unnamed = resolved.by_index[self._catch_all].layout.paths
             fields = paths_in_fields(flat)
             flax.check_no_collections(flat.layout.paths, (p for p in unnamed if p not in fields))
-        first = self._initializer(resolved)(flat, placement)
+        initializer = self._initializer(resolved)
+        first = initializer(flat, placement)
         if carry is None:
             return first
-        return carry_over(resolved, first, carry, keep_count=keep_count)
+        copies = initializer.paths_from_values(flatten(first.params).buffers)
+        return carry_over(resolved, first, carry, copies, keep_count=keep_count)
 
     def update(
         self, params: T, opt_state: OptaxState, grads: PyTree, **extra: PyTree

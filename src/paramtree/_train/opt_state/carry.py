@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 
 from paramtree._base.arrays import Array, PyTree, cast
-from paramtree._base.axes import split_like
 from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import listing, listings, notice, shorten, some
@@ -24,14 +23,22 @@ from paramtree._train.opt_state.sources import STEP, WHAT, CarriedState, read_ca
 from paramtree._train.rules import EXACT_WAYS, OLD_COUNT, ResolvedRule, ResolvedRules
 from paramtree._train.state import TrainState
 from paramtree._tree.flatten import flatten
-from paramtree._tree.optax_state import AGE, COUNT
+from paramtree._tree.optax_state import AGE, COUNT, OptaxState
 from paramtree._tree.path_mapping import same_leaf
 from paramtree._tree.state_guesses import guess_table
-from paramtree._tree.state_table import LOSS_SCALE, OPT_STATE, RESIDUAL, Link, StateTable
+from paramtree._tree.state_table import (
+    LOSS_SCALE,
+    OPT_STATE,
+    RESIDUAL,
+    Link,
+    StateTable,
+    flatten_opt_state,
+)
 from paramtree._tree.structure import structure_of
 from paramtree._update.targets import copy
 
 T = TypeVar("T")
+_ByPath = dict[str, Array]
 
 _KEEP_APART = (
     "Give each of those schedules a rule of its own, or pass keep_count=True to go on from the "
@@ -40,9 +47,17 @@ _KEEP_APART = (
 
 
 def carry_over(
-    resolved: ResolvedRules, first: TrainState[T], carry: PyTree, *, keep_count: bool
+    resolved: ResolvedRules,
+    first: TrainState[T],
+    carry: PyTree,
+    copies: Sequence[str],
+    *,
+    keep_count: bool,
 ) -> TrainState[T]:
-    """Copy the step and the optimizer state from `carry` into `first`, which is used up."""
+    """Copy the step and the optimizer state from `carry` into `first`, which is used up.
+
+    `copies` are the paths of `first` that were made from the values of its parameters.
+    """
     params = flatten(first.params)
     carried = read_carry(carry, params, resolved.trained.paths)
     old_rules = OldRules(carried)
@@ -53,6 +68,7 @@ def carry_over(
         carrier.take_rule(rule)
     carrier.take_residual()
     carrier.take_loss_scale()
+    carrier.restart_where_changed(first.opt_state, copies)
 
     dropped = dropped_arrays(carried, carrier.unused)
     dropped += dropped_hyperparams(resolved, table, first.opt_state, carried, old_rules)
@@ -251,21 +267,38 @@ class _Carrier:
         )
 
     def take_residual(self) -> None:
-        """A residual belongs to the value that it was rounded from, so it goes only with that."""
-        paths = {}  # For each parameter, that of its residual.
         for parameter, found in self._types.items():
             path = f"{RESIDUAL}/{parameter}"
             is_in_both = path in self._new.entries and path in self._old.entries
             if is_in_both and found == self._old_types.get(parameter):
-                paths[parameter] = path
-        if not paths:
+                self._put(path, self._take(path))
+
+    def restart_where_changed(self, first: OptaxState, copies: Sequence[str]) -> None:
+        """Give up the state that belongs to a value, in each element that has a new value.
+
+        A residual was rounded from its value, and an old copy would pull the parameter back.
+        """
+        residuals = [f"{RESIDUAL}/{parameter}" for parameter in self._types]
+        owners = {}
+        for path in self.values.keys() & [*residuals, *copies]:
+            entry = self._new.entries[path]
+            if entry.parameter and entry.type.shape == self._types[entry.parameter].shape:
+                owners[path] = entry.parameter
+        if not owners:
             return
+        first_values = flatten_opt_state(first).by_path()
         old_values = self._old_params.on_device().by_path()
-        before = {parameter: old_values[parameter] for parameter in paths}
-        now = copy(before, source=self._params.by_path(), where="**")  # On the devices of `before`.
-        lost = {parameter: self._take(path) for parameter, path in paths.items()}
-        for parameter, kept in _where_equal(before, now, lost).items():
-            self._put(paths[parameter], kept)
+        new_values = self._params.by_path()
+        fresh = {path: first_values[path] for path in owners}
+        taken = {path: self.values[path] for path in owners}
+        now = {path: new_values[owner] for path, owner in owners.items()}
+        # A parameter that was only cast to a narrower dtype has no new value.
+        before = {
+            path: to_device_memory(old_values[owner]).astype(now[path].dtype)
+            for path, owner in owners.items()
+        }
+        beside_fresh = (copy(fresh, source=tree) for tree in (before, now, taken))
+        self.values |= _where_equal(*beside_fresh, fresh)
 
     def take_loss_scale(self) -> None:
         for path in self._new.entries:
@@ -296,9 +329,7 @@ class _Carrier:
 
 
 @jax.jit
-def _where_equal(
-    a: dict[str, Array], b: dict[str, Array], values: dict[str, Array]
-) -> dict[str, Array]:
-    """`values` where `a` equals `b`, and 0 elsewhere."""
-    a, b = to_device_memory((a, b))
-    return {path: jnp.where(split_like(a[path] == b[path], x), x, 0) for path, x in values.items()}
+def _where_equal(a: _ByPath, b: _ByPath, values: _ByPath, others: _ByPath) -> _ByPath:
+    """`values` where `a` equals `b`, and `others` elsewhere."""
+    a, b, values, others = to_device_memory((a, b, values, others))
+    return {path: jnp.where(a[path] == b[path], values[path], others[path]) for path in values}
