@@ -364,3 +364,25 @@ def test_a_scopes_state_and_losses_come_back_in_the_result():
 
     params = pt.init(model, KEY, X)
     assert_as_merged(partial(pt.run, model), params, nonzero_factors(params, where="**/w"), X)
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [pt.lowrank.adapt, lambda fn: lambda s, factors: fn(pt.lowrank.merge(s, factors))],
+    ids=["adapt", "merge"],
+)
+def test_a_frozen_scope_raises_since_its_factors_would_not_train(changed):
+    def model(s):
+        return pt.layers.dense(s / "fc", X, 4).var()
+
+    params = pt.init(model, KEY)
+    factors = nonzero_factors(params, where="**/w")
+
+    def gradient(loss):
+        return jax.grad(lambda factors: pt.apply(loss, params, factors))(factors)
+
+    with raises(pt.ScopeError, "frozen", "params.freeze"):
+        gradient(lambda s, factors: changed(model)(s.frozen(), factors))
+    expected = jax.grad(lambda factors: pt.apply(model, merged(params, factors)))(factors)
+    assert_close(gradient(changed(model)), expected)
+    assert pt.norm(gradient(changed(lambda s: model(s.frozen())))) == 0

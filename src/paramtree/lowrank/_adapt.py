@@ -19,7 +19,7 @@ from paramtree._layout.picks import Picks
 from paramtree._tree.flatten import flatten
 from paramtree._tree.structure import structure_of
 from paramtree.lowrank._factored import Factored, factored
-from paramtree.lowrank._pairing import check_factors, read_factors, read_scale
+from paramtree.lowrank._pairing import check_factors, check_not_frozen, read_factors, read_scale
 from paramtree.lowrank._rules import RULES
 from paramtree.lowrank._traced_call import TracedCall
 
@@ -66,6 +66,7 @@ def adapt(
     checked_scale = read_scale(_WHAT, scale)
 
     def adapted(tree: T, factors: PyTree, /, *args: P.args, **kw: P.kwargs) -> R:
+        check_not_frozen(_WHAT, tree)
         flat = flatten(tree)
         pairing, firsts, seconds = read_factors(_WHAT, flat.layout, factors)
         paths = pairing.weights.paths

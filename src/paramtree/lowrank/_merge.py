@@ -16,7 +16,7 @@ from paramtree._layout.layout import CACHE_SIZE, Buffers, Cover, Layout
 from paramtree._layout.masks import Mask
 from paramtree._tree.flatten import flatten
 from paramtree.lowrank._factored import factored
-from paramtree.lowrank._pairing import check_factors, read_factors, read_scale
+from paramtree.lowrank._pairing import check_factors, check_not_frozen, read_factors, read_scale
 
 T = TypeVar("T")
 _WHAT = "lowrank.merge"
@@ -44,6 +44,7 @@ def merge(tree: T, factors: PyTree, *, scale: ArrayLike | Sequence[ArrayLike] = 
         >>> pt.lowrank.merge({"w": jnp.ones((2, 2))}, factors, scale=2)["w"].tolist()
         [[3.0, 21.0], [5.0, 41.0]]
     """
+    check_not_frozen(_WHAT, tree)
     flat = flatten(tree)
     pairing, firsts, seconds = read_factors(_WHAT, flat.layout, factors)
     new, _ = _job(flat.layout, pairing.mask)(flat, [firsts, seconds], [read_scale(_WHAT, scale)])

@@ -11,12 +11,13 @@ from jax.typing import ArrayLike
 
 from paramtree._base.arrays import Array, ArrayType, PyTree, Shape, array_argument
 from paramtree._base.dtypes import is_complex, is_floating, is_narrow
-from paramtree._base.errors import ArgumentTypeError, StructureError
+from paramtree._base.errors import ArgumentTypeError, ScopeError, StructureError
 from paramtree._base.messages import Row, listing, shorten, suggest
 from paramtree._exec.flat import AnyFlat, bare
 from paramtree._layout.layout import CACHE_SIZE, Buffers, Layout
 from paramtree._layout.masks import Mask
 from paramtree._layout.picks import Getter, getter
+from paramtree._model.scope import Scope
 from paramtree._tree.flatten import flatten
 from paramtree._tree.flax import variable_names
 
@@ -28,6 +29,15 @@ class Pairing(NamedTuple):
     weights: Layout  # Those, each as a buffer of its own.
     pick_a: Getter  # Takes the first factor of each from the factors' leaves.
     pick_b: Getter
+
+
+def check_not_frozen(what: str, tree: PyTree) -> None:
+    if isinstance(tree, Scope) and tree._frozen:
+        raise ScopeError(
+            f"{what}: this scope is frozen, so the factors would get no gradient either. Pass it "
+            "without .frozen(), and keep the base still with params.freeze(where). To stop both "
+            "gradients, call .frozen() on the scope that has the change."
+        )
 
 
 def read_factors(what: str, tree: Layout, factors: PyTree) -> tuple[Pairing, AnyFlat, AnyFlat]:
