@@ -70,8 +70,8 @@ def with_rows(
         headline = (
             "minimize: the loss does more with these sparse tables than to look up some rows. A "
             "tied output layer does, and so do a penalty on the whole table, a slice of all its "
-            "rows, a reshape or a product before the lookup, and a lookup inside a scan, a cond or "
-            "a shard_map."
+            "rows, a reshape or a product before the lookup, a stack of tables, and a lookup "
+            "inside a scan, a cond or a shard_map."
         )
         remedy = f"Look the rows up first, as in table[ids], and work on those. {WAY_OUT}"
         raise ArgumentError(listing(headline, rows, remedy))
