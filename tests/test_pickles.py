@@ -72,7 +72,7 @@ OTHERS = {
     "error": error,
     "names": lambda: {
         f"{module.__name__}.{name}": value
-        for module in (pt, pt.layers, pt.sharding, pt.optim, pt.initializers)
+        for module in (pt, pt.layers, pt.lowrank, pt.sharding, pt.optim, pt.initializers)
         for name in module.__all__
         if inspect.isfunction(value := getattr(module, name)) or inspect.isclass(value)
     },
@@ -228,7 +228,8 @@ def test_new_pickles_name_no_module_that_may_move():
 
     for make in EVERYTHING.values():
         Reader(io.BytesIO(pickle.dumps(make()))).load()
+    lasting = "_pickles", "initializers", "layers", "lowrank", "optim", "sharding"
     assert {module for module in modules if module.startswith("paramtree")} == {
         "paramtree",
-        *(f"paramtree.{m}" for m in ("_pickles", "initializers", "layers", "optim", "sharding")),
+        *(f"paramtree.{name}" for name in lasting),
     }

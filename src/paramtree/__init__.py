@@ -54,7 +54,7 @@ from paramtree._update.store import Store
 from paramtree._update.targets import copy, polyak
 from paramtree._update.vectors import ravel, ravel_index, unravel
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "ArgumentError",
