@@ -69,6 +69,18 @@ def test_training_fits_the_data_and_leaves_the_frozen_leaf(printed):
     assert max(online, average) < min(target, 0.05)
 
 
+def test_the_worst_member_becomes_the_best(printed):
+    before = numbers(printed["population"])
+    assert len(set(before)) > 2
+    assert numbers(printed["selection"]) == [min(before) if x == max(before) else x for x in before]
+
+
+def test_the_layer_with_the_high_rate_is_found(printed, outputs):
+    assert "first at [4, 0, 0]" in printed["divergence"]
+    assert "not finite: [0 0 0 0 4 0]" in printed["first-index"]
+    assert "first at [4, 0, 0]" in html(outputs["first-index"])
+
+
 def test_vectors_and_packing_keep_the_model(printed):
     online, *_ = numbers(printed["averages"])
     same, near, far = numbers(printed["vectors"])
