@@ -8,7 +8,7 @@ from jax import lax
 
 from paramtree._base.arrays import Array, Scalar
 from paramtree._base.derivatives import with_gradient_of
-from paramtree._base.dtypes import is_narrow, widen, widest
+from paramtree._base.dtypes import is_complex, is_narrow, widen, widest
 
 
 def blend(old: Array, new: Array, weight: Scalar) -> Array:
@@ -32,10 +32,12 @@ def choose(is_new: Array, new: Array, old: Array) -> Array:
 
 @jax.custom_jvp
 def _mix(old: Array, new: Array, weight: Array) -> Array:
-    gap = new - old
-    # The first form keeps equal values exact. The second is for a gap that overflows, and for
-    # inf - inf, as in an attention mask.
-    mixed = jnp.where(jnp.isfinite(gap), old + weight * gap, (1 - weight) * old + weight * new)
+    # Halving is exact, and the distance between two halves cannot overflow.
+    half = 0.5 * old
+    # Clamped, because inf - inf would make a NaN in an attention mask.
+    limit = jnp.finfo(old.dtype).max
+    finite = half if is_complex(old.dtype) else lax.clamp(-limit, half, limit)
+    mixed = 2 * (half + weight * (0.5 * new - finite))
     # Select, don't blend: 0 * NaN would keep a NaN that a weight of 1 must replace.
     return jnp.where(weight == 1, new, jnp.where(weight == 0, old, mixed))
 
