@@ -61,7 +61,8 @@ def look_up(x: Array, index: Array, *, mode: Literal["fill", "clip"]) -> Array:
 def write_rows(x: Array, index: Array, rows: Array, *, is_distinct: bool) -> Array:
     """`x` with `rows` at `index`. An entry that is negative or too large writes nothing.
 
-    On the CPU the last of equal entries wins. Elsewhere, pass the index through `last_of_equals`.
+    On the CPU the last of equal entries wins, which spares a sort that is far slower than the
+    write. A test pins that order. Elsewhere, pass the index through `last_of_equals`.
     """
     if not index.ndim:
         index = index[None]

@@ -1,7 +1,8 @@
 """Rules that take stand-ins into the operations which have a body.
 
-Each calls JAX's own transform again, around a walk of the body. A result has one type for all
-branches and all rounds of a loop, so it stays a stand-in only if it is an operand, unchanged.
+Each calls JAX's own transform again, around a walk of the body, since the params of the primitives
+differ between versions. A result has one type for all branches and all rounds of a loop, so it
+stays a stand-in only if it is an operand, unchanged.
 """
 
 from collections.abc import Callable, Mapping, Sequence

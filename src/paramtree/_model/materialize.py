@@ -1,4 +1,8 @@
-"""Running initializers: each value depends on the key and its full path, and on nothing else."""
+"""Running initializers: each value depends on the key and its full path, and on nothing else.
+
+There is one program for each shape. One program with a generator for each leaf compiles far more
+slowly.
+"""
 
 import hashlib
 from collections.abc import Callable, Hashable, Mapping, Sequence

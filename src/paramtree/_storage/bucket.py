@@ -23,6 +23,8 @@ def open_object(url: Url) -> io.BufferedReader:
 class OpenObject(io.RawIOBase):
     """An object may be replaced between two requests, so ask `is_unchanged` after the last one.
 
+    It is asked only then, because the Hugging Face Hub rations such requests.
+
     Attributes:
         announced: The range that the reader is going to read in small parts.
     """

@@ -1,4 +1,7 @@
-"""`Conversion`: a table from our paths to a file's tensors, for `via=` in both directions."""
+"""`Conversion`: a table from our paths to a file's tensors, for `via=` in both directions.
+
+Since it starts from our paths, one table serves load and save, and checks need only the header.
+"""
 
 import re
 from collections import Counter, defaultdict

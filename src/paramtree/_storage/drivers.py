@@ -159,6 +159,7 @@ class Driver:
         if not _starts_with_bucket(path):  # Of a bucket's path, this would create the bucket.
             folder, _, _ = path.rpartition("/")
             self._fs.makedirs(folder, exist_ok=True)
+        # One call: a stream that an exception closes would commit half an object.
         self._fs.put_file(str(file), path)
 
     def move(self, source: str, target: str) -> None:

@@ -51,6 +51,7 @@ def flatten(tree: T, *, numbers: bool = False) -> Flat[T]:
     builder = TreeBuilder(info, treedef, leaves)
     if info.variables:
         # A tied variable shows as one array twice, which is quicker to see than the variable.
+        # Inside `jit` that cannot be seen.
         held = info.variables(leaves)
         if len(set(map(id, held))) < len(held):
             builder.ties = flax.find_ties(nodes_by_path(tree, flax.is_variable))

@@ -260,7 +260,7 @@ _plan_put = lru_cache(CACHE_SIZE)(_PutPlan)
 
 
 def _is_one_member(stack: TypesByPath, members: TypesByPath) -> bool:
-    """The number of axes shows it, and never their lengths. Most leaves decide for all."""
+    """The number of axes shows it, since a length may be equal by chance. Most leaves decide."""
     votes = Counter(
         len(members[path].shape) < len(found.shape)
         for path, found in stack.items()

@@ -92,7 +92,7 @@ def adapt(
 
 
 def _run_factored(call: TracedCall, stand_ins: Sequence[Factored], *, strict: bool) -> list[Array]:
-    """The arrays that `call` gives. A trial shows which leaves have to be merged first."""
+    """The arrays that `call` gives. A trial shows which leaves to merge, outside all loops."""
     values: list[Value] = list(stand_ins)
     while True:
         walk = Walk(RULES)

@@ -48,7 +48,8 @@ def scale_by_adam(
             return moments
         if resettable:
             return jax.tree.map(lambda moment, age: _debias_by_age(moment, decay, age), moments, t)
-        factor = 1 / (1 - decay**t)  # This spares each element a division.
+        # This spares each element a division. optax divides, so the last bits may differ.
+        factor = 1 / (1 - decay**t)
         return jax.tree.map(lambda x: (x * factor.astype(widen(x.dtype))).astype(x.dtype), moments)
 
     def update(

@@ -1,4 +1,8 @@
-"""Writing an Orbax directory, at once or in the background."""
+"""Writing an Orbax directory, at once or in the background.
+
+`CheckpointManager` is not used: it refuses a repeated step, or deletes the old one before the new
+one is whole.
+"""
 
 import os
 from collections.abc import Callable, Sequence

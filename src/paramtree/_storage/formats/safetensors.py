@@ -236,7 +236,10 @@ def _aligned(size: int) -> HostArray:
 
 
 def read_header(file: Place, stream: BufferedReader) -> Header:
-    """Read and check the header. `stream` is then at the start of the data."""
+    """Read and check the header. `stream` is then at the start of the data.
+
+    The safetensors library checks only a file that it can map.
+    """
     stream.seek(0)
     length = int.from_bytes(stream.read(8), "little")
     size = places.size_of(stream)

@@ -1,7 +1,8 @@
 """Reading the ids and the rows of a table's gradient off JAX's own backward program.
 
 The gradient of a lookup adds rows into zeros, and those of several lookups are summed. A walk notes
-the rows beside each such array. The arrays are then dead code, which `jit` removes.
+the rows beside each such array. The arrays are then dead code, which `jit` removes. The forward
+program would not show which lookups have a gradient.
 """
 
 from collections.abc import Callable, Collection, Sequence
