@@ -352,6 +352,15 @@ def test_a_copy_of_the_parameters_does_not_pull_new_values_back(kept, form):
     assert_close(state.params["fc1/w"][0], np.full(16, 100.0))
 
 
+def test_a_copy_that_goes_by_position_does_not_pull_new_values_back(kept):
+    opt = pt.Optimizer(optax.flatten(optax.contrib.schedule_free_sgd(0.1)))
+    old = run(opt, opt.init(TREE), 3)
+    state = opt.init(old.params.set({"fc1/w": np.full((8, 16), 100.0)}), carry=kept(old))
+    for _ in range(5):
+        state = opt.step(state, pt.map(jnp.zeros_like, TREE))
+    assert_close(state.params["fc1/w"], np.full((8, 16), 100.0))
+
+
 def test_a_cast_of_the_parameters_keeps_their_copy(kept):
     tx = optax.contrib.schedule_free_sgd(0.1)
     old = trained(tx, TREE)

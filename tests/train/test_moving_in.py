@@ -237,3 +237,25 @@ def test_a_parameter_may_have_a_name_that_optax_uses(tmp_path, name, inject, for
     for found in (state, opt.init(form(params), carry=pt.load(file))):
         moments = pt.Params.from_tree(found).select(f"**/mu/{name}")
         np.testing.assert_allclose(*moments.values(), 0.1, rtol=1e-5)
+
+
+@pytest.mark.parametrize("scope", ["", "params/", "model/params/"])
+@pytest.mark.parametrize("kind", ["flax", "bare", "file"])
+def test_optaxs_copy_of_the_parameters_does_not_pull_new_values_back(kind, scope, tmp_path):
+    tx = optax.contrib.schedule_free_sgd(0.1)
+    old = train_state.TrainState.create(apply_fn=None, params={"w": jnp.ones(2)}, tx=tx)
+    for _ in range(5):
+        old = old.apply_gradients(grads={"w": jnp.ones(2)})
+    new = {f"{scope}w": old.params["w"].at[0].set(100.0)}
+    carry = old
+    if kind == "bare":
+        carry = pt.TrainState({f"{scope}w": old.params["w"]}, old.opt_state, old.step)
+    if kind == "file":
+        (file := tmp_path / "old.msgpack").write_bytes(serialization.to_bytes(old))
+        carry = pt.load(file)
+    opt = pt.Optimizer(tx)
+    state = opt.init(new, carry=carry)
+    for _ in range(5):
+        state = opt.step(state, {f"{scope}w": jnp.zeros(2)})
+        old = old.apply_gradients(grads={"w": jnp.zeros(2)})
+    assert_close(state.params[f"{scope}w"], np.array([100.0, old.params["w"][1]]))

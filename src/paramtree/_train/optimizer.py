@@ -231,7 +231,11 @@ class Optimizer(Unpicklable, metaclass=Public):
         if carry is None:
             return first
         copies = initializer.paths_from_values(flatten(first.params).buffers)
-        return carry_over(resolved, first, carry, copies, keep_count=keep_count)
+
+        def init(values: T) -> TrainState[T]:
+            return initializer(flatten(values), placement)
+
+        return carry_over(resolved, first, carry, copies, init, keep_count=keep_count)
 
     def update(
         self, params: T, opt_state: OptaxState, grads: PyTree, **extra: PyTree

@@ -1,6 +1,6 @@
 """`Optimizer.init(carry=)`: a new state that goes on from an old one."""
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from functools import reduce
 from typing import TypeVar
 
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from paramtree._base.arrays import Array, PyTree, cast
+from paramtree._base.axes import split_like
 from paramtree._base.dtypes import is_floating
 from paramtree._base.errors import ArgumentError
 from paramtree._base.messages import listing, listings, notice, shorten, some
@@ -51,12 +52,13 @@ def carry_over(
     first: TrainState[T],
     carry: PyTree,
     copies: Sequence[str],
+    init: Callable[[T], TrainState[T]],
     *,
     keep_count: bool,
 ) -> TrainState[T]:
     """Copy the step and the optimizer state from `carry` into `first`, which is used up.
 
-    `copies` are the paths of `first` that were made from the values of its parameters.
+    `init` has made `first`, and the arrays at the paths `copies` from the parameters' values.
     """
     params = flatten(first.params)
     carried = read_carry(carry, params, resolved.trained.paths)
@@ -68,7 +70,7 @@ def carry_over(
         carrier.take_rule(rule)
     carrier.take_residual()
     carrier.take_loss_scale()
-    carrier.restart_where_changed(first.opt_state, copies)
+    carrier.restart_copies(first, copies, init)
 
     dropped = dropped_arrays(carried, carrier.unused)
     dropped += dropped_hyperparams(resolved, table, first.opt_state, carried, old_rules)
@@ -102,7 +104,7 @@ class _Carrier:
         self._old_rules = old_rules
         self._keep_count = keep_count
         self._params = params
-        self._old_params = carried.params
+        self._old_values = carried.values
         self._types = params.types_by_path()
         self._old_types = carried.params.types_by_path()
         self._arrays = carried.arrays.on_device().by_path()
@@ -267,38 +269,45 @@ class _Carrier:
         )
 
     def take_residual(self) -> None:
+        """A residual belongs to the value that it was rounded from, so it goes only with that."""
+        paths = {}  # For each parameter, that of its residual.
         for parameter, found in self._types.items():
             path = f"{RESIDUAL}/{parameter}"
             is_in_both = path in self._new.entries and path in self._old.entries
             if is_in_both and found == self._old_types.get(parameter):
-                self._put(path, self._take(path))
-
-    def restart_where_changed(self, first: OptaxState, copies: Sequence[str]) -> None:
-        """Give up the state that belongs to a value, in each element that has a new value.
-
-        A residual was rounded from its value, and an old copy would pull the parameter back.
-        """
-        residuals = [f"{RESIDUAL}/{parameter}" for parameter in self._types]
-        owners = {}
-        for path in self.values.keys() & [*residuals, *copies]:
-            entry = self._new.entries[path]
-            if entry.parameter and entry.type.shape == self._types[entry.parameter].shape:
-                owners[path] = entry.parameter
-        if not owners:
+                paths[parameter] = path
+        if not paths:
             return
-        first_values = flatten_opt_state(first).by_path()
-        old_values = self._old_params.on_device().by_path()
-        new_values = self._params.by_path()
-        fresh = {path: first_values[path] for path in owners}
-        taken = {path: self.values[path] for path in owners}
-        now = {path: new_values[owner] for path, owner in owners.items()}
-        # A parameter that was only cast to a narrower dtype has no new value.
-        before = {
-            path: to_device_memory(old_values[owner]).astype(now[path].dtype)
-            for path, owner in owners.items()
+        old_values = self._old_values.on_device().by_path()
+        before = {parameter: old_values[parameter] for parameter in paths}
+        now = copy(before, source=self._params.by_path(), where="**")  # On the devices of `before`.
+        lost = {parameter: self._take(path) for parameter, path in paths.items()}
+        zeros = dict.fromkeys(paths, 0)
+        for parameter, kept in _where_equal(before, now, lost, zeros).items():
+            self._put(paths[parameter], kept)
+
+    def restart_copies(
+        self, first: TrainState[T], copies: Sequence[str], init: Callable[[T], TrainState[T]]
+    ) -> None:
+        """An old copy of a parameter would pull it back, so an element with a new value restarts.
+
+        Those are the elements in which `first` differs from the state that the old values give.
+        """
+        paths = self.values.keys() & copies
+        if not paths:
+            return
+        old_values = self._old_values.by_path()
+        known = {
+            path
+            for path, (shape, dtype) in self._types.items()
+            if is_floating(dtype) and path in old_values and old_values[path].shape == shape
         }
-        beside_fresh = (copy(fresh, source=tree) for tree in (before, now, taken))
-        self.values |= _where_equal(*beside_fresh, fresh)
+        if not known:
+            return
+        old = copy(first.params, source=old_values, where=match(known.__contains__))
+        before, now = (_pick(state.opt_state, paths) for state in (init(old), first))
+        taken = copy(now, source={path: self.values[path] for path in paths})
+        self.values |= _where_equal(before, now, taken, now)
 
     def take_loss_scale(self) -> None:
         for path in self._new.entries:
@@ -328,8 +337,16 @@ class _Carrier:
         self.values[path] = value if is_floating(dtype) else cast(value, dtype)
 
 
+def _pick(opt_state: OptaxState, paths: Iterable[str]) -> dict[str, Array]:
+    arrays = flatten_opt_state(opt_state).on_device().by_path()
+    return {path: arrays[path] for path in paths}
+
+
 @jax.jit
-def _where_equal(a: _ByPath, b: _ByPath, values: _ByPath, others: _ByPath) -> _ByPath:
+def _where_equal(a: _ByPath, b: _ByPath, values: _ByPath, others: _ByPath) -> dict[str, Array]:
     """`values` where `a` equals `b`, and `others` elsewhere."""
     a, b, values, others = to_device_memory((a, b, values, others))
-    return {path: jnp.where(a[path] == b[path], values[path], others[path]) for path in values}
+    return {
+        path: jnp.where(split_like(a[path] == b[path], x), x, others[path])
+        for path, x in values.items()
+    }

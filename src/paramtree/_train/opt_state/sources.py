@@ -44,7 +44,8 @@ _Leaves = Mapping[str, AnyArray]
 class CarriedState:
     """A state to go on from, under the paths that a `TrainState` of ours would have."""
 
-    params: AnyFlat
+    params: AnyFlat  # Those that the state is for.
+    values: AnyFlat  # The values that it last had for them. A state of plain optax may lack those.
     arrays: AnyFlat  # Those of `opt_state`, and `step`.
     table: StateTable
     labels: Mapping[int, Paths | None] = field(default_factory=dict)  # By rule.
@@ -68,7 +69,8 @@ def _read_train_state(state: TrainState[PyTree]) -> CarriedState:
     params = flatten(state.params)
     table = guess_table(state.opt_state, structure_of(state.params, params))
     arrays = flatten({OPT_STATE: state.opt_state, STEP: state.step}, numbers=True)
-    return CarriedState(params, arrays, table, dict(enumerate(labels_of(state.opt_state.rules))))
+    labels = dict(enumerate(labels_of(state.opt_state.rules)))
+    return CarriedState(params, params, arrays, table, labels)
 
 
 def _read_other(carry: PyTree, params: AnyFlat, trained: Sequence[str]) -> CarriedState:
@@ -108,7 +110,8 @@ def _read_file(loaded: PyTree, flat: AnyFlat) -> CarriedState:
     table = StateTable(types, guess_saved_fields(types, params), params, _places_in_file(loaded))
     saved_labels = extras_of(loaded).rules
     labels = {link.rule: saved_labels.get(f"{RULES}/{link.rule}") for link in table.links}
-    return CarriedState(flatten(params), arrays, table, labels)
+    saved = flatten(params)
+    return CarriedState(saved, saved, arrays, table, labels)
 
 
 def _places_in_file(loaded: PyTree) -> set[str]:
@@ -169,7 +172,20 @@ def _read_optax(
             renamed[path] = _as_count(x) if segments(path)[-1] == COUNT else x
     arrays = flatten({path: _as_array(path, x) for path, x in renamed.items()})
     table = StateTable(arrays.types_by_path(), model.fields, params.layout.index, places)
-    return CarriedState(params, arrays, table)
+    return CarriedState(params, _find_values(leaves, params, model.scope), arrays, table)
+
+
+def _find_values(leaves: _Leaves, params: AnyFlat, scope: str) -> AnyFlat:
+    """The old values under "params", which holds all of the tree or else only its `scope`."""
+    values = {}
+    for path in params.layout.paths:
+        full = path.removesuffix(f"/{VALUE}")
+        within = full.removeprefix(f"{scope}/")
+        for name in (path, full, within, join(within, VALUE)):
+            if join("params", name) in leaves:
+                values[path] = leaves[join("params", name)]
+                break
+    return flatten(values)
 
 
 def _find_model(state: _Leaves, trained: Sequence[str]) -> Model:
