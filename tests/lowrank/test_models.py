@@ -383,6 +383,8 @@ def test_a_frozen_scope_raises_since_its_factors_would_not_train(changed):
 
     with raises(pt.ScopeError, "frozen", "params.freeze"):
         gradient(lambda s, factors: changed(model)(s.frozen(), factors))
+    with raises(pt.ScopeError, "frozen"):
+        gradient(lambda s, f: changed(lambda t: model(t["m"]))({"m": s.frozen()}, {"m": f}))
     expected = jax.grad(lambda factors: pt.apply(model, merged(params, factors)))(factors)
     assert_close(gradient(changed(model)), expected)
     assert pt.norm(gradient(changed(lambda s: model(s.frozen())))) == 0

@@ -32,9 +32,10 @@ class Pairing(NamedTuple):
 
 
 def check_not_frozen(what: str, tree: PyTree) -> None:
-    if isinstance(tree, Scope) and tree._frozen:
+    parts = jax.tree.leaves(tree, lambda x: not isinstance(x, (dict, list, tuple)))
+    if any(isinstance(x, Scope) and x._frozen for x in parts):
         raise ScopeError(
-            f"{what}: this scope is frozen, so the factors would get no gradient either. Pass it "
+            f"{what}: the tree has a frozen scope, so the factors would get no gradient. Pass it "
             "without .frozen(), and keep the base still with params.freeze(where). To stop both "
             "gradients, call .frozen() on the scope that has the change."
         )
