@@ -106,3 +106,18 @@ def test_a_push_on_a_gpu_has_no_branch_and_the_same_result(monkeypatch):
 def test_a_python_int_comes_from_a_tree_of_another_type_too():
     stale = pt.Delayed.of({"n": 0, "w": 0.0}, buffer_size=1)
     assert stale.push(OrderedDict(w=2.0, n=5)).value == {"n": 5, "w": 2.0}
+
+
+def test_a_traced_cursor_cannot_choose_among_python_ints():
+    def second_last(number):
+        ring = pt.Delayed.of({"n": number(0), "w": 0.0}, buffer_size=2)
+        return ring.push({"n": number(1), "w": 1.0}).push({"n": number(2), "w": 2.0}).value
+
+    assert second_last(int) == {"n": 1, "w": 1.0}
+    with raises(ValueError, "Delayed.push", "traced cursor", "jnp.asarray"):
+        jax.jit(lambda: second_last(int))()
+    assert jax.jit(lambda: second_last(jnp.asarray))() == {"n": 1, "w": 1.0}
+
+    ring = pt.Delayed.of({"n": 0, "w": 0.0}, buffer_size=2).push({"n": 1, "w": 1.0})
+    with raises(ValueError, "Delayed.value", "traced cursor"):
+        jax.jit(lambda cursor: pt.Delayed(ring.slots, cursor).value)(ring.cursor)

@@ -35,7 +35,12 @@ class _Level(NamedTuple):
 
 
 def check_same_settings(
-    what: str, trees: Mapping[str, PyTree], arrays: Container[str], other_remedy: str = ""
+    what: str,
+    trees: Mapping[str, PyTree],
+    arrays: Container[str],
+    other_remedy: str = "",
+    *,
+    reason: str = "a stack has room for only one",
 ) -> None:
     """Raise unless the named `trees` agree in all but the leaves at the paths `arrays`."""
     (first_name, first), *others = trees.items()
@@ -53,7 +58,7 @@ def check_same_settings(
                 a, b = difference
                 rows.append((path, f"{first_name} has {_show(a)}, {name} has {_show(b)}"))
         if rows:
-            headline = f"{what}: these settings differ, and a stack has room for only one."
+            headline = f"{what}: these settings differ, and {reason}."
             remedy = (
                 "Make a number an array, with jnp.asarray, in a field that is not static. Make "
                 "strings and functions equal, with all that they close over, or keep them out of "

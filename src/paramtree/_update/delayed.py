@@ -14,10 +14,12 @@ from paramtree._base.axes import make_counter
 from paramtree._base.errors import ArgumentError
 from paramtree._base.public import Public
 from paramtree._base.tracing import is_tracer
+from paramtree._exec.flat import Flat
 from paramtree._layout.layout import Buffers
 from paramtree._tree.export import register_export
 from paramtree._tree.flatten import flatten
 from paramtree._tree.holder import Holder, check_not_stacked
+from paramtree._tree.sameness import check_same_settings, may_differ_in_settings
 from paramtree._update.clone import clone
 from paramtree._update.versions import in_new_containers, overwrite
 
@@ -65,7 +67,7 @@ class Delayed(Holder, Generic[T], metaclass=Public):
         check_not_stacked(self.cursor, "Delayed.value", "ring", "cursor")
         if not is_tracer(self.cursor):
             return in_new_containers(self.slots[int(self.cursor)])
-        flats = [flatten(slot) for slot in self.slots]
+        flats = _flatten_alike("Delayed.value", self.slots)
         branches = [partial(_pick, i) for i in range(len(flats))]
         oldest = lax.switch(self.cursor, branches, [flat.buffers for flat in flats])
         return flats[0].rebuild(oldest)
@@ -82,11 +84,11 @@ class Delayed(Holder, Generic[T], metaclass=Public):
             slots[i] = overwrite(slots[i], tree, "Delayed.push", donate=donate)
             return type(self)(tuple(slots), make_counter((i + 1) % len(slots), [self.cursor]))
         # The slot is not known while JAX traces, but all slots have the structure of the first.
-        new = flatten(overwrite(slots[0], tree, "Delayed.push")).buffers
-        flats = list(map(flatten, slots))
+        pushed = overwrite(slots[0], tree, "Delayed.push")
+        *flats, new = _flatten_alike("Delayed.push", [*slots, pushed])
         written = lax.platform_dependent(
             self.cursor,
-            new,
+            new.buffers,
             [flat.buffers for flat in flats],
             cpu=_write_by_branches,
             default=_write_by_selections,
@@ -104,6 +106,16 @@ class Delayed(Holder, Generic[T], metaclass=Public):
 
 
 register_export(Delayed)
+
+
+def _flatten_alike(what: str, versions: Sequence[T]) -> list[Flat[T]]:
+    """Raise if `versions` differ in more than arrays, since only those can follow a tracer."""
+    flats = list(map(flatten, versions))
+    if any(may_differ_in_settings(flats[0], flat) for flat in flats):
+        named = {f"version {n}": version for n, version in enumerate(versions)}
+        reason = "a traced cursor cannot choose among them"
+        check_same_settings(what, named, flats[0].layout.index, reason=reason)
+    return flats
 
 
 def _write_by_branches(cursor: Array, new: Buffers, slots: list[Buffers]) -> list[Buffers]:
