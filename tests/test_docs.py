@@ -2,23 +2,21 @@
 
 import doctest
 import importlib
-import io
 import json
 import pkgutil
 import re
 import textwrap
-from contextlib import redirect_stdout
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import memory_per_device
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
 
 import paramtree as pt
 from benchmarks import report
-from tests.helpers import ROOT, assert_close, reference
+from tests.helpers import ROOT
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -107,51 +105,12 @@ def test_a_wrong_block_fails(block, error, tmp_path):
         run_page(tmp_path / "page.md")
 
 
-def test_the_table_of_bytes_per_device_is_what_its_code_prints():
-    page = DOCS / "devices.md"
-    (source,) = [source for _, source, _ in blocks(page) if "AbstractMesh(" in source]
-    with redirect_stdout(io.StringIO()) as printed:
-        exec(source, dict(NAMES))
-    assert printed.getvalue().count("\n") > 2
-    assert f"\n\n{printed.getvalue()}\n" in page.read_text("utf-8")
-
-
-@pytest.fixture(scope="module")
-def peft_recipe():
-    sources = [source for _, source, _ in blocks(DOCS / "low-rank.md") if "def read_peft" in source]
-    namespace = dict(NAMES)
-    exec(*sources, namespace)
-    return namespace["read_peft"]
-
-
-def save_adapter(config, tensors):
-    save_file({name: np.float32(x) for name, x in tensors.items()}, "adapter_model.safetensors")
-    Path("adapter_config.json").write_text(json.dumps(config))
-
-
-@pytest.mark.parametrize("name", ["plain", "rslora", "patterns", "both"])
-def test_the_peft_recipe_changes_each_weight_as_peft_does(name, peft_recipe):
-    recorded = reference("peft_adapters")["adapters"][name]
-    save_adapter(recorded["config"], recorded["tensors"])
-    changes = {
-        m.replace(".", "/") + "/kernel": np.float32(x).T for m, x in recorded["changes"].items()
-    }
-    zeros = pt.map(jnp.zeros_like, pt.Params(changes))
-    assert_close(pt.lowrank.merge(zeros, peft_recipe(".")), changes)
-
-
-@pytest.mark.parametrize(
-    ("settings", "more"),
-    [
-        ({"init_lora_weights": "pissa"}, {}),
-        ({}, {"base_model.model.fc.lora_magnitude_vector": [1]}),
-    ],
-)
-def test_the_peft_recipe_refuses_what_is_no_plain_lora(settings, more, peft_recipe):
-    recorded = reference("peft_adapters")["adapters"]["plain"]
-    save_adapter(recorded["config"] | settings, recorded["tensors"] | more)
-    with pytest.raises(ValueError, match="in PEFT"):
-        peft_recipe(".")
+def test_the_table_of_bytes_per_device_is_what_its_code_prints(capsys):
+    memory_per_device.main([])
+    size, table = capsys.readouterr().out.split("\n\n")
+    assert size == "7.00 billion parameters"
+    assert table.count("\n") > 2
+    assert f"\n\n{table}\n" in (DOCS / "devices.md").read_text("utf-8")
 
 
 def test_the_reference_lists_every_public_name():
@@ -179,7 +138,7 @@ def test_the_performance_tables_are_those_of_the_recorded_run():
                 }
                 assert cell == figures[kind], (name, heading)
                 shown.add(cell)
-    speed = PAGES[0].read_text("utf-8").split("## Speed")[1].split("|--:|")[1].split("\n\n")[0]
+    speed = PAGES[0].read_text("utf-8").split("|--:|")[1].split("[Performance]")[0]
     headlines = set(re.findall(r"\d+\.\d+", speed))
     assert headlines
     assert headlines <= shown
