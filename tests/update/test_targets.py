@@ -81,6 +81,13 @@ def test_a_distance_that_overflows_gives_a_finite_blend(tau):
     np.testing.assert_allclose(pt.polyak(target, source=source, tau=tau), expected, rtol=1e-6)
 
 
+@pytest.mark.optimized
+def test_an_infinite_target_stays_so_beside_the_largest_source_of_the_other_sign():
+    largest = np.finfo(np.float32).max
+    target, source = np.float32([-np.inf, np.inf]), np.float32([largest, -largest])
+    assert pt.polyak(target, source=source, tau=0.25).tolist() == [-np.inf, np.inf]
+
+
 def test_a_16_bit_target_raises_and_a_float32_one_converges():
     target, source = {"w": jnp.ones(1, jnp.bfloat16)}, {"w": jnp.full(1, 2, jnp.bfloat16)}
     with raises(TypeError, "w", "bfloat16", "float32", "key="):

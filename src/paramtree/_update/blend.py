@@ -35,7 +35,7 @@ def _mix(old: Array, new: Array, weight: Array) -> Array:
     # Halving is exact, and the distance between two halves cannot overflow.
     half = 0.5 * old
     # Clamped, because inf - inf would make a NaN in an attention mask.
-    limit = jnp.finfo(old.dtype).max
+    limit = jnp.finfo(old.dtype).max / 2
     finite = half if is_complex(old.dtype) else lax.clamp(-limit, half, limit)
     mixed = 2 * (half + weight * (0.5 * new - finite))
     # Select, don't blend: 0 * NaN would keep a NaN that a weight of 1 must replace.
