@@ -6,5 +6,12 @@ from pathlib import Path
 
 def on_config(config):
     readme = Path(__file__).with_name("README.md").read_text("utf-8")
-    pages = re.findall(r"^\| \[(.+?)\]\(docs/(\S+?\.md)\) \|", readme, re.MULTILINE)
-    config.nav = [{"Home": "index.md"}, {"Manual": [{title: page} for title, page in pages]}]
+    _, table = readme.split("\n## Manual\n")
+    config.nav = [{"Home": "index.md"}]
+    for row in table.splitlines():
+        if job := re.match(r"\| \*\*(.+?)\*\* \|", row):
+            pages = []
+            config.nav.append({job[1]: pages})
+        elif page := re.match(r"\| \[(.+?)\]\(docs/(\S+?\.md)\) \|", row):
+            title, file = page.groups()
+            pages.append({title: file})
