@@ -2,6 +2,7 @@
 
 import signal
 
+import jax
 import pytest
 
 import paramtree as pt
@@ -33,6 +34,8 @@ def test_a_run_ends_as_one_that_merges_and_takes_dense_steps(program, tmp_path):
 def test_a_killed_run_ends_as_one_that_is_left_alone(program, tmp_path):
     folder = tmp_path / "killed"
     code = f"import sys, tests.programs as p; p.run(p.{program.__name__}, sys.argv[1], die_after=4)"
-    assert python("-c", code, folder, check=False).returncode == -signal.SIGKILL
+    precision = jax.config.jax_default_matmul_precision  # It decides the last bits.
+    killed = python("-c", code, folder, check=False, JAX_DEFAULT_MATMUL_PRECISION=precision)
+    assert killed.returncode == -signal.SIGKILL
     assert pt.Checkpoints(folder).steps[-1] in (3, 4)
     assert_same(programs.run(program, folder), programs.run(program, tmp_path / "alone"))
